@@ -1,0 +1,1 @@
+"""What runs inside a serving worker. A copy travels in every archive."""

@@ -1,0 +1,92 @@
+"""Every error whose text may reach a user. Each says what was found, where, and what to do.
+
+PixserveError                  500
+├── BadRequest                 400
+│   ├── CorruptImage           400
+│   ├── NotAcceptable          406
+│   ├── TooLarge               413
+│   └── UnsupportedMedia       415
+├── InferenceError             500
+├── OutOfMemory                507
+├── ModelUnavailable           503
+├── ModelError                 the model cannot be found, loaded or run
+├── SettingsError              a setting or flag is wrong
+├── FileError                  an input or output file cannot be used
+└── ServerError                the server cannot start, or stopped
+"""
+
+from __future__ import annotations
+
+import re
+from typing import ClassVar
+
+
+class PixserveError(Exception):
+    status: ClassVar[int] = 500
+
+    def as_json(self) -> dict[str, object]:
+        return {"code": self.status, "type": type(self).__name__, "message": str(self)}
+
+
+class BadRequest(PixserveError):
+    status = 400
+
+
+class CorruptImage(BadRequest):
+    pass
+
+
+class NotAcceptable(BadRequest):
+    status = 406
+
+
+class TooLarge(BadRequest):
+    status = 413
+
+
+class UnsupportedMedia(BadRequest):
+    status = 415
+
+
+class InferenceError(PixserveError):
+    pass
+
+
+class OutOfMemory(PixserveError):
+    status = 507
+
+
+class ModelUnavailable(PixserveError):
+    status = 503
+
+
+class ModelError(PixserveError):
+    pass
+
+
+class SettingsError(PixserveError):
+    pass
+
+
+class FileError(PixserveError):
+    pass
+
+
+class ServerError(PixserveError):
+    pass
+
+
+def summarise(error: BaseException, limit: int = 300) -> str:
+    """One line on any exception, for use inside a message of ours."""
+    if isinstance(error, PixserveError):
+        return str(error)
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    # TorchScript puts a traceback first and the cause last.
+    line = lines[-1] if "TorchScript" in lines[0] else lines[0]
+    line = re.sub(rf"^{type(error).__name__}: |\x1b\[[0-9;]*m", "", line)
+    return f"{type(error).__name__}: {line[:limit]}".rstrip(": .")
+
+
+def install_hint(extra: str, package: str) -> str:
+    """The pip command for an optional feature, with or without pixserve installed."""
+    return f"Install it with `pip install {package}` (pixserve's `{extra}` extra)."

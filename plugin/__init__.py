@@ -1,0 +1,1 @@
+"""The TorchServe plugin: its Java source and the jar built from it."""
