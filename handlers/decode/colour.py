@@ -1,0 +1,52 @@
+"""Picks the colour description that a viewer would honour, and converts to sRGB by it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..picture import Pixels
+from . import icc, spaces
+from .raster import Raster, row_blocks
+
+_HDR_TRANSFERS = (16, 18)
+
+
+def to_srgb(raster: Raster) -> Pixels:
+    """H×W×3 in the raster's type. May reuse its memory and add to its notes."""
+    colour = raster.colour
+    height, width, channels = colour.shape
+    convert = _conversion(raster)
+    if convert is None:
+        if channels != 4:
+            return colour if channels == 3 else np.dstack([colour] * 3)
+        convert = _plain_inks
+    rgb = colour if channels == 3 else np.empty((height, width, 3), colour.dtype)
+    for rows in row_blocks(height, width):
+        rgb[rows] = convert(colour[rows])
+    return rgb
+
+
+def _conversion(raster: Raster) -> Callable[[Pixels], Pixels] | None:
+    """None when the samples are to be taken as they are."""
+    if raster.icc is not None:
+        try:
+            return icc.conversion(raster.icc, raster.colour.shape[2], raster.colour.itemsize)
+        except icc.UnusableProfile as error:
+            raster.notes["Profile"] = f"ignored: {error}"
+    space = None
+    if raster.cicp is not None:
+        if raster.cicp[1] in _HDR_TRANSFERS:
+            raster.notes["Profile"] = "ignored: HDR is not tone-mapped"
+        else:
+            space = spaces.from_cicp(*raster.cicp)
+    elif raster.gamma is not None:
+        space = spaces.from_gamma(raster.gamma, raster.chromaticity)
+    return None if space is None else space.to_srgb
+
+
+def _plain_inks(cmyk: Pixels) -> Pixels:
+    peak = np.iinfo(cmyk.dtype).max
+    light = peak - cmyk.astype(np.uint32)
+    return (light[..., :3] * light[..., 3:] + peak // 2) // peak
