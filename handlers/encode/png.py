@@ -1,0 +1,53 @@
+"""Writes PNG. Blocks of rows are filtered and deflated independently, then joined."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from ..picture import Picture
+from . import deflate, paeth
+from .rows import blocks, channels, interleaved
+
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_COLOUR_TYPES = {3: 2, 4: 6}
+_MIN_BLOCKS_A_THREAD = 4
+
+
+def write(picture: Picture, threads: int = 1) -> bytes:
+    spans = blocks(picture)
+    compress = partial(_compressed, picture)
+    threads = min(threads, len(spans) // _MIN_BLOCKS_A_THREAD)
+    if threads <= 1:
+        return _file(picture, map(compress, spans))
+    with ThreadPoolExecutor(threads) as pool:
+        return _file(picture, pool.map(compress, spans))
+
+
+def _compressed(picture: Picture, rows: slice) -> deflate.Piece:
+    # Filters predict from the row above, so that row comes too.
+    samples = interleaved(picture, slice(max(rows.start - 1, 0), rows.stop))
+    stored = samples.astype(samples.dtype.newbyteorder(">"), copy=False).view("u1")
+    is_grey = bool((samples[-1, :, 0] == samples[-1, :, 1]).mean() > 0.9)
+    return deflate.piece(paeth.filtered(stored, has_row_above=rows.start > 0), repeats=is_grey)
+
+
+def _file(picture: Picture, pieces: Iterable[deflate.Piece]) -> bytes:
+    file = io.BytesIO()
+
+    def chunk(name: bytes, body: bytes) -> None:
+        file.write(struct.pack(">I4s", len(body), name))
+        file.write(body)
+        file.write(struct.pack(">I", deflate.crc32(body, zlib.crc32(name))))
+
+    file.write(_SIGNATURE)
+    depth, kind = 8 * picture.rgb.itemsize, _COLOUR_TYPES[channels(picture)]
+    chunk(b"IHDR", struct.pack(">IIBB3x", picture.width, picture.height, depth, kind))
+    for part in deflate.stream(pieces):
+        chunk(b"IDAT", part)
+    chunk(b"IEND", b"")
+    return file.getvalue()

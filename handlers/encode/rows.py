@@ -1,0 +1,32 @@
+"""Hands a picture to an encoder a few rows at a time, so that no second copy of it is made."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..picture import Picture, Pixels
+
+_BLOCK_BYTES = 1 << 18
+
+
+def channels(picture: Picture) -> int:
+    return 3 if picture.alpha is None else 4
+
+
+def blocks(picture: Picture) -> list[slice]:
+    step = max(1, _BLOCK_BYTES // (picture.width * channels(picture) * picture.rgb.itemsize))
+    return [slice(top, min(top + step, picture.height)) for top in range(0, picture.height, step)]
+
+
+def interleaved(picture: Picture, rows: slice) -> Pixels:
+    """Those rows as contiguous RGB or RGBA."""
+    rgb = picture.rgb[rows]
+    if picture.alpha is None and rgb.flags.c_contiguous:
+        return rgb
+    result = np.empty((*rgb.shape[:2], channels(picture)), rgb.dtype)
+    # NumPy is several times slower when its innermost loop runs over three channels.
+    for channel in range(3):
+        result[..., channel] = rgb[..., channel]
+    if picture.alpha is not None:
+        result[..., 3] = picture.alpha[rows]
+    return result
