@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -35,10 +36,17 @@ def piece(rows: Pixels, repeats: bool) -> Piece:
     if isal is None:
         strategy = zlib.Z_DEFAULT_STRATEGY if repeats else zlib.Z_RLE
         compressor = zlib.compressobj(1, zlib.DEFLATED, _WIDE_WINDOW, 9, strategy)
+        deflated = compressor.compress(data)
     else:
-        compressor = isal.compressobj(2, zlib.DEFLATED, _WIDE_WINDOW if repeats else _NARROW_WINDOW)
+        # Started with no history, ISA-L's output can vary with its memory address. So the first
+        # bytes go out as a stored block and become its history.
+        start = bytes(data[:8])
+        window = _WIDE_WINDOW if repeats else _NARROW_WINDOW
+        compressor = isal.compressobj(2, zlib.DEFLATED, window, zdict=start)
+        stored = struct.pack("<xHH", len(start), len(start) ^ 0xFFFF) + start
+        deflated = stored + compressor.compress(data[len(start) :])
     # A sync flush ends on a byte boundary and leaves the stream open for the next piece.
-    deflated = compressor.compress(data) + compressor.flush(zlib.Z_SYNC_FLUSH)
+    deflated += compressor.flush(zlib.Z_SYNC_FLUSH)
     return Piece(deflated, (isal or zlib).adler32(data), len(data))
 
 
