@@ -1,0 +1,1 @@
+"""From files to a network whose rules are known."""

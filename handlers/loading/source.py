@@ -1,0 +1,55 @@
+"""The files that make up a model, and how an archive records them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import ModelError
+
+SECTION = "pixserveFiles"
+"""The key of model-config.yaml that holds what the manifest has no place for."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """A user's Python file and, if they named it, the class to use from it."""
+
+    path: Path
+    name: str | None = None
+
+    @classmethod
+    def parse(cls, text: str | Path) -> Code:
+        """Reads `FILE.py` or `FILE.py:Name`."""
+        match = re.fullmatch(r"(.+):([^\W\d]\w*)", str(text))
+        return cls(Path(match[1]), match[2]) if match else cls(Path(text))
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.name}" if self.name else str(self.path)
+
+
+@dataclass(frozen=True)
+class Source:
+    weights: Path
+    model_file: Code | None = None
+    handler: Code | None = None
+
+    @classmethod
+    def in_archive(
+        cls, folder: Path, manifest: Mapping[str, Any], config: Mapping[str, Any]
+    ) -> Source:
+        model, ours = manifest.get("model", {}), config.get(SECTION) or {}
+        if not model.get("serializedFile"):
+            raise ModelError(
+                "The archive names no weights. Pack it again with `--serialized-file WEIGHTS`."
+            )
+        model_file = ours.get("model_file") or model.get("modelFile")
+        handler = ours.get("handler")
+        return cls(
+            folder / model["serializedFile"],
+            Code.parse(folder / model_file) if model_file else None,
+            Code.parse(folder / handler) if handler else None,
+        )

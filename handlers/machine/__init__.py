@@ -1,0 +1,1 @@
+"""What this machine offers a worker: cores, memory, a device and a cache."""

@@ -1,0 +1,98 @@
+"""Parsers for the values of settings and request options, as people type them.
+
+Each takes text or an already typed value, and raises ValueError with what it expected.
+"""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import yaml
+
+from .traits import RANGES
+
+Parser = Callable[[Any], Any]
+
+
+def whole_number(least: int, most: int = 2**53) -> Parser:
+    def parse(value: Any) -> int:
+        text = str(value).strip()
+        if re.fullmatch(r"\d{1,3}([,_]\d{3})+", text):
+            text = re.sub("[,_]", "", text)
+        # "1.000" may mean a thousand, so only one or two zeros may follow a point.
+        plain = re.fullmatch(r"\+?\d{1,18}(\.00?)?|\d+(\.\d+)?[eE]\+?\d{1,2}", text)
+        if not plain or not float(text).is_integer() or not least <= float(text) <= most:
+            upper = f"to {most}" if most < 2**53 else "up"
+            raise ValueError(f"a whole number from {least} {upper}")
+        return int(float(text))
+
+    return parse
+
+
+def boolean(value: Any) -> bool:
+    text = str(value).strip().lower()
+    if text not in {"true", "yes", "on", "1", "false", "no", "off", "0"}:
+        raise ValueError("true or false")
+    return text in {"true", "yes", "on", "1"}
+
+
+def one_of(*names: str, **aliases: str) -> Parser:
+    def parse(value: Any) -> str:
+        text = str(value).strip().lower()
+        text = aliases.get(text, text)
+        if text not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return text
+
+    return parse
+
+
+def value_range(value: Any) -> str:
+    text = re.sub(r"[\s\[\]()]", "", str(value)).replace("−", "-")
+    text = re.sub(r"(?<=\d)\.0(?!\d)", "", text).replace(",", "..")
+    return one_of(*RANGES)(text)
+
+
+def device_name(value: Any) -> str:
+    text = str(value).strip().lower().replace("gpu", "cuda")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,3})?", text):
+        raise ValueError("auto, cpu, cuda, cuda:N or mps")
+    return text
+
+
+def width_by_height(value: Any) -> str:
+    match = re.fullmatch(r"([1-9]\d{0,4})(?:\s*[x×]\s*([1-9]\d{0,4}))?", str(value).strip().lower())
+    if not match:
+        raise ValueError("WIDTHxHEIGHT, such as 256x256")
+    return f"{match[1]}x{match[2] or match[1]}"
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    try:
+        # Through YAML and back, so that only what an archive can store is accepted.
+        parsed = yaml.safe_load(value if isinstance(value, str) else yaml.safe_dump(value))
+    except yaml.YAMLError:
+        parsed = None
+    if not isinstance(parsed, dict) or not all(isinstance(key, str) for key in parsed):
+        raise ValueError('a mapping, such as "{scale: 4, width: 64}"')
+    return parsed
+
+
+def key_name(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known word, or lists them all."""
+    names = sorted(known)
+    close = difflib.get_close_matches(word[:100], names, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(names)}."
+
+
+def quoted(value: object) -> str:
+    """A user's value, short and on one line, for a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
