@@ -1,0 +1,107 @@
+"""Runs a graph band by band within a memory budget, with the result of a whole-image run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..graph.nodes import BandMoments, Derived, Graph, Input, Moments, Plane, Summary, Window
+from .schedule import Schedule
+from .store import Allowance, Packer, RowStore
+
+_CPU_BAND_BYTES = 16 * 2**20
+"""Large enough to hide Python and keep all cores busy, small enough to stay near the cache."""
+_SMALLEST_BAND_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedule: Schedule
+    held_bytes: int
+    """The memory that held planes may take."""
+    narrowed: frozenset[Plane] = frozenset()
+
+
+def plan_bands(graph: Graph, budget: int, on_cpu: bool) -> Plan:
+    band_bytes = min(budget // 24, _CPU_BAND_BYTES if on_cpu else budget)
+    while True:
+        schedule = Schedule(graph, band_bytes)
+        passing, held_peaks = schedule.peak_bytes()
+        fits = passing + max(held_peaks.values(), default=0) <= budget
+        if fits or passing <= budget // 3 or band_bytes <= _SMALLEST_BAND_BYTES:
+            break
+        band_bytes //= 2
+    held_bytes = max(budget - passing, 0)
+    narrowed = frozenset(plane for plane, peak in held_peaks.items() if peak > held_bytes)
+    return Plan(schedule, held_bytes, narrowed)
+
+
+class BandRun:
+    """Iterating gives the output's bands, each with its first row."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        read_input: Callable[[int, int], Tensor],
+        packer: Packer,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._schedule, self._read_input, self._on_progress = plan.schedule, read_input, on_progress
+        self.allowance = Allowance(plan.held_bytes)
+        self._stores = {
+            plane: RowStore(
+                packer,
+                self.allowance if plane in plan.schedule.held else None,
+                narrow=plane in plan.narrowed,
+            )
+            for plane in plan.schedule.kept
+        }
+        self._moments: dict[Plane, BandMoments] = {}
+        self._values: dict[Summary, Any] = {}
+
+    def __iter__(self) -> Iterator[tuple[int, Tensor]]:
+        graph = self._schedule.graph
+        measured = {moments.plane for moments in graph.moments}
+        try:
+            for step in self._schedule.steps:
+                plane = step.plane
+                band = self._compute(plane, step.top, step.bottom)
+                if plane in measured:
+                    moments = plane.moments_of(band)
+                    self._moments[plane] = (
+                        self._moments[plane].merged(moments) if step.top else moments
+                    )
+                if plane is graph.output:
+                    yield step.top, band
+                else:
+                    self._stores[plane].append(step.top, band)
+                del band
+                for finished, row in step.frees:
+                    self._stores[finished].free_above(row)
+                self._on_progress()
+        finally:
+            for store in self._stores.values():
+                store.close()
+
+    def _compute(self, plane: Plane, top: int, bottom: int) -> Tensor:
+        if isinstance(plane, Input):
+            return self._read_input(top, bottom)
+        windows = [
+            self._stores[source].window(*span)
+            if source in self._stores
+            else Window(span[0], [self._compute(source, *span)])
+            for source, span in zip(plane.inputs, plane.needs(top, bottom), strict=True)
+        ]
+        return plane.compute(windows, top, bottom, self._value)
+
+    def _value(self, summary: Summary) -> Any:
+        if summary not in self._values:
+            if isinstance(summary, Moments):
+                moments = self._moments[summary.plane]
+                self._values[summary] = moments.mean, moments.squares / moments.count
+            elif isinstance(summary, Derived):
+                self._values[summary] = summary.function(*map(self._value, summary.summaries))
+        return self._values[summary]

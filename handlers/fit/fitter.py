@@ -1,0 +1,165 @@
+"""Runs a picture of any size through a network: whole, in exact bands, or in blended tiles."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InferenceError, OutOfMemory, summarise
+from ..graph.capture import capture
+from ..graph.nodes import Graph, Opaque
+from ..loading.network import Network
+from ..machine.allocator import release_freed_memory
+from ..picture import Pixels
+from ..runtimes.eager import EagerRuntime
+from ..runtimes.interface import Runtime
+from .bands import BandRun, Plan, plan_bands
+from .exactness import why_not_exact
+from .footprint import Footprint
+from .tensors import to_tensor, write_pixels
+from .tiles import blended_tiles
+
+logger = logging.getLogger("pixserve")
+
+_RETRIES = 5
+_SMALLEST_TILE = 32
+_RELEASE_ABOVE_PIXELS = 2_200_000
+_STRIP_ROWS = 256
+Strips = Iterable[tuple[int, Tensor]]
+
+
+class Fitter:
+    def __init__(self, network: Network, runtime: Runtime, band_runtime: Runtime) -> None:
+        self.network, self.runtime, self.band_runtime = network, runtime, band_runtime
+        self.on_progress: Callable[[], None] = lambda: None
+        self.inexact_because = why_not_exact(network)
+        """Why images too large for memory get tiles, or None if they get exact bands."""
+        self._reference = EagerRuntime(network, "fp32", threads=None)
+        self._graph = lru_cache(16)(self._capture)
+        self._plan = lru_cache(16)(self._plan_bands)
+
+    def run(self, pixels: Pixels, budget: int) -> tuple[Pixels, dict[str, str]]:
+        """H×W×3 in, scale times that out, in the same type, with notes on how it was made."""
+        scale, (height, width) = self.network.traits.scale, pixels.shape[:2]
+        output = np.empty((height * scale, width * scale, 3), pixels.dtype)
+        budget = max(budget - pixels.nbytes - output.nbytes, budget // 4)
+        padded, runtimes = self._padded(pixels), (self.runtime, self.band_runtime)
+        try:
+            for _ in range(_RETRIES):
+                try:
+                    with torch.inference_mode():
+                        return output, self._fill(output, padded, budget, *runtimes)
+                except Exception as error:
+                    if _is_out_of_memory(error):
+                        budget = min(budget, self._whole_bytes(padded, runtimes[0])) // 2
+                        logger.warning("Out of memory; retrying within %d MB.", budget >> 20)
+                    elif isinstance(error, OutOfMemory) or all(r.is_reference for r in runtimes):
+                        raise
+                    else:
+                        logger.warning("Retrying in torch fp32 after %s", summarise(error))
+                        runtimes = (self._reference, self._reference)
+                # Here the failed attempt's tensors are no longer held by its traceback.
+                if self.network.device.type == "cuda":
+                    torch.cuda.empty_cache()
+        finally:
+            if height * width > _RELEASE_ABOVE_PIXELS:
+                self.band_runtime.release_memory()
+                release_freed_memory()
+        raise OutOfMemory(
+            f"A {width}x{height} image does not fit in the memory of {self.network.device}, even "
+            "in small parts. Free memory there, use fewer workers, or set `max_side`."
+        )
+
+    def _fill(
+        self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime, band_runtime: Runtime
+    ) -> dict[str, str]:
+        traits, size = self.network.traits, (pixels.shape[0], pixels.shape[1])
+        graph = self._graph(*size)
+        fits = traits.fixed_size in (None, size) and self._whole_bytes(pixels, runtime) <= budget
+        strips: Strips
+        if isinstance(graph, Graph) and (runtime.always_in_bands or not fits):
+            runtime, fit = band_runtime, "whole" if fits else "bands"
+            plan = self._plan(runtime, *size, budget)
+            strips = BandRun(
+                plan, lambda a, b: self._tensor(pixels[a:b]), runtime.packer, self.on_progress
+            )
+        elif fits or size == (tile := self._tile(size, budget)):
+            fit, strips = "whole", [(0, self._forward(runtime, pixels))]
+        else:
+            fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {graph}"
+            strips = blended_tiles(pixels, tile, traits.scale, lambda p: self._forward(runtime, p))
+        for top, strip in strips:
+            for start in range(0, min(strip.shape[2], len(output) - top), _STRIP_ROWS):
+                part = strip[:, :, start : start + _STRIP_ROWS]
+                write_pixels(part, traits.range, output[top + start :][: part.shape[2]])
+        return {"Runtime": runtime.label, "Fit": fit}
+
+    def _forward(self, runtime: Runtime, pixels: Pixels) -> Tensor:
+        output = runtime(self._tensor(pixels))
+        self.on_progress()
+        height, width = (side * self.network.traits.scale for side in pixels.shape[:2])
+        if output.shape != (1, 3, height, width):
+            raise InferenceError(
+                f"{self.network.name} returned {tuple(output.shape)} where {(1, 3, height, width)} "
+                "was due. If it takes one size only, set `input_size`."
+            )
+        return output
+
+    def _tensor(self, pixels: Pixels) -> Tensor:
+        return to_tensor(pixels, self.network.traits.range, self.network.device)
+
+    def _padded(self, pixels: Pixels) -> Pixels:
+        height, width = self.network.traits.padded(*pixels.shape[:2])
+        missing = ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0))
+        return np.pad(pixels, missing, "reflect") if np.any(missing) else pixels
+
+    def _capture(self, height: int, width: int) -> Graph | str:
+        """The graph at this size, or why there is none."""
+        if self.network.traits.fixed_size not in (None, (height, width)):
+            return "the model takes one size only"
+        try:
+            graph = self.inexact_because or capture(
+                self.network.module, height, width, self.network.device
+            )
+        except Opaque as reason:
+            return str(reason)
+        scale = self.network.traits.scale
+        if isinstance(graph, Graph) and graph.output.shape != (3, height * scale, width * scale):
+            return "its output has an unexpected size"
+        return graph
+
+    def _plan_bands(self, runtime: Runtime, height: int, width: int, budget: int) -> Plan:
+        graph = runtime.rewrite(capture(self.network.module, height, width, self.network.device))
+        return plan_bands(graph, budget, on_cpu=self.network.device.type == "cpu")
+
+    def _whole_bytes(self, pixels: Pixels, runtime: Runtime) -> int:
+        if self.network.traits.fixed_size:
+            return 0
+        graph = self._graph(*pixels.shape[:2])
+        if isinstance(graph, Graph):
+            return int(graph.live_bytes() * runtime.memory_factor)
+        return self._footprint.bytes_for(pixels.shape[0] * pixels.shape[1])
+
+    @cached_property
+    def _footprint(self) -> Footprint:
+        return Footprint(self.network)
+
+    def _tile(self, size: tuple[int, int], budget: int) -> tuple[int, int]:
+        traits = self.network.traits
+        if traits.fixed_size:
+            return traits.fixed_size
+        side = math.isqrt(self._footprint.pixels_within(budget * 3 // 4))
+        side = max(side // traits.multiple * traits.multiple, _SMALLEST_TILE)
+        height, width = traits.padded(side, side)
+        return min(height, size[0]), min(width, size[1])
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    signs = ("out of memory", "can't allocate memory", "failed to allocate", "alloc_failed")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -1,0 +1,49 @@
+"""Between integer pixels and a network's floats."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InferenceError
+from ..picture import Pixels
+from ..traits import RANGES
+
+
+class NotFinite(InferenceError):
+    pass
+
+
+def to_tensor(pixels: Pixels, value_range: str, device: torch.device) -> Tensor:
+    """H×W×3 integers to 1×3×H×W floats, channels last."""
+    low, high = RANGES[value_range]
+    if pixels.dtype == np.uint8:
+        # Bytes cross to a GPU four times faster than floats.
+        tensor = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
+        tensor = tensor.pin_memory() if device.type == "cuda" else tensor
+        tensor = tensor.to(device, non_blocking=device.type == "cuda").float()
+    else:
+        tensor = torch.from_numpy(pixels.astype(np.float32, order="C")).to(device)
+    tensor.mul_((high - low) / np.iinfo(pixels.dtype).max).add_(low)
+    return tensor.unsqueeze(0).permute(0, 3, 1, 2)
+
+
+def write_pixels(tensor: Tensor, value_range: str, target: Pixels) -> None:
+    """Rounds the top left of a 1×3×H×W output into `target`, H'×W'×3."""
+    low, high = RANGES[value_range]
+    peak = np.iinfo(target.dtype).max
+    levels = tensor[0, :, : target.shape[0], : target.shape[1]].permute(1, 2, 0).float()
+    levels = levels * (peak / (high - low))
+    if not math.isfinite(levels.sum()):
+        raise NotFinite(
+            "The network returned NaN or infinity for this image, in fp32 too. "
+            "Check the model's `range` setting and its weights."
+        )
+    levels.add_(0.5 - low * peak / (high - low)).clamp_(0, peak)
+    if target.dtype == np.uint8:
+        torch.from_numpy(target).copy_(levels if levels.is_cpu else levels.byte())
+    else:
+        target[...] = levels.cpu().numpy()

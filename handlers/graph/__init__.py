@@ -1,0 +1,1 @@
+"""A network at one image size, as a graph in which any rows of any feature map can be computed."""

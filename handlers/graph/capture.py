@@ -1,0 +1,157 @@
+"""Runs a network on a tensor without data, to get its graph at one image size.
+
+This works below Python, on torch's operators, so it sees through classes, TorchScript and .pt2
+alike, and through any code that branches on the size. It takes milliseconds.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from ..errors import summarise
+from .nodes import Derived, Graph, Input, Opaque, Plane
+from .pixelwise import PerPixel
+from .rules import RULES
+from .traced import Traced, is_plane
+
+# Each is per-pixel when its dimension argument names the channels alone.
+_ALONG_A_DIMENSION = {
+    *("cat", "slice", "flip", "index_select", "softmax", "_softmax", "linalg_vector_norm"),
+    *("sum", "mean", "var", "std", "amax", "amin"),
+}
+_PER_PIXEL = {"_to_copy", "clone", "hardswish", "hardtanh", "hardsigmoid", "elu", "gelu", "mish"}
+_PER_PIXEL |= {"softplus", "celu", "silu", "rsub", "zeros_like", "ones_like"}
+_SAME_TENSOR = {"detach", "alias", "contiguous", "lift_fresh"}
+
+
+def capture(
+    module: Callable[[Tensor], Tensor], height: int, width: int, device: torch.device
+) -> Graph:
+    """Raises Opaque if the network cannot be computed by rows."""
+    try:
+        with (
+            torch.inference_mode(),
+            torch.jit.optimized_execution(False),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            image = Traced(Input([], (3, height, width)), torch.ones(1, 3, 1, 1, device=device))
+            output = module(image)
+    except Opaque:
+        raise
+    except Exception as error:
+        # TorchScript wraps whatever an operator raises.
+        raise Opaque(summarise(error, 120).split("Opaque: ")[-1]) from error
+    if not isinstance(output, Traced):
+        raise Opaque("its output does not come from torch's operators")
+    return Graph(output.plane)
+
+
+def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = op.overloadpacket.__name__
+    if name in _SAME_TENSOR:
+        return args[0]
+    if name == "_assert_tensor_metadata":
+        return None
+    if op._schema.is_mutable:
+        return _record_in_place(op, args, kwargs)
+    if not any(map(is_plane, pytree.tree_leaves((args, kwargs)))):
+        return _record_generic(op, args, kwargs)
+
+    named = _by_name(op, args, kwargs)
+    result = RULES[name](op, named) if name in RULES else None
+    if result is None and _is_per_pixel(op, name, named):
+        result = _record_generic(op, args, kwargs)
+    if result is None:
+        result = op.decompose(*args, **kwargs)
+    if result is NotImplemented:
+        raise Opaque(f"it uses {name}, which may mix distant pixels")
+    if op.is_view and result is not args[0]:
+        for alias in (args[0], *pytree.tree_leaves(result)):
+            alias.shared = True
+    return result
+
+
+def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = op._schema.arguments
+    named = {parameter.name: parameter.default_value for parameter in parameters}
+    return named | dict(zip(named, args, strict=False)) | kwargs
+
+
+def _is_per_pixel(op: Any, name: str, named: dict[str, Any]) -> bool:
+    if name in _ALONG_A_DIMENSION:
+        dims = named.get("dim", named.get("dims"))
+        dims = [dims] if isinstance(dims, int) else dims or []
+        return [dim % 4 for dim in dims] == [1]
+    if name == "index":
+        indices = named["indices"]
+        return len(indices) == 2 and indices[0] is None and indices[1].ndim == 1
+    if name == "repeat":
+        return list(named["repeats"][-2:]) == [1, 1]
+    return name in _PER_PIXEL or torch.Tag.pointwise in op.tags
+
+
+def _record_in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+    name, target = op.overloadpacket.__name__, args[0]
+    pure = getattr(getattr(torch.ops.aten, name.rstrip("_"), None), op._overloadname, None)
+    if not isinstance(target, Traced) or target.shared or pure in (None, op):
+        raise Opaque(f"it overwrites part of a tensor with {name}")
+    result = record(pure, args, kwargs)
+    target.node, target.example = result.node, result.example
+    return target
+
+
+def _record_generic(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Any operator on summaries alone, or a per-pixel one on planes."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    planes = [i for i, leaf in enumerate(leaves) if is_plane(leaf)]
+    small = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Traced) and i not in planes]
+    traced = [leaves[i] for i in planes + small]
+    constants = [None if isinstance(leaf, Traced) else leaf for leaf in leaves]
+
+    def call(rows: slice | None, *given: Tensor, columns: slice = slice(None)) -> Any:
+        filled = list(constants)
+        for index, value in zip(planes + small, given, strict=True):
+            filled[index] = value
+        if rows is not None:
+            filled = [v if i in planes else _part(v, rows, columns) for i, v in enumerate(filled)]
+        call_args, call_kwargs = pytree.tree_unflatten(filled, structure)
+        return op(*call_args, **call_kwargs)
+
+    examples, nodes = [t.example for t in traced], [t.node for t in traced]
+    if not planes:
+        return _summaries(call, call(None, *examples), nodes)
+
+    inputs: list[Plane] = nodes[: len(planes)]
+    if len({plane.shape[1:] for plane in inputs}) > 1:
+        raise Opaque("it broadcasts one feature map over another")
+    example = call(slice(1), *examples, columns=slice(1))
+    if example.ndim != 4 or (example.shape[0], *example.shape[2:]) != (1, 1, 1):
+        raise Opaque(f"it reshapes the image with {op.overloadpacket.__name__}")
+    shape = (example.shape[1], *inputs[0].shape[1:])
+    return Traced(PerPixel(inputs, shape, call, summaries=nodes[len(planes) :]), example)
+
+
+def _summaries(call: Callable[..., Any], example: Any, nodes: list[Any]) -> Any:
+    whole = Derived(lambda *given: call(None, *given), summaries=nodes)
+    if isinstance(example, Tensor):
+        return Traced(whole, example)
+    if not isinstance(example, list | tuple):
+        raise Opaque("it branches on pixel values")
+    parts = (Derived(lambda v, i=i: v[i], summaries=[whole]) for i in range(len(example)))
+    return type(example)(map(Traced, parts, example))
+
+
+def _part(value: Any, rows: slice, columns: slice) -> Any:
+    """The part of an image-sized constant, such as a coordinate grid, that lies over a band."""
+    if not isinstance(value, Tensor) or value.ndim == 0:
+        return value
+    if value.ndim > 1 and value.shape[-2] > 1:
+        value = value[..., rows, :]
+    return value[..., columns] if value.is_floating_point() or value.ndim > 1 else value

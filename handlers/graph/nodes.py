@@ -1,0 +1,158 @@
+"""The two kinds of node: planes, which have rows, and summaries of a whole plane."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, int, int]
+"""Channels, height and width."""
+Span = tuple[int, int]
+"""A first row, and the row after the last."""
+Values = Callable[["Summary"], Any]
+
+
+class Opaque(Exception):
+    """The network does something that cannot be computed by rows. The text says what."""
+
+
+@dataclass
+class Window:
+    """Consecutive rows of a plane from `top` on, in one or more 1×C×h×W pieces."""
+
+    top: int
+    pieces: Sequence[Tensor]
+
+    def joined(self) -> Tensor:
+        if len(self.pieces) == 1:
+            return self.pieces[0]
+        return torch.cat([piece.permute(0, 2, 3, 1) for piece in self.pieces], 1).permute(
+            0, 3, 1, 2
+        )
+
+
+@dataclass
+class BandMoments:
+    """Per channel, in fp64: the mean, and the sum of squared distances from it."""
+
+    count: int
+    mean: Tensor
+    squares: Tensor
+
+    def merged(self, other: BandMoments) -> BandMoments:
+        count, gap = self.count + other.count, other.mean - self.mean
+        between_bands = gap.square() * (self.count * other.count / count)
+        mean = self.mean + gap * (other.count / count)
+        return BandMoments(count, mean, self.squares + other.squares + between_bands)
+
+
+@dataclass(eq=False, repr=False)
+class Plane:
+    """A 1×C×H×W feature map."""
+
+    inputs: list[Plane]
+    shape: Shape
+    summaries: list[Summary] = field(default_factory=list, kw_only=True)
+    step: int = field(default=1, kw_only=True)
+    """Rows are cheapest in multiples of this."""
+
+    costly: ClassVar[bool] = False
+    """Costly rows are computed once and kept. Others are recomputed wherever they are read."""
+
+    @property
+    def height(self) -> int:
+        return self.shape[1]
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * self.shape[0] * self.shape[2]
+
+    def needs(self, top: int, bottom: int) -> list[Span]:
+        """For each input, the rows that these rows depend on."""
+        return [(top, bottom)] * len(self.inputs)
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        """These rows, from a window on each input. The windows must not be changed."""
+        raise NotImplementedError
+
+    def moments_of(self, band: Tensor) -> BandMoments:
+        """The statistics of the band that `compute` has just returned."""
+        pixels = band.permute(0, 2, 3, 1).reshape(-1, band.shape[1]).float()
+        mean = pixels.mean(0)
+        squares = (pixels - mean).square_().sum(0)
+        return BandMoments(len(pixels), mean.cpu().double(), squares.cpu().double())
+
+
+class Input(Plane):
+    """The image. Whoever runs the graph supplies its rows."""
+
+
+@dataclass(eq=False, repr=False)
+class Summary:
+    """A small value that depends on whole planes."""
+
+    summaries: list[Summary] = field(default_factory=list, kw_only=True)
+
+
+@dataclass(eq=False, repr=False)
+class Moments(Summary):
+    """Each channel's mean and biased variance over a whole plane, as a pair of fp64 vectors."""
+
+    plane: Plane
+
+
+@dataclass(eq=False, repr=False)
+class Derived(Summary):
+    """`function` of the values of `summaries`."""
+
+    function: Callable[..., Any]
+
+
+Node = Plane | Summary
+
+
+class Graph:
+    def __init__(self, output: Plane) -> None:
+        self.output = output
+        self.nodes = list(_in_order(output))
+        """Everything that the output depends on, each node after those that it reads."""
+        self.planes = [node for node in self.nodes if isinstance(node, Plane)]
+        self.moments = [node for node in self.nodes if isinstance(node, Moments)]
+        self.readers = Counter(read for node in self.nodes for read in _reads(node))
+
+    def live_bytes(self) -> int:
+        """The most fp32 memory that whole planes hold at once, in a layer-by-layer run."""
+        unread, live, peak = self.readers.copy(), 0, 0
+        for node in self.nodes:
+            live += node.row_bytes * node.height if isinstance(node, Plane) else 0
+            peak = max(peak, live)
+            for read in _reads(node):
+                unread[read] -= 1
+                if isinstance(read, Plane) and not unread[read]:
+                    live -= read.row_bytes * read.height
+        return peak
+
+
+def _reads(node: Node) -> list[Node]:
+    if isinstance(node, Moments):
+        return [node.plane]
+    return [*(node.inputs if isinstance(node, Plane) else ()), *node.summaries]
+
+
+def _in_order(output: Plane) -> Iterator[Node]:
+    # Without recursion: some upscalers are a thousand nodes deep.
+    seen: set[Node] = {output}
+    stack: list[tuple[Node, Iterator[Node]]] = [(output, iter(_reads(output)))]
+    while stack:
+        reads = stack[-1][1]
+        unseen = next((read for read in reads if read not in seen), None)
+        if unseen is None:
+            yield stack.pop()[0]
+        else:
+            seen.add(unseen)
+            stack.append((unseen, iter(_reads(unseen))))

@@ -1,0 +1,50 @@
+"""A tensor that holds no data and records what a network does to it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .nodes import Node, Opaque, Plane
+
+
+class Traced(Tensor):
+    node: Node
+    example: Tensor
+    """Stands in for the value when the shape of a result is needed. One pixel, for a plane."""
+    shared: bool
+    """Whether it is a view or has one, so that changing it would change another tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type[Traced], node: Node, example: Tensor) -> Traced:
+        shape = (1, *node.shape) if isinstance(node, Plane) else example.shape
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=example.dtype, device=example.device)
+        self.node, self.example, self.shared = node, example, False
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        from .capture import record
+
+        return record(op, args, kwargs or {})
+
+    @property
+    def plane(self) -> Plane:
+        if not isinstance(self.node, Plane):
+            raise Opaque("it turns a pooled value back into an image")
+        return self.node
+
+    def following(self, plane: Plane) -> Traced:
+        """A traced tensor for a plane of this one's type and device."""
+        return Traced(plane, self.example.new_ones(1, plane.shape[0], 1, 1))
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"Traced{tuple(self.shape)}"
+
+
+def is_plane(value: object) -> bool:
+    return isinstance(value, Traced) and isinstance(value.node, Plane)
