@@ -1,0 +1,207 @@
+"""A model's whole path from an image file to a finished picture. It knows no server."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import asdict, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+
+from . import decode, resample
+from .errors import FileError, InferenceError, TooLarge
+from .fit.fitter import Fitter
+from .loading.network import Network, load_network
+from .loading.source import Source
+from .machine import allocator, cpu, memory
+from .machine.device import load_on_best_device
+from .picture import Picture, Pixels
+from .runtimes.choice import Choice, choose_runtime
+from .settings import Settings
+
+logger = logging.getLogger("pixserve")
+
+ImageLike = Image.Image | Picture | Pixels | bytes | bytearray | str | os.PathLike[str]
+
+_CPU_BAND_BUDGET = 2600 * 2**20
+"""Exact bands are as fast as a whole run, so by default a CPU worker takes no more than this."""
+
+
+class Hooks(Protocol):
+    """The three steps between decoding and encoding. Each may return a PIL image instead."""
+
+    def preprocess(self, picture: Picture, /) -> Picture | Image.Image: ...
+    def inference(self, picture: Picture, /) -> Picture | Image.Image: ...
+    def postprocess(self, picture: Picture, /) -> Picture | Image.Image: ...
+
+
+class Pipeline:
+    def __init__(
+        self, source: Source, settings: Settings, gpu_id: int | None = None, workers: int = 1
+    ) -> None:
+        self.settings = settings
+        self.hooks: Hooks = self
+        allocator.reuse_freed_memory()
+        torch.set_num_threads(settings.threads or cpu.threads_per_worker(workers))
+        self.network: Network
+        self.network, self.device_warning = load_on_best_device(
+            settings.device, gpu_id, lambda device: load_network(source, settings, device)
+        )
+        self.threads = 0
+        self.choice: Choice
+        self.share_machine(workers)
+        for warning in self.warnings():
+            logger.warning("%s", warning)
+
+    def __call__(self, image: ImageLike, max_side: int | None = None) -> Image.Image:
+        """Runs a PIL image, an array, a file's bytes or a path, and returns an RGB(A) image."""
+        return self.process(self.decode(image, max_side)).to_pil()
+
+    def share_machine(self, workers: int) -> None:
+        """Takes this worker's share of the cores and the memory."""
+        settings, device = self.settings, self.network.device
+        threads = settings.threads or cpu.threads_per_worker(workers)
+        if threads != self.threads:
+            earlier = self.choice if self.threads else None
+            self.threads = threads
+            torch.set_num_threads(threads)
+            self.choice = choose_runtime(self.network, settings, threads, earlier)
+            self.fitter = Fitter(self.network, self.choice.runtime, self.choice.band_runtime)
+            logger.info("%s", self._summary())
+        self.memory_bytes = memory.worker_memory(device, workers)
+        if settings.memory_mb:
+            self.memory_bytes = settings.memory_mb * 2**20
+        elif device.type == "cpu" and not self.fitter.inexact_because:
+            self.memory_bytes = min(self.memory_bytes, _CPU_BAND_BUDGET)
+
+    def decode(self, image: ImageLike, max_side: int | None = None) -> Picture:
+        """An upright sRGB picture within the limits, shrunk to `max_side` if there is one."""
+        max_side = min(filter(None, (max_side, self.settings.max_side)), default=None)
+
+        def admit(width: int, height: int) -> None:
+            self._admit(width, height, max_side)
+
+        if isinstance(image, str | os.PathLike):
+            image = self._read(image)
+        if isinstance(image, bytes | bytearray):
+            self._admit_bytes(len(image))
+            picture = decode.decode(image, admit)
+        else:
+            if isinstance(image, Image.Image):
+                admit(*image.size)
+            picture = as_picture(image)
+            admit(picture.width, picture.height)
+        small = resample.shrink(picture, max_side) if max_side else picture
+        if small is picture:
+            return picture
+        sizes = f"{picture.width}x{picture.height} to {small.width}x{small.height}"
+        return small.noting({"Resized": f"{sizes} by max_side={max_side}"})
+
+    def process(self, picture: Picture) -> Picture:
+        for hook in (self.hooks.preprocess, self.hooks.inference, self.hooks.postprocess):
+            picture = apply_hook(hook, picture)
+        return picture
+
+    def preprocess(self, picture: Picture) -> Picture:
+        return picture
+
+    def inference(self, picture: Picture) -> Picture:
+        rgb, notes = self.fitter.run(resample.fill_transparent(picture), self.memory_bytes)
+        alpha = picture.alpha
+        alpha = None if alpha is None else resample.scale_alpha(alpha, *rgb.shape[:2])
+        return Picture(rgb, alpha, {**picture.notes, **notes})
+
+    def postprocess(self, picture: Picture) -> Picture:
+        return picture
+
+    def warnings(self) -> list[str]:
+        found = [self.device_warning] if self.device_warning else []
+        if reason := self.fitter.inexact_because:
+            which = "Larger images" if self.network.traits.fixed_size else "Images beyond memory_mb"
+            found.append(
+                f"{which} will run in blended tiles, which may differ from a whole run, "
+                f"because {reason}."
+            )
+        return found
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "architecture": self.network.name,
+            **asdict(self.network.traits),
+            "runtime": self.choice.runtime.name,
+            "precision": self.choice.runtime.precision,
+            "device": str(self.network.device),
+            "threads": self.threads,
+            "memory_mb": self.memory_bytes // 2**20,
+            "large_images": "blended tiles" if self.fitter.inexact_because else "exact bands",
+            "warnings": self.warnings(),
+            "trials": [asdict(trial) for trial in self.choice.trials],
+        }
+
+    def _summary(self) -> str:
+        traits, choice = self.network.traits, self.choice
+        text = (
+            f"{self.network.name} (x{traits.scale}, range {traits.range}) runs with "
+            f"{choice.runtime.label}, {self.threads} thread{'s' * (self.threads > 1)}."
+        )
+        if sum(not trial.skipped for trial in choice.trials) > 1 or self.settings.runtime == "auto":
+            text += f" {'Remembered' if choice.cached else 'Measured'}: "
+            text += "; ".join(map(str, choice.trials))
+        return text
+
+    def _read(self, path: str | os.PathLike[str]) -> bytes:
+        try:
+            with open(path, "rb") as file:  # noqa: PTH123
+                self._admit_bytes(os.fstat(file.fileno()).st_size)
+                return file.read()
+        except OSError as error:
+            raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+    def _admit_bytes(self, size: int) -> None:
+        if size > self.settings.max_bytes:
+            raise TooLarge(
+                f"The file has {size:,} bytes, over the limit of {self.settings.max_bytes:,}. "
+                "Send it as JPEG, or raise the setting `max_bytes`."
+            )
+
+    def _admit(self, width: int, height: int, max_side: int | None) -> None:
+        settings = self.settings
+        if width * height > settings.max_pixels:
+            raise TooLarge(
+                f"The image is {width}x{height}, {width * height:,} pixels, over the limit of "
+                f"{settings.max_pixels:,}. Send a smaller one, or raise the setting `max_pixels`."
+            )
+        shrink = min(1, (max_side or max(width, height)) / max(width, height, 1))
+        # Padding counts: a strip one pixel high may be run hundreds of pixels high.
+        traits = self.network.traits
+        tall, wide = traits.padded(round(height * shrink), round(width * shrink))
+        tall, wide = tall * traits.scale, wide * traits.scale
+        if tall * wide > settings.max_output_pixels:
+            fitting = int(max(tall, wide) * (settings.max_output_pixels / (tall * wide)) ** 0.5)
+            raise TooLarge(
+                f"The result would be {wide}x{tall}, over the limit of "
+                f"{settings.max_output_pixels:,} pixels. Ask for max_side="
+                f"{max(1, fitting // traits.scale - traits.multiple)} or less, or raise the "
+                "setting `max_output_pixels`."
+            )
+
+
+def as_picture(image: object) -> Picture:
+    if isinstance(image, Picture):
+        return image
+    if isinstance(image, Image.Image):
+        return decode.from_pil(image)
+    if isinstance(image, np.ndarray):
+        return decode.from_array(image)
+    raise InferenceError(
+        f"Got a {type(image).__name__} where an image was due. "
+        "Give a PIL image, a Picture or an H×W×3 array."
+    )
+
+
+def apply_hook(hook: Any, picture: Picture) -> Picture:
+    result = as_picture(hook(picture))
+    return result if result is picture else replace(result, notes={**picture.notes, **result.notes})

@@ -1,0 +1,39 @@
+"""Plain torch, channels last. In fp32 it is the reference."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch import Tensor
+
+from ..loading.network import Network
+from .interface import DTYPES, Runtime
+
+
+class EagerRuntime(Runtime):
+    name = "torch"
+    precisions = ("fp32", "fp16", "bf16")
+    devices = ("cpu", "cuda", "mps")
+
+    def __init__(self, network: Network, precision: str, threads: int | None) -> None:
+        super().__init__(network, precision, threads)
+        self._dtype, self._module = DTYPES[precision], network.module
+        if precision != "fp32":
+            self._module = copy.deepcopy(network.module).to(self._dtype)
+        self._layout = torch.channels_last
+
+    def __call__(self, images: Tensor) -> Tensor:
+        try:
+            return self._forward(images)
+        except RuntimeError as error:
+            # A network that calls .view() on its features needs the plain layout.
+            if self._layout is not torch.channels_last or "view" not in str(error):
+                raise
+        self._layout = torch.contiguous_format
+        return self._forward(images)
+
+    def _forward(self, images: Tensor) -> Tensor:
+        # TorchScript's optimiser would recompile for every new image size.
+        with torch.inference_mode(), torch.jit.optimized_execution(False):
+            return self._module(images.to(self._dtype, memory_format=self._layout, copy=True))

@@ -1,0 +1,70 @@
+"""What every runtime provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..fit.store import Packer
+from ..graph.nodes import Graph
+from ..loading.network import Network
+from ..machine.cpu import cpu_flags
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_FLAGS = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "asimdhp"}}
+
+
+class Unavailable(Exception):
+    """This runtime cannot run this network here. The text says why."""
+
+
+class Runtime(ABC):
+    name: ClassVar[str]
+    precisions: ClassVar[tuple[str, ...]] = ("fp32",)
+    devices: ClassVar[tuple[str, ...]] = ("cpu",)
+    package: ClassVar[str] = "torch"
+    """The distribution that it needs. Another release of it calls for a new choice."""
+    least_tune_seconds: ClassVar[int] = 0
+    """`runtime=auto` tries it only if `tune_seconds` allows this much."""
+    memory_factor: ClassVar[float] = 2.0
+    """The peak of a whole-image run, in multiples of the graph's live planes."""
+    always_in_bands: ClassVar[bool] = False
+
+    def __init__(self, network: Network, precision: str, threads: int | None) -> None:
+        self.network, self.precision = network, precision
+        self.threads = threads or torch.get_num_threads()
+        self.packer = Packer()
+
+    @abstractmethod
+    def __call__(self, images: Tensor) -> Tensor:
+        """N×3×H×W fp32 on the network's device and in its range. May change `images`."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.precision} on {self.network.device}"
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether this is the run that all others are judged by."""
+        return (self.name, self.precision) == ("torch", "fp32")
+
+    def rewrite(self, graph: Graph) -> Graph:
+        """The graph with this runtime's own kernels in it, for running in bands."""
+        return graph
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Gives back what an unusually large image made it take."""
+
+
+def has_hardware_for(precision: str, device: torch.device) -> bool:
+    """Emulated half precision is many times slower than fp32."""
+    if precision == "fp32":
+        return True
+    if device.type == "cpu":
+        return bool(_CPU_FLAGS[precision] & cpu_flags())
+    if precision == "bf16":
+        return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return True
