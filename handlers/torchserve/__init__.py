@@ -1,0 +1,1 @@
+"""The adapter between TorchServe and the pipeline."""

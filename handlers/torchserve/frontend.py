@@ -1,0 +1,53 @@
+"""What a worker can learn about the TorchServe process that started it."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+DEFAULT_REPLY_LIMIT = 6_553_500
+_MAIN_CLASSES = {"org.pytorch.serve.ModelServer", "pixserve.Server"}
+
+
+def worker_count() -> int:
+    """The server's workers, of every model: they all share one machine."""
+    frontend, count = _frontend(), 0
+    for child in frontend.children() if frontend else ():
+        with suppress(psutil.Error):
+            count += any(word.endswith("model_service_worker.py") for word in child.cmdline())
+    return max(1, count)
+
+
+def reply_limit() -> int:
+    """`max_response_size`. A larger reply would get the worker killed."""
+    frontend = _frontend()
+    if frontend is None:
+        return DEFAULT_REPLY_LIMIT
+    properties = {}
+    with suppress(OSError, psutil.Error):
+        words = frontend.cmdline()
+        name = words[words.index("-f") + 1] if "-f" in words else "config.properties"
+        path = Path(frontend.cwd(), os.environ.get("TS_CONFIG_FILE", name))
+        properties = parse_properties(path.read_text(encoding="latin-1"))
+    limit = properties.get("max_response_size", "")
+    if properties.get("enable_envvars_config", "").lower() == "true":
+        limit = os.environ.get("TS_MAX_RESPONSE_SIZE", limit)
+    return int(limit) if limit.isdecimal() else DEFAULT_REPLY_LIMIT
+
+
+def parse_properties(text: str) -> dict[str, str]:
+    lines = re.sub(r"\\\n\s*", "", "\n".join(text.splitlines())).splitlines()
+    pairs = (re.fullmatch(r"\s*([^#!\s=:][^\s=:]*)\s*[=:]?\s*(.*?)\s*", line) for line in lines)
+    return {pair[1]: pair[2] for pair in pairs if pair}
+
+
+def _frontend() -> psutil.Process | None:
+    with suppress(psutil.Error):
+        parent = psutil.Process().parent()
+        if parent and _MAIN_CLASSES & set(parent.cmdline()):
+            return parent
+    return None

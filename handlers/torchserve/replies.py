@@ -1,0 +1,58 @@
+"""Hands replies and their metrics to TorchServe, in the forms that cannot kill a worker."""
+
+from __future__ import annotations
+
+import logging
+import re
+from http import HTTPStatus
+from typing import Any
+
+from ts.handler_utils.utils import send_intermediate_predict_response
+from ts.metrics.dimension import Dimension
+
+from ..wire.messages import Reply, Request
+
+logger = logging.getLogger("pixserve")
+
+_SEND_APART_BYTES = 2**20
+
+
+def deliver(context: Any, requests: list[Request], replies: list[Reply]) -> list[bytes]:
+    bodies = []
+    for index, (request, reply) in enumerate(zip(requests, replies, strict=True)):
+        context.set_response_status(reply.status, HTTPStatus(reply.status).phrase, index)
+        context.set_response_content_type(index, reply.content_type)
+        for name, value in reply.headers.items():
+            safe_value = re.sub(r"[^ -~]", "?", str(value))[:1000]
+            context.set_response_header(index, re.sub(r"[^A-Za-z0-9-]", "-", name), safe_value)
+        _count(context, index, reply)
+        # The frontend takes quadratic time over a batch of large replies. gRPC, which sends no
+        # Host header, cannot take a reply in two parts.
+        if len(replies) > 1 and len(reply.body) > _SEND_APART_BYTES and "host" in request.headers:
+            only = {index: context.request_ids[index]}
+            send_intermediate_predict_response({index: reply.body}, only, "OK", 200, context)
+            bodies.append(b"")
+        else:
+            bodies.append(reply.body)
+    return bodies
+
+
+def _count(context: Any, index: int, reply: Reply) -> None:
+    """Counters only: TorchServe makes one of any metric that its metrics.yaml does not list."""
+    usage = reply.usage
+
+    def add(name: str, value: float, unit: str = "count", **labels: str) -> None:
+        dimensions = [Dimension(*label) for label in labels.items()]
+        context.metrics.add_metric(f"Pixserve{name}", value, unit, index, dimensions)
+
+    for stage, spent in usage.milliseconds.items():
+        add("StageTime", round(spent, 3), "ms", Stage=stage)
+    if reply.error:
+        add("Errors", 1, Type=type(reply.error).__name__)
+        logger.info("%d %s", reply.status, reply.error)
+        return
+    add("Images", 1)
+    add("InputPixels", usage.input_pixels)
+    add("OutputPixels", usage.output_pixels)
+    megapixels, spent = usage.input_pixels / 1e6, sum(usage.milliseconds.values())
+    logger.info("200 %.2f MP to %s in %.0f ms", megapixels, reply.content_type, spent)

@@ -1,0 +1,30 @@
+"""Ends a worker that is stuck, so that TorchServe restarts it. A long job that moves lives on.
+
+TorchServe's own `responseTimeout` cannot tell the two apart, so archives set it out of the way.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import time
+
+_STDERR = 2
+_REARM_SECONDS = 0.25
+
+
+class Watchdog:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._armed_at = float("-inf")
+
+    def __enter__(self) -> Watchdog:
+        self.progress()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        faulthandler.cancel_dump_traceback_later()
+
+    def progress(self) -> None:
+        if time.monotonic() - self._armed_at > _REARM_SECONDS:  # arming starts a thread
+            self._armed_at = time.monotonic()
+            faulthandler.dump_traceback_later(self._patience, file=_STDERR, exit=True)

@@ -1,0 +1,129 @@
+package pixserve;
+
+import java.io.File;
+import java.io.IOException;
+import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Map;
+import java.util.Set;
+import java.util.TreeMap;
+import java.util.TreeSet;
+import org.pytorch.serve.util.ConfigManager;
+import org.pytorch.serve.wlm.Model;
+import org.pytorch.serve.wlm.ModelManager;
+import org.pytorch.serve.wlm.WorkerState;
+import org.pytorch.serve.wlm.WorkerThread;
+
+/**
+ * Works out whether every model can answer. A pixserve worker finishes loading only after its
+ * warm-up image, and leaves a file with the cause if that failed: see handlers/torchserve/health.py.
+ */
+final class Health {
+    /** From best to worst. The names are what /ping shows. */
+    enum State {
+        Healthy,
+        Loading,
+        Restarting,
+        Unhealthy
+    }
+
+    static final class Verdict {
+        final State state;
+        final String cause;
+
+        Verdict(State state, String cause) {
+            this.state = state;
+            this.cause = cause;
+        }
+    }
+
+    private Set<String> neverRegistered;
+
+    synchronized Verdict check() {
+        Map<String, Model> models = new TreeMap<>(ModelManager.getInstance().getDefaultModels());
+        if (neverRegistered == null) {
+            neverRegistered = archivesAskedFor();
+        }
+        List<Verdict> verdicts = new ArrayList<>();
+        for (Model model : models.values()) {
+            neverRegistered.remove(model.getModelUrl());
+            verdicts.add(checkModel(model));
+        }
+        for (String archive : neverRegistered) {
+            verdicts.add(new Verdict(State.Unhealthy, "TorchServe could not open " + archive
+                    + ". Check that it is in the model store and whole, or build it again."));
+        }
+        if (verdicts.isEmpty()) {
+            return new Verdict(State.Unhealthy, "No model is registered. Start with --models.");
+        }
+        Verdict worst = verdicts.get(0);
+        for (Verdict verdict : verdicts) {
+            worst = verdict.state.compareTo(worst.state) > 0 ? verdict : worst;
+        }
+        return worst;
+    }
+
+    private static Verdict checkModel(Model model) {
+        List<WorkerThread> workers =
+                new ArrayList<>(ModelManager.getInstance().getWorkers(model.getModelVersionName()));
+        boolean ready = false;
+        boolean died = false;
+        for (WorkerThread worker : workers) {
+            String failure = failureOf(model, worker.getPid());
+            if (failure != null) {
+                return new Verdict(State.Unhealthy, failure);
+            }
+            WorkerState state = worker.getState();
+            ready |= state == WorkerState.WORKER_MODEL_LOADED;
+            died |= state == WorkerState.WORKER_STOPPED || state == WorkerState.WORKER_ERROR;
+        }
+        String subject = "The model " + model.getModelName();
+        if (ready) {
+            return new Verdict(State.Healthy, "");
+        }
+        if (died) {
+            return new Verdict(State.Restarting, subject + " lost its worker. The log says why.");
+        }
+        if (workers.isEmpty() && model.getMinWorkers() == 0) {
+            return new Verdict(State.Unhealthy, subject + " has no workers. Set minWorkers to 1.");
+        }
+        return new Verdict(State.Loading, subject + " has not answered its warm-up image yet.");
+    }
+
+    private static String failureOf(Model model, int workerPid) {
+        String name = ".pixserve-" + ProcessHandle.current().pid() + "-" + workerPid + ".failed";
+        File folder = model.getModelDir();
+        if (!Files.isWritable(folder.toPath())) {
+            String temp = System.getenv("TEMP");
+            folder = new File(temp == null || temp.isEmpty() ? "/tmp" : temp);
+        }
+        try {
+            byte[] cause = Files.readAllBytes(new File(folder, name).toPath());
+            return cause.length == 0 ? null : new String(cause, StandardCharsets.UTF_8);
+        } catch (IOException absent) {
+            return null;
+        }
+    }
+
+    /** TorchServe only logs a warning when one of these is missing or corrupt. */
+    private static Set<String> archivesAskedFor() {
+        ConfigManager config = ConfigManager.getInstance();
+        String asked = config.getLoadModels() == null ? "" : config.getLoadModels();
+        Set<String> archives = new TreeSet<>();
+        if (asked.equalsIgnoreCase("all")) {
+            String[] names = new File(config.getModelStore()).list();
+            for (String name : names == null ? new String[0] : names) {
+                if (name.endsWith(".mar") && !name.startsWith(".")) {
+                    archives.add(name);
+                }
+            }
+        } else if (!asked.isEmpty() && !asked.equalsIgnoreCase("standalone")) {
+            for (String entry : asked.split(",")) {
+                archives.add(entry.substring(entry.indexOf('=') + 1));
+            }
+        }
+        return archives;
+    }
+}
