@@ -1,7 +1,28 @@
 """Photo in, PNG out: serve an image generator with one command."""
 
-from pathlib import Path as _Path
+from __future__ import annotations
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 # In a checkout, handlers/, archiver/ and plugin/ lie beside this package instead of inside it.
-if not _Path(__file__).with_name("handlers").is_dir():
-    __path__.append(str(_Path(__file__).parent.parent))
+if not Path(__file__).with_name("handlers").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
+
+if TYPE_CHECKING:
+    from .api import build, load, run, serve
+    from .handlers.errors import PixserveError
+    from .server.launcher import Server
+
+__version__ = "0.1.0"
+__all__ = ["PixserveError", "Server", "build", "load", "run", "serve"]
+
+_HOMES = {"PixserveError": ".handlers.errors", "Server": ".server.launcher"}
+
+
+def __getattr__(name: str) -> object:
+    # Lazy, because the metrics collector imports this package every few seconds.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, ".api"), __name__), name)

@@ -1,0 +1,67 @@
+"""Writes a model's archive, once it has answered a sample image."""
+
+from __future__ import annotations
+
+import json
+import logging
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..handlers.errors import FileError, ModelError
+from ..handlers.machine.processes import describe_exit
+from ..handlers.torchserve.health import explain_deaths
+from . import mar, rehearsal
+from .layout import ENTRY, lay_out
+from .model import Model
+
+logger = logging.getLogger("pixserve")
+
+
+def build_archive(model: Model, output: Path, scratch: Path) -> dict[str, Any]:
+    """Returns what the rehearsal found out about the model."""
+    if output.suffix != ".mar":
+        raise FileError(f"The archive's name must end in .mar, and {output.name!r} does not.")
+    facts = _rehearse(model, scratch / "rehearsal")
+    # Stored, so that a server never has to guess it again.
+    lay_out(
+        replace(model, settings=replace(model.settings, range=facts["range"])), scratch / "final"
+    )
+    mar.pack(scratch / "final", output)
+    return facts
+
+
+def _rehearse(model: Model, folder: Path) -> dict[str, Any]:
+    # The runtime is chosen where the model is served, which may have a GPU that this machine lacks.
+    settings = model.settings
+    if settings.runtime == "auto" or settings.device not in {"auto", "cpu"}:
+        settings = replace(settings, runtime="torch", precision="fp32", device="auto")
+    lay_out(replace(model, settings=settings), folder)
+    report = folder.with_suffix(".json")
+    child = subprocess.run(
+        [sys.executable, rehearsal.__file__, folder, model.name, ENTRY, report],
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    logger.debug("%s", child.stdout)
+    if not report.exists():
+        last_words = "".join(child.stdout.strip().splitlines()[-1:])
+        cause = explain_deaths(
+            [path.read_text().partition("\n")[2] for path in folder.glob(".*.loading")]
+        )
+        raise ModelError(
+            f"The model {model.name} took its process down with {describe_exit(child.returncode)}. "
+            f"{cause or f'Its last output: {last_words!r}. Use --verbose for the rest.'}"
+        )
+    facts: dict[str, Any] = json.loads(report.read_text())
+    if "error" in facts:
+        raise ModelError(facts["error"])
+    for warning in facts["warnings"]:
+        logger.warning("%s", warning)
+    return facts

@@ -1,0 +1,90 @@
+"""Reads settings from YAML: a plain list of them, or a whole model-config.yaml."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..handlers import settings as stored
+from ..handlers.errors import SettingsError
+from ..handlers.loading import source
+from ..handlers.values import key_name, quoted
+
+_TORCHSERVE_NAMES = {
+    "minWorkers": "workers",
+    "batchSize": "batch_size",
+    "maxBatchDelay": "batch_delay_ms",
+}
+_DERIVED = {"maxWorkers", "responseTimeout", "startupTimeout", source.SECTION}
+
+
+class _NoRepeats(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{quoted(key.value)} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> object:
+        """Leaves numbers that YAML reads in a surprising way, like 0600 or 1.000, as text."""
+        kind = self.construct_yaml_int if node.tag.endswith("int") else self.construct_yaml_float
+        number, text = kind(node), node.value
+        octal, thousands = text[:1] == "0" and text.isdecimal(), text.endswith(".000")
+        return text if (octal and text != "0") or thousands or ":" in text else number
+
+
+for _kind in ("int", "float"):
+    _NoRepeats.add_constructor(f"tag:yaml.org,2002:{_kind}", _NoRepeats.construct_number)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    try:
+        # Editors and web pages slip in tabs and no-break spaces, and YAML takes neither.
+        text = _as_text(content).replace("\xa0", " ").expandtabs(4).rstrip("\x1a\0")
+        documents = [found for found in yaml.load_all(text, _NoRepeats) if found is not None]
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise SettingsError(
+            f"{path.name}{f' line {mark.line + 1}' if mark else ''} is not valid YAML: {problem}. "
+            "Write one `key: value` a line."
+        ) from None
+    if len(documents) > 1:
+        raise SettingsError(f"{path.name} holds several YAML documents. Remove the `---` between.")
+    return documents[0] if documents else None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The settings that a file gives, checked, as changes for `Settings.updated`."""
+    content = read_yaml(path)
+    try:
+        if isinstance(content, dict):
+            outer = {
+                _TORCHSERVE_NAMES.get(k, k): v for k, v in content.items() if k not in _DERIVED
+            }
+            content = stored.without_version(outer.pop(stored.SECTION, None)) | outer
+        changes = stored.without_version(content)
+        stored.Settings().updated(changes)
+    except SettingsError as error:
+        raise SettingsError(f"{path.name}: {error}") from None
+    return {key_name(key): value for key, value in changes.items()}
+
+
+def _as_text(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", "replace")

@@ -1,0 +1,121 @@
+"""Lays a model out as the folder that TorchServe serves. See docs/archives.md."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .. import handlers
+from ..handlers import settings as stored
+from ..handlers.errors import FileError
+from ..handlers.loading import source as files
+from ..handlers.loading.formats import weights_format
+from ..handlers.loading.imports import import_root, local_modules
+from ..handlers.loading.source import Code
+from .mar import MANIFEST
+from .model import USER_FILES, Model
+
+BUNDLE = "_pixserve_handlers"
+ENTRY = "pixserve_entry.py"
+CONFIG = "model-config.yaml"
+
+_WEIGHTS = "model-weights"
+_A_DAY = 86_400
+_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
+
+
+def lay_out(model: Model, folder: Path) -> None:
+    try:
+        handlers_folder = Path(handlers.__file__).parent
+        for path in _files_in(handlers_folder):
+            _copy(path, folder / BUNDLE / path.relative_to(handlers_folder))
+        weights = _add_weights(model.source.weights, folder)
+        code = _add_user_files(model, folder)
+        manifest: dict[str, Any] = {
+            "modelName": model.name,
+            "modelVersion": "1.0",
+            "handler": ENTRY,
+            "serializedFile": weights,
+            "configFile": CONFIG,
+        }
+        _write(folder / ENTRY, f"from {BUNDLE}.torchserve.entry import handle  # noqa: F401\n")
+        _write(folder / MANIFEST, json.dumps({"runtime": "python", "model": manifest}, indent=2))
+        _write(folder / CONFIG, yaml.safe_dump(_model_config(model, code), sort_keys=False))
+    except OSError as error:
+        raise FileError(
+            f"Cannot assemble the model: {error}. Check that file, and the room left in TMPDIR."
+        ) from None
+
+
+def _model_config(model: Model, code: dict[str, str]) -> dict[str, Any]:
+    settings = model.settings
+    return {
+        "minWorkers": settings.workers or 1,
+        "maxWorkers": settings.workers or 1,
+        "batchSize": settings.batch_size,
+        "maxBatchDelay": settings.batch_delay_ms,
+        # The handler's own watchdog is sooner, and can tell a long job from a stuck one.
+        "responseTimeout": _A_DAY,
+        "startupTimeout": settings.load_seconds + settings.stall_seconds,
+        stored.SECTION: settings.to_stored(),
+        files.SECTION: code,
+    }
+
+
+def _add_weights(path: Path, folder: Path) -> str:
+    # Java cannot unpack other characters in a plain C locale.
+    name = Path(_WEIGHTS, re.sub(r"[^A-Za-z0-9_.-]", "_", path.name))
+    if weights_format(path) != "safetensors":
+        _copy(path, folder / name)
+        return name.as_posix()
+    # Converted, so that serving needs no safetensors package.
+    import torch
+
+    from ..handlers.loading.checkpoint import read_safetensors
+
+    name = name.with_suffix(".pt")
+    (folder / name).parent.mkdir(exist_ok=True)
+    with (folder / name).open("wb") as file:
+        torch.save({key: t.clone() for key, t in sorted(read_safetensors(path).items())}, file)
+    return name.as_posix()
+
+
+def _add_user_files(model: Model, folder: Path) -> dict[str, str]:
+    """Copies them with their places relative to each other kept, and says where the code went."""
+    roles = {"model_file": model.source.model_file, "handler": model.source.handler}
+    code = {role: given for role, given in roles.items() if given}
+    paths = [path for given in code.values() for path in local_modules(given.path)]
+    paths += [path for extra in model.extra_files for path in _files_in(extra)]
+    if not paths:
+        return {}
+    roots = [import_root(given.path) for given in code.values()]
+    root = Path(os.path.commonpath([*roots, *(path.parent for path in paths)]))
+    for path in paths:
+        _copy(path, folder / USER_FILES / path.relative_to(root))
+    return {
+        role: str(Code(USER_FILES / given.path.relative_to(root), given.name))
+        for role, given in code.items()
+    }
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    for found in [path] if path.is_file() else sorted(path.rglob("*")):
+        if found.is_file() and not _CLUTTER & set(found.relative_to(path).parts):
+            yield found
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""`pixserve run`: files and folders through a model, with no server."""

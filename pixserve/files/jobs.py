@@ -1,0 +1,132 @@
+"""Decides which files to run and where each result goes, before anything is written."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..archiver.model import PathLike
+from ..handlers import decode, sniff
+from ..handlers.errors import FileError
+from ..handlers.wire.options import Options, parse_options
+from .journal import Journal
+
+_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".npy": "npy"}
+_SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp", "npy": ".npy"}
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Path
+    target: Path
+
+
+@dataclass(frozen=True)
+class JobPlan:
+    jobs: list[Job]
+    options: Options
+    journal: Journal | None = None
+    """Only a folder of results has one."""
+
+
+def plan_jobs(
+    inputs: Sequence[PathLike], output: str, format: str | None, quality: int | None
+) -> JobPlan:
+    sources, out = [Path(path) for path in inputs], Path(output)
+    one_file = len(sources) == 1 and not sources[0].is_dir()
+    if one_file and not out.is_dir() and not output.endswith(os.sep):
+        if not sources[0].exists():
+            raise FileError(f"There is no file {sources[0]}. Check the path.")
+        by_suffix = _FORMATS.get(out.suffix.lower())
+        if not (format or by_suffix or not out.suffix):
+            raise FileError(f"Cannot write a {out.suffix} file. Use one of {', '.join(_FORMATS)}.")
+        plan = JobPlan([Job(sources[0], out)], _options(format or by_suffix, quality))
+    else:
+        if out.is_file() or (out.suffix.lower() in _FORMATS and not out.is_dir()):
+            raise FileError(f"These inputs need a folder for their results, not the file {out}.")
+        options, journal = _options(format, quality), Journal(out)
+        found = {path.resolve(): (path, name) for path, name in _images(sources, out, journal)}
+        if not found:
+            raise FileError(f"There are no images in {', '.join(map(str, sources))}.")
+        plan = JobPlan(
+            _named(list(found.values()), out, _SUFFIXES[options.format]), options, journal
+        )
+    _protect_inputs(plan.jobs)
+    return plan
+
+
+def _options(format: str | None, quality: int | None) -> Options:
+    options = parse_options({"format": format, "quality": quality})
+    if options.format not in _SUFFIXES:
+        raise FileError(f"Files cannot be written as {options.format}. Use {', '.join(_SUFFIXES)}.")
+    return options
+
+
+def _images(sources: list[Path], out: Path, journal: Journal) -> Iterator[tuple[Path, Path]]:
+    """Each image, and its place within the output folder."""
+    for source in sources:
+        if not source.is_dir():
+            yield source, Path(source.name)
+            continue
+        unreadable: list[OSError] = []
+        for folder, inner, names in os.walk(source, onerror=unreadable.append):
+            inner[:] = sorted(
+                name for name in inner if name[0] != "." and _id(Path(folder, name)) != _id(out)
+            )
+            for path in (Path(folder, name) for name in sorted(names) if name[0] != "."):
+                if _is_image(path) and not journal.wrote(path):
+                    yield path, path.relative_to(source)
+        # As jobs they fail, and so are listed instead of silently left out.
+        yield from ((Path(error.filename), Path(Path(error.filename).name)) for error in unreadable)
+
+
+def _is_image(path: Path) -> bool:
+    if path.suffix.lower() in decode.SUFFIXES:
+        return True
+    if path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return sniff.image_format(file.read(4096)) is not None
+    return False
+
+
+def _named(images: list[tuple[Path, Path]], out: Path, suffix: str) -> list[Job]:
+    """a.jpg becomes a.png; with an a.png beside it, they become a.jpg.png and a.png.png."""
+    wanted = Counter(_folded(name.with_suffix(suffix)) for _, name in images)
+    taken = {name for name, count in wanted.items() if count == 1}
+    jobs = []
+    for source, name in images:
+        target = name.with_suffix(suffix)
+        if wanted[_folded(target)] > 1:
+            target, serial = name.with_name(name.name + suffix), 1
+            while _folded(target) in taken:
+                serial += 1
+                target = name.with_name(f"{name.name}-{serial}{suffix}")
+            taken.add(_folded(target))
+        jobs.append(Job(source, out / target))
+    return jobs
+
+
+def _folded(name: Path) -> str:
+    """macOS and Windows disks hold names that differ only in case or accents' encoding as one."""
+    return unicodedata.normalize("NFC", str(name)).casefold()
+
+
+def _protect_inputs(jobs: list[Job]) -> None:
+    inputs = {_id(job.source) for job in jobs} - {None}
+    for job in jobs:
+        if _id(job.target) in inputs:
+            raise FileError(
+                f"The result would overwrite the input {job.target}. Choose another -o."
+            )
+
+
+def _id(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None

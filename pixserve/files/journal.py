@@ -1,0 +1,56 @@
+"""Remembers, in an output folder, what each finished file was made from."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+NAME = ".pixserve-run.jsonl"
+FORMAT_VERSION = 1
+
+
+class Journal:
+    """One JSON object a line, appended, so that an interruption costs at most its last line."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._entries: dict[str, dict[str, object]] = {}
+        with suppress(OSError):
+            for line in (folder / NAME).read_bytes().splitlines():
+                with suppress(ValueError, KeyError, TypeError):
+                    entry = json.loads(line)
+                    if entry["version"] == FORMAT_VERSION:
+                        self._entries[entry["output"]] = entry
+
+    def wrote(self, path: Path) -> bool:
+        """Whether this file is one of our results, unchanged since."""
+        entry = self._entries.get(self._key(path))
+        return entry is not None and entry.get("written") == stamp(path)
+
+    def is_current(self, target: Path, recipe: str) -> bool:
+        return self.wrote(target) and self._entries[self._key(target)].get("recipe") == recipe
+
+    def record(self, target: Path, recipe: str) -> None:
+        entry = {
+            "version": FORMAT_VERSION,
+            "output": self._key(target),
+            "recipe": recipe,
+            "written": stamp(target),
+        }
+        # Without its entry a file is only made again.
+        with suppress(OSError), (self._folder / NAME).open("a") as file:
+            file.write("\n" + json.dumps(entry))
+
+    def _key(self, path: Path) -> str:
+        path, folder = path.resolve(), self._folder.resolve()
+        return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else ""
+
+
+def stamp(path: Path) -> list[int] | None:
+    """Changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns]

@@ -1,0 +1,18 @@
+<?xml version="1.0" encoding="UTF-8"?>
+<!-- Everything goes to the launcher, which decides what to show. Nothing is written to disk. -->
+<Configuration>
+  <Appenders>
+    <Console name="launcher" target="SYSTEM_OUT">
+      <PatternLayout charset="UTF-8" pattern="%p %c{1} %m%n"/>
+    </Console>
+  </Appenders>
+  <Loggers>
+    <Logger name="io.netty" level="error"/>
+    <Logger name="org.apache" level="off"/>
+    <Logger name="MODEL_METRICS" level="off"/>
+    <Logger name="TS_METRICS" level="off"/>
+    <Root level="info">
+      <AppenderRef ref="launcher"/>
+    </Root>
+  </Loggers>
+</Configuration>

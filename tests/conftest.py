@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from pixserve.handlers import telemetry
+
+telemetry.switch_off()
+os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIXSERVE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # No test may reach the real home of the named checkpoints.
+        patch.setenv("PIXSERVE_MIRROR", str(tmp_path_factory.mktemp("no-mirror").as_uri()))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIXSERVE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

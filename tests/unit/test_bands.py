@@ -1,0 +1,236 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torch import nn
+from torch.nn import functional
+
+import pixserve
+from pixserve.handlers.architectures.animegan import AnimeGANv2
+from pixserve.handlers.architectures.compact import Compact
+from pixserve.handlers.errors import OutOfMemory
+from pixserve.handlers.fit import store
+from pixserve.handlers.fit.bands import BandRun, Plan, plan_bands
+from pixserve.handlers.fit.schedule import Schedule
+from pixserve.handlers.fit.store import Packer
+from pixserve.handlers.fit.tiles import blended_tiles
+from pixserve.handlers.graph.capture import capture
+from pixserve.handlers.graph.nodes import Opaque
+from tests import networks
+from tests.support import (
+    ANIMEGAN,
+    REAL_COMPACT,
+    RLFN,
+    ROOT,
+    by_hand,
+    decibels,
+    load_zoo,
+    photo,
+    quickly,
+)
+from tests.viewer import DATA, needs_data
+
+CPU = torch.device("cpu")
+# Each with the multiple that its sides must be.
+BUILDERS = {
+    "AnimeGANv2": (AnimeGANv2, 1),
+    "AnimeGANv2 unaligned": (lambda: AnimeGANv2(False), 4),
+    "Compact": (lambda: Compact(8, 3, 3), 1),
+    "Style": (networks.Style, 4),
+    "UNet": (networks.UNet, 8),
+    "Gated": (networks.Gated, 2),
+}
+
+
+def in_bands(module, image, rows, held_bytes=2**40, narrow=False):
+    schedule = Schedule(capture(module, *image.shape[2:], CPU), 2**30, most_rows=rows)
+    plan = Plan(schedule, held_bytes, frozenset(schedule.held if narrow else ()))
+    with torch.inference_mode():
+        run = BandRun(plan, lambda top, bottom: image[:, :, top:bottom], Packer())
+        return torch.cat([band for _, band in run], 2), run
+
+
+def assert_same(module, image, rows, tolerance=2e-4):
+    with torch.no_grad():
+        whole = module(image.clone())
+    torch.testing.assert_close(in_bands(module, image, rows)[0], whole, atol=tolerance, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+@settings(max_examples=12)
+@given(height=st.integers(9, 70), width=st.integers(9, 40), rows=st.integers(1, 40))
+def test_any_band_size_gives_the_whole_image_result(name, height, width, rows):
+    torch.manual_seed(0)
+    build, multiple = BUILDERS[name]
+    size = [-(-side // multiple) * multiple for side in (height, width)]
+    # Bright at the bottom, so that a band's own statistics would be far off.
+    image = torch.rand(1, 3, *size) * torch.linspace(0.1, 1, size[0])[:, None]
+    assert_same(build().eval(), image, rows)
+
+
+@st.composite
+def layers(draw):
+    kernel, stride, dilation = (
+        draw(st.integers(1, 5)),
+        draw(st.integers(1, 3)),
+        draw(st.integers(1, 2)),
+    )
+    padding, half = draw(st.integers(0, 6)), draw(st.integers(0, kernel // 2))
+    sides, flag = draw(st.tuples(*[st.integers(0, 8)] * 4)), draw(st.booleans())
+    target = draw(
+        st.sampled_from([{"size": (kernel * 7, 5 + padding)}, {"scale_factor": 0.4 * kernel}])
+    )
+    mode = draw(st.sampled_from(["bilinear", "bicubic"]))
+    choices = [
+        lambda: nn.Conv2d(3, 6, kernel, stride, padding, dilation, groups=3 if flag else 1),
+        lambda: nn.Conv2d(3, 2, (kernel, 2), padding="same"),
+        lambda: nn.ConvTranspose2d(
+            3, 2, kernel, stride, half, (stride - 1) * flag, dilation=dilation
+        ),
+        lambda: nn.MaxPool2d(kernel, stride, half, dilation, ceil_mode=flag),
+        lambda: nn.AvgPool2d(kernel, stride, half, flag, count_include_pad=padding % 2 == 0),
+        lambda: nn.ReflectionPad2d(sides),
+        lambda: nn.ReplicationPad2d(sides),
+        lambda: nn.ConstantPad2d([side - 3 for side in sides], 0.5),
+        lambda: nn.Upsample(**target, mode=mode, align_corners=flag),
+        lambda: nn.Upsample(**target, mode="nearest" if flag else "nearest-exact"),
+    ]
+    return draw(st.sampled_from(choices))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=500)
+@given(layers(), st.integers(9, 30), st.integers(1, 9))
+def test_every_kind_of_layer_is_exact_in_bands(build, height, rows):
+    torch.manual_seed(0)
+    assert_same(build(), torch.randn(1, 3, height, 11), rows, tolerance=2e-5)
+
+
+def overwrites_a_slice(image):
+    image = image * 1
+    image[:, :, :2] *= 0
+    return image
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: x.flip(2),
+        lambda x: x.cumsum(2),
+        lambda x: x / x.max(),
+        lambda x: x + torch.randn_like(x),
+        lambda x: x if x.mean() > 0 else -x,
+        lambda x: torch.from_numpy(x.numpy()),
+        lambda x: functional.pad(x, (1, 1, 1, 1), "circular"),
+        lambda x: x - x.mean(2, keepdim=True),
+        lambda x: torch.cat([x, x], 2),
+        overwrites_a_slice,
+    ],
+)
+def test_what_cannot_be_exact_is_not_passed_off_as_exact(forward):
+    with pytest.raises(Opaque):
+        capture(forward, 16, 16, CPU)
+
+
+def test_fp16_and_disk_keep_the_picture(empty_cache):
+    torch.manual_seed(0)
+    module, image = networks.Style().eval(), torch.rand(1, 3, 64, 48)
+    exact, run = in_bands(module, image, 8)
+    assert run.allowance.spilled_bytes == 0
+    spilled, run = in_bands(module, image, 8, held_bytes=20_000)
+    assert run.allowance.spilled_bytes > 100_000
+    torch.testing.assert_close(spilled, exact, atol=1e-5, rtol=0)
+    narrowed, _ = in_bands(module, image, 8, held_bytes=0, narrow=True)
+    assert 0 < (narrowed - exact).abs().max() < 1 / 255
+    assert list(empty_cache.iterdir()) == []
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(1e6, 0), (1e-7, 0), (0.01, 50)])
+def test_fp16_storage_neither_overflows_nor_flattens(gain, offset):
+    def forward(image):
+        return functional.instance_norm(image * gain + offset, eps=1e-30)
+
+    image = torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(
+        in_bands(forward, image, 8, narrow=True)[0], forward(image), atol=0.01, rtol=0
+    )
+
+
+def test_a_full_disk_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(store, "_scratch_file", lambda: open("/dev/full", "r+b"))  # noqa: PTH123, SIM115
+    with pytest.raises(OutOfMemory, match="No space left"):
+        in_bands(networks.Style().eval(), torch.rand(1, 3, 32, 32), 8, held_bytes=0)
+
+
+def test_a_network_without_norms_holds_only_a_few_rows():
+    plan = plan_bands(capture(Compact(64, 16, 4), 3024, 4032, CPU), 600 * 2**20, on_cpu=True)
+    assert not plan.schedule.held
+    assert plan.schedule.peak_bytes()[0] < 600 * 2**20
+
+
+def large_photo(width, height):
+    with Image.open(DATA / "images/photos/coffee.png") as image:
+        return np.asarray(image.convert("RGB").resize((width, height), Image.Resampling.LANCZOS))
+
+
+@needs_data
+@pytest.mark.parametrize("aligned", [True, False])
+def test_animegan_at_one_and_a_half_megapixels_in_600_mb(aligned):
+    pixels = large_photo(1415, 1061)
+    whole = quickly(ANIMEGAN, align_corners=aligned, memory_mb=16_000)
+    whole = whole.process(whole.decode(pixels))
+    banded = pixserve.load(ANIMEGAN, align_corners=aligned, memory_mb=600)
+    banded = banded.process(banded.decode(pixels))
+    assert (whole.notes["Fit"], banded.notes["Fit"]) == ("whole", "bands")
+    assert decibels(banded.rgb, whole.rgb) >= 50
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("weights", "options"),
+    [(ANIMEGAN, {}), (REAL_COMPACT, {}), (RLFN, {"model_file": ROOT / "examples/rlfn.py"})],
+    ids=["AnimeGANv2", "SRVGGNetCompact", "RLFN"],
+)
+def test_trained_networks_are_exact_in_very_little_memory(weights, options):
+    pixels, pipeline = large_photo(251, 203), quickly(weights, memory_mb=16, **options)
+    result = pipeline.process(pipeline.decode(pixels))
+    low, high = map(float, pipeline.network.traits.range.split(".."))
+    assert result.notes["Fit"] == "bands"
+    assert decibels(result.rgb, by_hand(pipeline.network.module, pixels, low, high)) >= 55
+
+
+def test_a_users_instance_norm_network_gets_exact_bands(tmp_path):
+    module, pipeline = load_zoo("Style", tmp_path, memory_mb=16)
+    result = pipeline.process(pipeline.decode(photo(600, 500)))
+    assert result.notes["Fit"] == "bands"
+    assert decibels(result.rgb, by_hand(module, photo(600, 500))) >= 55
+
+
+def test_attention_gets_tiles_and_says_so(tmp_path):
+    module, pipeline = load_zoo("Attention", tmp_path, memory_mb=16)
+    assert "blended tiles" in pipeline.warnings()[0]
+    assert pipeline.process(pipeline.decode(photo(32, 32))).notes["Fit"] == "whole"
+    result = pipeline.process(pipeline.decode(photo(200, 300)))
+    assert result.notes["Fit"].startswith("tiles of") and "not exact" in result.notes["Fit"]
+    assert decibels(result.rgb, by_hand(module, photo(200, 300))) > 35
+
+
+@given(
+    st.integers(1, 40),
+    st.integers(1, 40),
+    st.integers(0, 50),
+    st.integers(0, 50),
+    st.integers(1, 3),
+)
+def test_tiles_cover_every_pixel_with_weight_one(tall, wide, more_rows, more_columns, scale):
+    pixels = photo(tall + more_rows, wide + more_columns)
+
+    def enlarge(part):
+        return (
+            torch.from_numpy(part.repeat(scale, 0).repeat(scale, 1)).permute(2, 0, 1)[None].float()
+        )
+
+    strips = [strip for _, strip in blended_tiles(pixels, (tall, wide), scale, enlarge)]
+    torch.testing.assert_close(torch.cat(strips, 2), enlarge(pixels), atol=1e-3, rtol=0)

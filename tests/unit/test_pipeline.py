@@ -1,0 +1,191 @@
+import io
+import json
+import struct
+import tracemalloc
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+import pixserve
+from pixserve.handlers.answering import answer
+from pixserve.handlers.architectures.animegan import AnimeGANv2
+from pixserve.handlers.errors import InferenceError, OutOfMemory, TooLarge
+from pixserve.handlers.graph.filters import Conv
+from pixserve.handlers.runtimes.eager import EagerRuntime
+from pixserve.handlers.wire.messages import Request
+from tests.support import (
+    ROOT,
+    by_hand,
+    decibels,
+    load_zoo,
+    noise,
+    one_weight_model,
+    photo,
+    pixels_of,
+    quickly,
+    saved,
+)
+
+
+@pytest.fixture(scope="module")
+def upscaler():
+    return quickly()
+
+
+@pytest.fixture(scope="module")
+def identity(tmp_path_factory):
+    return load_zoo("Identity", tmp_path_factory.mktemp("identity"))[1]
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    """Takes only multiples of 4, from 8 up."""
+    path = tmp_path_factory.mktemp("animegan") / "a.pt"
+    torch.save(AnimeGANv2().state_dict(), path)
+    return quickly(path, align_corners=False)
+
+
+def ask(pipeline, body, limit=2**30, **headers):
+    return answer(pipeline, [Request({"body": body}, headers)], limit)[0]
+
+
+def test_the_public_surface():
+    assert pixserve.__all__ == ["PixserveError", "Server", "build", "load", "run", "serve"]
+    assert all(callable(getattr(pixserve, name)) for name in pixserve.__all__)
+    assert f'version="{pixserve.__version__}"' in (ROOT / "setup.py").read_text()
+
+
+def test_every_kind_of_input_gives_the_same_picture(upscaler, tmp_path):
+    path = tmp_path / "a.png"
+    path.write_bytes(saved(photo()))
+    inputs = [photo(), path.read_bytes(), path, str(path), Image.open(path)]
+    assert len({upscaler(image).tobytes() for image in inputs}) == 1
+
+
+@given(
+    st.integers(1, 40),
+    st.integers(1, 40),
+    st.sampled_from(["RGB", "RGBA", "L", "LA", "P", "1"]),
+    st.integers(0, 8),
+)
+def test_any_size_mode_and_orientation(identity, upscaler, strict, height, width, mode, turn):
+    rgba = np.dstack([noise(height, width), noise(height, width, 1)[..., 0] // 2 + 1])
+    image = Image.fromarray(rgba).convert("RGBA" if "A" in mode else "RGB").convert(mode)
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = turn
+    image.save(file, "PNG", exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(file)).convert("RGBA" if "A" in mode else "RGB")
+
+    assert np.array_equal(pixels_of(ask(identity, file.getvalue()).body), upright)
+    for pipeline, scale in ((upscaler, 2), (strict, 1)):
+        result = pipeline(file.getvalue())
+        assert (result.size, result.mode) == (
+            (scale * upright.width, scale * upright.height),
+            upright.mode,
+        )
+
+
+def test_alpha_is_scaled_without_a_dark_fringe(upscaler):
+    rgba = np.zeros((40, 40, 4), np.uint8)
+    rgba[10:30, 10:30] = (250, 200, 50, 255)
+    result = np.asarray(upscaler(rgba)).astype(int)
+    assert result[:16, :, 3].max() == 0 and result[24:56, 24:56, 3].min() == 255
+    assert np.abs(result[result[..., 3] > 0][:, :3] - (250, 200, 50)).max() <= 6
+
+
+def test_sixteen_bits_survive(identity):
+    import imagecodecs
+
+    deep = np.random.default_rng(0).integers(0, 65536, (9, 7, 4), np.uint16)
+    assert np.array_equal(
+        imagecodecs.png_decode(ask(identity, imagecodecs.png_encode(deep)).body), deep
+    )
+
+
+def test_max_side_is_reported_and_a_request_cannot_raise_it():
+    pipeline = quickly(max_side=28)
+    reply = ask(pipeline, saved(photo(40, 56)), **{"x-pixserve-max-side": "999"})
+    assert pixels_of(reply.body).shape == (40, 56, 3)
+    assert reply.headers["X-Pixserve-Resized"] == "56x40 to 28x20 by max_side=28"
+    assert "X-Pixserve-Resized" not in ask(pipeline, saved(photo(20, 28))).headers
+
+
+def claiming(width, height):
+    png = bytearray(saved(photo()))
+    png[16:24] = struct.pack(">II", width, height)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    return bytes(png)
+
+
+@pytest.mark.parametrize(
+    ("size", "hint"), [((60_000, 60_000), "max_pixels"), ((8300, 8300), "max_side=7244")]
+)
+def test_limits_are_applied_from_the_header(upscaler, size, hint):
+    body = claiming(*size)
+    tracemalloc.start()
+    reply = ask(upscaler, body)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert reply.status == 413 and hint in json.loads(reply.body)["message"]
+    assert peak < 5_000_000
+
+
+def test_a_fifty_megapixel_photo_is_within_the_limits(identity):
+    picture = identity.decode(saved(np.zeros((6144, 8160), np.uint8), "JPEG"))
+    assert (picture.width, picture.height) == (8160, 6144)
+
+
+def test_byte_limits():
+    with pytest.raises(TooLarge, match="max_bytes"):
+        quickly(max_bytes=100)(saved(photo()))
+    reply = ask(quickly(), saved(photo()), limit=2000)
+    assert reply.status == 413 and b"image/jpeg" in reply.body
+
+
+def test_a_bad_item_fails_alone(upscaler):
+    bodies = [saved(photo(20, 30), "JPEG"), b"just some text", saved(photo(7, 5))]
+    replies = answer(upscaler, [Request({"body": body}) for body in bodies], 2**30)
+    assert [reply.status for reply in replies] == [200, 415, 200]
+    assert [pixels_of(replies[i].body).shape for i in (0, 2)] == [(40, 60, 3), (14, 10, 3)]
+
+
+def test_nan_is_an_error_and_never_a_black_picture(tmp_path):
+    weights, code = one_weight_model(tmp_path, "return image / image.amax(1, keepdim=True)")
+    pipeline = quickly(weights, model_file=code, range="0..1")
+    with pytest.raises(InferenceError, match="NaN"):
+        pipeline(np.zeros((8, 8, 3), np.uint8))
+
+
+def test_fp16_overflow_is_retried_in_fp32(tmp_path):
+    weights, code = one_weight_model(tmp_path, "return image * 1e5 / 1e5")
+    pipeline = quickly(weights, model_file=code, range="0..1")
+    pipeline.fitter.runtime = EagerRuntime(pipeline.network, "fp16", None)
+    dim, bright = (pipeline.process(pipeline.decode(p)) for p in (photo() // 4, photo()))
+    assert ["fp16" in result.notes["Runtime"] for result in (dim, bright)] == [True, False]
+    assert np.array_equal(bright.rgb, photo())
+
+
+def test_out_of_memory_is_retried_in_smaller_bands(tmp_path, monkeypatch):
+    """The faked hardware has room for `room` rows of a convolution."""
+    module, pipeline = load_zoo("Style", tmp_path)
+    compute, room = Conv.compute, 12
+
+    def no_room(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def little_room(self, windows, top, bottom, values):
+        return (compute if bottom - top <= room else no_room)(self, windows, top, bottom, values)
+
+    monkeypatch.setattr(EagerRuntime, "__call__", no_room)
+    monkeypatch.setattr(Conv, "compute", little_room)
+    result = pipeline.process(pipeline.decode(photo(400, 400)))
+    assert result.notes["Fit"] == "bands"
+    assert decibels(result.rgb, by_hand(module, photo(400, 400))) > 55
+    room = 0
+    with pytest.raises(OutOfMemory, match="max_side"):
+        pipeline(photo(400, 400))
