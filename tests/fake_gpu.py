@@ -33,7 +33,7 @@ int nvmlInitWithFlags(unsigned flags) { return %d; }
 const char *nvmlErrorString(int code) { return "fake failure"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { *handle = index + 1; return 0; }
-int nvmlDeviceGetUtilizationRates(long handle, unsigned *rates) { rates[0] = 10 * handle; return 0; }
+int nvmlDeviceGetUtilizationRates(long handle, unsigned *busy) { *busy = 10 * handle; return 0; }
 int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *memory) {
     memory[0] = 8000ULL << 20; memory[2] = (1000ULL * handle) << 20; return 0;
 }

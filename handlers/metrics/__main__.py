@@ -13,6 +13,7 @@ import socket
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from . import gpu, host
 
 
 def main() -> None:
+    warnings.simplefilter("ignore")  # the frontend would log each as an error, every time
     pids = [int(word) for word in sys.stdin.readline().split(",") if word.strip().isdecimal()]
     workers = host.worker_memory(pids)
     figures, problems = host.figures()

@@ -78,7 +78,8 @@ class ImageHandler(BaseHandler):
         self.context = context
         if self.failure:
             return health.refuse(data, context, self.failure)
-        if len(data) == 1 and self._is_describe() and not _headers(context, 0).get("host"):
+        # The management API asks with a header, which a client's photo might carry too.
+        if len(data) == 1 and self._is_describe() and not data[0].get("body"):
             return [self.describe_handle()]
         started = time.monotonic()
         requests = [Request(fields, _headers(context, i)) for i, fields in enumerate(data)]

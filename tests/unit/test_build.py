@@ -69,7 +69,7 @@ def test_imports_from_a_folder_above_are_followed(tmp_path):
     ],
 )
 def test_a_model_that_cannot_answer_leaves_the_old_archive(tmp_path, body, hint):
-    weights, code = one_weight_model(tmp_path, body, "import ctypes\nimport os")
+    weights, code = one_weight_model(tmp_path, body, "import ctypes")
     out = write(tmp_path / "store/m.mar", "old")
     done = command("build", weights, "--model-file", code, "-o", out)
     assert done.returncode == 1 and hint in done.stderr and "Traceback" not in done.stderr

@@ -52,8 +52,7 @@ final class Health {
             verdicts.add(checkModel(model));
         }
         for (String archive : neverRegistered) {
-            verdicts.add(new Verdict(State.Unhealthy, "TorchServe could not open " + archive
-                    + ". Check that it is in the model store and whole, or build it again."));
+            verdicts.add(unopened(archive));
         }
         if (verdicts.isEmpty()) {
             return new Verdict(State.Unhealthy, "No model is registered. Start with --models.");
@@ -66,6 +65,11 @@ final class Health {
     }
 
     private static Verdict checkModel(Model model) {
+        // TorchServe takes a zip that is cut off for one that is complete and has no manifest.
+        boolean zipped = model.getModelUrl().endsWith(".mar");
+        if (zipped && !new File(model.getModelDir(), "MAR-INF/MANIFEST.json").isFile()) {
+            return unopened(model.getModelUrl());
+        }
         List<WorkerThread> workers =
                 new ArrayList<>(ModelManager.getInstance().getWorkers(model.getModelVersionName()));
         boolean ready = false;
@@ -90,6 +94,11 @@ final class Health {
             return new Verdict(State.Unhealthy, subject + " has no workers. Set minWorkers to 1.");
         }
         return new Verdict(State.Loading, subject + " has not answered its warm-up image yet.");
+    }
+
+    private static Verdict unopened(String archive) {
+        return new Verdict(State.Unhealthy, "TorchServe could not open " + archive
+                + ". Check that it is in the model store and whole, or build it again.");
     }
 
     private static String failureOf(Model model, int workerPid) {

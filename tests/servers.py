@@ -1,0 +1,108 @@
+"""Real servers for tests: plain `torchserve --start`, and the `pixserve serve` command."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import requests
+
+from pixserve.server.java import find_java
+from pixserve.server.ports import reserve
+from tests.support import PIXSERVE, ROOT, eventually
+
+BIN = Path(sys.executable).parent
+
+
+@contextmanager
+def plain_torchserve(store, models="all", config=None, environment=None, bin=BIN):
+    """With the shipped config.properties unless `config` is given; only the ports are changed."""
+    ports = reserve("127.0.0.1", 0, 4)
+    url, management, metrics = (f"http://127.0.0.1:{port}" for port in ports[:3])
+    text = (ROOT / "config.properties").read_text() if config is None else config
+    text += f"""
+inference_address={url}
+management_address={management}
+metrics_address={metrics}
+grpc_inference_port={ports[3]}
+grpc_management_port={ports[4]}
+"""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.properties").write_text(text)
+        Path(folder, "plugin").symlink_to(ROOT / "plugin")
+        log = Path(folder, "output.log")
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [
+                    *(bin / "torchserve", "--start", "--foreground", "--ncs"),
+                    *("--ts-config", "config.properties", "--model-store", store),
+                    *(("--models", models) if models else ()),
+                ],
+                cwd=folder,
+                env=os.environ
+                | {
+                    "TEMP": folder,
+                    "TMPDIR": folder,
+                    "JAVA_HOME": str(find_java().resolve().parents[1]),
+                }
+                | (environment or {}),
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            eventually(
+                lambda: "Model server started" in log.read_text() or process.poll() is not None
+            )
+            assert process.poll() is None, log.read_text()
+            yield SimpleNamespace(url=url, management_url=management, metrics_url=metrics, log=log)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@contextmanager
+def serve_command(*words, program=PIXSERVE, **options):
+    """Yields the process, with `url` and the `curl` line that it printed."""
+    with subprocess.Popen(
+        [*program, "serve", *map(str, words), "--port", "0"], stdout=-1, text=True, **options
+    ) as process:
+        try:
+            process.url = re.search(r"Ready at (\S+),", process.stdout.readline())[1]
+            process.curl = process.stdout.readline()
+            yield process
+        finally:
+            process.terminate()
+
+
+def ping(server):
+    return requests.get(f"{server.url}/ping", timeout=10)
+
+
+def post(server, name, body=None, **options):
+    return requests.post(f"{server.url}/predictions/{name}", data=body, timeout=300, **options)
+
+
+def workers(server, name):
+    return requests.get(f"{server.management_url}/models/{name}", timeout=10).json()[0]["workers"]
+
+
+def metric(server, name, **labels):
+    """The sum of the matching Prometheus samples, or None."""
+    lines = requests.get(f"{server.metrics_url}/metrics", timeout=10).text.splitlines()
+    wanted = [f'{key}="{value}"' for key, value in labels.items()]
+    found = [x for x in lines if x.startswith(name + "{") and all(w in x for w in wanted)]
+    return sum(float(line.rpartition(" ")[2]) for line in found) if found else None
+
+
+def is_alive(process):
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
