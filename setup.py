@@ -1,8 +1,11 @@
 """Packaging. The top-level folders handlers/, archiver/ and plugin/ install under `pixserve`."""
 
+import runpy
+import subprocess
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Distribution, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent
@@ -15,6 +18,7 @@ FOLDERS = {
 EXTRAS = {
     "gpu": ["nvidia-ml-py", "nvgpu"],
     "heic": ["pillow-heif"],
+    "openvino": ["openvino"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
 EXTRAS["dev"] = [
@@ -25,6 +29,7 @@ EXTRAS["dev"] = [
     "mypy",
     "nvgpu",
     "nvidia-ml-py",
+    "openvino",
     "pytest",
     "pytest-timeout",
     "requests",
@@ -37,13 +42,31 @@ EXTRAS["dev"] = [
 ]
 
 
-class BuildWithConfig(build_py):
-    """Ships the top-level config.properties inside the package."""
+class Build(build_py):
+    """Adds the top-level config.properties and, where there is a compiler, the kernels."""
 
     def run(self) -> None:
         super().run()
+        package = ROOT if self.editable_mode else Path(self.build_lib, "pixserve")
         if not self.editable_mode:
-            self.copy_file("config.properties", str(Path(self.build_lib, "pixserve")))
+            self.copy_file("config.properties", str(package))
+        compiler = runpy.run_path(str(ROOT / "handlers/native/compiler.py"))
+        try:
+            compiler["compile_library"](package / "handlers/native" / compiler["LIBRARY_NAME"])
+        except (OSError, subprocess.SubprocessError) as error:
+            self.warn(f"pixserve will be slower, because its kernels did not compile: {error}")
+
+
+class PlatformWheel(bdist_wheel):
+    """The kernels tie a wheel to a platform, but to no release of Python."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+class WithKernels(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
 
 
 setup(
@@ -64,6 +87,7 @@ setup(
         "pixserve": ["py.typed"],
         "pixserve.server": ["*.xml"],
         "pixserve.handlers": ["samples/*"],
+        "pixserve.handlers.native": ["*.c", "*.h"],
         "pixserve.archiver": ["weights/*"],
         "pixserve.plugin": ["*.jar"],
     },
@@ -84,5 +108,6 @@ setup(
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["pixserve = pixserve.cli:main"]},
-    cmdclass={"build_py": BuildWithConfig},
+    cmdclass={"build_py": Build, "bdist_wheel": PlatformWheel},
+    distclass=WithKernels,
 )

@@ -36,7 +36,8 @@ def build_archive(model: Model, output: Path, scratch: Path) -> dict[str, Any]:
 def _rehearse(model: Model, folder: Path) -> dict[str, Any]:
     # The runtime is chosen where the model is served, which may have a GPU that this machine lacks.
     settings = model.settings
-    if settings.runtime == "auto" or settings.device not in {"auto", "cpu"}:
+    automatic = settings.runtime == "auto" and settings.precision != "int8"
+    if automatic or settings.runtime == "cudagraph" or settings.device not in {"auto", "cpu"}:
         settings = replace(settings, runtime="torch", precision="fp32", device="auto")
     lay_out(replace(model, settings=settings), folder)
     report = folder.with_suffix(".json")

@@ -59,7 +59,7 @@ def _model_config(model: Model, code: dict[str, str]) -> dict[str, Any]:
     return {
         "minWorkers": settings.workers or 1,
         "maxWorkers": settings.workers or 1,
-        "batchSize": settings.batch_size,
+        "batchSize": settings.batch_size or 1,
         "maxBatchDelay": settings.batch_delay_ms,
         # The handler's own watchdog is sooner, and can tell a long job from a stuck one.
         "responseTimeout": _A_DAY,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 from .errors import InferenceError, OutOfMemory, PixserveError, TooLarge
 from .loading.user_code import explain
@@ -13,36 +15,33 @@ from .picture import Picture
 from .pipeline import Pipeline, apply_hook
 from .wire.body import unwrap
 from .wire.messages import Reply, Request, Usage, error_reply, image_reply
-from .wire.options import Options, request_options
+from .wire.options import request_options
 
 logger = logging.getLogger("pixserve")
 
 
 def answer(pipeline: Pipeline, requests: Sequence[Request], reply_limit: int) -> list[Reply]:
-    """One reply for each request, in order, none with a body over `reply_limit`."""
-    return [_answer_one(pipeline, request, reply_limit) for request in requests]
+    """One reply for each request, in order, none with a body over `reply_limit`.
 
-
-def _answer_one(pipeline: Pipeline, request: Request, reply_limit: int) -> Reply:
-    usage = Usage()
-    try:
-        with _timed(usage, "decode"):
-            data, in_body = unwrap(request.fields)
-            options = request_options(in_body, request.headers)
-            picture = pipeline.decode(data, options.max_side)
-        usage.input_pixels = picture.width * picture.height
-        for stage in ("preprocess", "inference", "postprocess"):
-            with _timed(usage, stage):
-                picture = apply_hook(getattr(pipeline.hooks, stage), picture)
-        with _timed(usage, "encode"):
-            reply = _within_limit(picture, options, pipeline.threads, reply_limit)
-        usage.output_pixels = picture.width * picture.height
-        timings = (f"{stage};dur={spent:.1f}" for stage, spent in usage.milliseconds.items())
-        reply.headers["Server-Timing"] = ", ".join(timings)
-    except (Exception, SystemExit) as error:
-        reply = error_reply(as_our_error(error))
-    reply.usage = usage
-    return reply
+    The codecs work in other threads while the network runs. Hooks stay in the caller's.
+    """
+    items = [_Item(pipeline, request, reply_limit) for request in requests]
+    if len(items) == 1:
+        items[0].decode()
+        for hook in ("preprocess", "inference", "postprocess"):
+            items[0].apply(hook)
+        items[0].encode()
+    else:
+        with ThreadPoolExecutor(min(len(items), pipeline.threads)) as codecs:
+            list(codecs.map(_Item.decode, items))
+            for item in items:
+                item.apply("preprocess")
+            for group in _groups(pipeline, items):
+                _infer(pipeline, group)
+                for item in group:
+                    item.apply("postprocess")
+                    codecs.submit(item.encode)
+    return [item.reply() for item in items]
 
 
 def as_our_error(error: BaseException) -> PixserveError:
@@ -57,21 +56,82 @@ def as_our_error(error: BaseException) -> PixserveError:
     )
 
 
-def _within_limit(picture: Picture, options: Options, threads: int, limit: int) -> Reply:
-    reply = image_reply(picture, options, threads)
-    if len(reply.body) > limit:
-        raise TooLarge(
-            f"The {options.format} reply has {len(reply.body):,} bytes, over this server's limit "
-            f"of {limit:,}. Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`, or raise "
-            "the setting `max_reply_bytes` and TorchServe's `max_response_size`."
-        )
-    return reply
+class _Item:
+    """One request on its way. Once it has failed it has no picture, and later stages pass it by."""
+
+    def __init__(self, pipeline: Pipeline, request: Request, reply_limit: int) -> None:
+        self._pipeline, self._request, self._limit = pipeline, request, reply_limit
+        self.picture: Picture | None = None
+        self.usage = Usage()
+
+    def decode(self) -> None:
+        with self._stage("decode"):
+            data, in_body = unwrap(self._request.fields)
+            self._options = request_options(in_body, self._request.headers)
+            self.picture = self._pipeline.decode(data, self._options.max_side)
+            self.usage.input_pixels = self.picture.width * self.picture.height
+
+    def apply(self, hook: str) -> None:
+        if self.picture:
+            with self._stage(hook):
+                self.picture = apply_hook(getattr(self._pipeline.hooks, hook), self.picture)
+
+    def encode(self) -> None:
+        picture, self.picture = self.picture, None
+        if not picture:
+            return
+        with self._stage("encode"):
+            self._reply = image_reply(picture, self._options, self._pipeline.threads)
+            self.usage.output_pixels = picture.width * picture.height
+            if len(self._reply.body) > self._limit:
+                raise TooLarge(
+                    f"The {self._options.format} reply has {len(self._reply.body):,} bytes, over "
+                    f"this server's limit of {self._limit:,}. Ask for JPEG (`Accept: image/jpeg`) "
+                    "or a smaller `max_side`, or raise the setting `max_reply_bytes` and "
+                    "TorchServe's `max_response_size`."
+                )
+
+    def reply(self) -> Reply:
+        timings = (f"{stage};dur={spent:.1f}" for stage, spent in self.usage.milliseconds.items())
+        self._reply.headers["Server-Timing"] = ", ".join(timings)
+        self._reply.usage = self.usage
+        return self._reply
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self._reply, self.picture = error_reply(as_our_error(error)), None
+            error.__traceback__ = None  # it holds the pixels
+        self.usage.milliseconds[name] = 1000 * (time.perf_counter() - started)
 
 
-@contextmanager
-def _timed(usage: Usage, stage: str) -> Iterator[None]:
-    started = time.perf_counter()
-    try:
-        yield
-    finally:
-        usage.milliseconds[stage] = 1000 * (time.perf_counter() - started)
+def _groups(pipeline: Pipeline, items: list[_Item]) -> Iterator[list[_Item]]:
+    """The items that are still alive, in runs of one size that fit in memory together."""
+    by_size = defaultdict(list)
+    for item in items:
+        if item.picture:
+            by_size[item.picture.rgb.shape].append((item, item.picture))
+    while by_size:
+        pairs = by_size.pop(next(iter(by_size)))
+        most = pipeline.most_together(pairs[0][1]) if len(pairs) > 1 else 1
+        for start in range(0, len(pairs), most):
+            yield [item for item, _ in pairs[start : start + most]]
+
+
+def _infer(pipeline: Pipeline, group: list[_Item]) -> None:
+    if len(group) > 1:
+        # If they fail together they are run one by one, which finds whose fault it is.
+        with suppress(Exception):
+            started = time.perf_counter()
+            results = pipeline.inference_together([i.picture for i in group if i.picture])
+            for item, result in zip(group, results, strict=True):
+                item.picture = result
+                item.usage.milliseconds["inference"] = (
+                    1000 * (time.perf_counter() - started) / len(group)
+                )
+            return
+    for item in group:
+        item.apply("inference")

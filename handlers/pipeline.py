@@ -13,6 +13,7 @@ from PIL import Image
 
 from . import decode, resample
 from .errors import FileError, InferenceError, TooLarge
+from .fit.batches import Batcher
 from .fit.fitter import Fitter
 from .loading.network import Network, load_network
 from .loading.source import Source
@@ -44,6 +45,8 @@ class Pipeline:
     ) -> None:
         self.settings = settings
         self.hooks: Hooks = self
+        self.custom_inference = False
+        """Whether `hooks` overrides `inference`, which must then see every picture."""
         allocator.reuse_freed_memory()
         torch.set_num_threads(settings.threads or cpu.threads_per_worker(workers))
         self.network: Network
@@ -70,7 +73,11 @@ class Pipeline:
             torch.set_num_threads(threads)
             self.choice = choose_runtime(self.network, settings, threads, earlier)
             self.fitter = Fitter(self.network, self.choice.runtime, self.choice.band_runtime)
-            logger.info("%s", self._summary())
+            self._batcher = Batcher(self.fitter)
+            traits = self.network.traits
+            logger.info(
+                "%s (x%d, range %s) %s", self.network.name, traits.scale, traits.range, self.choice
+            )
         self.memory_bytes = memory.worker_memory(device, workers)
         if settings.memory_mb:
             self.memory_bytes = settings.memory_mb * 2**20
@@ -110,9 +117,17 @@ class Pipeline:
 
     def inference(self, picture: Picture) -> Picture:
         rgb, notes = self.fitter.run(resample.fill_transparent(picture), self.memory_bytes)
-        alpha = picture.alpha
-        alpha = None if alpha is None else resample.scale_alpha(alpha, *rgb.shape[:2])
-        return Picture(rgb, alpha, {**picture.notes, **notes})
+        return _with_alpha(picture, rgb, notes)
+
+    def most_together(self, picture: Picture) -> int:
+        """How many pictures of this size `inference_together` may take."""
+        if self.custom_inference:
+            return 1
+        return self._batcher.most_together(picture.rgb, self.memory_bytes)
+
+    def inference_together(self, pictures: list[Picture]) -> list[Picture]:
+        results, notes = self._batcher.run([resample.fill_transparent(p) for p in pictures])
+        return [_with_alpha(p, rgb, notes) for p, rgb in zip(pictures, results, strict=True)]
 
     def postprocess(self, picture: Picture) -> Picture:
         return picture
@@ -125,7 +140,7 @@ class Pipeline:
                 f"{which} will run in blended tiles, which may differ from a whole run, "
                 f"because {reason}."
             )
-        return found
+        return found + self.choice.warnings()
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -140,17 +155,6 @@ class Pipeline:
             "warnings": self.warnings(),
             "trials": [asdict(trial) for trial in self.choice.trials],
         }
-
-    def _summary(self) -> str:
-        traits, choice = self.network.traits, self.choice
-        text = (
-            f"{self.network.name} (x{traits.scale}, range {traits.range}) runs with "
-            f"{choice.runtime.label}, {self.threads} thread{'s' * (self.threads > 1)}."
-        )
-        if sum(not trial.skipped for trial in choice.trials) > 1 or self.settings.runtime == "auto":
-            text += f" {'Remembered' if choice.cached else 'Measured'}: "
-            text += "; ".join(map(str, choice.trials))
-        return text
 
     def _read(self, path: str | os.PathLike[str]) -> bytes:
         try:
@@ -187,6 +191,11 @@ class Pipeline:
                 f"{max(1, fitting // traits.scale - traits.multiple)} or less, or raise the "
                 "setting `max_output_pixels`."
             )
+
+
+def _with_alpha(source: Picture, rgb: Pixels, notes: dict[str, str]) -> Picture:
+    alpha = None if source.alpha is None else resample.scale_alpha(source.alpha, *rgb.shape[:2])
+    return Picture(rgb, alpha, {**source.notes, **notes})
 
 
 def as_picture(image: object) -> Picture:

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 SECTION = "pixserve"
 """The key of model-config.yaml that holds the settings."""
 
-RUNTIME_NAMES = ("torch", "onnxruntime")
+RUNTIME_NAMES = ("native", "torch", "cudagraph", "onnxruntime", "openvino", "compile")
 
 _MIB = 2**20
 _LARGEST_JAVA_BUFFER = 2**31 - 2 * _MIB
@@ -32,7 +32,7 @@ class Settings:
     input_size: str | None = _setting(None, values.width_by_height)
 
     runtime: str = _setting("auto", values.one_of("auto", *RUNTIME_NAMES))
-    precision: str = _setting("auto", values.one_of("auto", "fp32", "bf16", "fp16"))
+    precision: str = _setting("auto", values.one_of("auto", "fp32", "bf16", "fp16", "int8"))
     device: str = _setting("auto", values.device_name)
     threads: int | None = _setting(None, values.whole_number(1, 4096))
     tune_seconds: int = _setting(30, values.whole_number(1, 3600))
@@ -45,14 +45,14 @@ class Settings:
     max_reply_bytes: int = _setting(512 * _MIB, values.whole_number(1024, _LARGEST_JAVA_BUFFER))
 
     workers: int | None = _setting(None, values.whole_number(1, 1024))
-    batch_size: int = _setting(1, values.whole_number(1, 1024))
-    batch_delay_ms: int = _setting(10, values.whole_number(1, 60_000))
+    batch_size: int | None = _setting(None, values.whole_number(1, 1024))
+    batch_delay_ms: int = _setting(2, values.whole_number(1, 60_000))
     stall_seconds: int = _setting(300, values.whole_number(1, 86_400))
 
     @property
     def load_seconds(self) -> int:
         """How long loading may take. It may have to wait out other workers' runtime contests."""
-        return self.stall_seconds + (5 * self.tune_seconds if self.runtime == "auto" else 0)
+        return self.stall_seconds + 5 * self.tune_seconds
 
     def updated(self, changes: Mapping[Any, Any]) -> Settings:
         """A copy with `changes` parsed and applied. None puts a default back."""

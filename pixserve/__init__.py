@@ -11,12 +11,12 @@ if not Path(__file__).with_name("handlers").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from .api import build, load, run, serve
+    from .api import bench, build, load, run, serve
     from .handlers.errors import PixserveError
     from .server.launcher import Server
 
 __version__ = "0.1.0"
-__all__ = ["PixserveError", "Server", "build", "load", "run", "serve"]
+__all__ = ["PixserveError", "Server", "bench", "build", "load", "run", "serve"]
 
 _HOMES = {"PixserveError": ".handlers.errors", "Server": ".server.launcher"}
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .files.runner import Report
     from .handlers.pipeline import Pipeline
 
+_LARGEST_BENCH_SIDE = 2048
 _NOT_SETTINGS = ("name", "model_file", "handler", "extra_files", "config")
 
 
@@ -70,6 +71,15 @@ def build(model: PathLike, output: PathLike, **options: Any) -> Path:
         found = resolve_ours(model, Path(scratch), **_sorted_out(options))
         build_archive(found, Path(output), Path(scratch))
     return Path(output)
+
+
+def bench(model: PathLike = DEFAULT_MODEL, *, size: int = 512, **options: Any) -> dict[str, Any]:
+    """Times every runtime on a `size`×`size` image, as `pixserve bench --json` prints it."""
+    from .runtime_table import measure
+
+    if not 1 <= size <= _LARGEST_BENCH_SIDE:
+        raise SettingsError(f"The size is {size}, but must be from 1 to {_LARGEST_BENCH_SIDE}.")
+    return measure(load(model, **options), size)
 
 
 def serve(

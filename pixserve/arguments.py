@@ -36,6 +36,11 @@ def parser() -> argparse.ArgumentParser:
     build.add_argument("-o", "--output", required=True, help="the .mar to write")
     build.add_argument("--name", help="the model's name in URLs (default: its file's)")
 
+    bench = _command(commands, "bench", "compare the runtimes on this machine")
+    bench.add_argument("model", metavar="MODEL", help=model_help)
+    bench.add_argument("--size", type=int, default=512, help="the image's side (default: 512)")
+    bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
     config = commands.add_parser("config", help="print a config.properties for plain TorchServe")
     config.set_defaults(verbose=False)
     return root

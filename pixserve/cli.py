@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import shlex
 import signal
@@ -102,6 +103,14 @@ def _build(arguments: Namespace) -> int:
     return 0
 
 
+def _bench(arguments: Namespace) -> int:
+    from .runtime_table import as_table
+
+    report = api.bench(arguments.model, size=arguments.size, **_model_options(arguments))
+    print(json.dumps(report, indent=2) if arguments.json else as_table(report))
+    return 0
+
+
 def _config(arguments: Namespace) -> int:
     from .server.properties import PLUGIN_FOLDER, properties_text
 
@@ -121,4 +130,4 @@ def _model_options(arguments: Namespace) -> dict[str, Any]:
     return settings | {key: getattr(arguments, key) for key in files}
 
 
-_COMMANDS = {"serve": _serve, "run": _run, "build": _build, "config": _config}
+_COMMANDS = {"serve": _serve, "run": _run, "build": _build, "bench": _bench, "config": _config}

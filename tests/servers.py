@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import psutil
 import requests
 
+from pixserve.handlers import telemetry
 from pixserve.server.java import find_java
 from pixserve.server.ports import reserve
 from tests.support import PIXSERVE, ROOT, eventually
@@ -36,6 +37,11 @@ grpc_management_port={ports[4]}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.properties").write_text(text)
         Path(folder, "plugin").symlink_to(ROOT / "plugin")
+        places = {
+            "TEMP": folder,
+            "TMPDIR": folder,
+            "JAVA_HOME": str(find_java().resolve().parents[1]),
+        }
         log = Path(folder, "output.log")
         with log.open("w") as output:
             process = subprocess.Popen(
@@ -45,13 +51,7 @@ grpc_management_port={ports[4]}
                     *(("--models", models) if models else ()),
                 ],
                 cwd=folder,
-                env=os.environ
-                | {
-                    "TEMP": folder,
-                    "TMPDIR": folder,
-                    "JAVA_HOME": str(find_java().resolve().parents[1]),
-                }
-                | (environment or {}),
+                env=telemetry.switched_off(os.environ | places | (environment or {}), Path(folder)),
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

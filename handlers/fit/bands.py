@@ -14,6 +14,7 @@ from .store import Allowance, Packer, RowStore
 
 _CPU_BAND_BYTES = 16 * 2**20
 """Large enough to hide Python and keep all cores busy, small enough to stay near the cache."""
+_BYTES_A_THREAD = 4 * 2**20
 _SMALLEST_BAND_BYTES = 2**16
 
 
@@ -25,8 +26,10 @@ class Plan:
     narrowed: frozenset[Plane] = frozenset()
 
 
-def plan_bands(graph: Graph, budget: int, on_cpu: bool) -> Plan:
-    band_bytes = min(budget // 24, _CPU_BAND_BYTES if on_cpu else budget)
+def plan_bands(graph: Graph, budget: int, cpu_threads: int | None) -> Plan:
+    """`cpu_threads` is None on a GPU, where the largest bands that fit are the fastest."""
+    best = max(_CPU_BAND_BYTES, cpu_threads * _BYTES_A_THREAD) if cpu_threads else budget
+    band_bytes = min(budget // 24, best)
     while True:
         schedule = Schedule(graph, band_bytes)
         passing, held_peaks = schedule.peak_bytes()

@@ -16,6 +16,7 @@ from ..graph.capture import capture
 from ..graph.nodes import Graph, Opaque
 from ..loading.network import Network
 from ..machine.allocator import release_freed_memory
+from ..machine.device import CPU
 from ..picture import Pixels
 from ..runtimes.eager import EagerRuntime
 from ..runtimes.interface import Runtime
@@ -49,7 +50,7 @@ class Fitter:
         scale, (height, width) = self.network.traits.scale, pixels.shape[:2]
         output = np.empty((height * scale, width * scale, 3), pixels.dtype)
         budget = max(budget - pixels.nbytes - output.nbytes, budget // 4)
-        padded, runtimes = self._padded(pixels), (self.runtime, self.band_runtime)
+        padded, runtimes = self.padded(pixels), (self.runtime, self.band_runtime)
         try:
             for _ in range(_RETRIES):
                 try:
@@ -57,7 +58,7 @@ class Fitter:
                         return output, self._fill(output, padded, budget, *runtimes)
                 except Exception as error:
                     if _is_out_of_memory(error):
-                        budget = min(budget, self._whole_bytes(padded, runtimes[0])) // 2
+                        budget = min(budget, self.whole_bytes(padded, runtimes[0])) // 2
                         logger.warning("Out of memory; retrying within %d MB.", budget >> 20)
                     elif isinstance(error, OutOfMemory) or all(r.is_reference for r in runtimes):
                         raise
@@ -65,10 +66,12 @@ class Fitter:
                         logger.warning("Retrying in torch fp32 after %s", summarise(error))
                         runtimes = (self._reference, self._reference)
                 # Here the failed attempt's tensors are no longer held by its traceback.
+                self.runtime.release_memory()
                 if self.network.device.type == "cuda":
                     torch.cuda.empty_cache()
         finally:
             if height * width > _RELEASE_ABOVE_PIXELS:
+                self.runtime.release_memory()
                 self.band_runtime.release_memory()
                 release_freed_memory()
         raise OutOfMemory(
@@ -81,7 +84,7 @@ class Fitter:
     ) -> dict[str, str]:
         traits, size = self.network.traits, (pixels.shape[0], pixels.shape[1])
         graph = self._graph(*size)
-        fits = traits.fixed_size in (None, size) and self._whole_bytes(pixels, runtime) <= budget
+        fits = traits.fixed_size in (None, size) and self.whole_bytes(pixels, runtime) <= budget
         strips: Strips
         if isinstance(graph, Graph) and (runtime.always_in_bands or not fits):
             runtime, fit = band_runtime, "whole" if fits else "bands"
@@ -90,23 +93,25 @@ class Fitter:
                 plan, lambda a, b: self._tensor(pixels[a:b]), runtime.packer, self.on_progress
             )
         elif fits or size == (tile := self._tile(size, budget)):
-            fit, strips = "whole", [(0, self._forward(runtime, pixels))]
+            fit, strips = "whole", [(0, self.forward(runtime, pixels))]
         else:
             fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {graph}"
-            strips = blended_tiles(pixels, tile, traits.scale, lambda p: self._forward(runtime, p))
+            strips = blended_tiles(pixels, tile, traits.scale, lambda p: self.forward(runtime, p))
         for top, strip in strips:
             for start in range(0, min(strip.shape[2], len(output) - top), _STRIP_ROWS):
                 part = strip[:, :, start : start + _STRIP_ROWS]
                 write_pixels(part, traits.range, output[top + start :][: part.shape[2]])
         return {"Runtime": runtime.label, "Fit": fit}
 
-    def _forward(self, runtime: Runtime, pixels: Pixels) -> Tensor:
-        output = runtime(self._tensor(pixels))
+    def forward(self, runtime: Runtime, *batch: Pixels) -> Tensor:
+        """Padded pictures of one size, run whole."""
+        images = [self._tensor(pixels) for pixels in batch]
+        output = runtime(torch.cat(images) if len(images) > 1 else images[0])
         self.on_progress()
-        height, width = (side * self.network.traits.scale for side in pixels.shape[:2])
-        if output.shape != (1, 3, height, width):
+        height, width = (side * self.network.traits.scale for side in batch[0].shape[:2])
+        if output.shape != (due := (len(batch), 3, height, width)):
             raise InferenceError(
-                f"{self.network.name} returned {tuple(output.shape)} where {(1, 3, height, width)} "
+                f"{self.network.name} returned {tuple(output.shape)} where {due} "
                 "was due. If it takes one size only, set `input_size`."
             )
         return output
@@ -114,7 +119,7 @@ class Fitter:
     def _tensor(self, pixels: Pixels) -> Tensor:
         return to_tensor(pixels, self.network.traits.range, self.network.device)
 
-    def _padded(self, pixels: Pixels) -> Pixels:
+    def padded(self, pixels: Pixels) -> Pixels:
         height, width = self.network.traits.padded(*pixels.shape[:2])
         missing = ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0))
         return np.pad(pixels, missing, "reflect") if np.any(missing) else pixels
@@ -136,9 +141,9 @@ class Fitter:
 
     def _plan_bands(self, runtime: Runtime, height: int, width: int, budget: int) -> Plan:
         graph = runtime.rewrite(capture(self.network.module, height, width, self.network.device))
-        return plan_bands(graph, budget, on_cpu=self.network.device.type == "cpu")
+        return plan_bands(graph, budget, runtime.threads if self.network.device == CPU else None)
 
-    def _whole_bytes(self, pixels: Pixels, runtime: Runtime) -> int:
+    def whole_bytes(self, pixels: Pixels, runtime: Runtime) -> int:
         if self.network.traits.fixed_size:
             return 0
         graph = self._graph(*pixels.shape[:2])

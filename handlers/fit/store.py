@@ -1,4 +1,4 @@
-"""Keeps a plane's rows until they are read: in fp32, in fp16, or on disk."""
+"""Keeps a plane's rows until they are read: in fp32, in 16 bits, or on disk."""
 
 from __future__ import annotations
 
@@ -15,29 +15,28 @@ from ..errors import OutOfMemory
 from ..graph.nodes import Window
 from ..machine.cache import cache_folder
 
+Narrowed = tuple[Tensor, Tensor]
+"""16-bit levels, and the scales that turn them back into values."""
+
+_LEVELS = 32_000
+
 
 class Packer:
-    """Allocates and converts stored rows, all h×W×C. A runtime may bring a faster one."""
+    """Converts h×W×C rows to 16 bits and back. A runtime may bring a faster one."""
 
-    def empty(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype)
+    def narrow(self, rows: Tensor) -> Narrowed:
+        """Fixed point over each channel's own span.
 
-    def narrow(self, rows: Tensor) -> tuple[Tensor, Tensor] | None:
-        """fp16 distances from each channel's typical value, and those values; None if too large.
-
-        Plain fp16 would lose the faint texture of a flat sky, which a norm then magnifies.
+        fp16 would overflow, or lose the faint texture of a flat sky, which a norm then magnifies.
         """
-        centre = rows[0].mean(0)
-        distances = rows - centre
-        low, high = distances.aminmax()
-        return (distances.half(), centre) if fits_fp16(max(-float(low), float(high))) else None
+        pixels = rows.reshape(-1, rows.shape[2])
+        low, high = pixels.amin(0), pixels.amax(0)
+        centre, step = (low + high) / 2, ((high - low) / (2 * _LEVELS)).clamp_(min=1e-35)
+        return (rows - centre).div_(step).round_().short(), torch.stack([centre, step])
 
-    def widen(self, rows: Tensor, centre: Tensor) -> Tensor:
-        return rows.float().add_(centre)
-
-
-def fits_fp16(peak: float) -> bool:
-    return peak == 0 or 1e-3 < peak < 6e4
+    def widen(self, levels: Tensor, scales: Tensor, first_row: int) -> Tensor:
+        """`levels` are the rows from `first_row` on of what `narrow` gave."""
+        return levels.float().mul_(scales[1]).add_(scales[0])
 
 
 @dataclass
@@ -54,7 +53,7 @@ class _Band:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    centre: Tensor | None
+    scales: Tensor | None
     rows: Tensor | None
     file_offset: int = 0
 
@@ -66,10 +65,10 @@ class RowStore:
         self._file: IO[bytes] | None = None
 
     def append(self, top: int, band: Tensor) -> None:
-        rows, centre = band[0].permute(1, 2, 0), None
+        rows, scales = band[0].permute(1, 2, 0), None
         if self._narrow and rows.dtype == torch.float32:
-            rows, centre = self._packer.narrow(rows) or (rows, None)
-        stored = _Band(top, rows.shape, rows.dtype, rows.device, centre, rows)
+            rows, scales = self._packer.narrow(rows)
+        stored = _Band(top, rows.shape, rows.dtype, rows.device, scales, rows)
         if self._allowance and rows.nbytes > self._allowance.free_bytes:
             stored.rows, stored.file_offset = None, self._spill(rows)
             self._allowance.spilled_bytes += rows.nbytes
@@ -85,7 +84,8 @@ class RowStore:
             first, last = max(top - band.top, 0), min(bottom - band.top, band.shape[0])
             if first < last:
                 rows = self._read(band, first, last) if band.rows is None else band.rows[first:last]
-                rows = rows if band.centre is None else self._packer.widen(rows, band.centre)
+                if band.scales is not None:
+                    rows = self._packer.widen(rows, band.scales, first)
                 pieces.append(rows.unsqueeze(0).permute(0, 3, 1, 2))
         return Window(top, pieces)
 
@@ -119,7 +119,7 @@ class RowStore:
 
     def _read(self, band: _Band, first: int, last: int) -> Tensor:
         assert self._file
-        rows = self._packer.empty(torch.Size((last - first, *band.shape[1:])), band.dtype)
+        rows = torch.empty((last - first, *band.shape[1:]), dtype=band.dtype)
         self._file.seek(band.file_offset + first * rows[0].nbytes)
         self._file.readinto(rows.numpy().data)  # type: ignore[attr-defined]
         return rows.to(band.device)

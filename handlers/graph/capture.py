@@ -135,7 +135,8 @@ def _record_generic(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if example.ndim != 4 or (example.shape[0], *example.shape[2:]) != (1, 1, 1):
         raise Opaque(f"it reshapes the image with {op.overloadpacket.__name__}")
     shape = (example.shape[1], *inputs[0].shape[1:])
-    return Traced(PerPixel(inputs, shape, call, summaries=nodes[len(planes) :]), example)
+    operator = op.overloadpacket.__name__ if len(planes) == len(leaves) else None
+    return Traced(PerPixel(inputs, shape, call, operator, summaries=nodes[len(planes) :]), example)
 
 
 def _summaries(call: Callable[..., Any], example: Any, nodes: list[Any]) -> Any:

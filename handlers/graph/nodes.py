@@ -60,6 +60,7 @@ class Plane:
     summaries: list[Summary] = field(default_factory=list, kw_only=True)
     step: int = field(default=1, kw_only=True)
     """Rows are cheapest in multiples of this."""
+    fp32: bool = field(default=True, kw_only=True)
 
     costly: ClassVar[bool] = False
     """Costly rows are computed once and kept. Others are recomputed wherever they are read."""

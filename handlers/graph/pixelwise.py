@@ -16,6 +16,8 @@ from .nodes import Plane, Values, Window
 class PerPixel(Plane):
     function: Callable[..., Tensor]
     """Takes the band's rows as a slice, then the inputs' bands, then the summaries' values."""
+    operator: str | None
+    """torch's name for it, if it takes the inputs and nothing else."""
 
     def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
         bands = (window.joined() for window in windows)

@@ -24,6 +24,8 @@ class Traced(Tensor):
         shape = (1, *node.shape) if isinstance(node, Plane) else example.shape
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=example.dtype, device=example.device)
         self.node, self.example, self.shared = node, example, False
+        if isinstance(node, Plane):
+            node.fp32 = example.dtype == torch.float32
         return self
 
     @classmethod

@@ -8,7 +8,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -22,7 +21,8 @@ from ..machine.cpu import cpu_flags, cpu_name
 from ..settings import Settings
 from .contest import Candidate, run_contest
 from .eager import EagerRuntime
-from .interface import Runtime, has_hardware_for
+from .interface import LOSSY, Runtime, has_hardware_for
+from .native import NativeRuntime
 from .registry import RUNTIMES
 from .trial import Judge, Trial
 
@@ -39,6 +39,27 @@ class Choice:
     """Runs the images that are too large to run whole."""
     trials: list[Trial]
     cached: bool
+
+    def __str__(self) -> str:
+        threads = self.runtime.threads
+        text = f"runs with {self.runtime.label}, {threads} thread{'s' * (threads > 1)}."
+        # Precisions that the hardware lacks would only be noise here.
+        device = self.runtime.network.device
+        tried = [str(trial) for trial in self.trials if has_hardware_for(trial.precision, device)]
+        if len(tried) > 1:
+            text += f" {'Remembered' if self.cached else 'Measured'}: {'; '.join(tried)}"
+        return text
+
+    def warnings(self) -> list[str]:
+        found = []
+        for trial in self.trials:
+            if trial.precision == self.runtime.precision == LOSSY:
+                found.append(
+                    f"int8 costs quality: on photos it is {trial.decibels:.1f} dB from fp32."
+                )
+            if trial.runtime == NativeRuntime.name and str(trial.skipped).startswith("the kernels"):
+                found.append(f"This is slower than it could be, because {trial.skipped}.")
+        return found
 
 
 def choose_runtime(
@@ -83,10 +104,10 @@ def list_candidates(network: Network, settings: Settings) -> tuple[list[Candidat
         if settings.runtime not in {"auto", name} or network.device.type not in runtime.devices:
             continue
         for precision in runtime.precisions:
-            if settings.precision not in {"auto", precision}:
+            if settings.precision not in {precision, precision if precision == LOSSY else "auto"}:
                 continue
-            if _version(runtime.package) is None:
-                reason = f"not installed (`pip install {runtime.package}`)"
+            if missing := runtime.missing():
+                reason = missing
             elif not has_hardware_for(precision, network.device):
                 reason = f"this {network.device.type.upper()} has no {precision} arithmetic"
             elif settings.runtime == "auto" and settings.tune_seconds < runtime.least_tune_seconds:
@@ -110,7 +131,7 @@ def _measured(
         network.fingerprint,
         [cpu_name(), sorted(cpu_flags()), threads],
         torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        [[*candidate, _version(RUNTIMES[candidate[0]].package)] for candidate in candidates],
+        [[*candidate, RUNTIMES[candidate[0]].version()] for candidate in candidates],
         settings.tune_seconds,
     ]
     key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
@@ -146,10 +167,3 @@ def _alone(patience: float) -> Iterator[None]:
         with suppress(OSError, NotImplementedError):  # a time-out, or no place for a lock
             stack.enter_context(FileLock(cache_folder() / "contest.lock", timeout=patience))
         yield
-
-
-def _version(package: str) -> str | None:
-    for name in (package, f"{package}-gpu"):
-        with suppress(metadata.PackageNotFoundError):
-            return metadata.version(name)
-    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from .interface import DTYPES, Runtime
 class EagerRuntime(Runtime):
     name = "torch"
     precisions = ("fp32", "fp16", "bf16")
-    devices = ("cpu", "cuda", "mps")
+    devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda", "mps")
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         super().__init__(network, precision, threads)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from importlib import metadata
 from typing import ClassVar
 
 import torch
@@ -14,6 +16,8 @@ from ..loading.network import Network
 from ..machine.cpu import cpu_flags
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LOSSY = "int8"
+"""Used only when asked for, and held to no 45 dB."""
 _CPU_FLAGS = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "asimdhp"}}
 
 
@@ -32,11 +36,25 @@ class Runtime(ABC):
     memory_factor: ClassVar[float] = 2.0
     """The peak of a whole-image run, in multiples of the graph's live planes."""
     always_in_bands: ClassVar[bool] = False
+    runs_to_settle: ClassVar[int] = 0
+    """After this many runs at one size it works in another way, and that is the one to judge."""
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         self.network, self.precision = network, precision
         self.threads = threads or torch.get_num_threads()
         self.packer = Packer()
+
+    @classmethod
+    def missing(cls) -> str | None:
+        """What must be installed first, if anything."""
+        return None if cls.version() else f"not installed (`pip install {cls.package}`)"
+
+    @classmethod
+    def version(cls) -> str | None:
+        for name in (cls.package, f"{cls.package}-gpu"):
+            with suppress(metadata.PackageNotFoundError):
+                return metadata.version(name)
+        return None
 
     @abstractmethod
     def __call__(self, images: Tensor) -> Tensor:
@@ -61,7 +79,7 @@ class Runtime(ABC):
 
 def has_hardware_for(precision: str, device: torch.device) -> bool:
     """Emulated half precision is many times slower than fp32."""
-    if precision == "fp32":
+    if precision in {"fp32", "int8"}:
         return True
     if device.type == "cpu":
         return bool(_CPU_FLAGS[precision] & cpu_flags())

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import telemetry
 from ..loading.network import Network
+from .int8 import quantised
 from .interface import Runtime
 from .onnx_export import onnx_model
 
@@ -14,6 +15,7 @@ from .onnx_export import onnx_model
 class OnnxRuntime(Runtime):
     name = "onnxruntime"
     package = "onnxruntime"
+    precisions = ("fp32", "int8")
     memory_factor = 3.0
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
@@ -29,9 +31,9 @@ class OnnxRuntime(Runtime):
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         # Its threads would otherwise spin on while the reply is encoded.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(
-            onnx_model(network), options, providers=["CPUExecutionProvider"]
-        )
+        model = onnx_model(network)
+        model = quantised(model, network) if precision == "int8" else model
+        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def __call__(self, images: Tensor) -> Tensor:
         return torch.from_numpy(self._session.run(None, {"image": images.contiguous().numpy()})[0])

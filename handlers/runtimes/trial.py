@@ -16,10 +16,11 @@ from ..quality import psnr
 from ..samples import COFFEE, PORTRAIT, sample
 from ..traits import RANGES
 from .eager import EagerRuntime
-from .interface import Runtime, Unavailable
+from .interface import LOSSY, Runtime, Unavailable
 from .registry import RUNTIMES
 
 LEAST_DB = 45.0
+_LEAST_LOSSY_DB = 20.0
 _TIMED_RUNS = 3
 _HOPELESS = 1.7
 """A candidate this many times slower than the best so far is not timed again."""
@@ -55,6 +56,8 @@ class Judge:
         try:
             runtime = RUNTIMES[name](self._network, precision, self._threads)
             bounds = RANGES[self._network.traits.range]
+            for photo in self._photos * runtime.runs_to_settle:
+                runtime(photo.flip(2))
             decibels = min(
                 psnr(runtime(photo.clone()), expected, bounds)
                 for photo, expected in zip(self._photos, self._expected, strict=True)
@@ -62,8 +65,9 @@ class Judge:
         except Exception as error:
             reason = str(error) if isinstance(error, Unavailable) else f"fails: {summarise(error)}"
             return Trial(name, precision, skipped=reason), None
-        if decibels < LEAST_DB and not runtime.is_reference:
-            reason = f"drifts to {decibels:.1f} dB from fp32, under the {LEAST_DB:.0f} dB required"
+        least = _LEAST_LOSSY_DB if precision == LOSSY else LEAST_DB
+        if decibels < least and not runtime.is_reference:
+            reason = f"drifts to {decibels:.1f} dB from fp32, under the {least:.0f} dB required"
             return Trial(name, precision, decibels=decibels, skipped=reason), None
         return Trial(name, precision, decibels=decibels), runtime
 
@@ -73,11 +77,11 @@ class Judge:
             return trial
         image, seconds = self._image(PORTRAIT, side, side), []
         try:
-            for run in range(1 + _TIMED_RUNS):
+            for run in range(1 + runtime.runs_to_settle + _TIMED_RUNS):
                 started = time.perf_counter()
                 runtime(image.clone())[0, 0, 0, 0].item()  # reading a value waits for a GPU
                 seconds.append(time.perf_counter() - started)
-                if run and min(seconds) > _HOPELESS * self._best:
+                if run > runtime.runs_to_settle and min(seconds) > _HOPELESS * self._best:
                     break
         except Exception as error:
             return Trial(name, precision, skipped=f"fails: {summarise(error)}")

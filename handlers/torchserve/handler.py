@@ -69,6 +69,7 @@ class ImageHandler(BaseHandler):
             self._workers = max(frontend.worker_count(), settings.workers or 1)
             self.pipeline = Pipeline(source, settings, properties.get("gpu_id"), self._workers)
         self.pipeline.hooks = self
+        self.pipeline.custom_inference = type(self).inference is not ImageHandler.inference
         self.model, self.device = self.pipeline.network.module, self.pipeline.network.device
         self._reply_limit = min(frontend.reply_limit(), settings.max_reply_bytes)
         self._counted_at = time.monotonic()

@@ -23,6 +23,7 @@ import psutil
 
 from ..archiver.layout import lay_out
 from ..archiver.model import ForeignArchive, Model
+from ..handlers import telemetry
 from ..handlers.errors import ModelUnavailable, ServerError, SettingsError
 from ..handlers.machine.cpu import usable_cores
 from ..handlers.machine.processes import describe_exit
@@ -40,6 +41,7 @@ _FRONTEND_START_SECONDS = 120
 _LONGEST_SOCKET_FOLDER = 60
 """Workers' sockets live in the temp folder, and their paths may have about 100 bytes."""
 _DEATHS_BEFORE_GIVING_UP = 3
+_GPU_BATCH = 8
 
 
 class Server:
@@ -108,7 +110,9 @@ class Server:
                 continue
             one_a_gpu = gpu_count if model.settings.device in {"auto", "cuda"} else 0
             workers = model.settings.workers or one_a_gpu or 1
-            lay_out(replace(model, settings=replace(model.settings, workers=workers)), target)
+            batch_size = model.settings.batch_size or (_GPU_BATCH if one_a_gpu else 1)
+            settings = replace(model.settings, workers=workers, batch_size=batch_size)
+            lay_out(replace(model, settings=settings), target)
             total += workers
         if total > usable_cores() and not gpu_count:
             logger.warning("%d workers will compete for %d cores.", total, usable_cores())
@@ -162,11 +166,11 @@ class Server:
             paths = filter(None, environment[key].split(os.pathsep))
             environment[key] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
         environment |= {"TEMP": str(self._folder), "TMPDIR": str(self._folder), **gpu_environment}
-        environment |= {"ORT_DISABLE_TELEMETRY": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+        environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
         return subprocess.Popen(
             command,
             cwd=self._folder,
-            env=environment,
+            env=telemetry.switched_off(environment, self._folder),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -134,7 +134,7 @@ def test_what_cannot_be_exact_is_not_passed_off_as_exact(forward):
         capture(forward, 16, 16, CPU)
 
 
-def test_fp16_and_disk_keep_the_picture(empty_cache):
+def test_16_bits_and_disk_keep_the_picture(empty_cache):
     torch.manual_seed(0)
     module, image = networks.Style().eval(), torch.rand(1, 3, 64, 48)
     exact, run = in_bands(module, image, 8)
@@ -148,7 +148,7 @@ def test_fp16_and_disk_keep_the_picture(empty_cache):
 
 
 @pytest.mark.parametrize(("gain", "offset"), [(1e6, 0), (1e-7, 0), (0.01, 50)])
-def test_fp16_storage_neither_overflows_nor_flattens(gain, offset):
+def test_16_bit_storage_neither_overflows_nor_flattens(gain, offset):
     def forward(image):
         return functional.instance_norm(image * gain + offset, eps=1e-30)
 
@@ -165,7 +165,7 @@ def test_a_full_disk_is_a_clear_error(monkeypatch):
 
 
 def test_a_network_without_norms_holds_only_a_few_rows():
-    plan = plan_bands(capture(Compact(64, 16, 4), 3024, 4032, CPU), 600 * 2**20, on_cpu=True)
+    plan = plan_bands(capture(Compact(64, 16, 4), 3024, 4032, CPU), 600 * 2**20, cpu_threads=2)
     assert not plan.schedule.held
     assert plan.schedule.peak_bytes()[0] < 600 * 2**20
 

@@ -55,7 +55,7 @@ def ask(pipeline, body, limit=2**30, **headers):
 
 
 def test_the_public_surface():
-    assert pixserve.__all__ == ["PixserveError", "Server", "build", "load", "run", "serve"]
+    assert pixserve.__all__ == ["PixserveError", "Server", "bench", "build", "load", "run", "serve"]
     assert all(callable(getattr(pixserve, name)) for name in pixserve.__all__)
     assert f'version="{pixserve.__version__}"' in (ROOT / "setup.py").read_text()
 

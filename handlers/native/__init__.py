@@ -1,0 +1,1 @@
+"""Our own CPU kernels, and the rewrite that puts them into a graph. See docs/kernels.md."""

@@ -1,0 +1,64 @@
+"""Our own kernels: Winograd convolutions with padding, norms, activations and resizes fused in."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ..fit.bands import BandRun, Plan, plan_bands
+from ..graph.capture import capture
+from ..graph.nodes import Graph, Opaque
+from ..loading.network import Network
+from ..native.engine import Engine
+from ..native.fusion import fuse
+from ..native.library import Kernels, NotBuilt, load_library
+from .interface import Runtime, Unavailable
+
+_UNLIMITED = 2**50
+
+
+class NativeRuntime(Runtime):
+    name = "native"
+    always_in_bands = True
+    memory_factor = 0.4  # padded and resized planes never exist
+
+    def __init__(self, network: Network, precision: str, threads: int | None) -> None:
+        super().__init__(network, precision, threads)
+        self.packer = self._engine = Engine(Kernels(load_library(), self.threads))
+        self._plan = lru_cache(4)(self._plan_for)
+
+    @classmethod
+    def missing(cls) -> str | None:
+        try:
+            load_library()
+        except NotBuilt as reason:
+            return str(reason)
+        return None
+
+    def __call__(self, images: Tensor) -> Tensor:
+        with torch.inference_mode():
+            return torch.cat([self._run(image) for image in images.split(1)])
+
+    @property
+    def label(self) -> str:
+        return f"{super().label} ({self._engine.kernels.instruction_set})"
+
+    def rewrite(self, graph: Graph) -> Graph:
+        return fuse(graph, self._engine)
+
+    def release_memory(self) -> None:
+        self._engine.arena.release()
+
+    def _run(self, image: Tensor) -> Tensor:
+        plan = self._plan(*image.shape[2:])
+        run = BandRun(plan, lambda top, bottom: image[:, :, top:bottom], self._engine)
+        return torch.cat([band for _, band in run], 2)
+
+    def _plan_for(self, height: int, width: int) -> Plan:
+        try:
+            graph = capture(self.network.module, height, width, self.network.device)
+        except Opaque as reason:
+            raise Unavailable(f"cannot follow the network, because {reason}") from reason
+        return plan_bands(self.rewrite(graph), _UNLIMITED, self.threads)

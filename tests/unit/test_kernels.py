@@ -1,0 +1,213 @@
+"""The native kernels against torch, with every buffer ending at a page that faults."""
+
+import ctypes
+import math
+import mmap
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+import pixserve
+from pixserve.handlers.architectures.animegan import AnimeGANv2
+from pixserve.handlers.architectures.compact import Compact
+from pixserve.handlers.fit.bands import BandRun, Plan
+from pixserve.handlers.fit.schedule import Schedule
+from pixserve.handlers.graph.capture import capture
+from pixserve.handlers.native import compiler, library
+from pixserve.handlers.native.arena import Arena
+from pixserve.handlers.native.engine import Engine
+from pixserve.handlers.native.fused import Fused
+from pixserve.handlers.native.fusion import fuse
+from pixserve.handlers.native.library import INSTRUCTION_SETS, Kernels, load_library
+from tests import networks
+from tests.support import decibels, photo, quickly
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+
+
+def guarded_empty(shape, dtype=torch.float32):
+    nbytes = math.prod(shape) * dtype.itemsize
+    end = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    memory[:end] = 0xFF  # NaN, so that reading what was never written shows
+    guard = ctypes.c_void_p(memory.ctypes.data + end)
+    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    return torch.from_numpy(memory[end - nbytes : end]).view(dtype).view(*shape)
+
+
+@pytest.fixture(scope="module", params=[*INSTRUCTION_SETS, "Arm's layout", "AVX-512's layout"])
+def kernels(request, tmp_path_factory):
+    if request.param in INSTRUCTION_SETS:
+        best = Kernels(load_library(), 1).instruction_set
+        if INSTRUCTION_SETS.index(request.param) > INSTRUCTION_SETS.index(best):
+            pytest.skip(f"this CPU has no {request.param}")
+        return Kernels(load_library(), 2, request.param)
+    path = tmp_path_factory.mktemp("kernels") / "lib.so"
+    compiler.compile_library(path, f"-DTEST_LANES={4 if 'Arm' in request.param else 16}", "-O1")
+    return Kernels(ctypes.CDLL(str(path)), 2, "portable")
+
+
+def natively(kernels, module, image, rows=None, narrow=False):
+    engine = Engine(kernels)
+    engine.arena = SimpleNamespace(empty=guarded_empty)
+    graph = fuse(capture(module, *image.shape[2:], image.device), engine)
+    schedule = Schedule(graph, 2**30, rows)
+    plan = Plan(schedule, 2**40, frozenset(schedule.held if narrow else ()))
+    with torch.inference_mode():
+        run = BandRun(plan, lambda top, bottom: image[:, :, top:bottom], engine)
+        return torch.cat([band for _, band in run], 2), graph
+
+
+def assert_close(kernels, module, image, rows=None, tolerance=1e-3, narrow=False):
+    with torch.no_grad():
+        expected = module(image.clone())
+    actual, graph = natively(kernels, module, image, rows, narrow)
+    assert actual.shape == expected.shape
+    assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
+    return graph
+
+
+class Sandwich(nn.Module):
+    """A convolution between any of the layers that get fused into it."""
+
+    def __init__(self, draw):
+        super().__init__()
+
+        def maybe(*layers):
+            return draw(st.sampled_from([nn.Identity(), *layers]))
+
+        channels, depthwise = draw(st.integers(1, 40)), draw(st.integers(0, 5)) == 0
+        outputs = channels if depthwise else draw(st.integers(1, 80))
+        kernel = draw(st.sampled_from([3, 1, 7, 5, 9, 2, (1, 3), (4, 2)]))
+        stride, dilation = draw(
+            st.sampled_from([(1, 1), (1, 1), (1, 1), (2, 1), (1, 2), ((1, 3), 1)])
+        )
+        sides = draw(st.tuples(*[st.integers(0, 4)] * 4))
+        self.first = nn.Conv2d(3, channels, 1)
+        self.before = nn.Sequential(
+            maybe(nn.GroupNorm(1, channels), nn.InstanceNorm2d(channels), nn.BatchNorm2d(channels)),
+            maybe(nn.LeakyReLU(0.2), nn.PReLU(channels)),
+            maybe(
+                nn.Upsample(scale_factor=2),
+                nn.Upsample((37, 21), mode="bilinear", align_corners=True),
+                nn.Upsample((19, 50), mode="bilinear"),
+            ),
+            maybe(
+                nn.ReflectionPad2d(sides), nn.ReplicationPad2d(sides), nn.ZeroPad2d((3, -1, -1, 9))
+            ),
+        )
+        groups, padding = channels if depthwise else 1, draw(st.integers(0, 4))
+        self.conv = nn.Conv2d(
+            channels, outputs, kernel, stride, padding, dilation, groups, draw(st.booleans())
+        )
+        self.after = nn.Sequential(maybe(nn.ReLU(), nn.PReLU(outputs)), maybe(nn.Sigmoid()))
+        self.combine = draw(st.sampled_from([None, torch.add, torch.mul]))
+        self.other = nn.Conv2d(channels, outputs, kernel, stride, padding, dilation)
+        self.last = maybe(nn.GroupNorm(1, outputs))
+        for parameter in (*self.before.parameters(), *self.after.parameters()):
+            nn.init.uniform_(parameter, -1.5, 1.5)
+
+    def forward(self, image):
+        features = self.after(self.conv(self.before(self.first(image))))
+        if self.combine:
+            features = self.combine(features, self.other(self.before(self.first(image.square()))))
+        return self.last(features)
+
+
+@settings(max_examples=150)
+@given(st.data(), st.integers(19, 45), st.integers(19, 110), st.integers(1, 30))
+def test_fused_convolutions_of_random_shapes(kernels, data, height, width, rows):
+    torch.manual_seed(0)
+    module = Sandwich(data.draw).eval()
+    graph = assert_close(kernels, module, torch.randn(1, 3, height, width), rows, 4e-3)
+    assert any(
+        isinstance(p, Fused) and p.conv and p.conv.weight is module.conv.weight
+        for p in graph.planes
+    )
+
+
+@pytest.mark.parametrize(
+    "build",
+    [AnimeGANv2, lambda: Compact(20, 2, 3), networks.Style, networks.UNet, networks.Gated],
+    ids=["AnimeGANv2", "Compact", "Style", "UNet", "Gated"],
+)
+@pytest.mark.parametrize(("rows", "narrow"), [(None, False), (7, False), (7, True)])
+def test_whole_networks(kernels, build, rows, narrow):
+    torch.manual_seed(0)
+    assert_close(kernels, build().eval(), torch.rand(1, 3, 40, 72), rows, 2e-3, narrow)
+
+
+def test_animegan_leaves_only_tanh_to_torch():
+    engine = Engine(Kernels(load_library(), 1))
+    graph = fuse(capture(AnimeGANv2(), 32, 32, torch.device("cpu")), engine)
+    others = [type(plane).__name__ for plane in graph.planes if not isinstance(plane, Fused)]
+    assert others == ["Input", "PerPixel"]
+
+
+def test_a_flat_images_variance_is_not_drowned(kernels):
+    weight, bias = torch.full((8, 3, 1, 1), 0.01), torch.full((8,), 100.0)
+
+    def forward(image):
+        return functional.instance_norm(torch.conv2d(image, weight, bias), eps=1e-12)
+
+    image = torch.rand(1, 3, 50, 50, generator=torch.Generator().manual_seed(0))
+    assert_close(kernels, forward, image, tolerance=0.01, narrow=True)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_nan_is_not_lost_in_16_bits(kernels, poison):
+    engine, rows = Engine(kernels), torch.ones(5, 99, 16)
+    rows[3, 50, 2] = poison
+    assert not engine.widen(*engine.narrow(rows), 0)[3, 50, 2].isfinite()
+
+
+def test_the_result_does_not_depend_on_the_threads(monkeypatch):
+    torch.manual_seed(0)
+    module, image = networks.Style().eval(), torch.rand(1, 3, 64, 200)
+    alone = natively(Kernels(load_library(), 1), module, image)[0]
+    assert torch.equal(natively(Kernels(load_library(), 3), module, image)[0], alone)
+    monkeypatch.setattr(library, "_torch_thread_team", lambda: None)
+    assert torch.equal(natively(Kernels(load_library(), 3), module, image)[0], alone)
+
+
+@given(st.lists(st.tuples(st.integers(1, 50_000), st.integers(0, 9)), max_size=40))
+def test_the_arena_never_overlaps_and_reuses_everything(requests):
+    arena, alive = Arena(), {}
+    start = arena.empty([1]).data_ptr()
+    for size, slot in requests:
+        alive[slot] = arena.empty([size]).fill_(slot)[size // 2 :]
+        assert all(bool((tensor == slot).all()) for slot, tensor in alive.items())
+    alive.clear()
+    assert arena.empty([2**24]).data_ptr() == start
+
+
+@pytest.fixture
+def not_installed(monkeypatch, empty_cache):
+    monkeypatch.setattr(compiler, "LIBRARY_NAME", "absent.so")
+    load_library.cache_clear()
+    yield
+    load_library.cache_clear()
+
+
+def test_missing_kernels_are_built_once_into_the_cache(not_installed, empty_cache, monkeypatch):
+
+    assert decibels(quickly(runtime="native", device="cpu")(photo()), quickly()(photo())) > 60
+    (built,) = empty_cache.glob("kernels/*/*.so")
+    built.with_name("0" * 32 + ".so").write_bytes(built.read_bytes()[:5000])
+    load_library.cache_clear()
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert load_library()._name == str(built)
+
+
+def test_without_kernels_everything_works_and_says_it_is_slower(not_installed, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    pipeline = pixserve.load(device="cpu")
+    assert pipeline.choice.runtime.name != "native" and pipeline(photo()).size == (112, 80)
+    assert "slower" in pipeline.warnings()[0] and "no C compiler" in pipeline.warnings()[0]
