@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from ..graph.nodes import BandMoments, Derived, Graph, Input, Moments, Plane, Summary, Window
+from .packer import Packer
 from .schedule import Schedule
-from .store import Allowance, Packer, RowStore
+from .store import Allowance, RowStore
 
 _CPU_BAND_BYTES = 16 * 2**20
 """Large enough to hide Python and keep all cores busy, small enough to stay near the cache."""

@@ -12,8 +12,8 @@ from ..quality import psnr
 from ..samples import COFFEE, sample
 from ..traits import RANGES
 from .bands import BandRun, Plan
+from .packer import Packer
 from .schedule import Schedule
-from .store import Packer
 from .tensors import to_tensor
 
 _EXACT_DB = 55.0

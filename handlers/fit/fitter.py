@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import InferenceError, OutOfMemory, summarise
 from ..graph.capture import capture
+from ..graph.geometry import Shuffle
 from ..graph.nodes import Graph, Opaque
 from ..loading.network import Network
 from ..machine.allocator import release_freed_memory
@@ -23,7 +24,7 @@ from ..runtimes.interface import Runtime
 from .bands import BandRun, Plan, plan_bands
 from .exactness import why_not_exact
 from .footprint import Footprint
-from .tensors import to_tensor, write_pixels
+from .tensors import to_tensor
 from .tiles import blended_tiles
 
 logger = logging.getLogger("pixserve")
@@ -31,7 +32,6 @@ logger = logging.getLogger("pixserve")
 _RETRIES = 5
 _SMALLEST_TILE = 32
 _RELEASE_ABOVE_PIXELS = 2_200_000
-_STRIP_ROWS = 256
 Strips = Iterable[tuple[int, Tensor]]
 
 
@@ -86,9 +86,10 @@ class Fitter:
         graph = self._graph(*size)
         fits = traits.fixed_size in (None, size) and self.whole_bytes(pixels, runtime) <= budget
         strips: Strips
+        shuffle = 1
         if isinstance(graph, Graph) and (runtime.always_in_bands or not fits):
             runtime, fit = band_runtime, "whole" if fits else "bands"
-            plan = self._plan(runtime, *size, budget)
+            plan, shuffle = self._plan(runtime, *size, budget)
             strips = BandRun(
                 plan, lambda a, b: self._tensor(pixels[a:b]), runtime.packer, self.on_progress
             )
@@ -98,9 +99,7 @@ class Fitter:
             fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {graph}"
             strips = blended_tiles(pixels, tile, traits.scale, lambda p: self.forward(runtime, p))
         for top, strip in strips:
-            for start in range(0, min(strip.shape[2], len(output) - top), _STRIP_ROWS):
-                part = strip[:, :, start : start + _STRIP_ROWS]
-                write_pixels(part, traits.range, output[top + start :][: part.shape[2]])
+            runtime.packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
         return {"Runtime": runtime.label, "Fit": fit}
 
     def forward(self, runtime: Runtime, *batch: Pixels) -> Tensor:
@@ -139,9 +138,16 @@ class Fitter:
             return "its output has an unexpected size"
         return graph
 
-    def _plan_bands(self, runtime: Runtime, height: int, width: int, budget: int) -> Plan:
+    def _plan_bands(
+        self, runtime: Runtime, height: int, width: int, budget: int
+    ) -> tuple[Plan, int]:
+        """A final pixel shuffle is left out, to be done on integers: its factor comes second."""
         graph = runtime.rewrite(capture(self.network.module, height, width, self.network.device))
-        return plan_bands(graph, budget, runtime.threads if self.network.device == CPU else None)
+        shuffle = 1
+        if isinstance(graph.output, Shuffle):
+            shuffle, graph = graph.output.factor, Graph(graph.output.inputs[0])
+        threads = runtime.threads if self.network.device == CPU else None
+        return plan_bands(graph, budget, threads), shuffle
 
     def whole_bytes(self, pixels: Pixels, runtime: Runtime) -> int:
         if self.network.traits.fixed_size:

@@ -14,29 +14,7 @@ from torch import Tensor
 from ..errors import OutOfMemory
 from ..graph.nodes import Window
 from ..machine.cache import cache_folder
-
-Narrowed = tuple[Tensor, Tensor]
-"""16-bit levels, and the scales that turn them back into values."""
-
-_LEVELS = 32_000
-
-
-class Packer:
-    """Converts h×W×C rows to 16 bits and back. A runtime may bring a faster one."""
-
-    def narrow(self, rows: Tensor) -> Narrowed:
-        """Fixed point over each channel's own span.
-
-        fp16 would overflow, or lose the faint texture of a flat sky, which a norm then magnifies.
-        """
-        pixels = rows.reshape(-1, rows.shape[2])
-        low, high = pixels.amin(0), pixels.amax(0)
-        centre, step = (low + high) / 2, ((high - low) / (2 * _LEVELS)).clamp_(min=1e-35)
-        return (rows - centre).div_(step).round_().short(), torch.stack([centre, step])
-
-    def widen(self, levels: Tensor, scales: Tensor, first_row: int) -> Tensor:
-        """`levels` are the rows from `first_row` on of what `narrow` gave."""
-        return levels.float().mul_(scales[1]).add_(scales[0])
+from .packer import Packer
 
 
 @dataclass

@@ -14,7 +14,12 @@ from ..traits import RANGES
 
 
 class NotFinite(InferenceError):
-    pass
+    def __init__(
+        self,
+        message: str = "The network returned NaN or infinity for this image. "
+        "Check the model's `range` setting and its weights.",
+    ) -> None:
+        super().__init__(message)
 
 
 def to_tensor(pixels: Pixels, value_range: str, device: torch.device) -> Tensor:
@@ -38,10 +43,7 @@ def write_pixels(tensor: Tensor, value_range: str, target: Pixels) -> None:
     levels = tensor[0, :, : target.shape[0], : target.shape[1]].permute(1, 2, 0).float()
     levels = levels * (peak / (high - low))
     if not math.isfinite(levels.sum()):
-        raise NotFinite(
-            "The network returned NaN or infinity for this image, in fp32 too. "
-            "Check the model's `range` setting and its weights."
-        )
+        raise NotFinite
     levels.add_(0.5 - low * peak / (high - low)).clamp_(0, peak)
     if target.dtype == np.uint8:
         torch.from_numpy(target).copy_(levels if levels.is_cpu else levels.byte())

@@ -16,17 +16,38 @@ static void depthwise_row(const Job *job, const float *in, float *out, i64 colum
     }
 }
 
-static void rectangle_task(const Job *job, i64 task, float *sums, float *patch, float *spare) {
+typedef struct {
+    i64 top, rows, left, columns;
+} Area;
+
+INLINE Area output_area(const Job *job, i64 task) {
     const i64 across = (job->width + job->task_columns - 1) / job->task_columns;
     const i64 top = task / across * job->task_rows, left = task % across * job->task_columns;
-    const i64 rows = MIN(job->task_rows, job->height - top);
-    const i64 columns = MIN(job->task_columns, job->width - left);
+    return (Area){top, MIN(job->task_rows, job->height - top), left, MIN(job->task_columns, job->width - left)};
+}
+
+INLINE Area area_under(const Job *job, Area out) {
+    return (Area){
+        (job->top + out.top) * job->stride_y,
+        (out.rows - 1) * job->stride_y + (job->kernel_rows - 1) * job->dilation_y + 1,
+        out.left * job->stride_x,
+        (out.columns - 1) * job->stride_x + (job->kernel_columns - 1) * job->dilation_x + 1,
+    };
+}
+
+static void rectangle_task(const Job *job, i64 task, i64 next, float *sums, float *patch, float *spare) {
+    const Area area = output_area(job, task), under = area_under(job, area);
+    const i64 top = area.top, rows = area.rows, left = area.left, columns = area.columns;
     if (job->method != COPY)
-        gather_patch(job, (job->top + top) * job->stride_y,
-                     (rows - 1) * job->stride_y + (job->kernel_rows - 1) * job->dilation_y + 1,
-                     left * job->stride_x,
-                     (columns - 1) * job->stride_x + (job->kernel_columns - 1) * job->dilation_x + 1,
-                     patch, spare);
+        gather_patch(job, under.top, under.rows, under.left, under.columns, patch, spare);
+    Prefetch ahead;
+    prefetch_reset(&ahead);
+    if (job->method == DIRECT && next < job->task_count) {
+        const Area later = output_area(job, next), read = area_under(job, later);
+        prefetch_source(job, &ahead, read.top, read.rows, read.left, read.columns);
+        prefetch_output(job, &ahead, later.top, later.rows, later.left, later.columns);
+    }
+    ahead.lines_a_step = ahead.lines / (rows * block_count(job, columns)) + 2;
     for (i64 y = 0; y < rows; y++) {
         const float *in = patch + y * job->stride_y * job->patch_columns * job->patch_pitch;
         float *out = out_at(job, top + y, left);
@@ -35,7 +56,7 @@ static void rectangle_task(const Job *job, i64 task, float *sums, float *patch, 
         } else if (job->method == DEPTHWISE) {
             depthwise_row(job, in, out, columns);
         } else {
-            Operands at = {in, out, job->stride_x * job->patch_pitch, job->out_pitch, BLOCK};
+            Operands at = {in, out, job->stride_x * job->patch_pitch, job->out_pitch, BLOCK, &ahead};
             multiply(job, at, job->weights, columns);
         }
         finish(job, sums, top + y, 1, left, columns);

@@ -10,9 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..fit.store import Narrowed, Packer
+from ..fit.packer import Narrowed, Packer
+from ..fit.tensors import NotFinite
+from ..picture import Pixels
+from ..traits import RANGES
 from .arena import Arena
-from .job import Packing
+from .job import Packing, PixelsJob
 from .library import Kernels
 
 _PACKING_BLOCK_FLOATS = 2**15
@@ -81,6 +84,16 @@ class Engine(Packer):
         job.first_pixel = first_row * rows.shape[1]
         self.kernels.run("widen", job)
         return rows
+
+    def write_pixels(self, band: Tensor, shuffle: int, value_range: str, target: Pixels) -> None:
+        rows = self.padded(band[0].permute(1, 2, 0).float())
+        low, high = map(int, RANGES[value_range])
+        job = PixelsJob(rows.data_ptr(), *rows.shape[:2], rows.stride(1), shuffle, low, high)
+        job.target, job.bytes = target.ctypes.data, target.itemsize
+        job.target_rows, job.target_columns = target.shape[:2]
+        self.kernels.run("write_pixels", job)
+        if job.not_finite:
+            raise NotFinite
 
     def _packing(self, rows: Tensor) -> Packing:
         pitch = self.kernels.pitch(rows.shape[2])

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from functools import cache
+
+import numpy as np
+import torch
+
 from ..graph.filters import Conv
-from ..graph.geometry import Pad, Resize
+from ..graph.geometry import Pad, Resize, Shuffle
 from ..graph.nodes import Graph, Moments, Plane
 from ..graph.pixelwise import Add, Affine, PerPixel, Rectifier
 from .engine import Engine
@@ -15,6 +20,11 @@ from .methods import is_supported
 def fuse(graph: Graph, engine: Engine) -> Graph:
     """Uses `graph` up. Whatever the kernels lack stays as it is, and runs in torch."""
     return _Fusion(graph, engine).run()
+
+
+@cache
+def _repeater(channels: int, times: int) -> torch.Tensor:
+    return torch.eye(channels).repeat_interleave(times, 0)[..., None, None]
 
 
 class _Fusion:
@@ -50,12 +60,35 @@ class _Fusion:
                 fused.out_slope = node.slope if isinstance(node, Rectifier) else fused.out_slope
                 fused.sigmoid = bool(operator)
                 return fused
+        if isinstance(node, Add) and (shuffled := self._added_before_shuffling(node)):
+            return shuffled
         if isinstance(node, Add) or (operator == "mul" and len(node.inputs) == 2):
             return self._combined(node)
         if isinstance(node, Affine | Rectifier) and self._readers[node] > 1:
             self._readers[node] = 1
             return self._reading(node, None)
         return node
+
+    def _added_before_shuffling(self, node: Add) -> Shuffle | None:
+        """Nearest-neighbour enlarging is a pixel shuffle of repeated channels, so one will do."""
+        shuffle, resize = sorted(node.inputs, key=lambda plane: isinstance(plane, Resize))
+        if not (isinstance(shuffle, Shuffle) and isinstance(resize, Resize)):
+            return None
+        factor, small, packed = shuffle.factor, resize.inputs[0], shuffle.inputs[0]
+        nearest = all(
+            np.array_equal(taps.indices, np.arange(len(taps.indices))[:, None] // factor)
+            for taps in (resize.rows, resize.columns)
+        )
+        alone = self._readers[shuffle] == self._readers[resize] == 1
+        if not (nearest and alone and small.shape[1:] == packed.shape[1:]):
+            return None
+        weight = _repeater(small.shape[0], factor**2)
+        repeated = self._reading(
+            small, Conv([small], packed.shape, weight, None, (1, 1), (0, 0), (1, 1), 1)
+        )
+        repeated.inputs.append(packed)
+        repeated.combine = Combine.ADD
+        return Shuffle([repeated], node.shape, factor)
 
     def _combined(self, node: Plane) -> Plane:
         if (

@@ -57,6 +57,14 @@ typedef struct {
     i64 block_pixels, first_pixel, next_task;
 } Packing;
 
+/* A band of the output, whose values run from `low` to `high`, and the pixels that it becomes. */
+typedef struct {
+    const float *values;
+    i64 rows, columns, pitch, factor, low, high;
+    char *target;
+    i64 target_rows, target_columns, bytes, not_finite, next_task;
+} Pixels;
+
 #define PACKED_LEVELS 32000.0f /* short of 32767, so that rounding cannot wrap */
 #define SUMS_HEADER 16 /* floats; the first counts the task's pixels */
 #define TAKE(counter) __atomic_fetch_add(&(counter), 1, __ATOMIC_RELAXED)

@@ -46,3 +46,10 @@ class Packing(ctypes.Structure):
     _fields_ = _fields(
         "*wide *narrow pixels pitch *centre *step block_pixels first_pixel next_task"
     )
+
+
+class PixelsJob(ctypes.Structure):
+    _fields_ = _fields("""
+        *values rows columns pitch factor low high
+        *target target_rows target_columns bytes not_finite next_task
+    """)

@@ -4,10 +4,12 @@
 
 #include "gather.h"
 #include "finish.h"
+#include "prefetch.h"
 #include "multiply.h"
 #include "direct.h"
 #include "winograd.h"
 #include "packing.h"
+#include "pixels.h"
 
 EXPORT const i64 NAME(geometry)[] = {LANES, PANEL_FLOATS};
 
@@ -16,11 +18,12 @@ EXPORT void NAME(convolve)(Job *job) {
     float *spare = job->scratch + TAKE(job->next_thread) * job->scratch_floats;
     float *patch = spare + (2 * job->pitch + BLOCK - 1) / BLOCK * BLOCK;
     const Job own = *job; /* the shared one's cache line changes with every task taken */
-    for (i64 task; (task = TAKE(job->next_task)) < own.task_count;) {
+    for (i64 task = TAKE(job->next_task), next; task < own.task_count; task = next) {
+        next = TAKE(job->next_task);
         float *sums = own.partials ? own.partials + task * (SUMS_HEADER + 3 * own.out_pitch) : 0;
         if (sums) sums[0] = 0;
-        if (own.method == WINOGRAD) winograd_task(&own, task, sums, patch, spare);
-        else rectangle_task(&own, task, sums, patch, spare);
+        if (own.method == WINOGRAD) winograd_task(&own, task, next, sums, patch, spare);
+        else rectangle_task(&own, task, next, sums, patch, spare);
     }
 }
 

@@ -10,6 +10,7 @@ typedef struct {
     float *out;
     i64 in_stride, out_stride; /* between pixels */
     i64 out_block_stride;
+    Prefetch *ahead;
 } Operands;
 
 INLINE void multiply_block(const Job *job, Operands at, const float *weights, i64 valid,
@@ -22,6 +23,7 @@ INLINE void multiply_block(const Job *job, Operands at, const float *weights, i6
         __asm__("" : "+r"(in[p]));
         UNROLL for (int v = 0; v < vectors; v++) sum[p][v] = (vec){0};
     }
+    prefetch_step(at.ahead);
     const int32_t *offset = job->offsets, *end = offset + job->depth;
     do {
         const i64 k = *offset;
@@ -54,6 +56,10 @@ INLINE void multiply_pixels(const Job *job, Operands at, const float *weights, i
     }
     if (count > 2) multiply_block(job, at, weights, count, 4, vectors);
     else if (count > 0) multiply_block(job, at, weights, count, 2, vectors);
+}
+
+INLINE i64 block_count(const Job *job, i64 pixels) {
+    return (pixels + PIXELS - 1) / PIXELS * ((job->out_pitch + PANEL_FLOATS - 1) / PANEL_FLOATS);
 }
 
 /* `weights` is [panel][depth][channel in panel]; the last panel may be narrower. */

@@ -88,7 +88,7 @@ INLINE void transform_out(const Job *job, const float *tile, float *out, i64 row
 }
 
 /* A task is `task_columns` tiles in reading order, and may run on into the next row of tiles. */
-INLINE void tiles_task(const Job *job, i64 task, float *sums, float *patch, float *spare,
+INLINE void tiles_task(const Job *job, i64 task, i64 next, float *sums, float *patch, float *spare,
                        const int n, const int m) {
     const i64 across = (job->width + m - 1) / m, all = across * ((job->height + m - 1) / m);
     const i64 first = task * job->task_columns, count = MIN(job->task_columns, all - first);
@@ -103,9 +103,20 @@ INLINE void tiles_task(const Job *job, i64 task, float *sums, float *patch, floa
         for (i64 i = 0; i < run; i++)
             transform_in(job, patch + i * m * job->patch_pitch, tiles + (t + i) * tile_stride, n);
     }
+    Prefetch ahead;
+    prefetch_reset(&ahead);
+    for (i64 t = first, run; t < first + count; t += run) {
+        run = MIN(first + count - t, across - t % across);
+        prefetch_output(job, &ahead, t / across * m, m, t % across * m, run * m);
+    }
+    for (i64 t = next * job->task_columns, end = MIN(t + job->task_columns, all), run; t < end; t += run) {
+        run = MIN(end - t, across - t % across);
+        prefetch_source(job, &ahead, job->top + t / across * m, n, t % across * m, run * m + n - m);
+    }
+    ahead.lines_a_step = ahead.lines / (n * n * block_count(job, count)) + 2;
     for (i64 point = 0; point < n * n; point++) {
         float *slot = tiles + point * BLOCK;
-        Operands at = {slot + BLOCK, slot, tile_stride, tile_stride, job->block_stride};
+        Operands at = {slot + BLOCK, slot, tile_stride, tile_stride, job->block_stride, &ahead};
         multiply(job, at, job->weights + point * job->depth * job->out_pitch, count);
     }
     for (i64 t = 0; t < count; t++) {
@@ -116,9 +127,9 @@ INLINE void tiles_task(const Job *job, i64 task, float *sums, float *patch, floa
     }
 }
 
-static void winograd_task(const Job *job, i64 task, float *sums, float *patch, float *spare) {
-    if (job->points == 8) tiles_task(job, task, sums, patch, spare, 8, 6);
-    else if (job->points == 10) tiles_task(job, task, sums, patch, spare, 10, 6);
-    else if (job->tile == 6) tiles_task(job, task, sums, patch, spare, 12, 6);
-    else tiles_task(job, task, sums, patch, spare, 12, 4);
+static void winograd_task(const Job *job, i64 task, i64 next, float *sums, float *patch, float *spare) {
+    if (job->points == 8) tiles_task(job, task, next, sums, patch, spare, 8, 6);
+    else if (job->points == 10) tiles_task(job, task, next, sums, patch, spare, 10, 6);
+    else if (job->tile == 6) tiles_task(job, task, next, sums, patch, spare, 12, 6);
+    else tiles_task(job, task, next, sums, patch, spare, 12, 4);
 }

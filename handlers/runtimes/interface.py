@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..fit.store import Packer
+from ..fit.packer import Packer
 from ..graph.nodes import Graph
 from ..loading.network import Network
 from ..machine.cpu import cpu_flags

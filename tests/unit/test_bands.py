@@ -13,8 +13,8 @@ from pixserve.handlers.architectures.compact import Compact
 from pixserve.handlers.errors import OutOfMemory
 from pixserve.handlers.fit import store
 from pixserve.handlers.fit.bands import BandRun, Plan, plan_bands
+from pixserve.handlers.fit.packer import Packer
 from pixserve.handlers.fit.schedule import Schedule
-from pixserve.handlers.fit.store import Packer
 from pixserve.handlers.fit.tiles import blended_tiles
 from pixserve.handlers.graph.capture import capture
 from pixserve.handlers.graph.nodes import Opaque

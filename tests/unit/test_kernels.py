@@ -18,7 +18,9 @@ import pixserve
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.architectures.compact import Compact
 from pixserve.handlers.fit.bands import BandRun, Plan
+from pixserve.handlers.fit.packer import Packer
 from pixserve.handlers.fit.schedule import Schedule
+from pixserve.handlers.fit.tensors import NotFinite
 from pixserve.handlers.graph.capture import capture
 from pixserve.handlers.native import compiler, library
 from pixserve.handlers.native.arena import Arena
@@ -166,6 +168,22 @@ def test_nan_is_not_lost_in_16_bits(kernels, poison):
     engine, rows = Engine(kernels), torch.ones(5, 99, 16)
     rows[3, 50, 2] = poison
     assert not engine.widen(*engine.narrow(rows), 0)[3, 50, 2].isfinite()
+
+
+@given(st.integers(1, 4), st.integers(1, 5), st.integers(1, 70), st.integers(0, 3), st.booleans())
+def test_pixels_are_written_as_torch_writes_them(kernels, shuffle, height, width, crop, deep):
+    torch.manual_seed(0)
+    band, engine = torch.randn(1, 3 * shuffle**2, height, width), Engine(kernels)
+    shape = (max(1, height * shuffle - crop), max(1, width * shuffle - crop), 3)
+    ours = guarded_empty(shape, torch.uint16 if deep else torch.uint8).numpy()
+    theirs = np.empty_like(ours)
+    engine.write_pixels(band, shuffle, "-1..1", ours)
+    Packer().write_pixels(band, shuffle, "-1..1", theirs)
+    different = np.abs(ours.astype(int) - theirs)
+    assert different.max() <= 1 and (different > 0).sum() <= 1 + ours.size // 100
+    band[0, -1, -1, -1] = math.inf
+    with pytest.raises(NotFinite):
+        engine.write_pixels(band, shuffle, "-1..1", ours)
 
 
 def test_the_result_does_not_depend_on_the_threads(monkeypatch):
