@@ -21,6 +21,7 @@ EXTRAS = {
     "openvino": ["openvino"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
+EXTRAS["bench"] = ["matplotlib", "ncnn", "pnnx"]
 EXTRAS["dev"] = [
     "build",
     "hypothesis",

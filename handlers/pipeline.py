@@ -27,7 +27,7 @@ logger = logging.getLogger("pixserve")
 
 ImageLike = Image.Image | Picture | Pixels | bytes | bytearray | str | os.PathLike[str]
 
-_CPU_BAND_BUDGET = 2600 * 2**20
+_CPU_BAND_BUDGET = 2200 * 2**20
 """Exact bands are as fast as a whole run, so by default a CPU worker takes no more than this."""
 
 

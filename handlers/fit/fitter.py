@@ -16,7 +16,7 @@ from ..graph.capture import capture
 from ..graph.geometry import Shuffle
 from ..graph.nodes import Graph, Opaque
 from ..loading.network import Network
-from ..machine.allocator import release_freed_memory
+from ..machine.allocator import HeapLimit, release_freed_memory
 from ..machine.device import CPU
 from ..picture import Pixels
 from ..runtimes.eager import EagerRuntime
@@ -42,6 +42,7 @@ class Fitter:
         self.inexact_because = why_not_exact(network)
         """Why images too large for memory get tiles, or None if they get exact bands."""
         self._reference = EagerRuntime(network, "fp32", threads=None)
+        self._heap = HeapLimit()
         self._graph = lru_cache(16)(self._capture)
         self._plan = lru_cache(16)(self._plan_bands)
 
@@ -70,6 +71,7 @@ class Fitter:
                 if self.network.device.type == "cuda":
                     torch.cuda.empty_cache()
         finally:
+            self._heap.keep_within(budget)
             if height * width > _RELEASE_ABOVE_PIXELS:
                 self.runtime.release_memory()
                 self.band_runtime.release_memory()
@@ -88,10 +90,15 @@ class Fitter:
         strips: Strips
         shuffle = 1
         if isinstance(graph, Graph) and (runtime.always_in_bands or not fits):
-            runtime, fit = band_runtime, "whole" if fits else "bands"
+            runtime, fit = band_runtime, "bands"
             plan, shuffle = self._plan(runtime, *size, budget)
+
+            def after_each_band() -> None:
+                self._heap.keep_within(budget)
+                self.on_progress()
+
             strips = BandRun(
-                plan, lambda a, b: self._tensor(pixels[a:b]), runtime.packer, self.on_progress
+                plan, lambda a, b: self._tensor(pixels[a:b]), runtime.packer, after_each_band
             )
         elif fits or size == (tile := self._tile(size, budget)):
             fit, strips = "whole", [(0, self.forward(runtime, pixels))]

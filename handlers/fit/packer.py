@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..machine.arena import Arena
 from ..picture import Pixels
 from .tensors import write_pixels
 
@@ -17,6 +18,13 @@ _STRIP_ROWS = 256
 
 class Packer:
     """Converts rows to 16 bits and back, and to pixels. A runtime may bring a faster one."""
+
+    def __init__(self) -> None:
+        self.arena = Arena()
+
+    def hold(self, rows: Tensor) -> Tensor:
+        """Rows that are kept for long. Among the heap's temporaries they would fragment it."""
+        return self.arena.empty(rows.shape, rows.dtype).copy_(rows) if rows.is_cpu else rows
 
     def narrow(self, rows: Tensor) -> Narrowed:
         """Fixed point over each channel's own span.

@@ -51,6 +51,7 @@ class RowStore:
             stored.rows, stored.file_offset = None, self._spill(rows)
             self._allowance.spilled_bytes += rows.nbytes
         elif self._allowance:
+            stored.rows = self._packer.hold(rows)
             self._allowance.free_bytes -= rows.nbytes
         self._bands.append(stored)
 

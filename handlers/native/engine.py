@@ -14,7 +14,6 @@ from ..fit.packer import Narrowed, Packer
 from ..fit.tensors import NotFinite
 from ..picture import Pixels
 from ..traits import RANGES
-from .arena import Arena
 from .job import Packing, PixelsJob
 from .library import Kernels
 
@@ -24,7 +23,8 @@ _MOST_CACHED_WEIGHTS = 4096
 
 class Engine(Packer):
     def __init__(self, kernels: Kernels) -> None:
-        self.kernels, self.arena = kernels, Arena()
+        super().__init__()
+        self.kernels = kernels
         self._callers = threading.local()
         self._weights: dict[object, tuple[Tensor, Tensor]] = {}
 
@@ -67,6 +67,9 @@ class Engine(Packer):
             packed = pack()
             self._weights[key] = weight, self.arena.empty(packed.shape).copy_(packed)
         return self._weights[key][1]
+
+    def hold(self, rows: Tensor) -> Tensor:
+        return self.padded(rows) if rows.dtype in {torch.float32, torch.int16} else rows
 
     def narrow(self, rows: Tensor) -> Narrowed:
         rows = self.padded(rows)

@@ -54,7 +54,7 @@ def recipe_for(engine: Engine, conv: Conv | None, channels: int, width: int) -> 
         job.kernel_rows, job.kernel_columns = conv.weight.shape[2:]
         job.stride_y, job.stride_x = conv.stride
         job.dilation_y, job.dilation_x = conv.dilation
-        tiling = _tiling(conv)
+        tiling = tiling_for(conv)
         tensors = _winograd(engine, job, conv, tiling) if tiling else _rectangles(engine, job, conv)
         job.weights, job.offsets = tensors[0].data_ptr(), tensors[1].data_ptr()
         job.depth = len(tensors[1])
@@ -62,7 +62,7 @@ def recipe_for(engine: Engine, conv: Conv | None, channels: int, width: int) -> 
     return Recipe(job, tensors)
 
 
-def _tiling(conv: Conv) -> Tiling | None:
+def tiling_for(conv: Conv) -> Tiling | None:
     _, channels, rows, columns = conv.weight.shape
     plain = rows == columns and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
     return TILINGS.get(rows) if plain and channels >= _LEAST_WINOGRAD_CHANNELS else None

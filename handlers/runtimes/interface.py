@@ -73,8 +73,9 @@ class Runtime(ABC):
         """The graph with this runtime's own kernels in it, for running in bands."""
         return graph
 
-    def release_memory(self) -> None:  # noqa: B027
+    def release_memory(self) -> None:
         """Gives back what an unusually large image made it take."""
+        self.packer.arena.release()
 
 
 def has_hardware_for(precision: str, device: torch.device) -> bool:

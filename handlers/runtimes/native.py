@@ -48,9 +48,6 @@ class NativeRuntime(Runtime):
     def rewrite(self, graph: Graph) -> Graph:
         return fuse(graph, self._engine)
 
-    def release_memory(self) -> None:
-        self._engine.arena.release()
-
     def _run(self, image: Tensor) -> Tensor:
         plan = self._plan(*image.shape[2:])
         run = BandRun(plan, lambda top, bottom: image[:, :, top:bottom], self._engine)

@@ -16,7 +16,7 @@ class OnnxRuntime(Runtime):
     name = "onnxruntime"
     package = "onnxruntime"
     precisions = ("fp32", "int8")
-    memory_factor = 3.0
+    memory_factor = 4.0
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         super().__init__(network, precision, threads)

@@ -1,14 +1,23 @@
 import json
+import os
+import re
 import subprocess
 import sys
 
 import pytest
+import torch
+from torch._dynamo.utils import counters
 
 import pixserve
+from pixserve.cli import main
+from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.errors import ModelError
 from pixserve.handlers.machine.cpu import cpu_flags
-from pixserve.handlers.runtimes import choice
+from pixserve.handlers.runtimes.choice import list_candidates
 from pixserve.handlers.runtimes.registry import RUNTIMES
+from pixserve.handlers.runtimes.wide_norms import WideNorm, widen_norms
+from pixserve.handlers.settings import Settings
+from tests import networks
 from tests.support import decibels, one_weight_model, photo, quickly
 
 ONNX = {"runtime": "onnxruntime", "precision": "fp32"}
@@ -90,5 +99,65 @@ def test_fp16_on_a_cpu_without_it_is_an_error():
 def test_an_unwritable_cache_costs_only_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("PIXSERVE_CACHE", str(tmp_path / "file" / "cache"))
-    with choice._alone(1):
-        assert pixserve.load(device="cpu", **ONNX)(photo()).size == (112, 80)
+    pipeline = pixserve.load(device="cpu", tune_seconds=100)
+    assert outcomes(pipeline)["onnxruntime"] is None and pipeline(photo()).size == (112, 80)
+
+
+@pytest.mark.parametrize("runtime", ["native", "onnxruntime", "openvino", "compile"])
+def test_every_runtime_gives_the_same_picture_at_any_size(runtime):
+    if missing := RUNTIMES[runtime].missing():
+        pytest.skip(missing)
+    pipeline, reference = quickly(runtime=runtime, device="cpu"), quickly(device="cpu")
+    compiled = counters["stats"]["unique_graphs"]
+    for size in [(1, 1), (64, 64), (37, 301)]:
+        result = pipeline.process(pipeline.decode(photo(*size)))
+        assert result.notes["Runtime"].startswith(runtime)
+        assert decibels(result.rgb, reference(photo(*size))) > 55
+    assert counters["stats"]["unique_graphs"] == compiled >= (runtime == "compile")
+
+
+def test_int8_is_used_only_when_asked_for_and_reports_its_loss():
+    pipeline = pixserve.load(device="cpu", precision="int8")
+    reported = float(re.search(r"([\d.]+) dB from fp32", pipeline.warnings()[0])[1])
+    result = pipeline.process(pipeline.decode(photo(111, 93)))
+    assert "int8" in result.notes["Runtime"]
+    assert reported - 1 < decibels(result.rgb, quickly()(photo(111, 93))) < 60
+    candidates, skipped = list_candidates(pipeline.network, Settings())
+    assert "int8" not in str([candidates, skipped])
+
+
+def test_bench_compares_the_runtimes(capsys):
+    assert main(["bench", "upscale-x2", "--size", "64", "--set", "device=cpu"]) == 0
+    table = capsys.readouterr().out
+    assert "at 64x64" in table and table.count("chosen") == 1
+    assert re.search(r"onnxruntime +fp32 +[\d.]+ +[\d.]+x +\d\d", table)
+    assert re.search("compile +fp32 +skipped: .*tune_seconds", table)
+
+
+@pytest.mark.parametrize("build", [AnimeGANv2, networks.Style, networks.Gated])
+def test_wide_norms_compute_what_torchs_do(build):
+    torch.manual_seed(0)
+    module = build().eval().requires_grad_(False)
+    for parameter in (p for p in module.parameters() if p.ndim == 1):
+        parameter.add_(0.2 * torch.randn_like(parameter))
+    images = torch.rand(2, 3, 32, 40).contiguous(memory_format=torch.channels_last)
+    if build is networks.Gated:
+        images = images[:1]
+    expected = module(images)
+    widen_norms(module)
+    assert any(isinstance(layer, WideNorm) for layer in module.modules())
+    torch.testing.assert_close(module(images), expected, atol=1e-4, rtol=0)
+
+
+def test_no_telemetry_is_loaded():
+    program = """
+import os, sys, pixserve.handlers
+pixserve.handlers.ImageHandler
+print("openvino" in sys.modules, sys.modules["openvino_telemetry"])
+"""
+    pytest.importorskip("openvino")
+    # CI=true is OpenVINO's own off switch, and stands behind ours should that fail.
+    environment = os.environ | {"CI": "true"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], env=environment) == b"True None\n"
+    )

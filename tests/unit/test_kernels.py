@@ -22,8 +22,8 @@ from pixserve.handlers.fit.packer import Packer
 from pixserve.handlers.fit.schedule import Schedule
 from pixserve.handlers.fit.tensors import NotFinite
 from pixserve.handlers.graph.capture import capture
+from pixserve.handlers.machine.arena import Arena
 from pixserve.handlers.native import compiler, library
-from pixserve.handlers.native.arena import Arena
 from pixserve.handlers.native.engine import Engine
 from pixserve.handlers.native.fused import Fused
 from pixserve.handlers.native.fusion import fuse

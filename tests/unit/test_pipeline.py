@@ -154,6 +154,33 @@ def test_a_bad_item_fails_alone(upscaler):
     assert [pixels_of(replies[i].body).shape for i in (0, 2)] == [(40, 60, 3), (14, 10, 3)]
 
 
+def test_pictures_of_one_size_run_together(upscaler):
+    sizes = [(20, 30), (9, 9), (20, 30), (20, 30)]
+    photos = [noise(*size, seed) for seed, size in enumerate(sizes)]
+    replies = answer(upscaler, [Request({"body": saved(pixels)}) for pixels in photos], 2**30)
+    assert [reply.headers.get("X-Pixserve-Batch") for reply in replies] == ["3", None, "3", "3"]
+    for reply, pixels in zip(replies, photos, strict=True):
+        assert decibels(reply.body, upscaler(pixels)) > 70
+
+
+@pytest.mark.parametrize(
+    ("body", "statuses"),
+    [
+        ("return image - image.mean() + 0.5", [200, 200]),
+        ("return image.reshape(1, 3, *image.shape[2:])", [200, 200]),
+        ("return image / image.amax((1, 2, 3), keepdim=True)", [200, 500]),
+    ],
+    ids=["mixes the batch", "takes one image", "one gives NaN"],
+)
+def test_a_batch_never_changes_anyones_result(tmp_path, body, statuses):
+    weights, code = one_weight_model(tmp_path, body)
+    pipeline = quickly(weights, model_file=code, range="0..1")
+    photos = [photo(), photo() * 0]
+    replies = answer(pipeline, [Request({"body": saved(pixels)}) for pixels in photos], 2**30)
+    assert [reply.status for reply in replies] == statuses
+    assert np.array_equal(pixels_of(replies[0].body), pipeline(photo()))
+
+
 def test_nan_is_an_error_and_never_a_black_picture(tmp_path):
     weights, code = one_weight_model(tmp_path, "return image / image.amax(1, keepdim=True)")
     pipeline = quickly(weights, model_file=code, range="0..1")

@@ -1,0 +1,144 @@
+"""Bare forward passes of other engines, each in its own process and at its best setting.
+
+Each gets a model exported for the exact size, all cores, and glibc's memory reuse. Its settings
+are tried in turn, and the fastest that stays 45 dB from fp32 is kept.
+"""
+
+import contextlib
+import io
+import itertools
+import multiprocessing
+import subprocess
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import pixserve
+from benchmarks.harness import MODELS, seconds
+from pixserve.handlers import telemetry
+from pixserve.handlers.fit.tensors import to_tensor
+from pixserve.handlers.machine.cpu import usable_cores
+from pixserve.handlers.quality import psnr
+from pixserve.handlers.runtimes.interface import has_hardware_for
+from pixserve.handlers.traits import RANGES
+
+CPU = torch.device("cpu")
+THREADS = usable_cores()
+
+
+def exported(module, image):
+    file = io.BytesIO()
+    torch.onnx.export(module, (image,), file, input_names=["image"], opset_version=17, dynamo=False)
+    return file.getvalue()
+
+
+def onnx_runtime(module, image):
+    import onnxruntime
+
+    model = exported(module, image)
+    for level, arena in itertools.product(("ALL", "EXTENDED"), (True, False)):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.enable_cpu_mem_arena = THREADS, arena
+        options.graph_optimization_level = getattr(
+            onnxruntime.GraphOptimizationLevel, f"ORT_ENABLE_{level}"
+        )
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        yield (
+            f"optimise {level}, arena {arena}",
+            lambda s=session: s.run(None, {"image": image.numpy()})[0],
+        )
+
+
+def open_vino(module, image):
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(exported(module, image))
+    for precision, hint in (("fp32", "f32"), ("bf16", "bf16"), ("fp16", "f16")):
+        if has_hardware_for(precision, CPU):
+            options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": hint}
+            compiled = core.compile_model(
+                model, "CPU", options | {"INFERENCE_NUM_THREADS": THREADS}
+            )
+            yield precision, lambda c=compiled: c(image.numpy(), share_outputs=True)[0]
+
+
+def ncnn_engine(module, image):
+    import ncnn
+    import pnnx
+
+    with tempfile.TemporaryDirectory() as folder:
+        torch.jit.trace(module, image).save(f"{folder}/m.pt")
+        converter = Path(pnnx.__file__).with_name("pnnx")
+        shape = ",".join(map(str, image.shape))
+        subprocess.run(
+            [converter, "m.pt", f"inputshape=[{shape}]", "fp16=0"],
+            cwd=folder,
+            check=True,
+            capture_output=True,
+        )
+        precisions = [p for p in ("fp32", "bf16", "fp16") if has_hardware_for(p, CPU)]
+        for precision, tile in itertools.product(precisions, ("any", "63", "43")):
+            net = ncnn.Net()
+            net.opt.num_threads, net.opt.use_vulkan_compute = THREADS, False
+            net.opt.use_bf16_storage = precision == "bf16"
+            half = precision == "fp16"
+            net.opt.use_fp16_storage = net.opt.use_fp16_packed = net.opt.use_fp16_arithmetic = half
+            for size in ("23", "43", "63"):
+                setattr(net.opt, f"use_winograd{size}_convolution", tile in {"any", size})
+            net.load_param(f"{folder}/m.ncnn.param")
+            net.load_model(f"{folder}/m.ncnn.bin")
+
+            def forward(net=net):
+                with net.create_extractor() as extractor:
+                    extractor.input("in0", ncnn.Mat(image.numpy()[0]).clone())
+                    return np.array(extractor.extract("out0")[1])[None]
+
+            yield f"{precision}, Winograd {tile}", forward
+
+
+ENGINES = {"ONNX Runtime": onnx_runtime, "OpenVINO": open_vino, "ncnn": ncnn_engine}
+_forward = None
+
+
+def _prepare(engine, model, photo, only):
+    global _forward
+    telemetry.switch_off()
+    warnings.simplefilter("ignore")
+    weights, code = MODELS[model]
+    network = pixserve.load(
+        weights, model_file=code, runtime="torch", precision="fp32", device="cpu"
+    ).network
+    image = to_tensor(
+        np.asarray(Image.open(io.BytesIO(photo))), network.traits.range, CPU
+    ).contiguous()
+    with torch.no_grad():
+        expected = network.module(image.contiguous(memory_format=torch.channels_last))
+    best = (float("inf"), None, None)
+    for setting, forward in ENGINES[engine](network.module.inner, image):
+        if only not in {None, setting}:
+            continue
+        decibels = psnr(torch.from_numpy(forward()), expected, RANGES[network.traits.range])
+        spent = 0 if only else min(seconds(forward) for _ in range(2))
+        if decibels >= 45 and spent < best[0]:
+            best, _forward = (spent, setting, decibels), forward
+    if _forward is None:
+        raise RuntimeError(f"no setting of {engine} reaches 45 dB on {model}")
+    return best[1:]
+
+
+def _time():
+    return seconds(_forward)
+
+
+@contextlib.contextmanager
+def bare_engine(engine, model, photo, only=None):
+    """Yields a function that times one pass, the setting that won, and its dB."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        setting, decibels = process.submit(_prepare, engine, model, photo, only).result()
+        yield lambda: process.submit(_time).result(), setting, decibels

@@ -1,0 +1,64 @@
+"""What the benchmarks share: photos, interleaved timing, and memory figures."""
+
+import io
+import statistics
+import time
+from http.client import HTTPConnection
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT.parent / "shared" / "data"
+MODELS = {
+    "AnimeGANv2": (DATA / "weights/animeganv2_hayao.pt", None),
+    "SRVGGNetCompact": (DATA / "weights/realesr-animevideov3.pth", None),
+    "RLFN": (DATA / "weights/rlfn_x4.pth", ROOT / "examples/rlfn.py"),
+}
+
+
+def photo_file(width, height, format="PNG"):
+    with Image.open(DATA / "images/photos/astronaut.png") as source:
+        photo = source.resize((width, height), Image.Resampling.LANCZOS)
+    file = io.BytesIO()
+    photo.save(file, format, quality=92)
+    return file.getvalue()
+
+
+def post(url, body):
+    """One whole request on a new connection."""
+    parts = urlsplit(url)
+    connection = HTTPConnection(parts.netloc)
+    connection.request("POST", parts.path, body)
+    reply = connection.getresponse()
+    content = reply.read()
+    connection.close()
+    if reply.status != 200:
+        raise RuntimeError(content.decode())
+    return content
+
+
+def seconds(action):
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def interleaved(sides, rounds):
+    """Each side returns its own seconds. They take turns, a different one first each round."""
+    names, samples = list(sides), {name: [] for name in sides}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            time.sleep(0.1)  # until the side before has stopped spinning
+            samples[name].append(sides[name]())
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def peak_megabytes(frontend_pid):
+    """The peak resident memory of a server's worker and of its frontend. Linux only."""
+    frontend = psutil.Process(frontend_pid)
+    worker = next(p for p in frontend.children() if "model_service_worker" in " ".join(p.cmdline()))
+    statuses = (Path(f"/proc/{p.pid}/status").read_text() for p in (worker, frontend))
+    return [int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6 for status in statuses]
