@@ -4,32 +4,35 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..handlers.errors import FileError, ModelError
+from ..handlers.errors import ModelError
 from ..handlers.machine.processes import describe_exit
+from ..handlers.sagemaker import endpoint
+from ..handlers.settings import OVERRIDES
 from ..handlers.torchserve.health import explain_deaths
-from . import mar, rehearsal
+from . import rehearsal
 from .layout import ENTRY, lay_out
 from .model import Model
+from .packing import is_for_sagemaker, pack
+from .requirements import with_requirements
 
 logger = logging.getLogger("pixserve")
 
 
 def build_archive(model: Model, output: Path, scratch: Path) -> dict[str, Any]:
     """Returns what the rehearsal found out about the model."""
-    if output.suffix != ".mar":
-        raise FileError(f"The archive's name must end in .mar, and {output.name!r} does not.")
+    for_sagemaker = is_for_sagemaker(output)
     facts = _rehearse(model, scratch / "rehearsal")
     # Stored, so that a server never has to guess it again.
-    lay_out(
-        replace(model, settings=replace(model.settings, range=facts["range"])), scratch / "final"
-    )
-    mar.pack(scratch / "final", output)
+    settings = replace(model.settings, range=facts.get("range"))
+    lay_out(replace(model, settings=settings), scratch / "final", for_sagemaker)
+    pack(scratch / "final", output)
     return facts
 
 
@@ -41,9 +44,12 @@ def _rehearse(model: Model, folder: Path) -> dict[str, Any]:
         settings = replace(settings, runtime="torch", precision="fp32", device="auto")
     lay_out(replace(model, settings=settings), folder)
     report = folder.with_suffix(".json")
+    foreign = {OVERRIDES, endpoint.VARIABLE, *endpoint.SET_WHEN_SERVING}
+    environment = {key: value for key, value in os.environ.items() if key not in foreign}
     child = subprocess.run(
         [sys.executable, rehearsal.__file__, folder, model.name, ENTRY, report],
         cwd=folder,
+        env=with_requirements(environment, [model.requirements]),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

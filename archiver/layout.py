@@ -18,9 +18,8 @@ from ..handlers.errors import FileError
 from ..handlers.loading import source as files
 from ..handlers.loading.formats import weights_format
 from ..handlers.loading.imports import import_root, local_modules
-from ..handlers.loading.source import Code
-from .mar import MANIFEST
-from .model import USER_FILES, Model
+from ..handlers.loading.source import MANIFEST, Code
+from .finding import ARCHIVE_SUFFIXES, USER_FILES, Model
 
 BUNDLE = "_pixserve_handlers"
 ENTRY = "pixserve_entry.py"
@@ -28,15 +27,26 @@ CONFIG = "model-config.yaml"
 
 _WEIGHTS = "model-weights"
 _A_DAY = 86_400
-_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
+_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", ".venv"}
+_HOOKS = f'''"""SageMaker's hooks, for when the manifest's handler is not used."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from {BUNDLE}.sagemaker.hooks import input_fn, model_fn, output_fn, predict_fn
+'''
 
 
-def lay_out(model: Model, folder: Path) -> None:
+def lay_out(model: Model, folder: Path, for_sagemaker: bool = False) -> None:
     try:
         handlers_folder = Path(handlers.__file__).parent
         for path in _files_in(handlers_folder):
             _copy(path, folder / BUNDLE / path.relative_to(handlers_folder))
-        weights = _add_weights(model.source.weights, folder)
+        weights = (_add_as_it_is if model.source.script else _add_weights)(
+            model.source.weights, folder
+        )
         code = _add_user_files(model, folder)
         manifest: dict[str, Any] = {
             "modelName": model.name,
@@ -45,6 +55,14 @@ def lay_out(model: Model, folder: Path) -> None:
             "serializedFile": weights,
             "configFile": CONFIG,
         }
+        if for_sagemaker:
+            _write(folder / "code/inference.py", _HOOKS)
+        if model.requirements:
+            # The toolkit installs the one; TorchServe the other, if it is configured to.
+            _copy(
+                model.requirements, folder / ("code" if for_sagemaker else "") / "requirements.txt"
+            )
+            manifest |= {} if for_sagemaker else {"requirementsFile": "requirements.txt"}
         _write(folder / ENTRY, f"from {BUNDLE}.torchserve.entry import handle  # noqa: F401\n")
         _write(folder / MANIFEST, json.dumps({"runtime": "python", "model": manifest}, indent=2))
         _write(folder / CONFIG, yaml.safe_dump(_model_config(model, code), sort_keys=False))
@@ -69,6 +87,19 @@ def _model_config(model: Model, code: dict[str, str]) -> dict[str, Any]:
     }
 
 
+def _add_as_it_is(path: Path, folder: Path) -> str:
+    """For a script, which opens its files by name."""
+    if path.is_file():
+        _copy(path, folder / _WEIGHTS / path.name)
+        return f"{_WEIGHTS}/{path.name}"
+    (folder / _WEIGHTS).mkdir()
+    for file in _files_in(path):
+        # `pixserve build . -o model.tar.gz` must not pack its own last result.
+        if not (file.parent == path and file.name.endswith(ARCHIVE_SUFFIXES)):
+            _copy(file, folder / _WEIGHTS / file.relative_to(path))
+    return _WEIGHTS
+
+
 def _add_weights(path: Path, folder: Path) -> str:
     # Java cannot unpack other characters in a plain C locale.
     name = Path(_WEIGHTS, re.sub(r"[^A-Za-z0-9_.-]", "_", path.name))
@@ -89,7 +120,9 @@ def _add_weights(path: Path, folder: Path) -> str:
 
 def _add_user_files(model: Model, folder: Path) -> dict[str, str]:
     """Copies them with their places relative to each other kept, and says where the code went."""
-    roles = {"model_file": model.source.model_file, "handler": model.source.handler}
+    source = model.source
+    script = Code(source.script) if source.script else None
+    roles = {"model_file": source.model_file, "handler": source.handler, "script": script}
     code = {role: given for role, given in roles.items() if given}
     paths = [path for given in code.values() for path in local_modules(given.path)]
     paths += [path for extra in model.extra_files for path in _files_in(extra)]
@@ -99,10 +132,14 @@ def _add_user_files(model: Model, folder: Path) -> dict[str, str]:
     root = Path(os.path.commonpath([*roots, *(path.parent for path in paths)]))
     for path in paths:
         _copy(path, folder / USER_FILES / path.relative_to(root))
-    return {
+    places = {
         role: str(Code(USER_FILES / given.path.relative_to(root), given.name))
         for role, given in code.items()
     }
+    if source.warm_up:
+        places["warm_up"] = f"warm-up{source.warm_up.suffix}"
+        _copy(source.warm_up, folder / places["warm_up"])
+    return places
 
 
 def _files_in(path: Path) -> Iterator[Path]:

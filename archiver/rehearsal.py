@@ -19,7 +19,7 @@ def rehearse_here(folder: Path, name: str, entry: str, report: Path) -> None:
     TsModelLoader().load(name, str(folder), entry, None, 1)
     loaded = sys.modules[import_module(Path(entry).stem).handle.__module__]._loaded
     failed = isinstance(loaded, Exception)
-    report.write_text(json.dumps({"error": str(loaded)} if failed else loaded.pipeline.describe()))
+    report.write_text(json.dumps({"error": str(loaded)} if failed else loaded.describe()))
 
 
 if __name__ == "__main__":

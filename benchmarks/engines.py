@@ -1,7 +1,7 @@
 """Bare forward passes of other engines, each in its own process and at its best setting.
 
-Each gets a model exported for the exact size, all cores, and glibc's memory reuse. Its settings
-are tried in turn, and the fastest that stays 45 dB from fp32 is kept.
+Each gets all cores, glibc's memory reuse and, if it plans by size, a model for the exact size. Its
+settings are tried in turn, and the fastest that stays 45 dB from fp32 is kept.
 """
 
 import contextlib
@@ -73,11 +73,11 @@ def ncnn_engine(module, image):
     import pnnx
 
     with tempfile.TemporaryDirectory() as folder:
-        torch.jit.trace(module, image).save(f"{folder}/m.pt")
+        # The converter keeps every feature map, so it gets two small sizes and leaves them free.
+        torch.jit.trace(module, torch.rand(1, 3, 64, 96)).save(f"{folder}/m.pt")
         converter = Path(pnnx.__file__).with_name("pnnx")
-        shape = ",".join(map(str, image.shape))
         subprocess.run(
-            [converter, "m.pt", f"inputshape=[{shape}]", "fp16=0"],
+            [converter, "m.pt", "inputshape=[1,3,64,96]", "inputshape2=[1,3,128,160]", "fp16=0"],
             cwd=folder,
             check=True,
             capture_output=True,

@@ -19,13 +19,20 @@ from .wire.options import request_options
 
 logger = logging.getLogger("pixserve")
 
+RAISE_REPLY_LIMIT = "raise the setting `max_reply_bytes` and TorchServe's `max_response_size`"
 
-def answer(pipeline: Pipeline, requests: Sequence[Request], reply_limit: int) -> list[Reply]:
+
+def answer(
+    pipeline: Pipeline,
+    requests: Sequence[Request],
+    reply_limit: int,
+    remedy: str = RAISE_REPLY_LIMIT,
+) -> list[Reply]:
     """One reply for each request, in order, none with a body over `reply_limit`.
 
     The codecs work in other threads while the network runs. Hooks stay in the caller's.
     """
-    items = [_Item(pipeline, request, reply_limit) for request in requests]
+    items = [_Item(pipeline, request, reply_limit, remedy) for request in requests]
     if len(items) == 1:
         items[0].decode()
         for hook in ("preprocess", "inference", "postprocess"):
@@ -51,7 +58,7 @@ def as_our_error(error: BaseException) -> PixserveError:
         return OutOfMemory("Memory ran out on this image. Send a smaller one, or set `max_side`.")
     logger.debug("The traceback of a failed image:", exc_info=error)
     return InferenceError(
-        f"The model failed on this image: {explain(error)}. "
+        f"The model failed on this input: {explain(error)}. "
         "Run it with `pixserve run --verbose` for the traceback."
     )
 
@@ -59,8 +66,9 @@ def as_our_error(error: BaseException) -> PixserveError:
 class _Item:
     """One request on its way. Once it has failed it has no picture, and later stages pass it by."""
 
-    def __init__(self, pipeline: Pipeline, request: Request, reply_limit: int) -> None:
+    def __init__(self, pipeline: Pipeline, request: Request, reply_limit: int, remedy: str) -> None:
         self._pipeline, self._request, self._limit = pipeline, request, reply_limit
+        self._remedy = remedy
         self.picture: Picture | None = None
         self.usage = Usage()
 
@@ -87,8 +95,7 @@ class _Item:
                 raise TooLarge(
                     f"The {self._options.format} reply has {len(self._reply.body):,} bytes, over "
                     f"this server's limit of {self._limit:,}. Ask for JPEG (`Accept: image/jpeg`) "
-                    "or a smaller `max_side`, or raise the setting `max_reply_bytes` and "
-                    "TorchServe's `max_response_size`."
+                    f"or a smaller `max_side`, or {self._remedy}."
                 )
 
     def reply(self) -> Reply:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 from dataclasses import asdict, replace
@@ -12,9 +13,11 @@ import torch
 from PIL import Image
 
 from . import decode, resample
-from .errors import FileError, InferenceError, TooLarge
+from .errors import FileError, InferenceError
 from .fit.batches import Batcher
 from .fit.fitter import Fitter
+from .limits import Limits
+from .loading.imports import local_modules
 from .loading.network import Network, load_network
 from .loading.source import Source
 from .machine import allocator, cpu, memory
@@ -53,6 +56,7 @@ class Pipeline:
         self.network, self.device_warning = load_on_best_device(
             settings.device, gpu_id, lambda device: load_network(source, settings, device)
         )
+        self.limits = Limits(settings, self.network.traits)
         self.threads = 0
         self.choice: Choice
         self.share_machine(workers)
@@ -62,6 +66,14 @@ class Pipeline:
     def __call__(self, image: ImageLike, max_side: int | None = None) -> Image.Image:
         """Runs a PIL image, an array, a file's bytes or a path, and returns an RGB(A) image."""
         return self.process(self.decode(image, max_side)).to_pil()
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with anything besides the input that a result depends on."""
+        handler, settings = self.network.source.handler, self.settings
+        code = [path.read_bytes() for path in local_modules(handler.path)] if handler else []
+        parts = (self.network.fingerprint, settings.max_side, settings.precision, code)
+        return hashlib.sha256(repr((parts, handler and handler.name)).encode()).hexdigest()
 
     def share_machine(self, workers: int) -> None:
         """Takes this worker's share of the cores and the memory."""
@@ -86,15 +98,15 @@ class Pipeline:
 
     def decode(self, image: ImageLike, max_side: int | None = None) -> Picture:
         """An upright sRGB picture within the limits, shrunk to `max_side` if there is one."""
-        max_side = min(filter(None, (max_side, self.settings.max_side)), default=None)
+        max_side = self.limits.max_side(max_side)
 
         def admit(width: int, height: int) -> None:
-            self._admit(width, height, max_side)
+            self.limits.admit(width, height, max_side)
 
         if isinstance(image, str | os.PathLike):
             image = self._read(image)
         if isinstance(image, bytes | bytearray):
-            self._admit_bytes(len(image))
+            self.limits.admit_bytes(len(image))
             picture = decode.decode(image, admit)
         else:
             if isinstance(image, Image.Image):
@@ -159,38 +171,10 @@ class Pipeline:
     def _read(self, path: str | os.PathLike[str]) -> bytes:
         try:
             with open(path, "rb") as file:  # noqa: PTH123
-                self._admit_bytes(os.fstat(file.fileno()).st_size)
+                self.limits.admit_bytes(os.fstat(file.fileno()).st_size)
                 return file.read()
         except OSError as error:
             raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-
-    def _admit_bytes(self, size: int) -> None:
-        if size > self.settings.max_bytes:
-            raise TooLarge(
-                f"The file has {size:,} bytes, over the limit of {self.settings.max_bytes:,}. "
-                "Send it as JPEG, or raise the setting `max_bytes`."
-            )
-
-    def _admit(self, width: int, height: int, max_side: int | None) -> None:
-        settings = self.settings
-        if width * height > settings.max_pixels:
-            raise TooLarge(
-                f"The image is {width}x{height}, {width * height:,} pixels, over the limit of "
-                f"{settings.max_pixels:,}. Send a smaller one, or raise the setting `max_pixels`."
-            )
-        shrink = min(1, (max_side or max(width, height)) / max(width, height, 1))
-        # Padding counts: a strip one pixel high may be run hundreds of pixels high.
-        traits = self.network.traits
-        tall, wide = traits.padded(round(height * shrink), round(width * shrink))
-        tall, wide = tall * traits.scale, wide * traits.scale
-        if tall * wide > settings.max_output_pixels:
-            fitting = int(max(tall, wide) * (settings.max_output_pixels / (tall * wide)) ** 0.5)
-            raise TooLarge(
-                f"The result would be {wide}x{tall}, over the limit of "
-                f"{settings.max_output_pixels:,} pixels. Ask for max_side="
-                f"{max(1, fitting // traits.scale - traits.multiple)} or less, or raise the "
-                "setting `max_output_pixels`."
-            )
 
 
 def _with_alpha(source: Picture, rgb: Pixels, notes: dict[str, str]) -> Picture:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ FORMAT_VERSION = 1
 SECTION = "pixserve"
 """The key of model-config.yaml that holds the settings."""
 
+OVERRIDES = "PIXSERVE_SET"
 RUNTIME_NAMES = ("native", "torch", "cudagraph", "onnxruntime", "openvino", "compile")
 
 _MIB = 2**20
@@ -81,6 +83,19 @@ class Settings:
         defaults = dataclasses.asdict(Settings())
         chosen = {k: v for k, v in dataclasses.asdict(self).items() if v != defaults[k]}
         return {"version": FORMAT_VERSION, **chosen}
+
+    @classmethod
+    def for_worker(cls, config: Mapping[str, Any]) -> Settings:
+        """From model-config.yaml, and then the environment, which a deployment can change."""
+        settings = cls.from_stored(config.get(SECTION))
+        if config.get("deviceType") == "cpu" and settings.device == "auto":
+            settings = settings.updated({"device": "cpu"})
+        try:
+            return settings.updated(values.mapping(os.environ.get(OVERRIDES) or "{}"))
+        except ValueError:
+            raise SettingsError(
+                f'{OVERRIDES} must be JSON, such as {{"max_side": 2048}}.'
+            ) from None
 
     @classmethod
     def from_stored(cls, stored: object) -> Settings:

@@ -1,13 +1,15 @@
 """The Python API. It mirrors the command line.
 
 Every function takes MODEL as the command line does, and these keywords: `model_file`, `handler`,
-`extra_files`, `config`, and any setting, as in `load("net.pth", range="0..255")`.
+`script`, `warm_up`, `requirements`, `extra_files`, `config`, and any setting,
+ as in `load("net.pth", range="0..255")`.
 """
 
 from __future__ import annotations
 
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -17,34 +19,32 @@ from typing import TYPE_CHECKING, Any
 from .archiver.build import build_archive
 from .archiver.catalogue import DEFAULT_MODEL
 from .archiver.model import Model, PathLike, resolve, resolve_ours
+from .archiver.requirements import install_missing
 from .handlers.errors import SettingsError
+from .model_flags import FILE_OPTIONS
 from .server.launcher import Server
 from .server.ports import ipv4_address
 
 if TYPE_CHECKING:
     from .files.runner import Report
     from .handlers.pipeline import Pipeline
+    from .scripted import ScriptedModel
 
 _LARGEST_BENCH_SIDE = 2048
-_NOT_SETTINGS = ("name", "model_file", "handler", "extra_files", "config")
+_NOT_SETTINGS = ("name", *FILE_OPTIONS)
 
 
-def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Pipeline:
+def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Pipeline | ScriptedModel:
     """Loads a model into this process. Call the result with an image to get a PIL image."""
-    from .handlers.pipeline import Pipeline
-
     scratch = Path(tempfile.mkdtemp(prefix="pixserve-"))
     try:
-        found = resolve_ours(model, scratch, **_sorted_out(options))
-        pipeline = Pipeline(found.source, found.settings)
-        if found.source.handler:
-            _attach_handler(pipeline, found)
+        loaded = _in_this_process(resolve_ours(model, scratch, **_sorted_out(options)))
     except BaseException:
         shutil.rmtree(scratch)
         raise
     # An unpacked archive's code may read its extra files at any time.
-    weakref.finalize(pipeline, shutil.rmtree, scratch, ignore_errors=True)
-    return pipeline
+    weakref.finalize(loaded, shutil.rmtree, scratch, ignore_errors=True)
+    return loaded
 
 
 def run(
@@ -76,10 +76,14 @@ def build(model: PathLike, output: PathLike, **options: Any) -> Path:
 def bench(model: PathLike = DEFAULT_MODEL, *, size: int = 512, **options: Any) -> dict[str, Any]:
     """Times every runtime on a `size`×`size` image, as `pixserve bench --json` prints it."""
     from .runtime_table import measure
+    from .scripted import ScriptedModel
 
     if not 1 <= size <= _LARGEST_BENCH_SIDE:
         raise SettingsError(f"The size is {size}, but must be from 1 to {_LARGEST_BENCH_SIDE}.")
-    return measure(load(model, **options), size)
+    loaded = load(model, **options)
+    if isinstance(loaded, ScriptedModel):
+        raise SettingsError("A script runs its own way, so there are no runtimes to compare.")
+    return measure(loaded, size)
 
 
 def serve(
@@ -116,6 +120,20 @@ def _listed(paths: PathLike | Sequence[PathLike]) -> list[PathLike]:
     return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
+def _in_this_process(model: Model) -> Pipeline | ScriptedModel:
+    from .handlers.pipeline import Pipeline
+    from .scripted import ScriptedModel
+
+    if model.requirements and (packages := install_missing(model.requirements)):
+        sys.path.insert(0, str(packages))
+    if model.source.script:
+        return ScriptedModel(model)
+    pipeline = Pipeline(model.source, model.settings)
+    if model.source.handler:
+        _attach_handler(pipeline, model)
+    return pipeline
+
+
 def _attach_handler(pipeline: Pipeline, model: Model) -> None:
     from ts.context import Context
 
@@ -128,7 +146,7 @@ def _attach_handler(pipeline: Pipeline, model: Model) -> None:
     folder = str(model.source.weights.parent)
     try:
         handler = create_handler(model.source.handler)
-        handler.pipeline = pipeline
+        handler.pipeline, handler.guarding = pipeline, False
         handler.initialize(Context(model.name, folder, {}, 1, None, "", model_yaml_config=config))
     except PixserveError:
         raise

@@ -9,6 +9,7 @@ from typing import Literal
 from .. import sniff
 from ..errors import ModelError
 
+WEIGHT_SUFFIXES = {".pt", ".pth", ".safetensors", ".pt2", ".ckpt", ".bin"}
 Format = Literal["checkpoint", "safetensors", "torchscript", "pt2"]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import ModelError
 
+MANIFEST = "MAR-INF/MANIFEST.json"
 SECTION = "pixserveFiles"
 """The key of model-config.yaml that holds what the manifest has no place for."""
 
@@ -36,6 +37,10 @@ class Source:
     weights: Path
     model_file: Code | None = None
     handler: Code | None = None
+    script: Path | None = None
+    """With a script, `weights` is any file or folder."""
+    warm_up: Path | None = None
+    """A request that the script must answer."""
 
     @classmethod
     def in_archive(
@@ -52,4 +57,5 @@ class Source:
             folder / model["serializedFile"],
             Code.parse(folder / model_file) if model_file else None,
             Code.parse(folder / handler) if handler else None,
+            *(folder / ours[key] if key in ours else None for key in ("script", "warm_up")),
         )

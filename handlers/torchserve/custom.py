@@ -9,6 +9,7 @@ from ..errors import ModelError
 from ..loading.source import Code
 from ..loading.user_code import classes_in
 from .handler import ImageHandler
+from .script_handler import ScriptHandler
 
 
 def create_handler(code: Code | None) -> ImageHandler:
@@ -26,6 +27,11 @@ def create_handler(code: Code | None) -> ImageHandler:
     if not isinstance(handler, ImageHandler):
         raise ModelError(f"{code} is no handler. Subclass pixserve.handlers.ImageHandler.")
     return handler
+
+
+def create_script_handler() -> ScriptHandler:
+    _answer_to_public_name()
+    return ScriptHandler()
 
 
 def _answer_to_public_name() -> None:

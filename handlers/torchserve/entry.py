@@ -1,19 +1,21 @@
-"""Where TorchServe enters an archive. Imports only the stdlib, so any failure can be reported."""
+"""Where TorchServe enters an archive. Imports nothing heavy, so any failure can be reported."""
 
 from __future__ import annotations
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelUnavailable
 from ..loading.source import SECTION, Code
-from ..settings import SECTION as SETTINGS_SECTION
 from ..settings import Settings
 from . import health, worker_log
 
 ORIGINAL_DEVICES = "PIXSERVE_CUDA_VISIBLE_DEVICES"
 """The launcher hides values of CUDA_VISIBLE_DEVICES that the frontend cannot parse in here."""
+
+HOOKS_MARK = "_pixserve_handlers.sagemaker"
 
 _loaded: Any = None
 
@@ -35,14 +37,27 @@ def _load(context: Any) -> Any:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ[ORIGINAL_DEVICES]
     try:
         config = context.model_yaml_config
-        patience = Settings.from_stored(config.get(SETTINGS_SECTION)).stall_seconds
+        folder, ours = Path(context.system_properties["model_dir"]), config.get(SECTION, {})
+        patience = Settings.for_worker(config).stall_seconds
         with health.LoadRecord(context).loading(patience, last_step=False):
-            from .custom import create_handler
+            from . import custom
 
-            custom = config.get(SECTION, {}).get("handler")
-            folder = Path(context.system_properties["model_dir"])
-            handler = create_handler(Code.parse(folder / custom) if custom else None)
+            if "script" in ours:
+                handler: Any = custom.create_script_handler()
+            else:
+                code = Code.parse(folder / ours["handler"]) if "handler" in ours else None
+                handler = custom.create_handler(code)
+        _notice_replaced_hooks(folder / "code" / "inference.py")
     except (Exception, SystemExit) as error:
         return health.record_failure(context, error)
     handler.initialize(context)
     return handler.failure or handler
+
+
+def _notice_replaced_hooks(path: Path) -> None:
+    """The SageMaker SDK swaps in any inference.py that lies in the working folder."""
+    if path.is_file() and HOOKS_MARK.encode() not in path.read_bytes():
+        logging.getLogger("pixserve").warning(
+            "code/inference.py was replaced after the build, and is not used. "
+            "To serve it, build the archive with `--script inference.py`."
+        )

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 DEFAULT_REPLY_LIMIT = 6_553_500
-_MAIN_CLASSES = {"org.pytorch.serve.ModelServer", "pixserve.Server"}
+_OUR_MAIN_CLASS = "pixserve.Server"
+_MAIN_CLASSES = {"org.pytorch.serve.ModelServer", _OUR_MAIN_CLASS}
 
 
 def worker_count() -> int:
@@ -37,6 +39,18 @@ def reply_limit() -> int:
     if properties.get("enable_envvars_config", "").lower() == "true":
         limit = os.environ.get("TS_MAX_RESPONSE_SIZE", limit)
     return int(limit) if limit.isdecimal() else DEFAULT_REPLY_LIMIT
+
+
+def has_our_launcher() -> bool:
+    frontend = _frontend()
+    return frontend is not None and _OUR_MAIN_CLASS in frontend.cmdline()
+
+
+def stop() -> None:
+    """Ends the server that this worker belongs to."""
+    if frontend := _frontend():
+        time.sleep(1)  # for it to log this worker's last lines
+        frontend.kill()  # asked politely, it would wait for this very worker
 
 
 def parse_properties(text: str) -> dict[str, str]:

@@ -1,34 +1,31 @@
-"""The TorchServe handler."""
+"""The TorchServe handler for image networks."""
 
 from __future__ import annotations
 
-import functools
-import json
 import time
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from .. import settings as stored
-from .. import telemetry
 from ..answering import answer
-from ..errors import ModelError, ModelUnavailable
+from ..errors import ModelError
+from ..limits import Limits, Pace
 from ..loading.source import Source
 from ..picture import Picture
 from ..pipeline import Pipeline
-from ..samples import PORTRAIT
-from ..wire.messages import Request
-from . import frontend, health, replies, worker_log
+from ..samples import PORTRAIT, sample
+from ..settings import Settings
+from ..wire.messages import Reply, Request
+from . import frontend
+from .guarded import GuardedHandler
 from .watchdog import Watchdog
 
-telemetry.switch_off()  # BaseHandler's module imports ONNX Runtime and OpenVINO
-from ts.torch_handler.base_handler import BaseHandler  # noqa: E402
-
 _RECOUNT_SECONDS = 5.0
+_PACE_SIDE = 320
 
 
-class ImageHandler(BaseHandler):
+class ImageHandler(GuardedHandler):
     """Photo in, PNG out. To customise it, subclass it and override one of the three hooks.
 
     A hook is called once for each image, with a `Picture`, and returns a `Picture` or a PIL
@@ -37,8 +34,6 @@ class ImageHandler(BaseHandler):
     """
 
     pipeline: Pipeline
-    failure: ModelUnavailable | None = None
-    _initializing = False
 
     def preprocess(self, picture: Picture) -> Picture | Image.Image:
         """Gets the upright sRGB picture that was sent."""
@@ -52,58 +47,47 @@ class ImageHandler(BaseHandler):
         """Gets the network's result, before it is encoded."""
         return self.pipeline.postprocess(picture)
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if "initialize" in vars(cls):
-            cls.initialize = _guarded(vars(cls)["initialize"])  # type: ignore[method-assign]
-
     def initialize(self, context: Any) -> None:
-        self.context, self.manifest = context, context.manifest
+        super().initialize(context)
         config, properties = context.model_yaml_config or {}, context.system_properties
-        settings = stored.Settings.from_stored(config.get(stored.SECTION))
-        if config.get("deviceType") == "cpu" and settings.device == "auto":
-            settings = settings.updated({"device": "cpu"})
         # Without a server, `pixserve.load` brings the pipeline.
         if not hasattr(self, "pipeline"):
-            source = Source.in_archive(Path(properties["model_dir"]), self.manifest or {}, config)
-            self._workers = max(frontend.worker_count(), settings.workers or 1)
-            self.pipeline = Pipeline(source, settings, properties.get("gpu_id"), self._workers)
+            source = Source.in_archive(Path(properties["model_dir"]), self.manifest, config)
+            self.pipeline = Pipeline(source, self.settings, properties.get("gpu_id"), self.workers)
         self.pipeline.hooks = self
         self.pipeline.custom_inference = type(self).inference is not ImageHandler.inference
         self.model, self.device = self.pipeline.network.module, self.pipeline.network.device
-        self._reply_limit = min(frontend.reply_limit(), settings.max_reply_bytes)
         self._counted_at = time.monotonic()
-        self.initialized = True
 
-    def handle(self, data: list[dict[str, Any]], context: Any) -> list[Any]:
-        self.context = context
-        if self.failure:
-            return health.refuse(data, context, self.failure)
-        # The management API asks with a header, which a client's photo might carry too.
-        if len(data) == 1 and self._is_describe() and not data[0].get("body"):
-            return [self.describe_handle()]
-        started = time.monotonic()
-        requests = [Request(fields, _headers(context, i)) for i, fields in enumerate(data)]
-        self._follow_scaling()
-        with Watchdog(self.pipeline.settings.stall_seconds) as watchdog:
-            self.pipeline.fitter.on_progress = watchdog.progress
-            answers = answer(self.pipeline, requests, self._reply_limit)
-        context.metrics.add_time("HandlerTime", round(1000 * (time.monotonic() - started), 2))
-        return replies.deliver(context, requests, answers)
-
-    def describe_handle(self) -> str:
-        return json.dumps(self.pipeline.describe())
-
-    def _warm_up(self) -> None:
-        limits = self.pipeline.settings
-        self.pipeline.settings = stored.Settings()  # tight limits must not refuse our own sample
+    def warm_up(self) -> None:
+        pipeline, limits = self.pipeline, self.pipeline.limits
+        pipeline.limits = Limits(Settings(), limits.traits)  # tight ones must not refuse our sample
         try:
-            reply = answer(self.pipeline, [Request({"body": PORTRAIT.read_bytes()})], 2**31)[0]
+            reply = answer(pipeline, [Request({"body": PORTRAIT.read_bytes()})], 2**31)[0]
         finally:
-            self.pipeline.settings = limits
+            pipeline.limits = limits
         # A hook that turns the sample away with a 4xx is working as it was written to.
         if reply.status >= 500:
             raise ModelError(f"It failed on the warm-up image. {reply.error}")
+        if self.endpoint:
+            limits.pace = Pace(self._seconds_a_pixel(), self.endpoint.seconds, self.endpoint.remedy)
+
+    def describe(self) -> dict[str, Any]:
+        return self.pipeline.describe()
+
+    def respond(self, requests: list[Request], watchdog: Watchdog) -> list[Reply]:
+        self._follow_scaling()
+        self.pipeline.fitter.on_progress = watchdog.progress
+        return answer(self.pipeline, requests, self.reply_limit, self.reply_remedy)
+
+    def _seconds_a_pixel(self) -> float:
+        traits, spent = self.pipeline.network.traits, []
+        picture = Picture(sample(PORTRAIT, *(traits.fixed_size or (_PACE_SIDE, _PACE_SIDE))))
+        for _ in range(2):
+            started = time.perf_counter()
+            self.pipeline.inference(picture)
+            spent.append(time.perf_counter() - started)
+        return min(spent) / (picture.width * picture.height)
 
     def _follow_scaling(self) -> None:
         """Workers come and go through the management API, and each then takes its new share."""
@@ -111,40 +95,5 @@ class ImageHandler(BaseHandler):
             self._counted_at = time.monotonic()
             # A neighbour that is only being restarted is missing from one count, not from two.
             workers = frontend.worker_count()
-            self.pipeline.share_machine(max(workers, self._workers))
-            self._workers = workers
-
-
-def _guarded(initialize: Any) -> Any:
-    """Makes the outermost `initialize` end with a warm-up, and turn any failure into 503s."""
-
-    @functools.wraps(initialize)
-    def guarded(self: ImageHandler, context: Any) -> None:
-        if self._initializing or hasattr(self, "pipeline"):
-            initialize(self, context)
-            return
-        worker_log.start()
-        self._initializing = True
-        try:
-            section = (context.model_yaml_config or {}).get(stored.SECTION)
-            settings = stored.Settings.from_stored(section)
-            with health.LoadRecord(context).loading(settings.load_seconds):
-                initialize(self, context)
-                if not getattr(self, "initialized", False):
-                    raise ModelError("Its `initialize` must call `super().initialize(context)`.")
-                self._warm_up()
-        except (Exception, SystemExit) as error:
-            self.failure = health.record_failure(context, error)
-        finally:
-            self._initializing = False
-
-    return guarded
-
-
-ImageHandler.initialize = _guarded(ImageHandler.initialize)  # type: ignore[method-assign]
-
-
-def _headers(context: Any, index: int) -> dict[str, str]:
-    # TorchServe mixes each form field's own headers in, as dicts.
-    headers = context.get_all_request_header(index).items()
-    return {name.lower(): value for name, value in headers if isinstance(value, str)}
+            self.pipeline.share_machine(max(workers, self.workers))
+            self.workers = workers

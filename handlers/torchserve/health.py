@@ -2,7 +2,7 @@
 
 TorchServe counts a worker as loaded once `initialize` returns, and one that raises is restarted
 for minutes while requests hang. So a worker that cannot load stays up to refuse requests, and
-leaves the cause in a file that the plugin's /ping reads. Needs nothing outside the stdlib.
+leaves the cause in a file that the plugin's /ping reads. Needs only what TorchServe needs.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError, ModelUnavailable, PixserveError
+from ..sagemaker.endpoint import is_multi_model, is_serving_on_sagemaker
+from . import frontend
 
 _SILENT_DEATHS_FORGIVEN = 1
 
@@ -107,6 +109,11 @@ def record_failure(context: Any, error: BaseException) -> ModelUnavailable:
     logger.debug("The traceback of the failed load:", exc_info=error)
     logger.error("%s", failure)
     LoadRecord(context).fail(str(failure))
+    if is_serving_on_sagemaker() and not frontend.has_our_launcher():
+        # AWS's image has no plugin, and its /ping would put a broken model into service.
+        if not is_multi_model():
+            frontend.stop()
+        raise failure
     return failure
 
 

@@ -21,10 +21,11 @@ def deliver(context: Any, requests: list[Request], replies: list[Reply]) -> list
     bodies = []
     for index, (request, reply) in enumerate(zip(requests, replies, strict=True)):
         context.set_response_status(reply.status, HTTPStatus(reply.status).phrase, index)
-        context.set_response_content_type(index, reply.content_type)
+        context.set_response_content_type(index, _header_text(reply.content_type))
         for name, value in reply.headers.items():
-            safe_value = re.sub(r"[^ -~]", "?", str(value))[:1000]
-            context.set_response_header(index, re.sub(r"[^A-Za-z0-9-]", "-", name), safe_value)
+            context.set_response_header(
+                index, re.sub(r"[^A-Za-z0-9-]", "-", name), _header_text(value)
+            )
         _count(context, index, reply)
         # The frontend takes quadratic time over a batch of large replies. gRPC, which sends no
         # Host header, cannot take a reply in two parts.
@@ -35,6 +36,10 @@ def deliver(context: Any, requests: list[Request], replies: list[Reply]) -> list
         else:
             bodies.append(reply.body)
     return bodies
+
+
+def _header_text(value: object) -> str:
+    return re.sub(r"[^ -~]", "?", str(value))[:1000]
 
 
 def _count(context: Any, index: int, reply: Reply) -> None:
@@ -54,5 +59,5 @@ def _count(context: Any, index: int, reply: Reply) -> None:
     add("Images", 1)
     add("InputPixels", usage.input_pixels)
     add("OutputPixels", usage.output_pixels)
-    megapixels, spent = usage.input_pixels / 1e6, sum(usage.milliseconds.values())
-    logger.info("200 %.2f MP to %s in %.0f ms", megapixels, reply.content_type, spent)
+    size = f"{usage.input_pixels / 1e6:.2f} MP to " if usage.input_pixels else ""
+    logger.info("200 %s%s in %.0f ms", size, reply.content_type, sum(usage.milliseconds.values()))

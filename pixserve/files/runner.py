@@ -7,6 +7,7 @@ import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Protocol
 
 from tqdm import tqdm
 
@@ -14,13 +15,20 @@ from ..handlers.answering import as_our_error
 from ..handlers.atomic import write_atomically
 from ..handlers.encode import encode
 from ..handlers.errors import PixserveError
-from ..handlers.loading.imports import local_modules
 from ..handlers.picture import Picture
-from ..handlers.pipeline import Pipeline
 from .jobs import Job, JobPlan
 from .journal import stamp
 
 logger = logging.getLogger("pixserve")
+
+
+class Runnable(Protocol):
+    """A pipeline, or a script."""
+
+    @property
+    def fingerprint(self) -> str: ...
+    def decode(self, path: Path, /) -> Any: ...
+    def process(self, decoded: Any, /) -> Picture: ...
 
 
 @dataclass
@@ -32,9 +40,9 @@ class Report:
     """By input."""
 
 
-def run_jobs(pipeline: Pipeline, plan: JobPlan, progress: bool) -> Report:
+def run_jobs(pipeline: Runnable, plan: JobPlan, progress: bool) -> Report:
     report, journal, options = Report(), plan.journal, plan.options
-    setup = _setup_digest(pipeline, plan)
+    setup = (pipeline.fingerprint, options)
     recipes = {
         job: hashlib.sha256(
             ascii((setup, job.source.resolve(), stamp(job.source))).encode()
@@ -96,14 +104,3 @@ def run_jobs(pipeline: Pipeline, plan: JobPlan, progress: bool) -> Report:
 def _worth_saying(picture: Picture) -> list[str]:
     routine = {"whole", "bands", picture.notes.get("Runtime")}
     return [f"{name}: {text}" for name, text in picture.notes.items() if text not in routine]
-
-
-def _setup_digest(pipeline: Pipeline, plan: JobPlan) -> str:
-    """Everything besides the input that a result depends on."""
-    network = pipeline.network
-    digest = hashlib.sha256(
-        repr((network.fingerprint, pipeline.settings.max_side, plan.options)).encode()
-    )
-    for path in local_modules(network.source.handler.path) if network.source.handler else ():
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

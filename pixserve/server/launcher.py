@@ -23,6 +23,7 @@ import psutil
 
 from ..archiver.layout import lay_out
 from ..archiver.model import ForeignArchive, Model
+from ..archiver.requirements import with_requirements
 from ..handlers import telemetry
 from ..handlers.errors import ModelUnavailable, ServerError, SettingsError
 from ..handlers.machine.cpu import usable_cores
@@ -66,10 +67,11 @@ class Server:
         processes: list[subprocess.Popen[bytes]] = []
         self._finalizer = weakref.finalize(self, _clean_up, processes, self._folder)
         try:
+            requirements = [model.requirements for model in models if isinstance(model, Model)]
             gpu_count, gpu_environment = gpus_for_frontend()
             self._stock_store(models, gpu_count)
             self._write_config(models, host, others[2:], gpu_count)
-            self._process = self._start(java, gpu_environment)
+            self._process = self._start(java, gpu_environment, requirements)
             processes.append(self._process)
             assert self._process.stdout
             self.output = ServerOutput(self._process.stdout)
@@ -138,7 +140,9 @@ class Server:
         }
         (self._folder / "config.properties").write_text(properties_text(changes))
 
-    def _start(self, java: Path, gpu_environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    def _start(
+        self, java: Path, gpu_environment: dict[str, str], requirements: list[Path | None]
+    ) -> subprocess.Popen[bytes]:
         spec = importlib.util.find_spec("ts")
         if not spec or not spec.origin:
             raise ServerError("TorchServe is missing. Run `pip install torchserve==0.12.0`.")
@@ -170,7 +174,7 @@ class Server:
         return subprocess.Popen(
             command,
             cwd=self._folder,
-            env=telemetry.switched_off(environment, self._folder),
+            env=telemetry.switched_off(with_requirements(environment, requirements), self._folder),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -1,0 +1,77 @@
+"""Makes a model's requirements importable on this machine, without changing its environment."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..handlers.errors import FileError, ModelError
+from ..handlers.machine.cache import cache_folder
+
+logger = logging.getLogger("pixserve")
+
+
+def with_requirements(environment: dict[str, str], files: Iterable[Path | None]) -> dict[str, str]:
+    """The environment for a child process that needs these requirements."""
+    folders = [str(folder) for file in files if file and (folder := install_missing(file))]
+    path = os.pathsep.join(filter(None, [*folders, environment.get("PYTHONPATH")]))
+    return environment | {"PYTHONPATH": path} if folders else environment
+
+
+def install_missing(requirements: Path) -> Path | None:
+    """A cached folder with the packages that this Python lacks, or None if it lacks none."""
+    if not requirements.read_bytes().strip():
+        return None
+    plan = json.loads(_pip(requirements, "--dry-run", "--report", "-", "-r", str(requirements)))
+    wanted = sorted(map(_pinned, plan["install"]))
+    if not wanted:
+        return None
+    key = hashlib.sha256(json.dumps([sys.version, sys.platform, wanted]).encode()).hexdigest()
+    folder = cache_folder() / "packages" / key[:32]
+    if not folder.is_dir():
+        logger.info("Installing %d packages for %s into %s", len(wanted), requirements.name, folder)
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            partial = Path(tempfile.mkdtemp(dir=folder.parent))
+        except OSError as error:
+            raise FileError(
+                f"Cannot write {folder}: {error.strerror}. Set PIXSERVE_CACHE."
+            ) from None
+        try:
+            _pip(requirements, "--no-deps", "--target", str(partial), *wanted)
+            with suppress(OSError):  # another process was first
+                partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return folder.absolute()
+
+
+def _pinned(item: dict[str, Any]) -> str:
+    name, source = item["metadata"]["name"], item["download_info"]
+    if not item.get("is_direct"):
+        return f"{name}=={item['metadata']['version']}"
+    if vcs := source.get("vcs_info"):
+        return f"{name} @ {vcs['vcs']}+{source['url']}@{vcs['commit_id']}"
+    return f"{name} @ {source['url']}"
+
+
+def _pip(requirements: Path, *words: str) -> str:
+    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "install", "--quiet"]
+    done = subprocess.run([*command, *words], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or ["no reason given"]
+        reason = next((line for line in reversed(lines) if line.startswith("ERROR")), lines[-1])
+        raise ModelError(
+            f"pip cannot install {requirements.name} ({reason[:300]}). Correct that line."
+        )
+    return done.stdout

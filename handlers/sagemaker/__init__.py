@@ -1,0 +1,1 @@
+"""SageMaker: its limits (`endpoint`), and inference hooks for people's own scripts (`hooks`)."""

@@ -1,0 +1,60 @@
+"""SageMaker's four inference hooks, over the pipeline. Import those that you do not write.
+
+The toolkit gives its context to a hook with a spare parameter, so these have none.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import yaml
+
+from .. import decode
+from ..errors import ModelError, TooLarge
+from ..loading.formats import WEIGHT_SUFFIXES
+from ..loading.source import MANIFEST, Source
+from ..picture import Picture
+from ..pipeline import ImageLike, Pipeline, as_picture
+from ..settings import Settings
+from ..wire.body import unwrap
+from ..wire.messages import image_reply
+from ..wire.options import request_options
+
+__all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]
+
+
+def model_fn(model_dir: str) -> Pipeline:
+    """Loads an unpacked pixserve archive, or the folder's one weights file."""
+    folder = Path(model_dir)
+    config_file = folder / "model-config.yaml"
+    config = yaml.safe_load(config_file.read_bytes()) if config_file.is_file() else {}
+    if (folder / MANIFEST).is_file():
+        source = Source.in_archive(folder, json.loads((folder / MANIFEST).read_bytes()), config)
+    else:
+        places = [*folder.glob("[!.]*"), *folder.glob("model-weights/*")]
+        weights = [path for path in places if path.suffix in WEIGHT_SUFFIXES and path.is_file()]
+        if len(weights) != 1:
+            there = ", ".join(sorted(path.name for path in folder.iterdir())[:10]) or "nothing"
+            raise ModelError(f"{folder} must hold one weights file, and holds {there}.")
+        source = Source(weights[0])
+    return Pipeline(source, Settings.for_worker(config or {}))
+
+
+def input_fn(body: bytes | bytearray | str, content_type: str) -> Picture:
+    """Any image file, npy, or base64 in JSON. The format is told from the bytes."""
+
+    def admit(width: int, height: int) -> None:
+        if width * height > (limit := Settings().max_pixels):
+            raise TooLarge(f"The image is {width}x{height}, over {limit:,} pixels. Send less.")
+
+    return decode.decode(unwrap({"body": body})[0], admit)
+
+
+def predict_fn(image: ImageLike, model: Pipeline) -> Picture:
+    return model.process(model.decode(image))
+
+
+def output_fn(image: ImageLike, accept: str) -> tuple[bytes, str]:
+    reply = image_reply(as_picture(image), request_options({}, {"accept": accept or ""}), threads=1)
+    return reply.body, reply.content_type

@@ -1,0 +1,99 @@
+"""The TorchServe handler for `--script`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..answering import as_our_error
+from ..errors import BadRequest, TooLarge
+from ..loading.source import Source
+from ..machine.cpu import threads_per_worker
+from ..samples import PORTRAIT
+from ..scripts.script import Script
+from ..wire.messages import Reply, Request, error_reply
+from .guarded import GuardedHandler
+from .watchdog import Watchdog
+
+logger = logging.getLogger("pixserve")
+
+
+class ScriptHandler(GuardedHandler):
+    def initialize(self, context: Any) -> None:
+        super().initialize(context)
+        folder = Path(context.system_properties["model_dir"]).absolute()
+        self._source = source = Source.in_archive(folder, self.manifest, context.model_yaml_config)
+        assert source.script
+        torch.set_num_threads(self.settings.threads or threads_per_worker(self.workers))
+        gpu_id = context.system_properties.get("gpu_id")
+        if gpu_id is not None and torch.cuda.is_available():
+            torch.cuda.set_device(gpu_id)  # what a script's plain "cuda" then means
+        os.chdir(source.script.parent)  # scripts open their extra files by relative name
+        self._script = Script(source.script, source.weights, context)
+        self._warnings: list[str] = []
+
+    def warm_up(self) -> None:
+        own = self._source.warm_up
+        self.context.request_processor = [self.blank_request()]
+        if refusal := self._script.warm_up(own or PORTRAIT, is_its_own=bool(own)):
+            self._warnings.append(
+                f"The script loaded, but has answered no request: it refused a sample image "
+                f"({refusal}). Give a request that it takes with `--warm-up FILE`."
+            )
+            logger.warning("%s", self._warnings[0])
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "script": self._source.script and self._source.script.name,
+            "warnings": self._warnings,
+        }
+
+    def respond(self, requests: list[Request], watchdog: Watchdog) -> list[Reply]:
+        processors, replies = self.context.request_processor, []
+        try:
+            for request, processor in zip(requests, processors, strict=True):
+                # Hooks read the context's first request, so each is made the first in turn.
+                self.context.request_processor = [processor]
+                started = time.perf_counter()
+                replies.append(self._reply_to(request))
+                replies[-1].usage.milliseconds["script"] = 1000 * (time.perf_counter() - started)
+                watchdog.progress()
+        finally:
+            self.context.request_processor = processors
+        return replies
+
+    def _reply_to(self, request: Request) -> Reply:
+        try:
+            payload = _payload(request)
+            if len(payload) > self.settings.max_bytes:
+                raise TooLarge(
+                    f"The request has {len(payload):,} bytes, over the limit of "
+                    f"{self.settings.max_bytes:,}. Send less, or raise the setting `max_bytes`."
+                )
+            reply = self._script.respond(payload, dict(request.headers))
+            if len(reply.body) > self.reply_limit:
+                raise TooLarge(
+                    f"The reply has {len(reply.body):,} bytes, over this server's limit of "
+                    f"{self.reply_limit:,}. Return less, or {self.reply_remedy}."
+                )
+        except (Exception, SystemExit) as error:
+            return error_reply(as_our_error(error))
+        return reply
+
+
+def _payload(request: Request) -> bytes:
+    fields = {name: value for name, value in request.fields.items() if name != "model_name"}
+    if "body" not in fields and len(fields) != 1:
+        raise BadRequest("A script takes one payload. Send it as the body, or as one form field.")
+    body = fields["body"] if "body" in fields else next(iter(fields.values()))
+    if isinstance(body, bytes | bytearray):
+        return bytes(body)
+    # Unless told not to, TorchServe has parsed text and JSON already.
+    was_json = request.headers.get("content-type", "").startswith("application/json")
+    return (json.dumps(body) if was_json else str(body)).encode()

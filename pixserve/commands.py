@@ -1,0 +1,113 @@
+"""The commands that serve, run, build and time a model."""
+
+from __future__ import annotations
+
+import json
+import logging
+import shlex
+import sys
+from argparse import Namespace
+
+from . import api
+from .model_flags import MODEL_HELP, Commands, add_command, add_model_command, model_options
+
+logger = logging.getLogger("pixserve")
+
+_NAME_HELP = "the model's name in URLs (default: its file's)"
+
+
+def register(commands: Commands) -> None:
+    serve = add_model_command(commands, "serve", "serve models over HTTP, in the foreground")
+    serve.add_argument("models", nargs="*", metavar="MODEL", help=f"{MODEL_HELP} (the default)")
+    serve.add_argument("--port", type=int, default=8080, help="0 picks a free one (default: 8080)")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on")
+    serve.add_argument("--no-auth", action="store_true", help="allow a host other than loopback")
+    serve.add_argument("--name", help=_NAME_HELP)
+    serve.add_argument("--workers", metavar="N", help="processes a model (default: 1, or 1 a GPU)")
+    serve.add_argument("--engine", choices=["torchserve"], default="torchserve")
+    serve.set_defaults(action=_serve)
+
+    run = add_model_command(
+        commands, "run", "run files and folders through a model, with no server"
+    )
+    run.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    run.add_argument("inputs", nargs="+", metavar="INPUT", help="an image or a folder of them")
+    run.add_argument("-o", "--output", required=True, help="a file for one image, else a folder")
+    run.add_argument("--format", help="png, jpeg, webp or npy (default: by suffix, else png)")
+    run.add_argument("--quality", type=int, help="1 to 100, for JPEG and WebP")
+    run.set_defaults(action=_run)
+
+    build = add_model_command(commands, "build", "write a self-contained archive")
+    build.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    build.add_argument("-o", "--output", required=True, help="a .mar, or a .tar.gz for SageMaker")
+    build.add_argument("--name", help=_NAME_HELP)
+    build.set_defaults(action=_build)
+
+    bench = add_model_command(commands, "bench", "compare the runtimes on this machine")
+    bench.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    bench.add_argument("--size", type=int, default=512, help="the image's side (default: 512)")
+    bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    bench.set_defaults(action=_bench)
+
+    config = add_command(commands, "config", "print a config.properties for plain TorchServe")
+    config.set_defaults(action=_config)
+
+
+def _serve(arguments: Namespace) -> int:
+    from .handlers.samples import PORTRAIT
+
+    options = model_options(arguments) | {"name": arguments.name}
+    if arguments.workers is not None:
+        options["workers"] = arguments.workers
+    place = {"port": arguments.port, "host": arguments.host, "no_auth": arguments.no_auth}
+    logger.info("Starting TorchServe...")
+    with api.serve(arguments.models, **place, **options) as server:
+        try:
+            print(f"Ready at {server.url}, with metrics at {server.metrics_url}/metrics. Try:")
+            for name in server.names:
+                curl = ["curl", "-fsS", "-T", str(PORTRAIT), server.prediction_url(name)]
+                print("  " + shlex.join([*curl, "-o", "out.png"]), flush=True)
+            server.wait()
+        except KeyboardInterrupt:  # or SIGTERM, which the command line turns into one
+            logger.info("Stopping.")
+    return 0
+
+
+def _run(arguments: Namespace) -> int:
+    report = api.run(
+        arguments.model,
+        arguments.inputs,
+        arguments.output,
+        format=arguments.format,
+        quality=arguments.quality,
+        progress=True,
+        **model_options(arguments),
+    )
+    for path, error in sorted(report.failed.items()):
+        print(f"error: {str(path)!r}: {error}", file=sys.stderr)
+    counts = {"written": report.written, "already done": report.skipped, "failed": report.failed}
+    summary = ", ".join(f"{len(files)} {label}" for label, files in counts.items() if files)
+    print(f"{arguments.output}: {summary}")
+    return 1 if report.failed else 0
+
+
+def _build(arguments: Namespace) -> int:
+    options = model_options(arguments)
+    archive = api.build(arguments.model, arguments.output, name=arguments.name, **options)
+    print(f"Wrote {archive} ({archive.stat().st_size / 1e6:.1f} MB).")
+    return 0
+
+
+def _bench(arguments: Namespace) -> int:
+    from .runtime_table import as_table
+
+    report = api.bench(arguments.model, size=arguments.size, **model_options(arguments))
+    print(json.dumps(report, indent=2) if arguments.json else as_table(report))
+    return 0
+
+
+def _config(arguments: Namespace) -> int:
+    from .server.properties import PLUGIN_FOLDER, properties_text
+
+    print(properties_text({"plugins_path": PLUGIN_FOLDER}), end="")
+    return 0

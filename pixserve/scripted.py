@@ -1,0 +1,79 @@
+"""A `--script` without a server, for `pixserve run` and `pixserve.load`."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import Image
+from ts.context import Context, RequestProcessor
+
+from .archiver.model import Model
+from .files.journal import stamp
+from .handlers import decode, sniff
+from .handlers.encode import encode
+from .handlers.errors import FileError, InferenceError, NotAcceptable
+from .handlers.loading.imports import local_modules
+from .handlers.picture import Picture
+from .handlers.pipeline import ImageLike, as_picture
+from .handlers.scripts.script import Script, content_type_of
+
+
+class ScriptedModel:
+    """Has the part of `Pipeline`'s interface that makes sense for a script."""
+
+    def __init__(self, model: Model) -> None:
+        assert model.source.script
+        self._path, self._weights = model.source.script, model.source.weights
+        context = Context(model.name, str(self._weights), {}, 1, None, "")
+        context.request_processor = [RequestProcessor({})]
+        with _inside(self._path.parent):
+            self._script = Script(self._path, self._weights, context)
+
+    def __call__(self, image: ImageLike) -> Image.Image:
+        return self.process(self.decode(image)).to_pil()
+
+    @property
+    def fingerprint(self) -> str:
+        weights = [stamp(path) for path in (self._weights, *sorted(self._weights.glob("*")))]
+        code = [path.read_bytes() for path in local_modules(self._path)]
+        return hashlib.sha256(repr((weights, code)).encode()).hexdigest()
+
+    def decode(self, image: ImageLike) -> bytes:
+        """A script does its own decoding, so this gives it a file's bytes."""
+        if isinstance(image, str | os.PathLike):
+            try:
+                return Path(image).read_bytes()
+            except OSError as error:
+                raise FileError(f"Cannot read {image}: {error.strerror}. Check the path.") from None
+        return (
+            bytes(image)
+            if isinstance(image, bytes | bytearray)
+            else encode(as_picture(image), "png")
+        )
+
+    def process(self, payload: bytes) -> Picture:
+        headers = {"content-type": content_type_of(payload), "accept": "image/png"}
+        try:
+            body = self._script.respond(payload, headers).body
+        except NotAcceptable:
+            body = b"{}"  # it made numbers or records
+        if not sniff.image_format(body[:4096]):
+            raise InferenceError(
+                f"What {self._path.name} returned is {sniff.describe(body[:4096])}, not an image. "
+                "Use `pixserve serve` to get it as it is."
+            )
+        return decode.decode(body, lambda width, height: None)
+
+
+@contextlib.contextmanager
+def _inside(folder: Path) -> Iterator[None]:
+    earlier = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(earlier)
