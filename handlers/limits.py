@@ -8,6 +8,8 @@ from .errors import TooLarge
 from .settings import Settings
 from .traits import Traits
 
+_LONGEST_SIDE = 100_000
+"""A band is at least a few whole rows, and planning takes longer with every row."""
 _SAFE_SHARE = 0.7
 """Of a time limit, when advising a size: the estimate is rough."""
 
@@ -43,6 +45,11 @@ class Limits:
             raise TooLarge(
                 f"The image is {width}x{height}, {width * height:,} pixels, over the limit of "
                 f"{settings.max_pixels:,}. Send a smaller one, or raise the setting `max_pixels`."
+            )
+        if max(width, height) > _LONGEST_SIDE:
+            raise TooLarge(
+                f"The image is {width}x{height}, and no side may be over {_LONGEST_SIDE:,}. "
+                "Send it in parts."
             )
         shrink = min(1, (max_side or max(width, height)) / max(width, height, 1))
         # Padding counts: a strip one pixel high may be run hundreds of pixels high.

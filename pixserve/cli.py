@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from . import __version__, commands
@@ -25,6 +27,9 @@ class _Stopped(KeyboardInterrupt):
 
 def main(words: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.filterwarnings("ignore", "The pynvml package is deprecated")  # nvgpu brings it in
     handler = logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if arguments.verbose else logging.INFO)

@@ -34,7 +34,7 @@ def _last_layer(weights: StateDict) -> int:
 
 
 def _matches(weights: StateDict) -> bool:
-    if not all(re.fullmatch(r"body\.\d+\.(weight|bias)", key) for key in weights):
+    if not weights or not all(re.fullmatch(r"body\.\d+\.(weight|bias)", key) for key in weights):
         return False
     ranks = {key: tensor.ndim for key, tensor in weights.items()}
     layers = (0, 1, _last_layer(weights))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -39,6 +40,7 @@ class Fitter:
     def __init__(self, network: Network, runtime: Runtime, band_runtime: Runtime) -> None:
         self.network, self.runtime, self.band_runtime = network, runtime, band_runtime
         self.on_progress: Callable[[], None] = lambda: None
+        self.while_computing: Callable[[], AbstractContextManager[object]] = nullcontext
         self.inexact_because = why_not_exact(network)
         """Why images too large for memory get tiles, or None if they get exact bands."""
         self._reference = EagerRuntime(network, "fp32", threads=None)
@@ -112,8 +114,8 @@ class Fitter:
     def forward(self, runtime: Runtime, *batch: Pixels) -> Tensor:
         """Padded pictures of one size, run whole."""
         images = [self._tensor(pixels) for pixels in batch]
-        output = runtime(torch.cat(images) if len(images) > 1 else images[0])
-        self.on_progress()
+        with self.while_computing():
+            output = runtime(torch.cat(images) if len(images) > 1 else images[0])
         height, width = (side * self.network.traits.scale for side in batch[0].shape[:2])
         if output.shape != (due := (len(batch), 3, height, width)):
             raise InferenceError(

@@ -68,6 +68,8 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 def state_dicts(checkpoint: object, path: Path) -> list[StateDict]:
     """Every way to read the checkpoint as one network's weights, the likeliest first."""
     found = [variant for weights in _nested(checkpoint, 3) for variant in _unprefixed(weights)]
+    if isinstance(checkpoint, Mapping) and not checkpoint:  # a network with no parameters
+        return [{}]
     if not found:
         raise ModelError(f"{path.name} holds no state dict. {_RESAVE}")
     return found

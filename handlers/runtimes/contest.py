@@ -60,7 +60,9 @@ def _in_one_child(
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([*sys.path, str(home)])},
+        # A stray queue.py in the working folder must not pass for the stdlib's.
+        env=os.environ
+        | {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join([*sys.path, str(home)])},
     )
     lines: queue.Queue[bytes] = queue.Queue()
 

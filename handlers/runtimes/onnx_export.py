@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import io
-import os
+import linecache
 import warnings
 from contextlib import redirect_stdout, suppress
+from pathlib import Path
 
 import torch
 
@@ -16,6 +17,7 @@ from ..fit.tensors import to_tensor
 from ..loading.network import Network
 from ..machine.cache import cache_folder
 from ..samples import PORTRAIT, sample
+from .interface import Unavailable
 
 _DIGEST_BYTES = 32
 
@@ -41,8 +43,8 @@ def _export(network: Network) -> bytes:
     inner = network.module.inner
     module = inner if isinstance(inner, torch.jit.ScriptModule) else network.module
     model = io.BytesIO()
-    with warnings.catch_warnings(), open(os.devnull, "w") as quiet, redirect_stdout(quiet):  # noqa: PTH123
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
+        warnings.simplefilter("always")
         # The tracing exporter takes a second; the newer one takes ten and another package.
         torch.onnx.export(
             module,
@@ -53,4 +55,19 @@ def _export(network: Network) -> bytes:
             opset_version=17,
             dynamo=False,
         )
+    _refuse_frozen_branches(caught)
     return model.getvalue()
+
+
+def _refuse_frozen_branches(caught: list[warnings.WarningMessage]) -> None:
+    """A trace keeps only the path that its example took, which two samples may never leave."""
+    trusted = (Path(torch.__file__).parent, Path(__file__).parents[1])
+    for warning in caught:
+        place = Path(warning.filename)
+        frozen = str(warning.message).startswith("Converting a tensor to")
+        harmless = linecache.getline(warning.filename, warning.lineno).strip().startswith("assert")
+        if frozen and not harmless and not any(map(place.is_relative_to, trusted)):
+            raise Unavailable(
+                f"{place.name} line {warning.lineno} depends on the image in Python, "
+                "which an ONNX export would freeze"
+            )

@@ -8,6 +8,7 @@ import time
 from abc import abstractmethod
 from typing import Any
 
+import torch
 from ts.context import RequestProcessor
 
 from .. import telemetry
@@ -19,8 +20,12 @@ from ..wire.messages import Reply, Request
 from . import frontend, health, replies, worker_log
 from .watchdog import Watchdog
 
-telemetry.switch_off()  # BaseHandler's module imports ONNX Runtime and OpenVINO
+# BaseHandler's module imports ONNX Runtime and OpenVINO, and makes fp32 less exact on newer GPUs.
+telemetry.switch_off()
+_precision = torch.get_float32_matmul_precision()
 from ts.torch_handler.base_handler import BaseHandler  # noqa: E402
+
+torch.set_float32_matmul_precision(_precision)
 
 
 class GuardedHandler(BaseHandler):

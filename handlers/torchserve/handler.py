@@ -78,6 +78,7 @@ class ImageHandler(GuardedHandler):
     def respond(self, requests: list[Request], watchdog: Watchdog) -> list[Reply]:
         self._follow_scaling()
         self.pipeline.fitter.on_progress = watchdog.progress
+        self.pipeline.fitter.while_computing = watchdog.while_computing
         return answer(self.pipeline, requests, self.reply_limit, self.reply_remedy)
 
     def _seconds_a_pixel(self) -> float:

@@ -61,9 +61,9 @@ class ScriptHandler(GuardedHandler):
                 # Hooks read the context's first request, so each is made the first in turn.
                 self.context.request_processor = [processor]
                 started = time.perf_counter()
-                replies.append(self._reply_to(request))
+                with watchdog.while_computing():
+                    replies.append(self._reply_to(request))
                 replies[-1].usage.milliseconds["script"] = 1000 * (time.perf_counter() - started)
-                watchdog.progress()
         finally:
             self.context.request_processor = processors
         return replies

@@ -74,7 +74,8 @@ def test_a_candidate_that_dies_or_hangs_is_skipped(tmp_path, when_exported, hint
     ("body", "hint"),
     [
         ("return image * (0.98 if torch.jit.is_tracing() else 1)", r"drifts to \d\d\.\d dB"),
-        ("return image.reshape(1, 3, int(image.shape[2]), -1) * self.gain", "drifts|fails"),
+        ("return image.reshape(1, 3, int(image.shape[2]), -1) * self.gain", "line 7 depends on"),
+        ("return 1 - image if image.mean() > 0.99 else image", "line 7 depends on"),
         ("return torch.fft.ifft2(torch.fft.fft2(image)).real", "fft"),
     ],
 )

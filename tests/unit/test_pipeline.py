@@ -29,6 +29,7 @@ from tests.support import (
     pixels_of,
     quickly,
     saved,
+    write,
 )
 
 
@@ -123,7 +124,8 @@ def claiming(width, height):
 
 
 @pytest.mark.parametrize(
-    ("size", "hint"), [((60_000, 60_000), "max_pixels"), ((8300, 8300), "max_side=7244")]
+    ("size", "hint"),
+    [((60_000, 60_000), "max_pixels"), ((8300, 8300), "max_side=7244"), ((1, 9**8), "no side")],
 )
 def test_limits_are_applied_from_the_header(upscaler, size, hint):
     body = claiming(*size)
@@ -133,6 +135,20 @@ def test_limits_are_applied_from_the_header(upscaler, size, hint):
     tracemalloc.stop()
     assert reply.status == 413 and hint in json.loads(reply.body)["message"]
     assert peak < 5_000_000
+
+
+@pytest.mark.parametrize("runtime", ["torch", "native"])
+def test_networks_without_parameters(tmp_path, runtime):
+    torch.save({}, tmp_path / "none.pt")
+    code = write(tmp_path / "m.py", "import torch\ndouble = lambda: torch.nn.Upsample(None, 2)")
+    doubled = quickly(
+        tmp_path / "none.pt", model_file=f"{code}:double", runtime=runtime, device="cpu"
+    )
+    assert np.array_equal(doubled(photo()), photo().repeat(2, 0).repeat(2, 1))
+    torch.jit.script(torch.nn.Identity()).save(tmp_path / "same.pt")
+    same = quickly(tmp_path / "same.pt", runtime=runtime, device="cpu")
+    deep = np.random.default_rng(0).integers(0, 65536, (9, 7, 3), np.uint16)
+    assert np.array_equal(same.process(same.decode(deep)).rgb, deep)
 
 
 def test_a_fifty_megapixel_photo_is_within_the_limits(identity):
