@@ -1,0 +1,103 @@
+"""The model.tar.gz files of a deploy: built if need be, and checked."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .. import api
+from ..archiver.layout import CONFIG
+from ..archiver.mar import MANIFEST
+from ..archiver.model import PathLike
+from ..archiver.unpacking import unpack
+from ..handlers.errors import ModelError, SettingsError
+from ..handlers.loading import source
+from .hosting import Hosting
+
+logger = logging.getLogger("pixserve")
+
+SUFFIX = ".tar.gz"
+
+
+@dataclass(frozen=True)
+class Archive:
+    name: str
+    path: Path
+    workers: int
+    takes_images: bool
+    """False for a script or another's handler, which may take anything."""
+    has_requirements: bool
+
+
+def prepare(models: Sequence[PathLike], options: Mapping[str, Any], scratch: Path) -> list[Archive]:
+    options = {key: value for key, value in options.items() if value is not None and value != []}
+    archives = [_prepare(model, options, Path(tempfile.mkdtemp(dir=scratch))) for model in models]
+    names = [archive.name for archive in archives]
+    if len(set(names)) < len(names):
+        raise SettingsError(
+            f"Two models have the same name ({', '.join(names)}). Rename one's file."
+        )
+    for archive in archives:
+        if archive.has_requirements and len(archives) > 1:
+            raise SettingsError(
+                f"{archive.name} has a requirements.txt, which AWS's image does not install on an "
+                "endpoint with several models. Deploy it on its own."
+            )
+    return archives
+
+
+def check(archive: Archive, hosting: Hosting) -> None:
+    from ..checking import checker
+
+    logger.info("Checking %s, which runs its code here...", archive.name)
+    report = checker.check(
+        archive.path, endpoint=hosting.kind, workers=archive.workers, memory_mb=hosting.memory_mb
+    )
+    if not report.ok:
+        raise ModelError(
+            f"{archive.name} would fail on SageMaker, so nothing was deployed. If it needs what "
+            f"only the instance has, such as a GPU, add `--skip-check`.\n{report}"
+        )
+    logger.info("%s", report)
+
+
+def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path) -> Archive:
+    given = Path(model).expanduser()
+    packed = given.name.endswith(SUFFIX) and given.is_file()
+    path = given
+    if options or not packed:
+        logger.info("Building %s...", os.fspath(model))
+        path = api.build(model, folder / f"model{SUFFIX}", **options)
+    contents = folder / "contents"
+    contents.mkdir()
+    unpack(path, contents)
+    manifest, config = _read(contents / MANIFEST, "model"), _read(contents / CONFIG)
+    has_requirements = (contents / "code/requirements.txt").is_file()
+    shutil.rmtree(contents)
+
+    name = given.name.removesuffix(SUFFIX)
+    if not packed or name == "model":  # which is what nearly every archive is called
+        name = str(manifest.get("modelName", name))
+    workers, code = config.get("minWorkers"), config.get(source.SECTION)
+    takes_images = isinstance(code, dict) and "script" not in code
+    return Archive(
+        name, path, workers if isinstance(workers, int) else 1, takes_images, has_requirements
+    )
+
+
+def _read(path: Path, section: str | None = None) -> dict[str, Any]:
+    """Another's archive may have anything there. Reporting that is the check's job."""
+    with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        parsed = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
+        return dict(parsed[section] if section else parsed)
+    return {}

@@ -1,0 +1,68 @@
+"""An endpoint on this machine, which serves the same archives within the same limits."""
+
+from __future__ import annotations
+
+import http.client
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from ..archiver.model import resolve
+from ..handlers.errors import BadRequest, ServerError
+from ..server.launcher import Server
+from .archives import SUFFIX, Archive
+from .endpoint import Invocation, error_from
+
+_HOST = "127.0.0.1"
+
+
+class LocalEndpoint:
+    def __init__(self, archives: Sequence[Archive], kind: str, port: int, scratch: Path) -> None:
+        self.name = "local"
+        self.kind = kind
+        models = [resolve(archive.path, scratch, name=archive.name) for archive in archives]
+        with _variable("PIXSERVE_ENDPOINT", kind):
+            self.server = Server(models, _HOST, port)
+
+    def invoke(self, invocation: Invocation) -> bytes:
+        headers = {"Content-Type": invocation.content_type, "Accept": invocation.accept}
+        if invocation.attributes:
+            headers["X-Amzn-SageMaker-Custom-Attributes"] = invocation.attributes
+        path = self._path(invocation.target_model)
+        try:
+            with closing(http.client.HTTPConnection(_HOST, self.server.port)) as connection:
+                connection.request("POST", path, invocation.body, headers)
+                reply = connection.getresponse()
+                body = reply.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise ServerError(f"The local endpoint has stopped ({error}). Deploy again.") from None
+        if reply.status != 200:
+            raise error_from(reply.status, body.decode(errors="replace"))
+        return body
+
+    def delete(self) -> None:
+        self.server.stop()
+
+    def _path(self, target: str | None) -> str:
+        names = self.server.names
+        if len(names) == 1:
+            if target:
+                raise BadRequest("This endpoint has one model. Drop `target_model`.")
+            return "/invocations"
+        if (name := (target or "").removesuffix(SUFFIX)) not in names:
+            raise BadRequest(f"Pass `target_model`, as one of {', '.join(names)}.")
+        return f"/models/{name}/invoke"
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    earlier = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = earlier
