@@ -17,7 +17,6 @@ import yaml
 
 from .. import api
 from ..archiver.layout import CONFIG
-from ..archiver.mar import MANIFEST
 from ..archiver.model import PathLike
 from ..archiver.unpacking import unpack
 from ..handlers.errors import ModelError, SettingsError
@@ -56,12 +55,17 @@ def prepare(models: Sequence[PathLike], options: Mapping[str, Any], scratch: Pat
     return archives
 
 
-def check(archive: Archive, hosting: Hosting) -> None:
+def check(archive: Archive, hosting: Hosting, sample: PathLike | None) -> None:
     from ..checking import checker
 
     logger.info("Checking %s, which runs its code here...", archive.name)
     report = checker.check(
-        archive.path, endpoint=hosting.kind, workers=archive.workers, memory_mb=hosting.memory_mb
+        archive.path,
+        endpoint=hosting.kind,
+        workers=archive.workers,
+        memory_mb=hosting.memory_mb,
+        gpu=hosting.has_gpu,
+        sample=sample,
     )
     if not report.ok:
         raise ModelError(
@@ -81,7 +85,7 @@ def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path) -> Archi
     contents = folder / "contents"
     contents.mkdir()
     unpack(path, contents)
-    manifest, config = _read(contents / MANIFEST, "model"), _read(contents / CONFIG)
+    manifest, config = _read(contents / source.MANIFEST, "model"), _read(contents / CONFIG)
     has_requirements = (contents / "code/requirements.txt").is_file()
     shutil.rmtree(contents)
 

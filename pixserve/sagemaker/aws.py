@@ -78,7 +78,9 @@ def if_present(call: Callable[..., T], **request: Any) -> T | None:
         return call(**request)
     except ClientError as error:
         # SageMaker has no code of its own for this.
-        if error_code(error) in _ABSENT or "Could not find" in str(error):
+        if error_code(error) in _ABSENT or re.search(
+            "Could not find|No scalable target", str(error)
+        ):
             return None
         raise
 

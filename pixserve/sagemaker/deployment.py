@@ -66,7 +66,7 @@ def deploy(
 
         def check(archives: Sequence[Archive]) -> None:
             for archive in () if skip_check else archives:
-                archiving.check(archive, hosting)
+                archiving.check(archive, hosting, sample)
 
         if hosting.instance_type == "local":
             check(archives := archiving.prepare(listed, options, Path(scratch)))

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from ..handlers import values
 from ..handlers.errors import SettingsError
+from ..handlers.sagemaker.endpoint import ENDPOINTS
 from . import instances
 
-LARGEST_BODY = {"realtime": 6 * 2**20, "serverless": 4 * 2**20, "async": 2**30}
+LARGEST_BODY = {kind: limits.reply_bytes for kind, limits in ENDPOINTS.items()}
 """In bytes, each way, by the endpoint's kind."""
 
 _SERVERLESS_MB = range(1024, 6145, 1024)
@@ -78,6 +79,10 @@ class Hosting:
     @property
     def kind(self) -> str:
         return "serverless" if self.serverless else "async" if self.asynchronous else "realtime"
+
+    @property
+    def has_gpu(self) -> bool:
+        return instances.has_gpu(self.instance_type or "")
 
     @property
     def least_instances(self) -> int:

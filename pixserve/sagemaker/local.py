@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..archiver.model import resolve
 from ..handlers.errors import BadRequest, ServerError
+from ..handlers.sagemaker.endpoint import VARIABLE
 from ..server.launcher import Server
 from .archives import SUFFIX, Archive
 from .endpoint import Invocation, error_from
@@ -22,7 +23,7 @@ class LocalEndpoint:
         self.name = "local"
         self.kind = kind
         models = [resolve(archive.path, scratch, name=archive.name) for archive in archives]
-        with _variable("PIXSERVE_ENDPOINT", kind):
+        with _variable(VARIABLE, kind):
             self.server = Server(models, _HOST, port)
 
     def invoke(self, invocation: Invocation) -> bytes:

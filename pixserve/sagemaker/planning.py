@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from ..handlers.errors import SettingsError
 from ..handlers.values import nearest
 from . import bucket as buckets
-from . import images, instances
+from . import images
 from .archives import SUFFIX, Archive
 from .aws import Aws, Denied, NoCredentials, explained
 from .cloudwatch import log_group
@@ -41,8 +41,7 @@ def find_destination(
     hosting: Hosting, region: str | None, role: str | None, bucket: str | None, dry_run: bool
 ) -> Destination:
     aws = Aws(region)
-    gpu = instances.has_gpu(hosting.instance_type or "")
-    image = hosting.image_uri or images.image_uri(aws.region, gpu)
+    image = hosting.image_uri or images.image_uri(aws.region, hosting.has_gpu)
     bucket = bucket and bucket.removeprefix("s3://").rstrip("/")
     if bucket and not re.fullmatch(r"[\w.-]{3,255}", bucket):
         raise SettingsError(f"{bucket!r} is not a bucket's name. Give the name alone, no folder.")

@@ -28,7 +28,11 @@ def roll_out(aws: Aws, plan: Plan, sample: Sample | None) -> Predictor:
     try:
         return _create(aws, plan, sample)
     except PixserveError as error:
-        story = [str(error), _from_the_log(aws, plan.record), _undo(aws, plan.record)]
+        story = [str(error)]
+        try:
+            story.append(_from_the_log(aws, plan.record))
+        finally:
+            story.append(_undo(aws, plan.record))
         raise type(error)("\n".join(filter(None, story))) from error
     except BaseException:
         logger.warning("The deploy was cut short. Removing what it made...")
