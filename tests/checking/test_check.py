@@ -207,3 +207,17 @@ def test_a_stock_mar_passes(tmp_path):
 def test_our_own_archives_pass(tmp_path, name):
     report = check(pixserve.build("upscale-x2", tmp_path / name))
     assert report.findings == [] and "default predictor" in str(report)
+
+
+def test_a_file_that_exists_only_on_this_machine(tmp_path):
+    labels = write(tmp_path / "home/labels.txt", "cat")
+    model = loading(tmp_path / "model", f"open(os.path.join('{labels.parent}', 'labels.txt'))")
+    expect(check(model), 3, "absolute path", "Pack the file")
+
+
+def test_a_load_beyond_the_archives_own_limit(tmp_path):
+    manifest = {"model": {"handler": "slow.py", "configFile": "config.yaml"}}
+    write(tmp_path / "MAR-INF/MANIFEST.json", json.dumps(manifest))
+    write(tmp_path / "config.yaml", "startupTimeout: 1")
+    write(tmp_path / "slow.py", "import time\ndef handle(x, c): return x or time.sleep(1.1)")
+    expect(check(tmp_path, timeout=60), 2, "the limit is 1 s", "startupTimeout", file="slow.py")

@@ -128,7 +128,8 @@ def _convert_images() -> bool:
             return value
         return torch.from_numpy(np.array(value.convert("RGB"))).permute(2, 0, 1)[None] / 255
 
-    torch.nn.modules.module.register_module_forward_pre_hook(
-        lambda module, inputs: tuple(map(as_tensor, inputs))
-    )
+    def convert(module: Any, inputs: Any) -> Any:
+        return tuple(map(as_tensor, inputs))
+
+    torch.nn.modules.module.register_module_forward_pre_hook(convert)
     return True
