@@ -15,10 +15,10 @@ try:
     from boto3.exceptions import Boto3Error
     from botocore import exceptions
     from botocore.config import Config
+    from botocore.exceptions import ClientError
 except ImportError:
     raise SettingsError(f"SageMaker needs boto3. {install_hint('sagemaker', 'boto3')}") from None
 
-ClientError = exceptions.ClientError
 T = TypeVar("T")
 
 _SIGN_IN = "Run `aws configure` or `aws sso login`, or set AWS_PROFILE."

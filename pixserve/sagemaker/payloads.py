@@ -20,10 +20,11 @@ ImageLike = Image.Image | Pixels | bytes | bytearray | str | os.PathLike[str] | 
 def as_body(image: ImageLike, max_side: int | None = None, limit: int | None = None) -> bytes:
     """A file goes as it is, unless it is over `limit` and `max_side` allows shrinking it."""
     if isinstance(image, str | os.PathLike):
+        path = Path(image).expanduser()
         try:
-            image = Path(image).expanduser().read_bytes()
+            image = path.read_bytes()
         except OSError as error:
-            raise FileError(f"Cannot read {image}: {error.strerror}. Check the path.") from None
+            raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     elif hasattr(image, "read"):
         image = image.read()
     if isinstance(image, bytes | bytearray):

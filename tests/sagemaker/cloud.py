@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import tarfile
 import time
 from contextlib import ExitStack
 from functools import cache
@@ -26,6 +27,11 @@ MOTO = DomainDispatcherApplication(create_backend_app)
 def refusal(code, message, status=400, **fields):
     body = json.dumps({"__type": code, "message": message, **fields})
     return Response(body, status, {"x-amzn-ErrorType": code})
+
+
+def _contents(archive):
+    with tarfile.open(archive) as tar:
+        return frozenset((x.name, hash(tar.extractfile(x).read())) for x in tar if x.isfile())
 
 
 class Cloud:
@@ -126,11 +132,13 @@ class Cloud:
         if self.stand_in:
             return f"{self.stand_in.url}/invocations"
         container = self.container(name)
-        if name not in self._toolkits:
-            archive = None if target else self._download(container["ModelDataUrl"])
+        archive = None if target else self._download(container["ModelDataUrl"])
+        # Endpoints with the same files and the same environment share one, to save time.
+        key = (archive and _contents(archive), str(container["Environment"]))
+        if key not in self._toolkits:
             toolkit = real_toolkit(archive, container["Environment"])
-            self._toolkits[name] = self.servers.enter_context(toolkit)
-        url = self._toolkits[name].url
+            self._toolkits[key] = self.servers.enter_context(toolkit)
+        url = self._toolkits[key].url
         if not target:
             return f"{url}/invocations"
         # As the platform does: the folder is called `model`, and the model by a hash.
