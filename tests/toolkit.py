@@ -23,6 +23,8 @@ from tests.support import eventually
 TOOLKIT_PINS = ("sagemaker-pytorch-inference==2.0.25", "torchserve==0.12.0", "setuptools==80.9.0")
 # pixserve, and what it would use if AWS's image had it.
 NOT_IN_THE_IMAGE = r"__editable__|pixserve|onnx|openvino|nvgpu|isal|safetensors|pillow_heif"
+# A borrowed TorchServe would put all of the lender's packages on its workers' path.
+NOT_BORROWED = rf"{NOT_IN_THE_IMAGE}|ts$|torchserve"
 
 START = """
 import os, pathlib, time, psutil
@@ -72,7 +74,7 @@ def venv_with(pins, lender=sys.executable, hidden=r"__editable__|pixserve"):
 def real_toolkit(archive: Path | None, environment: dict | None = None):
     """Yields as soon as the frontend listens. With no archive, it is a multi-model container."""
     lender = os.environ.get("PIXSERVE_TOOLKIT_PYTHON", sys.executable)
-    python = venv_with(TOOLKIT_PINS, lender, NOT_IN_THE_IMAGE)
+    python = venv_with(TOOLKIT_PINS, lender, NOT_BORROWED)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "model").mkdir()
@@ -109,18 +111,13 @@ def real_toolkit(archive: Path | None, environment: dict | None = None):
 
 
 def _variables(python, folder, given, multi_model):
-    # The toolkit runs `torchserve` from PATH, and pip writes none for a borrowed package.
-    launcher = folder / "bin/torchserve"
-    launcher.parent.mkdir()
-    launcher.write_text(f"#!{python}\nfrom ts.model_server import start\nstart()\n")
-    launcher.chmod(0o755)
-    # It also installs code/requirements.txt, which must not reach the cached venv.
+    # The toolkit installs code/requirements.txt, which must not reach the cached venv.
     site = next(python.parents[1].glob("lib/*/site-packages")).relative_to(python.parents[1])
     foreign = ("TS_", "SAGEMAKER_", "AWS_", "CA_REPOSITORY_ARN", "PYTHONPATH")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(foreign)}
     ports = reserve("127.0.0.1", 0, 4)
     defaults = {
-        "PATH": f"{launcher.parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
         "PIP_PREFIX": str(folder / "required"),
         "PYTHONPATH": str(folder / "required" / site),
         "PYTHONUNBUFFERED": "1",
