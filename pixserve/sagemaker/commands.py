@@ -72,7 +72,8 @@ def _deploy(arguments: Namespace) -> int:
         return 0
     if not isinstance(predictor.endpoint, LocalEndpoint):
         name = predictor.endpoint_name
-        print(f"{name} is in service. In Python: pixserve.Predictor({name!r}).predict(image)")
+        place = f"{name!r}, region={arguments.region!r}" if arguments.region else repr(name)
+        print(f"{name} is in service. In Python: pixserve.Predictor({place}).predict(image)")
         return 0
     with predictor.endpoint.server as server:
         try:

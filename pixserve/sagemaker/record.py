@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, fields
-from typing import Any
 
 from ..handlers.errors import ServerError, SettingsError
 from .aws import Aws, ClientError, error_code, explained, if_present
@@ -90,8 +89,8 @@ def read_record(aws: Aws, bucket: str, name: str) -> Record | None:
             )
         known = {field.name: stored[field.name] for field in fields(Record)}
         # A record that was copied here speaks only for the place where it now lies.
-        place: dict[str, Any] = {"name": name, "bucket": bucket}
-        return Record(**known | place | {"archives": tuple(known["archives"])})
+        known.update(name=name, bucket=bucket, archives=tuple(known["archives"]))
+        return Record(**known)
     except (ValueError, KeyError, TypeError):
         raise ServerError(
             f"The record {uri} is damaged. Delete that file; `pixserve delete` then goes by tags."
