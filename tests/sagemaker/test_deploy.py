@@ -187,6 +187,12 @@ def test_a_dry_run_prints_the_plan_and_changes_nothing(cloud, archive, capsys):
     assert cloud.inventory() == []
 
 
+def test_a_dry_run_needs_no_credentials(cloud, archive, capsys, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    assert deploy(archive, serverless=True, dry_run=True, skip_check=True) is None
+    assert f"s3://sagemaker-{REGION}-ACCOUNT/" in capsys.readouterr().out
+
+
 def test_what_the_account_lacks_gets_a_fix(cloud, launch, monkeypatch):
     with pytest.raises(errors.SettingsError, match="create a role"):
         launch(role=None)

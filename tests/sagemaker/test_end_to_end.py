@@ -38,6 +38,16 @@ def test_several_models_share_an_endpoint_under_the_toolkit(cloud, archive, tmp_
     assert cloud.inventory() == []
 
 
+def test_a_local_endpoint_has_the_same_predictor_and_limits(archive):
+    predictor = deploy(archive, instance_type="local", serverless=True, skip_check=True)
+    try:
+        assert predictor.predict(photo(40, 56), max_side=28).size == (56, 40)
+        with pytest.raises(errors.TooLarge, match="4,194,304"):
+            predictor.predict(photo(640, 640), format="npy")
+    finally:
+        predictor.delete()
+
+
 def test_a_local_script_may_refuse_the_test_image(tmp_path, caplog):
     script = """
         import json
