@@ -12,13 +12,35 @@ if not Path(__file__).with_name("handlers").is_dir():
 
 if TYPE_CHECKING:
     from .api import bench, build, load, run, serve
+    from .checking.checker import check
     from .handlers.errors import PixserveError
+    from .sagemaker.deployment import delete, deploy
+    from .sagemaker.predictor import Predictor
     from .server.launcher import Server
 
 __version__ = "0.1.0"
-__all__ = ["PixserveError", "Server", "bench", "build", "load", "run", "serve"]
+__all__ = [
+    "PixserveError",
+    "Predictor",
+    "Server",
+    "bench",
+    "build",
+    "check",
+    "delete",
+    "deploy",
+    "load",
+    "run",
+    "serve",
+]
 
-_HOMES = {"PixserveError": ".handlers.errors", "Server": ".server.launcher"}
+_HOMES = {
+    "PixserveError": ".handlers.errors",
+    "Predictor": ".sagemaker.predictor",
+    "Server": ".server.launcher",
+    "check": ".checking.checker",
+    "delete": ".sagemaker.deployment",
+    "deploy": ".sagemaker.deployment",
+}
 
 
 def __getattr__(name: str) -> object:

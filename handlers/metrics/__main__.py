@@ -38,8 +38,9 @@ def main() -> None:
     print()
     for pid, resident in workers.items():
         print(f"{pid}:{resident}")
-    if problems := problems + gpu_problems:
-        _say_once("pixserve: some system metrics are missing: " + "; ".join(problems))
+    what = "Some system metrics are missing" if devices or problems else "There are no GPU metrics"
+    if problems or gpu_problems:
+        _say_once(f"pixserve: {what}: {'; '.join(problems + gpu_problems)}")
 
 
 def _emit(name: str, value: float, dimensions: str) -> None:

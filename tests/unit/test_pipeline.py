@@ -56,7 +56,9 @@ def ask(pipeline, body, limit=2**30, **headers):
 
 
 def test_the_public_surface():
-    assert pixserve.__all__ == ["PixserveError", "Server", "bench", "build", "load", "run", "serve"]
+    classes = ["PixserveError", "Predictor", "Server"]
+    functions = ["bench", "build", "check", "delete", "deploy", "load", "run", "serve"]
+    assert pixserve.__all__ == classes + functions
     assert all(callable(getattr(pixserve, name)) for name in pixserve.__all__)
     assert f'version="{pixserve.__version__}"' in (ROOT / "setup.py").read_text()
 
