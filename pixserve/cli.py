@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import logging
+import os
 import signal
 import sys
 import warnings
@@ -39,7 +40,12 @@ def main(words: Sequence[str] | None = None) -> int:
         if number != signal.SIGHUP or earlier[number] is not signal.SIG_IGN:  # nohup
             signal.signal(number, _stop)
     try:
-        return arguments.action(arguments)
+        status: int = arguments.action(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except PixserveError as error:
         logger.debug("The traceback:", exc_info=True)
         print(f"error: {error}", file=sys.stderr)

@@ -68,6 +68,9 @@ def check(
             return report
         contents, misplaced = read_contents(root / wrapping_folder(files), server)
         report.findings += misplaced
+        warm_up = contents.section("pixserveFiles").get("warm_up")
+        if not probe and warm_up in contents.files:
+            probe = sample_probe(contents.root / warm_up, None)
         _examine(
             report, contents, server.with_timeouts_of(contents.config), probe, timeout, scratch
         )

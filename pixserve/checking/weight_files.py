@@ -20,8 +20,17 @@ from .contents import Contents
 from .findings import Finding
 from .targets import IMAGE, Target
 
+# The forward operators whose schemas torch 2.14 has and 2.6 lacks.
+_NEWER_OPERATORS = b"""
+    _cudnn_attention_forward _dyn_quant_matmul_4bit _dyn_quant_pack_4bit_weight _fused_rms_norm
+    _flash_attention_forward_no_dropout_inplace _foreach_clone _foreach_mm _foreach_powsum
+    _grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 _scaled_mm_v2 _upsample_lanczos2d_aa
+    _philox_key_fold_in _philox_key_split _philox_normal_? _philox_uniform_? broadcast_shapes
+    _weight_int4pack_mm_with_scales_and_zeros hash_tensor linalg__powsum linalg_matrix_sqrth
+    linalg_polar
+"""
 _OPERATORS_AFTER_TORCH_26 = re.compile(
-    rb"\b(?:torch|aten)\.(_fused_rms_norm|_grouped_mm|_scaled_grouped_mm|hash_tensor)\("
+    rb"\b(?:torch|aten)\.(%b)\(" % b"|".join(_NEWER_OPERATORS.split())
 )
 # The first ONNX Runtime that reads each version of ONNX's file format.
 _FIRST_READER = {9: (1, 15), 10: (1, 18), 11: (1, 23)}

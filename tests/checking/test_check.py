@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,7 +13,8 @@ import torch
 import pixserve
 from pixserve.checking.checker import check
 from tests.servers import BIN
-from tests.support import ROOT, command, write
+from tests.support import RLFN, ROOT, command, one_weight_model, write
+from tests.viewer import needs_data
 
 ECHO = "def transform_fn(model, body, content_type, accept):\n    return body\n"
 SCRIPT = "code/inference.py"
@@ -221,3 +223,57 @@ def test_a_load_beyond_the_archives_own_limit(tmp_path):
     write(tmp_path / "config.yaml", "startupTimeout: 1")
     write(tmp_path / "slow.py", "import time\ndef handle(x, c): return x or time.sleep(1.1)")
     expect(check(tmp_path, timeout=60), 2, "the limit is 1 s", "startupTimeout", file="slow.py")
+
+
+def test_a_stock_eager_mar_passes(tmp_path):
+    weights, _ = one_weight_model(tmp_path)
+    handler = """\
+        import io, numpy, torch, PIL.Image
+        from ts.torch_handler.base_handler import BaseHandler
+        class Handler(BaseHandler):
+            def preprocess(self, rows):
+                body = rows[0].get("data") or rows[0].get("body")
+                return torch.tensor(numpy.array(PIL.Image.open(io.BytesIO(body)))[None, :4, :4])
+    """
+    write(tmp_path / "handler.py", handler)
+    flags = ["--model-name=m", "-v1", "--model-file=net.py", "--handler=handler.py"]
+    words = [BIN / "torch-model-archiver", *flags, f"--serialized-file={weights}"]
+    subprocess.run(words, cwd=tmp_path, env={"TMPDIR": tmp_path}, check=True)
+    report = check(tmp_path / "m.mar")
+    assert report.findings == [] and report.answered
+
+
+def test_a_script_in_the_wrong_place(tmp_path):
+    write(tmp_path / "inference.py", f"def model_fn(model_dir):\n    return 1\n{ECHO}")
+    assert any("code/" in finding.fix for finding in check(tmp_path).findings)
+
+
+@needs_data
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_weights_saved_on_cuda_need_map_location(tmp_path):
+    shutil.copy(RLFN, tmp_path / "net.pth")
+    report = check(loading(tmp_path, "torch.load(model_dir + '/net.pth')", "import torch"))
+    expect(report, 3, "GPU", "map_location")
+
+
+@pytest.mark.skipif(
+    not hasattr(torch, "hash_tensor"), reason="needs a torch newer than the image's"
+)
+@pytest.mark.filterwarnings("ignore")
+def test_real_exports_that_the_images_torch_cannot_load(tmp_path):
+    example = torch.ones(1, 3, 8, 8)
+    torch.jit.trace(torch.hash_tensor, example).save(f"{tmp_path}/traced.pt")
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (example,)), tmp_path / "new.pt2")
+    report = check(loading(tmp_path, "return None"))
+    expect(report, None, "hash_tensor", "torch 2.6", file="traced.pt")
+    expect(report, None, ".pt2 format", "torch 2.6", file="new.pt2")
+
+
+def test_a_script_archive_is_proved_by_its_own_warm_up_request(tmp_path):
+    text = "import json\nload_model = str\ndef predict(model, body): return json.loads(body)"
+    options = {
+        "script": write(tmp_path / "s.py", text),
+        "warm_up": write(tmp_path / "r.json", "[]"),
+    }
+    report = check(pixserve.build("upscale-x2", tmp_path / "model.tar.gz", **options))
+    assert report.findings == [] and report.answered
