@@ -13,7 +13,7 @@ def main(archive, photo, role, results):
     import numpy as np
     import sagemaker
     from PIL import Image
-    from sagemaker.async_inference import AsyncInferenceConfig
+    from sagemaker.async_inference import AsyncInferenceConfig, WaiterConfig
     from sagemaker.pytorch import PyTorchModel
 
     from pixserve.sagemaker.images import REGISTRIES
@@ -48,7 +48,9 @@ def main(archive, photo, role, results):
     ours.delete_endpoint()
 
     queued = deploy("queued", Predictor, async_inference_config=AsyncInferenceConfig())
-    queued.predict(Image.open(photo)).save(results / "queued.png")
+    # One of the SDK's threads polls on after the reply, by default for 15 minutes.
+    briefly = WaiterConfig(max_attempts=4, delay=1)
+    queued.predict(Image.open(photo), waiter_config=briefly).save(results / "queued.png")
 
     uris = {
         region: [
