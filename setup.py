@@ -19,17 +19,18 @@ EXTRAS = {
     "gpu": ["nvidia-ml-py", "nvgpu"],
     "heic": ["pillow-heif"],
     "openvino": ["openvino"],
-    "sagemaker": ["boto3"],
+    "sagemaker": ["boto3>=1.36"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
 EXTRAS["bench"] = ["matplotlib", "ncnn", "pnnx"]
 EXTRAS["dev"] = [
     "boto3",
     "build",
+    "flask-cors",
     "hypothesis",
     "imagecodecs",
     "pillow-heif",
-    "moto[server]",
+    "moto",
     "mypy",
     "nvgpu",
     "nvidia-ml-py",

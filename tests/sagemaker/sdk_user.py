@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 from loopback import loopback_only
@@ -55,7 +56,7 @@ def main(archive, photo, role, results):
     uris = {
         region: [
             sagemaker.image_uris.retrieve(
-                "pytorch", region, "2.6", "py312", kind, None, "inference"
+                "pytorch", region, "2.6.0", "py312", kind, None, "inference"
             )
             for kind in ("ml.c5.xlarge", "ml.g4dn.xlarge")
         ]
@@ -65,5 +66,7 @@ def main(archive, photo, role, results):
 
 
 if __name__ == "__main__":
+    sleep = time.sleep
+    time.sleep = lambda seconds: sleep(min(seconds, 1))  # the SDK polls every 30 s
     with loopback_only():
         main(*sys.argv[1:4], Path(sys.argv[4]))

@@ -36,6 +36,7 @@ def test_pytorch_model_deploys_our_archive_and_predicts(cloud, tmp_path):
         env=os.environ | {"PYTHONPATH": str(ROOT), "SAGEMAKER_USER_CONFIG_OVERRIDE": config},
         capture_output=True,
         text=True,
+        timeout=400,
     )
     assert user.returncode == 0, user.stderr
 
