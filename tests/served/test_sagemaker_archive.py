@@ -11,7 +11,6 @@ import numpy as np
 import psutil
 import pytest
 import requests
-from tests.toolkit import real_toolkit
 
 import pixserve
 from pixserve.archiver.packing import pack
@@ -19,6 +18,7 @@ from pixserve.archiver.unpacking import unpack
 from pixserve.server.ports import reserve
 from tests.servers import is_alive
 from tests.support import decibels, eventually, noise, photo, pixels_of, quickly, saved, write
+from tests.toolkit import real_toolkit
 
 
 @pytest.fixture(scope="module")
