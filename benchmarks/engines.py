@@ -22,6 +22,7 @@ import pixserve
 from benchmarks.harness import MODELS, seconds
 from pixserve.handlers import telemetry
 from pixserve.handlers.fit.tensors import to_tensor
+from pixserve.handlers.machine.allocator import release_freed_memory
 from pixserve.handlers.machine.cpu import usable_cores
 from pixserve.handlers.quality import psnr
 from pixserve.handlers.runtimes.interface import has_hardware_for
@@ -119,6 +120,7 @@ def _prepare(engine, model, photo, only):
     ).contiguous()
     with torch.no_grad():
         expected = network.module(image.contiguous(memory_format=torch.channels_last))
+    release_freed_memory()
     best = (float("inf"), None, None)
     for setting, forward in ENGINES[engine](network.module.inner, image):
         if only not in {None, setting}:
@@ -129,6 +131,8 @@ def _prepare(engine, model, photo, only):
             best, _forward = (spent, setting, decibels), forward
     if _forward is None:
         raise RuntimeError(f"no setting of {engine} reaches 45 dB on {model}")
+    release_freed_memory()
+    _forward()  # takes back only what it needs
     return best[1:]
 
 

@@ -24,6 +24,7 @@ import pixserve
 from benchmarks.engines import CPU, ENGINES, THREADS, bare_engine
 from benchmarks.harness import MODELS, interleaved, peak_megabytes, photo_file, post, seconds
 from pixserve.handlers.graph.capture import capture
+from pixserve.handlers.machine.allocator import release_freed_memory
 from pixserve.handlers.machine.cpu import cpu_name
 from pixserve.handlers.native.library import Kernels, load_library
 from pixserve.handlers.native.methods import tiling_for
@@ -101,19 +102,29 @@ def compare(model, size, url, network, settings, rounds, peak):
         {OURS: lambda: seconds(lambda: post(url, photo))},
         {OURS: f"whole request, {fidelity:.0f} dB"},
     )
-    with ExitStack() as stack:
-        for engine in ENGINES:
-            bare = bare_engine(engine, model, photo, settings.get(engine))
-            sides[engine], settings[engine], faithful = stack.enter_context(bare)
-            notes[engine] = f"forward pass, {faithful:.0f} dB, {settings[engine]}"
-        if model == "AnimeGANv2":
-            stock = stack.enter_context(handwritten_server())
-            post(stock, photo)
-            sides[BY_HAND], notes[BY_HAND] = (
-                lambda: seconds(lambda: post(stock, photo)),
-                "whole request",
-            )
-        medians = interleaved(sides, rounds)
+    release_freed_memory()  # the reference run's gigabytes
+    names = [*ENGINES, *[BY_HAND] * (model == "AnimeGANv2")]
+    # At 1280×720 ncnn takes 15 GB, so there it takes its turns with pixserve alone.
+    crowded = size[0] * size[1] > 500_000
+    groups = [[name for name in names if name != "ncnn"], ["ncnn"]] if crowded else [names]
+    medians = {}
+    for group in groups:
+        with ExitStack() as stack:
+            sides = {OURS: sides[OURS]}
+            for name in group:
+                if name == BY_HAND:
+                    stock = stack.enter_context(handwritten_server())
+                    post(stock, photo)
+                    sides[name] = lambda stock=stock: seconds(lambda: post(stock, photo))
+                    notes[name] = "whole request"
+                    continue
+                bare = bare_engine(name, model, photo, settings.get(name))
+                sides[name], settings[name], faithful = stack.enter_context(bare)
+                notes[name] = f"forward pass, {faithful:.0f} dB, {settings[name]}"
+            timed = interleaved(sides, rounds)
+        # Each ratio is to pixserve's time in the same turns.
+        ours = medians.get(OURS, timed[OURS])
+        medians |= {name: spent * ours / timed[OURS] for name, spent in timed.items()}
 
     print(f"\n{model} at {size[0]}x{size[1]}")
     for name, spent in medians.items():
