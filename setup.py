@@ -18,13 +18,30 @@ FOLDERS = {
 EXTRAS = {
     "gpu": ["nvidia-ml-py", "nvgpu"],
     "heic": ["pillow-heif"],
+    "onnx": ["onnx", "onnxruntime"],
     "openvino": ["openvino"],
+    "ray": ["ray[data,serve]>=2.50"],
+    "spandrel": ["spandrel>=0.4.2"],
+    "tensorflow": [
+        "openvino",
+        "tensorflow-cpu; platform_machine == 'x86_64'",
+        "tensorflow; platform_machine != 'x86_64'",
+    ],
+    "tflite": ["ai-edge-litert"],
     "sagemaker": ["boto3>=1.36"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
 EXTRAS["bench"] = ["matplotlib", "ncnn", "pnnx"]
 EXTRAS["dev"] = [
+    "ai-edge-litert",
     "boto3",
+    "einops",
+    "playwright",
+    "pytest-xdist",
+    "ray[data,serve]",
+    "sentencepiece",
+    "transformers",
+    "tritonclient[grpc,http]",
     "build",
     "flask-cors",
     "hypothesis",
@@ -94,7 +111,7 @@ setup(
         "pixserve.handlers": ["samples/*"],
         "pixserve.handlers.native": ["*.c", "*.h"],
         "pixserve.archiver": ["weights/*"],
-        "pixserve.plugin": ["*.jar"],
+        "pixserve.plugin": ["*.jar", "*.json", "ui/*"],
     },
     install_requires=[
         "torch>=2.6",

@@ -16,8 +16,8 @@ from ..handlers.loading import source as files
 from ..handlers.loading.formats import WEIGHT_SUFFIXES, weights_format
 from ..handlers.loading.source import MANIFEST, Code, Source
 from ..handlers.settings import Settings
-from ..handlers.values import nearest, quoted
-from . import catalogue
+from ..handlers.values import nearest
+from . import catalogue, remote
 from .config_file import read_settings, read_yaml
 from .unpacking import unpack
 
@@ -49,8 +49,8 @@ def find(text: str, scratch: Path, for_script: bool) -> Model | ForeignArchive:
     # A folder of results may well have been given the model's name.
     if text in catalogue.NAMES and not path.is_file():
         return Model(text, Source(catalogue.weights_of(text)), Settings())
-    if "://" in text:
-        raise ModelError(f"{quoted(text)} is a URL. Download the file, and give its path.")
+    if remote.is_remote(text):
+        path = remote.fetch(text)
     if not text or not path.exists():
         beside = [p.name for p in path.parent.glob("*") if p.suffix in {*WEIGHT_SUFFIXES, ".mar"}]
         raise ModelError(

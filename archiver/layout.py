@@ -19,6 +19,7 @@ from ..handlers.loading import source as files
 from ..handlers.loading.formats import weights_format
 from ..handlers.loading.imports import import_root, local_modules
 from ..handlers.loading.source import MANIFEST, Code
+from .architecture_code import add_architecture_code
 from .finding import ARCHIVE_SUFFIXES, USER_FILES, Model
 
 BUNDLE = "_pixserve_handlers"
@@ -42,11 +43,12 @@ from {BUNDLE}.sagemaker.hooks import input_fn, model_fn, output_fn, predict_fn
 def lay_out(model: Model, folder: Path, for_sagemaker: bool = False) -> None:
     try:
         handlers_folder = Path(handlers.__file__).parent
-        for path in _files_in(handlers_folder):
+        for path in files_in(handlers_folder):
             _copy(path, folder / BUNDLE / path.relative_to(handlers_folder))
         weights = (_add_as_it_is if model.source.script else _add_weights)(
             model.source.weights, folder
         )
+        add_architecture_code(model, folder)
         code = _add_user_files(model, folder)
         manifest: dict[str, Any] = {
             "modelName": model.name,
@@ -78,6 +80,7 @@ def _model_config(model: Model, code: dict[str, str]) -> dict[str, Any]:
         "minWorkers": settings.workers or 1,
         "maxWorkers": settings.workers or 1,
         "batchSize": settings.batch_size or 1,
+        "jobQueueSize": settings.max_queue,
         "maxBatchDelay": settings.batch_delay_ms,
         # The handler's own watchdog is sooner, and can tell a long job from a stuck one.
         "responseTimeout": _A_DAY,
@@ -93,7 +96,7 @@ def _add_as_it_is(path: Path, folder: Path) -> str:
         _copy(path, folder / _WEIGHTS / path.name)
         return f"{_WEIGHTS}/{path.name}"
     (folder / _WEIGHTS).mkdir()
-    for file in _files_in(path):
+    for file in files_in(path):
         # `pixserve build . -o model.tar.gz` must not pack its own last result.
         if not (file.parent == path and file.name.endswith(ARCHIVE_SUFFIXES)):
             _copy(file, folder / _WEIGHTS / file.relative_to(path))
@@ -125,7 +128,7 @@ def _add_user_files(model: Model, folder: Path) -> dict[str, str]:
     roles = {"model_file": source.model_file, "handler": source.handler, "script": script}
     code = {role: given for role, given in roles.items() if given}
     paths = [path for given in code.values() for path in local_modules(given.path)]
-    paths += [path for extra in model.extra_files for path in _files_in(extra)]
+    paths += [path for extra in model.extra_files for path in files_in(extra)]
     if not paths:
         return {}
     roots = [import_root(given.path) for given in code.values()]
@@ -142,7 +145,7 @@ def _add_user_files(model: Model, folder: Path) -> dict[str, str]:
     return places
 
 
-def _files_in(path: Path) -> Iterator[Path]:
+def files_in(path: Path) -> Iterator[Path]:
     for found in [path] if path.is_file() else sorted(path.rglob("*")):
         if found.is_file() and not _CLUTTER & set(found.relative_to(path).parts):
             yield found

@@ -9,10 +9,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from .errors import InferenceError, OutOfMemory, PixserveError, TooLarge
+from .errors import InferenceError, ModelError, OutOfMemory, PixserveError, TooLarge
+from .limits import Limits
 from .loading.user_code import explain
 from .picture import Picture
 from .pipeline import Pipeline, apply_hook
+from .samples import PORTRAIT
+from .settings import Settings
 from .wire.body import unwrap
 from .wire.messages import Reply, Request, Usage, error_reply, image_reply
 from .wire.options import request_options
@@ -49,6 +52,19 @@ def answer(
                     item.apply("postprocess")
                     codecs.submit(item.encode)
     return [item.reply() for item in items]
+
+
+def warm_up(pipeline: Pipeline) -> None:
+    """Raises if the model cannot answer a sample."""
+    limits = pipeline.limits
+    pipeline.limits = Limits(Settings(), limits.traits)  # tight ones must not refuse our sample
+    try:
+        reply = answer(pipeline, [Request({"body": PORTRAIT.read_bytes()})], 2**31)[0]
+    finally:
+        pipeline.limits = limits
+    # A hook that turns the sample away with a 4xx is working as it was written to.
+    if reply.status >= 500:
+        raise ModelError(f"It failed on the warm-up image. {reply.error}")
 
 
 def as_our_error(error: BaseException) -> PixserveError:

@@ -3,12 +3,17 @@
 PixserveError                  500
 ├── BadRequest                 400
 │   ├── CorruptImage           400
+│   ├── Unauthorized           401
+│   ├── NotFound               404
+│   ├── MethodNotAllowed       405
 │   ├── NotAcceptable          406
 │   ├── TooLarge               413
 │   └── UnsupportedMedia       415
 ├── InferenceError             500
 ├── OutOfMemory                507
 ├── ModelUnavailable           503
+├── Overloaded                 503
+├── WorkerDied                 503
 ├── ModelError                 the model cannot be found, loaded or run
 ├── SettingsError              a setting or flag is wrong
 ├── FileError                  an input or output file cannot be used
@@ -36,6 +41,18 @@ class CorruptImage(BadRequest):
     pass
 
 
+class Unauthorized(BadRequest):
+    status = 401
+
+
+class NotFound(BadRequest):
+    status = 404
+
+
+class MethodNotAllowed(BadRequest):
+    status = 405
+
+
 class NotAcceptable(BadRequest):
     status = 406
 
@@ -57,6 +74,14 @@ class OutOfMemory(PixserveError):
 
 
 class ModelUnavailable(PixserveError):
+    status = 503
+
+
+class Overloaded(PixserveError):
+    status = 503
+
+
+class WorkerDied(PixserveError):
     status = 503
 
 

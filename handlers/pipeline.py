@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
@@ -95,6 +97,12 @@ class Pipeline:
             self.memory_bytes = settings.memory_mb * 2**20
         elif device.type == "cpu" and not self.fitter.inexact_because:
             self.memory_bytes = min(self.memory_bytes, _CPU_BAND_BUDGET)
+
+    def watch(
+        self, progress: Callable[[], None], computing: Callable[[], AbstractContextManager[object]]
+    ) -> None:
+        """For a watchdog: `progress` is called after each band, and passes run in `computing`."""
+        self.fitter.on_progress, self.fitter.while_computing = progress, computing
 
     def decode(self, image: ImageLike, max_side: int | None = None) -> Picture:
         """An upright sRGB picture within the limits, shrunk to `max_side` if there is one."""

@@ -49,6 +49,7 @@ class Settings:
     workers: int | None = _setting(None, values.whole_number(1, 1024))
     batch_size: int | None = _setting(None, values.whole_number(1, 1024))
     batch_delay_ms: int = _setting(2, values.whole_number(1, 60_000))
+    max_queue: int = _setting(100, values.whole_number(1, 100_000))
     stall_seconds: int = _setting(300, values.whole_number(1, 86_400))
 
     @property

@@ -11,12 +11,14 @@ if not Path(__file__).with_name("handlers").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from .api import bench, build, load, run, serve
+    from .api import bench, build, run
     from .checking.checker import check
     from .handlers.errors import PixserveError
+    from .in_process import load
     from .sagemaker.deployment import delete, deploy
     from .sagemaker.predictor import Predictor
     from .server.launcher import Server
+    from .serving import serve
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,6 +40,8 @@ _HOMES = {
     "Predictor": ".sagemaker.predictor",
     "Server": ".server.launcher",
     "check": ".checking.checker",
+    "load": ".in_process",
+    "serve": ".serving",
     "delete": ".sagemaker.deployment",
     "deploy": ".sagemaker.deployment",
 }

@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import __version__, commands
+from . import __version__, commands, serve_command
 from .checking import commands as checking_commands
 from .handlers.errors import PixserveError
 from .sagemaker import commands as sagemaker_commands
@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"pixserve {__version__}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (commands, checking_commands, sagemaker_commands):
+    for module in (serve_command, commands, checking_commands, sagemaker_commands):
         module.register(choices)
     return parser
 

@@ -38,10 +38,11 @@ def _load(context: Any) -> Any:
     try:
         config = context.model_yaml_config
         folder, ours = Path(context.system_properties["model_dir"]), config.get(SECTION, {})
-        patience = Settings.for_worker(config).stall_seconds
-        with health.LoadRecord(context).loading(patience, last_step=False):
+        settings, record = Settings.for_worker(config), health.LoadRecord(context)
+        # Importing torch from a cold disk is slow, and is no stall of the user's code.
+        with record.loading(settings.load_seconds, last_step=False):
             from . import custom
-
+        with record.loading(settings.stall_seconds, last_step=False):
             if "script" in ours:
                 handler: Any = custom.create_script_handler()
             else:

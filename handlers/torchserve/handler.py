@@ -8,14 +8,12 @@ from typing import Any
 
 from PIL import Image
 
-from ..answering import answer
-from ..errors import ModelError
-from ..limits import Limits, Pace
+from ..answering import answer, warm_up
+from ..limits import Pace
 from ..loading.source import Source
 from ..picture import Picture
 from ..pipeline import Pipeline
 from ..samples import PORTRAIT, sample
-from ..settings import Settings
 from ..wire.messages import Reply, Request
 from . import frontend
 from .guarded import GuardedHandler
@@ -60,25 +58,18 @@ class ImageHandler(GuardedHandler):
         self._counted_at = time.monotonic()
 
     def warm_up(self) -> None:
-        pipeline, limits = self.pipeline, self.pipeline.limits
-        pipeline.limits = Limits(Settings(), limits.traits)  # tight ones must not refuse our sample
-        try:
-            reply = answer(pipeline, [Request({"body": PORTRAIT.read_bytes()})], 2**31)[0]
-        finally:
-            pipeline.limits = limits
-        # A hook that turns the sample away with a 4xx is working as it was written to.
-        if reply.status >= 500:
-            raise ModelError(f"It failed on the warm-up image. {reply.error}")
+        warm_up(self.pipeline)
         if self.endpoint:
-            limits.pace = Pace(self._seconds_a_pixel(), self.endpoint.seconds, self.endpoint.remedy)
+            self.pipeline.limits.pace = Pace(
+                self._seconds_a_pixel(), self.endpoint.seconds, self.endpoint.remedy
+            )
 
     def describe(self) -> dict[str, Any]:
         return self.pipeline.describe()
 
     def respond(self, requests: list[Request], watchdog: Watchdog) -> list[Reply]:
         self._follow_scaling()
-        self.pipeline.fitter.on_progress = watchdog.progress
-        self.pipeline.fitter.while_computing = watchdog.while_computing
+        self.pipeline.watch(watchdog.progress, watchdog.while_computing)
         return answer(self.pipeline, requests, self.reply_limit, self.reply_remedy)
 
     def _seconds_a_pixel(self) -> float:
