@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 else:
     Commands = argparse._SubParsersAction
 
-MODEL_HELP = "a model file, a folder, an archive, a URL, hf://OWNER/REPO/FILE, or a known name such as upscale-x2"
+MODEL_HELP = "a file, folder, archive, URL, hf://OWNER/REPO/FILE, or known name such as upscale-x2"
 NAME_HELP = "the model's name in URLs (default: its file's)"
 FILE_OPTIONS = (
     "model_file",
