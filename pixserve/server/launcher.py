@@ -25,12 +25,13 @@ from ..archiver.layout import lay_out
 from ..archiver.model import ForeignArchive, Model
 from ..archiver.requirements import with_requirements
 from ..handlers import telemetry
-from ..handlers.errors import ModelUnavailable, ServerError, SettingsError
+from ..handlers.errors import ModelUnavailable, ServerError
 from ..handlers.machine.cpu import usable_cores
 from ..handlers.machine.processes import describe_exit
 from ..handlers.settings import Settings
 from . import ports
 from .gpus import gpus_for_frontend
+from .hosting import Hosting
 from .java import find_java
 from .output import ServerOutput
 from .properties import PLUGIN_FOLDER, properties_text
@@ -48,19 +49,15 @@ _GPU_BATCH = 8
 class Server:
     """Ready to answer once constructed. Use it in a `with` block, or call `stop`."""
 
-    def __init__(
-        self, models: Sequence[Model | ForeignArchive], host: str = "127.0.0.1", port: int = 8080
-    ) -> None:
+    def __init__(self, models: Sequence[Model | ForeignArchive], hosting: Hosting) -> None:
+        host, port = hosting.host, hosting.port
         self.names = [model.name for model in models]
-        if len(set(self.names)) < len(models):
-            raise SettingsError(
-                f"Two models have the same name ({', '.join(self.names)}). Rename one's file."
-            )
         java = find_java()
         self.port, *others = ports.reserve(host, port, others=5)
         self._host = "127.0.0.1" if host == "0.0.0.0" else host
         self.url = f"http://{self._host}:{self.port}"
         self.management_url, self.metrics_url = (f"http://127.0.0.1:{p}" for p in others[:2])
+        self.grpc_port = others[2]
 
         roomy = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
         self._folder = Path(tempfile.mkdtemp(prefix="pixserve-", dir=None if roomy else "/tmp"))
@@ -93,6 +90,12 @@ class Server:
 
     def prediction_url(self, name: str | None = None) -> str:
         return f"{self.url}/predictions/{name or self.names[0]}"
+
+    def worker_pids(self, name: str | None = None) -> list[int]:
+        address = self.management_url.removeprefix("http://")
+        with closing(http.client.HTTPConnection(address, timeout=30)) as connection:
+            connection.request("GET", f"/models/{name or self.names[0]}")
+            return [worker["pid"] for worker in json.load(connection.getresponse())[0]["workers"]]
 
     def wait(self) -> None:
         """Blocks while the server runs. Raises if it ends without `stop` having been called."""
