@@ -49,7 +49,13 @@ _GPU_BATCH = 8
 class Server:
     """Ready to answer once constructed. Use it in a `with` block, or call `stop`."""
 
-    def __init__(self, models: Sequence[Model | ForeignArchive], hosting: Hosting) -> None:
+    def __init__(
+        self,
+        models: Sequence[Model | ForeignArchive],
+        host: Hosting | str = "127.0.0.1",
+        port: int = 8080,
+    ) -> None:
+        hosting = host if isinstance(host, Hosting) else Hosting(host, port)
         host, port = hosting.host, hosting.port
         self.names = [model.name for model in models]
         java = find_java()
