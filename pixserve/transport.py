@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import random
@@ -18,6 +19,8 @@ from urllib3 import exceptions
 
 from .handlers import errors
 from .handlers.errors import FileError, PixserveError, ServerError, SettingsError, WorkerDied
+
+logger = logging.getLogger("pixserve.client")
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5.0
@@ -85,6 +88,7 @@ class Transport:
             wait = asked + _JITTER.uniform(pause / 2, pause)
             if not (retry and passing) or deaths == _MOST_DEATHS or now + wait >= last_try:
                 raise error
+            logger.debug("Trying again in %.1f s after %r", wait, error)
             time.sleep(wait)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
