@@ -1,6 +1,13 @@
 """The networks that are recognised from their weights alone, one file each."""
 
+from ..traits import Traits
 from .animegan import ANIMEGAN
 from .compact import COMPACT
+from .fast_style import FAST_STYLE
+from .interface import Architecture
+from .resnet_generator import RESNET_GENERATOR
+from .unet_generator import UNET_GENERATOR
 
-ARCHITECTURES = (ANIMEGAN, COMPACT)
+__all__ = ["ARCHITECTURES", "Architecture", "Traits"]
+
+ARCHITECTURES = (ANIMEGAN, COMPACT, UNET_GENERATOR, RESNET_GENERATOR, FAST_STYLE)

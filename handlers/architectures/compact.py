@@ -10,19 +10,20 @@ from torch.nn import functional
 
 from ..settings import Settings
 from ..traits import Traits
+from .channels import as_rgb
 from .interface import Architecture, StateDict
 
 
 class Compact(nn.Module):
-    """N×3×H×W RGB in 0..1 to N×3×(scale·H)×(scale·W). Learns what nearest-neighbour misses."""
+    """N×C×H×W in 0..1 to N×C×(scale·H)×(scale·W). Learns what nearest-neighbour misses."""
 
-    def __init__(self, width: int, depth: int, scale: int) -> None:
+    def __init__(self, width: int, depth: int, scale: int, channels: int = 3) -> None:
         super().__init__()
         self.scale = scale
         layers: list[nn.Module] = []
-        for channels in [3] + [width] * depth:
-            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.PReLU(width)]
-        self.body = nn.Sequential(*layers, nn.Conv2d(width, 3 * scale**2, 3, padding=1))
+        for inputs in [channels] + [width] * depth:
+            layers += [nn.Conv2d(inputs, width, 3, padding=1), nn.PReLU(width)]
+        self.body = nn.Sequential(*layers, nn.Conv2d(width, channels * scale**2, 3, padding=1))
 
     def forward(self, image: Tensor) -> Tensor:
         detail = functional.pixel_shuffle(self.body(image), self.scale)
@@ -43,9 +44,14 @@ def _matches(weights: StateDict) -> bool:
 
 def _build(weights: StateDict, settings: Settings) -> tuple[nn.Module, Traits]:
     last = _last_layer(weights)
-    scale = max(1, math.isqrt(len(weights[f"body.{last}.weight"]) // 3))
-    network = Compact(width=len(weights["body.0.weight"]), depth=last // 2 - 1, scale=scale)
-    return network, Traits("0..1", scale=scale)
+    width, channels = weights["body.0.weight"].shape[:2]
+    scale = max(1, math.isqrt(len(weights[f"body.{last}.weight"]) // channels))
+    return Compact(width, last // 2 - 1, scale, channels), Traits("0..1", scale=scale)
 
 
-COMPACT = Architecture("SRVGGNetCompact", _matches, _build)
+def _finish(network: nn.Module, traits: Traits) -> nn.Module:
+    channels = network.get_parameter("body.0.weight").shape[1]
+    return as_rgb(network, traits, channels, channels, restores=True)
+
+
+COMPACT = Architecture("SRVGGNetCompact", _matches, _build, _finish)

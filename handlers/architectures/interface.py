@@ -1,4 +1,4 @@
-"""What a built-in architecture provides."""
+"""What an architecture provides, whether it is built in or registered by another package."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ from ..traits import Traits
 StateDict = Mapping[str, Tensor]
 
 
+def _unchanged(network: nn.Module, traits: Traits) -> nn.Module:
+    return network
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
@@ -20,3 +24,5 @@ class Architecture:
     """Whether these weights have this architecture's telltale keys."""
     build: Callable[[StateDict, Settings], tuple[nn.Module, Traits]]
     """An empty network shaped for these weights, and its rules."""
+    finish: Callable[[nn.Module, Traits], nn.Module] = _unchanged
+    """What to serve, given the network with its weights loaded. It must map RGB to RGB."""

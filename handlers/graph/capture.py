@@ -23,7 +23,7 @@ from .traced import Traced, is_plane
 # Each is per-pixel when its dimension argument names the channels alone.
 _ALONG_A_DIMENSION = {
     *("cat", "slice", "flip", "index_select", "softmax", "_softmax", "linalg_vector_norm"),
-    *("sum", "mean", "var", "std", "amax", "amin"),
+    *("sum", "mean", "var", "std", "amax", "amin", "repeat_interleave"),
 }
 _PER_PIXEL = {"_to_copy", "clone", "hardswish", "hardtanh", "hardsigmoid", "elu", "gelu", "mish"}
 _PER_PIXEL |= {"softplus", "celu", "silu", "rsub", "zeros_like", "ones_like"}
@@ -50,6 +50,7 @@ def capture(
         raise Opaque(summarise(error, 120).split("Opaque: ")[-1]) from error
     if not isinstance(output, Traced):
         raise Opaque("its output does not come from torch's operators")
+    _require_fresh(output)
     return Graph(output.plane)
 
 
@@ -59,6 +60,7 @@ def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0]
     if name == "_assert_tensor_metadata":
         return None
+    _require_fresh(args, kwargs)
     if op._schema.is_mutable:
         return _record_in_place(op, args, kwargs)
     if not any(map(is_plane, pytree.tree_leaves((args, kwargs)))):
@@ -73,9 +75,17 @@ def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if result is NotImplemented:
         raise Opaque(f"it uses {name}, which may mix distant pixels")
     if op.is_view and result is not args[0]:
-        for alias in (args[0], *pytree.tree_leaves(result)):
-            alias.shared = True
+        for view in pytree.tree_leaves(result):
+            args[0].add_view(view)
+        if name == "slice" and named["dim"] % 4 == named["step"] == 1:
+            first = slice(named["start"], None).indices(args[0].shape[1])[0]
+            result.channels_of = args[0], first
     return result
+
+
+def _require_fresh(*values: Any) -> None:
+    if any(isinstance(leaf, Traced) and leaf.stale for leaf in pytree.tree_leaves(values)):
+        raise Opaque("it overwrites part of a tensor")
 
 
 def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -100,10 +110,12 @@ def _is_per_pixel(op: Any, name: str, named: dict[str, Any]) -> bool:
 def _record_in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     name, target = op.overloadpacket.__name__, args[0]
     pure = getattr(getattr(torch.ops.aten, name.rstrip("_"), None), op._overloadname, None)
-    if not isinstance(target, Traced) or target.shared or pure in (None, op):
+    if not isinstance(target, Traced) or pure in (None, op):
         raise Opaque(f"it overwrites part of a tensor with {name}")
-    result = record(pure, args, kwargs)
-    target.node, target.example = result.node, result.example
+    result = args[1] if name == "copy_" else record(pure, args, kwargs)
+    if not isinstance(result, Traced) or (name == "copy_" and result.shape != target.shape):
+        raise Opaque(f"it overwrites part of a tensor with {name}")
+    target.overwrite(result)
     return target
 
 

@@ -14,8 +14,12 @@ class Traced(Tensor):
     node: Node
     example: Tensor
     """Stands in for the value when the shape of a result is needed. One pixel, for a plane."""
-    shared: bool
-    """Whether it is a view or has one, so that changing it would change another tensor."""
+    aliases: list[Traced]
+    """Every tensor that shares its memory, in one list that they all hold."""
+    channels_of: tuple[Traced, int] | None
+    """If it is a run of another tensor's channels: that tensor, and the first of them."""
+    stale: bool
+    """Whether it has been changed through an alias, in a way that `node` does not show."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -23,7 +27,8 @@ class Traced(Tensor):
     def __new__(cls: type[Traced], node: Node, example: Tensor) -> Traced:
         shape = (1, *node.shape) if isinstance(node, Plane) else example.shape
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=example.dtype, device=example.device)
-        self.node, self.example, self.shared = node, example, False
+        self.node, self.example = node, example
+        self.aliases, self.channels_of, self.stale = [], None, False
         if isinstance(node, Plane):
             node.fp32 = example.dtype == torch.float32
         return self
@@ -43,6 +48,21 @@ class Traced(Tensor):
     def following(self, plane: Plane) -> Traced:
         """A traced tensor for a plane of this one's type and device."""
         return Traced(plane, self.example.new_ones(1, plane.shape[0], 1, 1))
+
+    def add_view(self, view: Traced) -> None:
+        self.aliases += [view] if self.aliases else [self, view]
+        view.aliases = self.aliases
+
+    def overwrite(self, value: Traced) -> None:
+        changed = [(self, value)]
+        if self.channels_of:
+            whole, first = self.channels_of
+            parts = [whole[:, :first], value, whole[:, first + self.shape[1] :]]
+            changed.append((whole, torch.cat([part for part in parts if part.shape[1]], 1)))
+        for alias in self.aliases:
+            alias.stale = True
+        for tensor, new in changed:
+            tensor.node, tensor.example, tensor.stale = new.node, new.example, False
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Traced{tuple(self.shape)}"

@@ -16,7 +16,10 @@ from ..architectures.interface import StateDict
 from ..errors import ModelError, summarise
 
 # Best first: averaged weights are the ones that authors publish results with.
-_WRAPPERS = ("params_ema", "ema", "g_ema", "params", "state_dict", "model_state_dict", "model")
+_WRAPPERS = (
+    *("params_ema", "params-ema", "ema", "g_ema"),
+    *("params", "state_dict", "model_state_dict", "model", "net"),
+)
 _MOST_FOREIGN_CLASSES = 200
 _RESAVE = "Save the weights alone, with `torch.save(model.state_dict(), path)`."
 

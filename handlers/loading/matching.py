@@ -9,34 +9,21 @@ from typing import Any
 
 from torch import nn
 
-from ..architectures import ARCHITECTURES
 from ..architectures.interface import StateDict
 from ..errors import ModelError
 from ..settings import Settings
 from ..traits import Traits
+from .recognition import recognise
 from .source import Code
+from .state import load_if_fitting, shortly
 from .user_code import classes_in, explain
-
-_INSTANCE_NORM_LEFTOVERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def built_in(
     candidates: Sequence[StateDict], path: Path, settings: Settings
 ) -> tuple[nn.Module, str, Traits]:
-    for weights in candidates:
-        for architecture in (a for a in ARCHITECTURES if a.matches(weights)):
-            module, traits = architecture.build(weights, settings)
-            if faults := _load_if_fitting(module, weights):
-                raise ModelError(
-                    f"{path.name} looks like {architecture.name} but does not fit it: "
-                    f"{_shortly(faults)}. Give its own class with `--model-file FILE.py`."
-                )
-            return module, architecture.name, traits
-    known = ", ".join(architecture.name for architecture in ARCHITECTURES)
-    raise ModelError(
-        f"{path.name} holds weights ({', '.join(list(candidates[0])[:3])}, ...) of none of the "
-        f"built-in architectures ({known}). Give its class with `--model-file FILE.py`."
-    )
+    found = recognise(candidates, path, settings)
+    return found.module, found.name, found.traits
 
 
 def users_own(
@@ -54,14 +41,14 @@ def users_own(
             continue
         attempts = []
         for weights in candidates:
-            attempts.append(_load_if_fitting(module, weights))
+            attempts.append(load_if_fitting(module, weights))
             if not attempts[-1]:
                 fitting.append((module, name))
                 break
         else:
             faults = min(attempts, key=len)
             message = (
-                f"{path.name} does not fit {name} in {code.path.name}: {_shortly(faults)}. Check "
+                f"{path.name} does not fit {name} in {code.path.name}: {shortly(faults)}. Check "
                 "that they belong together, and pass the arguments that it was trained with as "
                 "`--set 'model_args={name: value}'`."
             )
@@ -96,32 +83,3 @@ def _distance_unbuilt(factory: Any, candidates: Sequence[StateDict]) -> float:
     names = set(code.co_names) if code else set()
     heads = ({key.partition(".")[0] for key in weights} for weights in candidates)
     return 0 if any(wanted <= names for wanted in heads) else float("inf")
-
-
-def _load_if_fitting(module: nn.Module, weights: StateDict) -> list[str]:
-    """Loads the weights, or returns every reason why they do not fit."""
-    expected = module.state_dict()
-    # Old releases of torch saved statistics for InstanceNorm that it does not use.
-    unused = {
-        f"{name}.{leftover}"
-        for name, layer in module.named_modules()
-        if isinstance(layer, nn.InstanceNorm2d) and not layer.track_running_stats
-        for leftover in _INSTANCE_NORM_LEFTOVERS
-    }
-    given = {key: value for key, value in expected.items() if key.endswith("num_batches_tracked")}
-    given |= {key: value for key, value in weights.items() if key not in unused}
-    faults = [
-        f"{key} is {tuple(given[key].shape)} in the file but {tuple(tensor.shape)} in the class"
-        for key, tensor in expected.items()
-        if key in given and given[key].shape != tensor.shape
-    ]
-    faults += [f"{key} is missing from the file" for key in expected if key not in given]
-    faults += [f"the class has no {key}" for key in given if key not in expected]
-    if not faults:
-        module.load_state_dict(given)
-    return faults
-
-
-def _shortly(faults: list[str]) -> str:
-    more = f", and {len(faults) - 2} more" if len(faults) > 2 else ""
-    return "; ".join(faults[:2]) + more

@@ -1,0 +1,86 @@
+"""Makes a network that takes or gives grey, RGBA or Lab map RGB to RGB."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..errors import ModelError
+from ..traits import RANGES, Traits
+
+_LUMA = (0.299, 0.587, 0.114)
+_RGB_TO_XYZ = (
+    (0.412453, 0.357580, 0.180423),
+    (0.212671, 0.715160, 0.072169),
+    (0.019334, 0.119193, 0.950227),
+)
+_LAB_KNEE = 6 / 29
+
+
+def as_rgb(
+    network: nn.Module, traits: Traits, inputs: int, outputs: int, restores: bool
+) -> nn.Module:
+    """With `restores`, the result shows what the input did, so a grey one gets its colour back."""
+    if inputs == outputs == 3:
+        return network
+    if not {inputs, outputs} <= {1, 3, 4}:
+        raise ModelError(
+            f"it maps {inputs} channels to {outputs}, and a picture has 1, 3 or 4. "
+            "Serve it with `--script FILE.py`, which can make its input and read its output"
+        )
+    return _OtherChannels(network, traits, inputs, outputs, restores and inputs == outputs == 1)
+
+
+def _mixer(rows: Tensor) -> nn.Conv2d:
+    """A fixed matrix over the channels, in the form that every runtime knows."""
+    layer = nn.Conv2d(rows.shape[1], len(rows), 1, bias=False)
+    layer.weight = nn.Parameter(rows[..., None, None].contiguous())
+    return layer
+
+
+class _OtherChannels(nn.Module):
+    def __init__(
+        self, network: nn.Module, traits: Traits, inputs: int, outputs: int, keeps_colour: bool
+    ) -> None:
+        super().__init__()
+        self.network, self.inputs, self.outputs = network, inputs, outputs
+        self.keeps_colour, self.scale = keeps_colour, traits.scale
+        self.opaque = RANGES[traits.range][1]
+        self.luma = _mixer(torch.tensor([_LUMA]))
+
+    def forward(self, image: Tensor) -> Tensor:
+        given = self.luma(image) if self.inputs == 1 else image
+        if self.inputs == 4:
+            given = torch.cat([image, torch.ones_like(image[:, :1]) * self.opaque], 1)
+        if self.keeps_colour:
+            colour = image - given
+            if self.scale > 1:
+                colour = functional.interpolate(colour, scale_factor=self.scale, mode="bicubic")
+            return self.network(given) + colour
+        result = self.network(given)
+        return torch.cat([result] * 3, 1) if self.outputs == 1 else result[:, :3]
+
+
+class Colouriser(nn.Module):
+    """RGB in -1..1 round a network that maps CIELAB's L/50 - 1 to a/110 and b/110."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        to_xyz = torch.tensor(_RGB_TO_XYZ)
+        to_xyz /= to_xyz.sum(1, keepdim=True)  # relative to white
+        self.network, self.luminance = network, _mixer(to_xyz[1:2])
+        self.to_rgb = _mixer(to_xyz.inverse())
+        self.offsets = _mixer(torch.tensor([[110 / 500, 0], [0, 0], [0, -110 / 200]]))
+
+    def forward(self, image: Tensor) -> Tensor:
+        coded = image / 2 + 0.5
+        y = self.luminance(
+            torch.where(coded > 0.04045, ((coded + 0.055) / 1.055) ** 2.4, coded / 12.92)
+        )
+        root = torch.where(y > _LAB_KNEE**3, y ** (1 / 3), y / (3 * _LAB_KNEE**2) + 4 / 29)
+        roots = root + self.offsets(self.network((116 * root - 16) / 50 - 1))
+        xyz = torch.where(roots > _LAB_KNEE, roots**3, 3 * _LAB_KNEE**2 * (roots - 4 / 29))
+        light = self.to_rgb(xyz).clamp(0, 1)
+        coded = torch.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+        return coded * 2 - 1

@@ -1,0 +1,66 @@
+"""The restoration networks that the spandrel package knows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..errors import ModelError
+from ..traits import Traits
+from .channels import as_rgb
+from .interface import StateDict
+from .spandrel_import import import_spandrel
+
+# spandrel gives this as a minimum, but a linear layer reads the whole feature map.
+_FIXED_SIZES = {"GFPGAN": (512, 512)}
+
+
+def detect(weights: StateDict) -> Any:
+    """spandrel's architecture for these weights, or None."""
+    known = import_spandrel().MAIN_REGISTRY.architectures("detection")
+    return next((entry.architecture for entry in known if entry.detect(weights)), None)
+
+
+def load(architecture: Any, weights: StateDict) -> tuple[nn.Module, Traits]:
+    descriptor = architecture.load(dict(weights))
+    if not isinstance(descriptor, import_spandrel().ImageModelDescriptor):
+        raise ModelError(
+            f"it is for {descriptor.purpose.lower()}, and needs a mask beside each image. "
+            "Serve it with `--script FILE.py`, which can read both from a request"
+        )
+    _fold_branches(descriptor.model)
+    sizes = descriptor.size_requirements
+    rules = (1, 1) if sizes.square else (sizes.multiple_of, max(sizes.minimum, 1))
+    traits = Traits("0..1", descriptor.scale, *rules, _FIXED_SIZES.get(architecture.id))
+    channels = descriptor.input_channels, descriptor.output_channels
+    return as_rgb(_Called(descriptor), traits, *channels, restores=True), traits
+
+
+class _Called(nn.Module):
+    """A descriptor's call without its clamping and padding, which the pipeline does itself."""
+
+    def __init__(self, descriptor: Any) -> None:
+        super().__init__()
+        self.model, self._call = descriptor.model, descriptor._call_fn
+        self._sizes, self._scale = descriptor.size_requirements, descriptor.scale
+
+    def forward(self, image: Tensor) -> Tensor:
+        if not self._sizes.square:
+            return self._call(self.model, image)
+        height, width = image.shape[2:]
+        right, below = self._sizes.get_padding(width, height)
+        mirrored = min(right, width - 1), min(below, height - 1)
+        image = functional.pad(image, (0, mirrored[0], 0, mirrored[1]), "reflect")
+        image = functional.pad(image, (0, right - mirrored[0], 0, below - mirrored[1]), "replicate")
+        return self._call(self.model, image)[:, :, : height * self._scale, : width * self._scale]
+
+
+def _fold_branches(model: nn.Module) -> None:
+    """SPAN merges its training branches into one convolution on every call. Once is enough."""
+    layer: Any
+    for place, layer in list(model.named_modules()):
+        if type(layer).__name__ == "Conv3XC" and not layer.has_relu:
+            layer.update_params()
+            model.set_submodule(place, layer.eval_conv)

@@ -1,0 +1,152 @@
+"""Tells a state dict's architecture: a built-in one, another package's, or one of spandrel's."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from torch import nn
+
+from .. import extensions
+from ..architectures import ARCHITECTURES, from_spandrel
+from ..architectures.interface import Architecture, StateDict
+from ..errors import ModelError, SettingsError, install_hint, summarise
+from ..settings import Settings
+from ..traits import RANGES, Traits
+from .carried_code import make_importable
+from .public_name import answer_to_public_name
+from .state import load_if_fitting, shortly
+
+logger = logging.getLogger("pixserve")
+
+SPANDREL = "spandrel"
+_OWN_CLASS = "Give its own class with `--model-file FILE.py`."
+
+
+@dataclass(frozen=True)
+class Recognised:
+    module: nn.Module
+    name: str
+    traits: Traits
+    provider: str | None
+    """The distribution that holds its code, unless it is built in."""
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    name: str
+    provider: str | None
+    load: Callable[[], tuple[nn.Module, Traits]]
+
+
+class _Misfit(Exception):
+    pass
+
+
+def recognise(candidates: Sequence[StateDict], path: Path, settings: Settings) -> Recognised:
+    """The first architecture that the weights fit. The likeliest reading of them is tried first."""
+    make_importable(path)
+    lookup, refusals = _Lookup(settings), []
+    for suspect in (found for weights in candidates for found in lookup.suspects(weights)):
+        try:
+            module, traits = suspect.load()
+        except (SettingsError, MemoryError):
+            raise
+        except ModelError as error:
+            refusals.append(f"is {suspect.name}, but {str(error).rstrip('.')}.")
+        except Exception as error:
+            refusals.append(
+                f"looks like {suspect.name} but does not fit it: {_why(error)}. {_OWN_CLASS}"
+            )
+        else:
+            return Recognised(module, suspect.name, traits, suspect.provider)
+    if refusals:
+        raise ModelError(f"{path.name} {refusals[0]}")
+    known = ", ".join(architecture.name for architecture in ARCHITECTURES)
+    raise ModelError(
+        f"{path.name} holds weights ({', '.join(list(candidates[0])[:3])}, ...) of none of the "
+        f"known architectures ({', '.join([known, *lookup.asked])}). "
+        + " ".join([_OWN_CLASS, *lookup.unavailable.values()])
+    )
+
+
+class _Lookup:
+    """Asks the cheapest first, and imports nothing before it must."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.asked: dict[str, None] = {}
+        self.unavailable: dict[str, str] = {}
+
+    def suspects(self, weights: StateDict) -> Iterator[_Suspect]:
+        for architecture in ARCHITECTURES:
+            if architecture.matches(weights):
+                yield self._suspect(architecture, None, weights)
+        yield from self._registered(weights)
+        yield from self._spandrels(weights)
+
+    def _suspect(self, found: Architecture, provider: str | None, weights: StateDict) -> _Suspect:
+        return _Suspect(found.name, provider, partial(_load, found, weights, self._settings))
+
+    def _registered(self, weights: StateDict) -> Iterator[_Suspect]:
+        for name, entry in extensions.registered(extensions.ARCHITECTURES).items():
+            if entry.value in self.unavailable:
+                continue
+            provider = entry.dist.name if entry.dist else name
+            answer_to_public_name()
+            try:
+                architecture = entry.load()
+                self.asked[architecture.name] = None
+                matches = architecture.matches(weights)
+            except (Exception, SystemExit) as error:
+                self.unavailable[entry.value] = (
+                    f"The architecture {name} of the package {provider} is broken and was passed "
+                    f"over ({summarise(error)}): upgrade or uninstall it."
+                )
+                logger.warning("%s", self.unavailable[entry.value])
+                continue
+            if matches:
+                yield self._suspect(architecture, provider, weights)
+
+    def _spandrels(self, weights: StateDict) -> Iterator[_Suspect]:
+        try:
+            if not find_spec(SPANDREL):
+                hint = install_hint(SPANDREL, SPANDREL)
+                self.unavailable[SPANDREL] = f"spandrel knows ESRGAN, SwinIR and more. {hint}"
+                return
+            found = from_spandrel.detect(weights)
+        except Exception as error:
+            self.unavailable[SPANDREL] = (
+                f"spandrel, which knows more, fails here ({summarise(error)}). "
+                + install_hint(SPANDREL, "--upgrade spandrel")
+            )
+            return
+        self.asked["those of spandrel"] = None
+        if found:
+            yield _Suspect(found.name, SPANDREL, partial(from_spandrel.load, found, weights))
+
+
+def _load(
+    architecture: Architecture, weights: StateDict, settings: Settings
+) -> tuple[nn.Module, Traits]:
+    module, traits = architecture.build(weights, settings)
+    if traits.range not in RANGES:
+        raise ModelError(f"its range is {traits.range!r}. Make it one of {', '.join(RANGES)}")
+    if faults := load_if_fitting(module, weights):
+        raise _Misfit(shortly(faults))
+    return architecture.finish(module, traits), traits
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"{error.args[0]} is missing from the file"
+    if isinstance(error, _Misfit):
+        return str(error)
+    # torch lists what does not fit below a heading.
+    heading, _, details = str(error).partition("\n")
+    listed = "loading state_dict" in heading
+    return details.strip().splitlines()[0][:200].rstrip(". ") if listed else summarise(error)
