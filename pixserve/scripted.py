@@ -13,13 +13,12 @@ from ts.context import Context, RequestProcessor
 
 from .archiver.model import Model
 from .files.journal import stamp
-from .handlers import decode, sniff
 from .handlers.encode import encode
-from .handlers.errors import FileError, InferenceError, NotAcceptable
+from .handlers.errors import FileError
 from .handlers.loading.imports import local_modules
 from .handlers.picture import Picture
 from .handlers.pipeline import ImageLike, as_picture
-from .handlers.scripts.script import Script, content_type_of
+from .handlers.scripts.script import Script
 
 
 class ScriptedModel:
@@ -56,17 +55,7 @@ class ScriptedModel:
         )
 
     def process(self, payload: bytes) -> Picture:
-        headers = {"content-type": content_type_of(payload), "accept": "image/png"}
-        try:
-            body = self._script.respond(payload, headers).body
-        except NotAcceptable:
-            body = b"{}"  # it made numbers or records
-        if not sniff.image_format(body[:4096]):
-            raise InferenceError(
-                f"What {self._path.name} returned is {sniff.describe(body[:4096])}, not an image. "
-                "Use `pixserve serve` to get it as it is."
-            )
-        return decode.decode(body, lambda width, height: None)
+        return self._script.picture(payload)
 
 
 @contextlib.contextmanager

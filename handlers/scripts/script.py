@@ -9,8 +9,8 @@ from typing import Any
 
 from PIL import Image
 
-from .. import sniff
-from ..errors import BadRequest, ModelError, PixserveError
+from .. import decode, sniff
+from ..errors import BadRequest, InferenceError, ModelError, NotAcceptable, PixserveError
 from ..loading.user_code import explain, import_file
 from ..picture import Picture
 from ..pipeline import as_picture
@@ -73,6 +73,20 @@ class Script:
         if isinstance(result, tuple):
             return _as_reply(result[0], result[1], headers)
         return _as_reply(result, accept if accept == headers.get("accept") else None, headers)
+
+    def picture(self, payload: bytes) -> Picture:
+        """For callers that have an image file and want one back."""
+        headers = {"content-type": content_type_of(payload), "accept": "image/png"}
+        try:
+            body = self.respond(payload, headers).body
+        except NotAcceptable:
+            body = b"{}"  # it made numbers or records
+        if not sniff.image_format(body[:4096]):
+            raise InferenceError(
+                f"What {self._name} returned is {sniff.describe(body[:4096])}, not an image. "
+                "Use `pixserve serve` to get it as it is."
+            )
+        return decode.decode(body, lambda width, height: None)
 
     def warm_up(self, sample: Path, is_its_own: bool) -> str | None:
         """Raises if the script is broken. Returns its refusal if it may just want other input."""

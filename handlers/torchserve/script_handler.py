@@ -35,13 +35,13 @@ class ScriptHandler(GuardedHandler):
         if gpu_id is not None and torch.cuda.is_available():
             torch.cuda.set_device(gpu_id)  # what a script's plain "cuda" then means
         os.chdir(source.script.parent)  # scripts open their extra files by relative name
-        self._script = Script(source.script, source.weights, context)
+        self.script = Script(source.script, source.weights, context)
         self._warnings: list[str] = []
 
     def warm_up(self) -> None:
         own = self._source.warm_up
         self.context.request_processor = [self.blank_request()]
-        if refusal := self._script.warm_up(own or PORTRAIT, is_its_own=bool(own)):
+        if refusal := self.script.warm_up(own or PORTRAIT, is_its_own=bool(own)):
             self._warnings.append(
                 f"The script loaded, but has answered no request: it refused a sample image "
                 f"({refusal}). Give a request that it takes with `--warm-up FILE`."
@@ -76,7 +76,7 @@ class ScriptHandler(GuardedHandler):
                     f"The request has {len(payload):,} bytes, over the limit of "
                     f"{self.settings.max_bytes:,}. Send less, or raise the setting `max_bytes`."
                 )
-            reply = self._script.respond(payload, dict(request.headers))
+            reply = self.script.respond(payload, dict(request.headers))
             if len(reply.body) > self.reply_limit:
                 raise TooLarge(
                     f"The reply has {len(reply.body):,} bytes, over this server's limit of "

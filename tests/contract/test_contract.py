@@ -175,7 +175,8 @@ def test_the_playground_needs_no_token(server):
         assert reply.content == (ROOT / "plugin/ui" / name).read_bytes()
         assert kind in reply.headers["Content-Type"]
         assert reply.headers["X-Content-Type-Options"] == "nosniff"
-        assert "'self'" in (policy := reply.headers["Content-Security-Policy"])
+        policy = reply.headers["Content-Security-Policy"]
+        assert "'self'" in policy
         assert "unsafe" not in policy and "http" not in policy and "blob:" in policy
     for path in ("/", "/ui", "/ui/"):
         reply = server.call("GET", path, headers={})

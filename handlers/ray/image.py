@@ -1,0 +1,49 @@
+"""The application that AWS's Ray Serve image starts. Its adapter posts /invocations to `/`."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import ray
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from ..errors import ModelUnavailable
+from ..settings import Settings
+from .context import Context
+from .replica import Replica, application
+from .worker import ARCHIVE, NEIGHBOURS, SEE_EVERY_GPU
+
+logger = logging.getLogger("pixserve")
+
+
+class Endpoint(Replica):
+    _failure: ModelUnavailable | None = None
+
+    def __init__(self, batch_size: int, batch_delay_ms: int) -> None:
+        try:
+            super().__init__(batch_size, batch_delay_ms)
+        except ModelUnavailable as failure:
+            # The image's /ping is 200 either way. Staying up at least tells callers the cause.
+            self._failure = failure
+
+    async def __call__(self, request: Request) -> Response:
+        if self._failure:
+            return JSONResponse(self._failure.as_json(), self._failure.status)
+        headers = {name: request.headers.get(name, "") for name in ("content-type", "accept")}
+        # The adapter drops custom attributes, so options come as parameters of Accept.
+        headers["x-amzn-sagemaker-custom-attributes"] = headers["accept"]
+        reply = await self.answer(await request.body(), headers)
+        error, spent = reply["error"], sum(reply["milliseconds"].values())
+        logger.info("%d %s", reply["status"], error["message"] if error else f"in {spent:.0f} ms")
+        return Response(reply["body"], reply["status"], reply["headers"])
+
+
+def build(arguments: dict[str, Any]) -> Any:
+    settings = Settings.for_worker(Context(ARCHIVE, None, 1).model_yaml_config)
+    gpus = int(ray.cluster_resources().get("GPU", 0)) if settings.device != "cpu" else 0
+    workers = settings.workers or gpus or 1
+    variables = {NEIGHBOURS: str(workers), **SEE_EVERY_GPU}
+    actor = {"num_cpus": 0, "runtime_env": {"env_vars": variables}}
+    return application(Endpoint, settings, bool(gpus), workers, workers, **actor)

@@ -1,0 +1,86 @@
+"""The Ray Serve deployment of one model."""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve._private import replica as serve_replica
+
+from ..settings import Settings
+from .worker import Call, Worker
+
+_GPU_BATCH = 8
+_LOAD_ATTEMPTS = 3  # the one after a crash says where it was
+
+
+class Replica:
+    def __init__(self, batch_size: int, batch_delay_ms: int) -> None:
+        if ray.util.get_node_ip_address().startswith("127."):
+            _listen_on_loopback()
+        rank = serve.get_replica_context().rank
+        # The model keeps to one thread, as its GPU and thread pools expect, and the event loop
+        # stays free for Ray's health checks.
+        self._thread = ThreadPoolExecutor(1)
+        loading = self._thread.submit(Worker, getattr(rank, "rank", rank) or 0, batch_size)
+        self._worker = loading.result()
+        self._batched = batch_size > 1
+        self._together.set_max_batch_size(batch_size)  # type: ignore[attr-defined]
+        self._together.set_batch_wait_timeout_s(batch_delay_ms / 1000)  # type: ignore[attr-defined]
+
+    async def said(self) -> list[tuple[int, str]]:
+        return self._worker.said
+
+    async def answer(self, body: bytes, headers: dict[str, str]) -> dict[str, Any]:
+        if self._batched:
+            return await self._together((body, headers))  # type: ignore[arg-type,return-value]
+        return (await self._run([(body, headers)]))[0]
+
+    @serve.batch
+    async def _together(self, calls: list[Call]) -> list[dict[str, Any]]:
+        return await self._run(calls)
+
+    async def _run(self, calls: list[Call]) -> list[dict[str, Any]]:
+        return await asyncio.wrap_future(self._thread.submit(self._worker.answer, calls))
+
+
+def _listen_on_loopback() -> None:
+    """Once constructed, a replica opens a gRPC port on every interface, with no setting for it."""
+    if bind := getattr(serve_replica, "add_port_to_grpc_server", None):
+        vars(serve_replica)[bind.__name__] = lambda server, _: bind(server, "127.0.0.1:0")
+
+
+def application(
+    replica: type[Replica], settings: Settings, on_gpu: bool, least: int, most: int, **actor: Any
+) -> Any:
+    """`actor` is what each replica asks of Ray."""
+    batch_size = settings.batch_size or (_GPU_BATCH if on_gpu else 1)
+    options: dict[str, Any] = {"num_replicas": least}
+    if most > least:
+        scaling = {
+            "min_replicas": least,
+            "max_replicas": most,
+            "target_ongoing_requests": batch_size,
+            "look_back_period_s": 15,
+            "upscale_delay_s": 3,
+            "downscale_delay_s": 120,
+        }
+        options = {"autoscaling_config": scaling}
+    deployment = serve.deployment(
+        ray_actor_options=actor,
+        # The rest wait in Ray's queue, where they outlive a replica and go to the first free one.
+        max_ongoing_requests=batch_size,
+        max_queued_requests=settings.max_queue,
+        max_constructor_retry_count=_LOAD_ATTEMPTS,
+        health_check_period_s=1,
+        # Our watchdog is sooner, and can tell a long job from a stuck one.
+        health_check_timeout_s=2 * settings.stall_seconds + 30,
+        graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=settings.stall_seconds,
+        logging_config={"enable_access_log": False},
+        **options,
+    )(replica)
+    return deployment.bind(batch_size, settings.batch_delay_ms)

@@ -1,0 +1,58 @@
+"""Prometheus metrics, under the names that TorchServe gives ours, so one dashboard serves both."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Histogram, Metric, start_http_server
+
+from .application import Application
+
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    def __init__(self, models: Mapping[str, Application]) -> None:
+        self._models, self._registry = models, CollectorRegistry()
+        self._counts: Counter[tuple[str, tuple[tuple[str, str], ...]]] = Counter()
+        self._seconds = Histogram(
+            "PixserveRequestSeconds",
+            "From a request's arrival to its reply",
+            ["ModelName"],
+            registry=self._registry,
+            buckets=_SECONDS,
+        )
+        self._registry.register(self)  # type: ignore[arg-type]
+
+    def listen(self) -> int:
+        """On a free port of loopback, which it returns."""
+        return start_http_server(0, "127.0.0.1", self._registry)[0].server_port
+
+    def count(self, model: str, reply: Mapping[str, Any]) -> None:
+        def add(name: str, value: float, **labels: str) -> None:
+            self._counts[name, (("ModelName", model), *labels.items())] += value  # type: ignore[assignment]
+
+        for stage, spent in reply.get("milliseconds", {}).items():
+            add("StageTime", spent, Stage=stage)
+        if "seconds" in reply:
+            self._seconds.labels(model).observe(reply["seconds"])
+        if reply["error"]:
+            add("Errors", 1, Type=reply["error"]["type"])
+            return
+        add("Images", 1)
+        add("InputPixels", reply["input_pixels"])
+        add("OutputPixels", reply["output_pixels"])
+
+    def collect(self) -> Iterator[Metric]:
+        samples = dict(self._counts)
+        for name, model in list(self._models.items()):
+            samples["ReadyWorkers", (("ModelName", name),)] = len(model.pids)
+            samples["Queued", (("ModelName", name),)] = model.queued
+        families: dict[str, Metric] = {}
+        for (name, labels), value in samples.items():
+            # Untyped, since the library would add `_total` to a counter's name.
+            family = families.setdefault(name, Metric(f"Pixserve{name}", name, "unknown"))
+            family.add_sample(family.name, dict(labels), value)
+        yield from families.values()
