@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import io
 import logging
 import os
@@ -19,6 +20,7 @@ from .sagemaker import commands as sagemaker_commands
 logger = logging.getLogger("pixserve")
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class _Stopped(KeyboardInterrupt):
@@ -49,6 +51,16 @@ def main(words: Sequence[str] | None = None) -> int:
     except PixserveError as error:
         logger.debug("The traceback:", exc_info=True)
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        if error.errno not in _NO_ROOM and "No usable temporary" not in str(error):
+            raise
+        place = f" for {error.filename}" if error.filename else ""
+        print(
+            f"error: There is no room{place}: {error.strerror}. Make room, or point TMPDIR and "
+            "PIXSERVE_CACHE at a larger disk.",
+            file=sys.stderr,
+        )
         return 1
     except _Stopped as stopped:
         return 128 + stopped.number

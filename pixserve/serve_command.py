@@ -1,14 +1,19 @@
-"""The `serve` command."""
+"""The `serve` and `replace` commands."""
 
 from __future__ import annotations
 
 import logging
+import os
 import shlex
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from . import serving
+from .archiver.model import resolve
 from .handlers.errors import SettingsError
+from .keywords import sorted_out
 from .model_flags import (
     MODEL_HELP,
     NAME_HELP,
@@ -17,6 +22,8 @@ from .model_flags import (
     model_options,
 )
 from .server.hosting import TOKEN_VARIABLE, Hosting
+from .server.replacing import ask_to_replace, connection_to, taking_replacements
+from .server.request_log import logging_to
 
 logger = logging.getLogger("pixserve")
 
@@ -27,6 +34,11 @@ _PASSED_ON = (
 
 
 def register(commands: Commands) -> None:
+    _register_serve(commands)
+    _register_replace(commands)
+
+
+def _register_serve(commands: Commands) -> None:
     serve = add_model_command(commands, "serve", "serve models over HTTP, in the foreground")
     serve.add_argument(
         "models", nargs="*", metavar="[NAME=]MODEL", help=f"{MODEL_HELP} (the default)"
@@ -42,6 +54,7 @@ def register(commands: Commands) -> None:
         metavar="N",
         help="how long a stop waits for accepted requests (default: %(default)s)",
     )
+    serve.add_argument("--log-file", metavar="FILE", help="log here, in at most 5 files of 10 MiB")
 
     access = serve.add_argument_group("access")
     token = access.add_mutually_exclusive_group()
@@ -62,24 +75,58 @@ def register(commands: Commands) -> None:
     serve.set_defaults(action=_serve)
 
 
-def _serve(arguments: Namespace) -> int:
-    from .handlers.samples import PORTRAIT
+def _register_replace(commands: Commands) -> None:
+    summary = "swap a model of a running server, with no failed request"
+    replace = add_model_command(commands, "replace", summary)
+    replace.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    replace.add_argument("--name", help="the model to replace, if the server has several")
+    replace.add_argument("--port", type=int, default=8080, help="the server's (default: 8080)")
+    replace.set_defaults(action=_replace)
 
+
+def _serve(arguments: Namespace) -> int:
     options = model_options(arguments) | {key: getattr(arguments, key) for key in _PASSED_ON}
     if arguments.workers is not None:
         options["workers"] = arguments.workers
     if arguments.token_file is not None:
         options["token"] = _read_token(Path(arguments.token_file))
     logger.info("Starting %s...", "Ray" if arguments.engine == "ray" else "TorchServe")
-    with serving.serve(arguments.models, **options) as server:
+    with (
+        logging_to(Path(arguments.log_file)) if arguments.log_file else nullcontext(),
+        serving.serve(arguments.models, **options) as server,
+        taking_replacements(server),
+    ):
         try:
             print(f"Ready at {server.url}, with metrics at {server.metrics_url}/metrics. Try:")
             for name in server.names:
-                curl = ["curl", "-fsS", "-T", str(PORTRAIT), server.prediction_url(name)]
-                print("  " + shlex.join([*curl, "-o", "out.png"]), flush=True)
+                print(f"  {_curl(arguments)} {shlex.quote(server.prediction_url(name))} -o out.png")
+            print(f"Or open {server.url}/ui in a browser.", flush=True)
             server.wait()
         except KeyboardInterrupt:  # or SIGTERM, which the command line turns into one
-            logger.info("Stopping.")
+            logger.info("Stopping, once accepted requests are answered.")
+    return 0
+
+
+def _curl(arguments: Namespace) -> str:
+    """It says where the token is, and never what it is."""
+    from .handlers.samples import PORTRAIT
+
+    words = ["curl", "-fsS"]
+    if arguments.tls_cert:  # whose name is seldom this address
+        words.append("--insecure")
+    if arguments.token_file:
+        words.append(f'--oauth2-bearer "$(cat {shlex.quote(arguments.token_file)})"')
+    elif arguments.token or (os.environ.get(TOKEN_VARIABLE) and not arguments.no_auth):
+        words.append(f'--oauth2-bearer "${TOKEN_VARIABLE}"')
+    return " ".join([*words, "-T", shlex.quote(str(PORTRAIT))])
+
+
+def _replace(arguments: Namespace) -> int:
+    options = sorted_out(model_options(arguments))
+    with connection_to(arguments.port) as server, TemporaryDirectory(prefix="pixserve-") as scratch:
+        model = resolve(arguments.model, Path(scratch), **options)
+        name = ask_to_replace(server, arguments.name, model)
+    print(f"{arguments.model} now serves as {name}.")
     return 0
 
 

@@ -13,7 +13,7 @@ from .archiver.model import PathLike, resolve
 from .handlers.errors import SettingsError
 from .handlers.values import quoted
 from .keywords import listed, sorted_out
-from .server.hosting import Hosting, checked_hosting
+from .server.hosting import Hosting, checked_hosting, distinct_names
 from .server.launcher import Server
 
 if TYPE_CHECKING:
@@ -49,9 +49,7 @@ def serve(
     named = _named(models, options.pop("name", None))
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = [resolve(m, Path(scratch), name=name, **sorted_out(options)) for name, m in named]
-        names = [model.name for model in found]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise SettingsError(f"Two models have the same name, {twice}. Write one as NAME=PATH.")
+        distinct_names(found)
         if engine == "ray":
             from .ray.server import RayServer
 

@@ -6,11 +6,14 @@ import os
 import re
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 
 DEFAULT_REPLY_LIMIT = 6_553_500
+NEIGHBOURS = "PIXSERVE_NEIGHBOURS"
+"""Without a frontend to ask, how many workers share the machine."""
 _OUR_MAIN_CLASS = "pixserve.Server"
 _MAIN_CLASSES = {"org.pytorch.serve.ModelServer", _OUR_MAIN_CLASS}
 
@@ -18,7 +21,9 @@ _MAIN_CLASSES = {"org.pytorch.serve.ModelServer", _OUR_MAIN_CLASS}
 def worker_count() -> int:
     """The server's workers, of every model: they all share one machine."""
     frontend, count = _frontend(), 0
-    for child in frontend.children() if frontend else ():
+    if frontend is None:
+        return int(os.environ.get(NEIGHBOURS, 1))
+    for child in frontend.children():
         with suppress(psutil.Error):
             count += any(word.endswith("model_service_worker.py") for word in child.cmdline())
     return max(1, count)
@@ -28,7 +33,7 @@ def reply_limit() -> int:
     """`max_response_size`. A larger reply would get the worker killed."""
     frontend = _frontend()
     if frontend is None:
-        return DEFAULT_REPLY_LIMIT
+        return int(os.environ.get("TS_MAX_RESPONSE_SIZE", DEFAULT_REPLY_LIMIT))
     properties = {}
     with suppress(OSError, psutil.Error):
         words = frontend.cmdline()
@@ -39,6 +44,12 @@ def reply_limit() -> int:
     if properties.get("enable_envvars_config", "").lower() == "true":
         limit = os.environ.get("TS_MAX_RESPONSE_SIZE", limit)
     return int(limit) if limit.isdecimal() else DEFAULT_REPLY_LIMIT
+
+
+@cache
+def is_plain() -> bool:
+    """Whether it is TorchServe without our launcher, which logs each request itself."""
+    return _frontend() is not None and not has_our_launcher()
 
 
 def has_our_launcher() -> bool:

@@ -42,12 +42,13 @@ class LoadRecord:
             raise ModelError(cause)
         self._remove("loading")
         try:
-            trace = self._path("loading").open("x")
-        except OSError:
+            self._path("loading").write_text(f"{self._model}\n")
+            trace = self._path("loading").open("a")
+        except OSError:  # a full or read-only disk must not keep a model from loading
+            self._remove("loading")
             yield
             return
         with trace:
-            print(self._model, file=trace, flush=True)
             faulthandler.enable(trace, all_threads=False)
             faulthandler.dump_traceback_later(patience, file=trace, exit=True)
             try:

@@ -11,6 +11,7 @@ from ts.handler_utils.utils import send_intermediate_predict_response
 from ts.metrics.dimension import Dimension
 
 from ..wire.messages import Reply, Request
+from . import frontend
 
 logger = logging.getLogger("pixserve")
 
@@ -27,6 +28,8 @@ def deliver(context: Any, requests: list[Request], replies: list[Reply]) -> list
                 index, re.sub(r"[^A-Za-z0-9-]", "-", name), _header_text(value)
             )
         _count(context, index, reply)
+        if frontend.is_plain():
+            _log(reply)
         # The frontend takes quadratic time over a batch of large replies. gRPC, which sends no
         # Host header, cannot take a reply in two parts.
         if len(replies) > 1 and len(reply.body) > _SEND_APART_BYTES and "host" in request.headers:
@@ -54,10 +57,16 @@ def _count(context: Any, index: int, reply: Reply) -> None:
         add("StageTime", round(spent, 3), "ms", Stage=stage)
     if reply.error:
         add("Errors", 1, Type=type(reply.error).__name__)
-        logger.info("%d %s", reply.status, reply.error)
         return
     add("Images", 1)
     add("InputPixels", usage.input_pixels)
     add("OutputPixels", usage.output_pixels)
+
+
+def _log(reply: Reply) -> None:
+    if reply.error:
+        logger.info("%d %s", reply.status, reply.error)
+        return
+    usage = reply.usage
     size = f"{usage.input_pixels / 1e6:.2f} MP to " if usage.input_pixels else ""
     logger.info("200 %s%s in %.0f ms", size, reply.content_type, sum(usage.milliseconds.values()))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..archiver.model import PathLike
+from ..archiver.model import ForeignArchive, Model, PathLike
 from ..handlers.errors import SettingsError
 from .ports import ipv4_address
 from .tls import checked_pem_files
@@ -60,3 +61,10 @@ def checked_hosting(
     if drain_seconds < 0:
         raise SettingsError(f"`--drain-seconds` is {drain_seconds}, but must be 0 or more.")
     return Hosting(str(address), port, token, *checked_pem_files(tls_cert, tls_key), drain_seconds)
+
+
+def distinct_names(models: Sequence[Model | ForeignArchive]) -> list[str]:
+    names = [model.name for model in models]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise SettingsError(f"Two models have the same name, {twice}. Write one as NAME=PATH.")
+    return names

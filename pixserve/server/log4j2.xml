@@ -9,6 +9,9 @@
   <Loggers>
     <Logger name="io.netty" level="error"/>
     <Logger name="org.apache" level="off"/>
+    <!-- The plugin logs each request. These would repeat it, with the query and parts of the body. -->
+    <Logger name="ACCESS_LOG" level="off"/>
+    <Logger name="org.pytorch.serve.http.HttpRequestHandler" level="off"/>
     <Logger name="MODEL_METRICS" level="off"/>
     <Logger name="TS_METRICS" level="off"/>
     <Root level="info">

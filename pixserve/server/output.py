@@ -13,6 +13,7 @@ from ..handlers.torchserve.worker_log import PREFIX
 logger = logging.getLogger("pixserve")
 
 _ERROR = re.compile(r"^ERROR |\w(Error|Exception)\b|Fatal Python error")
+_DEATH = re.compile(r"INFO WorkerThread \d+ Worker disconnected. WORKER_MODEL_LOADED")
 
 
 class ServerOutput:
@@ -32,16 +33,19 @@ class ServerOutput:
     def finish(self) -> None:
         self._reader.join(5)
 
+    def take(self, raw: bytes) -> None:
+        line = raw.decode("utf-8", "replace").rstrip()
+        self.lines.append(line)
+        self.listening |= line == "Model server started."
+        ours = re.fullmatch(rf"\w+ (?:MODEL_LOG|MetricCollector) {PREFIX}(.*)", line)
+        if ours and " cannot serve. " not in ours[1]:  # the launcher raises that one
+            logger.info("%s", ours[1])
+        elif _DEATH.fullmatch(line):
+            logger.warning("A worker died and is being restarted.")
+        else:
+            logger.debug("%s", line)
+
     def _read(self) -> None:
         with self._stream:
             for raw in self._stream:
-                line = raw.decode("utf-8", "replace").rstrip()
-                self.lines.append(line)
-                self.listening |= line == "Model server started."
-                ours = re.fullmatch(rf"\w+ (?:MODEL_LOG|MetricCollector) {PREFIX}(.*)", line)
-                if ours and " cannot serve. " not in ours[1]:  # the launcher raises that one
-                    logger.info("%s", ours[1])
-                elif "Backend worker" in line and line.startswith("ERROR"):
-                    logger.warning("A worker died and is being restarted.")
-                else:
-                    logger.debug("%s", line)
+                self.take(raw)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pixserve
 
 from .. import plugin
+from ..archiver.model import ForeignArchive, Model
+from ..handlers.settings import Settings
 
 PLUGIN_FOLDER = Path(plugin.__file__).parent
 
@@ -19,6 +21,20 @@ def properties_text(changes: Mapping[str, object]) -> str:
     changed = {key: f"{key}={_escaped(value)}" for key, value in changes.items()}
     lines = [changed.pop(line.partition("=")[0], line) for line in lines]
     return "\n".join([*lines, *changed.values(), ""])
+
+
+def limits_for(models: Sequence[Model | ForeignArchive]) -> dict[str, object]:
+    """What TorchServe takes once for all its models."""
+    limits = [model.settings if isinstance(model, Model) else Settings() for model in models]
+    return {
+        # With room for base64 and its line breaks.
+        "max_request_size": int(1.4 * max(s.max_bytes for s in limits)) + 2**16,
+        "max_response_size": max(s.max_reply_bytes for s in limits) + 2**20,
+        # Another's handler may count on getting its JSON parsed.
+        "decode_input_request": str(not all(isinstance(m, Model) for m in models)).lower(),
+        # Matches nothing. Even with the model API off, POST /workflows?url= would fetch any URL.
+        "allowed_urls": "(?!)",
+    }
 
 
 def _escaped(value: object) -> str:

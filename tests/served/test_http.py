@@ -106,7 +106,7 @@ def test_errors_are_json_with_a_fix(server):
     assert_error(post(server, "same", b"<!doctype html><title>404</title>"), 415, "web page")
     assert_error(post(server, "same", PNG[:300]), 400, "PNG")
     assert_error(post(server, "same", PNG, headers={"Accept": "text/csv"}), 406, "image/png")
-    assert_error(requests.get(server.prediction_url("same")), 400, "no image")
+    assert_error(requests.get(server.prediction_url("same")), 405, "POST")
     assert 400 <= post(server, "same", as_npy(np.array([{}], object))).status_code < 500
 
 

@@ -1,5 +1,6 @@
 package pixserve;
 
+import com.google.gson.JsonObject;
 import java.io.File;
 import java.io.IOException;
 import java.nio.charset.StandardCharsets;
@@ -26,7 +27,8 @@ final class Health {
         Healthy,
         Loading,
         Restarting,
-        Unhealthy
+        Unhealthy,
+        Stopping
     }
 
     static final class Verdict {
@@ -37,11 +39,20 @@ final class Health {
             this.state = state;
             this.cause = cause;
         }
+
+        Reply reply() {
+            boolean healthy = state == State.Healthy;
+            JsonObject body = healthy ? new JsonObject() : Refusal.Type.ModelUnavailable.because(cause).json();
+            body.addProperty("status", state.name());
+            return Reply.json(healthy ? 200 : 503, body);
+        }
     }
 
-    private Set<String> neverRegistered;
+    private static Set<String> neverRegistered;
 
-    synchronized Verdict check() {
+    private Health() {}
+
+    static synchronized Verdict check() {
         Map<String, Model> models = new TreeMap<>(ModelManager.getInstance().getDefaultModels());
         if (neverRegistered == null) {
             neverRegistered = archivesAskedFor();
@@ -49,7 +60,7 @@ final class Health {
         List<Verdict> verdicts = new ArrayList<>();
         for (Model model : models.values()) {
             neverRegistered.remove(model.getModelUrl());
-            verdicts.add(checkModel(model));
+            verdicts.add(check(model, 1));
         }
         for (String archive : neverRegistered) {
             verdicts.add(unopened(archive));
@@ -64,27 +75,31 @@ final class Health {
         return worst;
     }
 
-    private static Verdict checkModel(Model model) {
+    /** Healthy with at least this many workers ready. */
+    static Verdict check(Model model, int needed) {
         // TorchServe takes a zip that is cut off for one that is complete and has no manifest.
         boolean zipped = model.getModelUrl().endsWith(".mar");
         if (zipped && !new File(model.getModelDir(), "MAR-INF/MANIFEST.json").isFile()) {
             return unopened(model.getModelUrl());
         }
-        List<WorkerThread> workers =
-                new ArrayList<>(ModelManager.getInstance().getWorkers(model.getModelVersionName()));
-        boolean ready = false;
+        List<WorkerThread> workers = workersOf(model);
+        String subject = "The model " + model.getModelName();
+        int ready = 0;
         boolean died = false;
         for (WorkerThread worker : workers) {
+            WorkerState state = worker.getState();
             String failure = failureOf(model, worker.getPid());
-            if (failure != null) {
+            if (failure != null && !failure.isEmpty()) {
                 return new Verdict(State.Unhealthy, failure);
             }
-            WorkerState state = worker.getState();
-            ready |= state == WorkerState.WORKER_MODEL_LOADED;
+            if (failure != null && state == WorkerState.WORKER_MODEL_LOADED) {
+                return new Verdict(State.Unhealthy, subject + " cannot serve, and the temp folder had no room"
+                        + " for the cause. Make room there. A request to the model gets the cause.");
+            }
+            ready += state == WorkerState.WORKER_MODEL_LOADED ? 1 : 0;
             died |= state == WorkerState.WORKER_STOPPED || state == WorkerState.WORKER_ERROR;
         }
-        String subject = "The model " + model.getModelName();
-        if (ready) {
+        if (ready >= needed) {
             return new Verdict(State.Healthy, "");
         }
         if (died) {
@@ -94,6 +109,10 @@ final class Health {
             return new Verdict(State.Unhealthy, subject + " has no workers. Set minWorkers to 1.");
         }
         return new Verdict(State.Loading, subject + " has not answered its warm-up image yet.");
+    }
+
+    static List<WorkerThread> workersOf(Model model) {
+        return ModelManager.getInstance().getWorkers(model.getModelVersionName());
     }
 
     private static Verdict unopened(String archive) {
@@ -110,7 +129,7 @@ final class Health {
         }
         try {
             byte[] cause = Files.readAllBytes(new File(folder, name).toPath());
-            return cause.length == 0 ? null : new String(cause, StandardCharsets.UTF_8);
+            return new String(cause, StandardCharsets.UTF_8);
         } catch (IOException absent) {
             return null;
         }
