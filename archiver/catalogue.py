@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import http.client
+import logging
 import os
-import urllib.request
 from pathlib import Path
-
-from tqdm import tqdm
+from typing import BinaryIO
 
 from ..handlers import sniff
-from ..handlers.atomic import write_atomically
-from ..handlers.errors import ModelError
 from ..handlers.machine.cache import cache_folder
+from .download import DownloadError, opened
+
+logger = logging.getLogger("pixserve")
 
 DEFAULT_MODEL = "upscale-x2"
 ANIMEGAN_BLOBS = {
@@ -30,7 +29,6 @@ _ANIMEGAN_HOME = (
     "25d7b017267208dfaf34026aa3425e518372aa2f/weights"
 )
 _LARGEST_DOWNLOAD = 64 * 2**20
-_PATIENCE_SECONDS = 30
 
 
 def weights_of(name: str) -> Path:
@@ -38,34 +36,28 @@ def weights_of(name: str) -> Path:
     if name == DEFAULT_MODEL:
         return Path(__file__).parent / "weights" / f"{name}.pt"
     path, blob = cache_folder() / "weights" / f"{name}.pt", ANIMEGAN_BLOBS[name]
-    if path.is_file() and git_blob_id(path.read_bytes()) == blob:
-        return path
+    if path.is_file():
+        if git_blob_id(path.read_bytes()) == blob:
+            return path
+        logger.warning("%s in the cache is damaged, and is being fetched again.", path)
     url = f"{(os.environ.get('PIXSERVE_MIRROR') or _ANIMEGAN_HOME).rstrip('/')}/{name}.pt"
     by_hand = f"Try again, or fetch it another way and save it as {path}."
+
+    def check(file: BinaryIO) -> tuple[str, str] | None:
+        if git_blob_id(content := file.read()) == blob:
+            return None
+        return (
+            f"what came is not {name}: its checksum differs, and it has "
+            f"{len(content):,} bytes and is {sniff.describe(content[:4096])}"
+        ), by_hand
+
     try:
-        content = _download(url, name)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise ModelError(f"Cannot download {url}: {error}. {by_hand}") from None
-    if git_blob_id(content) != blob:
-        raise ModelError(
-            f"What came from {url} is not {name}: its checksum differs, and it has "
-            f"{len(content):,} bytes and is {sniff.describe(content[:4096])}. {by_hand}"
-        )
-    with write_atomically(path) as file:
-        file.write(content)
+        with opened(url) as download:
+            download.save(path, check, name, _LARGEST_DOWNLOAD)
+    except DownloadError as error:
+        raise DownloadError(url, error.cause, by_hand) from None
     return path
 
 
 def git_blob_id(content: bytes) -> str:
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
-
-
-def _download(url: str, label: str) -> bytes:
-    content = bytearray()
-    with urllib.request.urlopen(url, timeout=_PATIENCE_SECONDS) as response:
-        total = int(response.headers.get("Content-Length") or 0) or None
-        with tqdm(desc=label, total=total, unit="B", unit_scale=True) as progress:
-            while len(content) < _LARGEST_DOWNLOAD and (chunk := response.read(2**16)):
-                content += chunk
-                progress.update(len(chunk))
-    return bytes(content)

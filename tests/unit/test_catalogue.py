@@ -33,10 +33,11 @@ def test_a_named_model_is_downloaded_with_progress_and_then_cached(mirror, capsy
     assert catalogue.weights_of("paprika").read_bytes() == UPSCALER.read_bytes()
 
 
-def test_a_damaged_cached_copy_is_replaced(mirror):
+def test_a_damaged_cached_copy_is_replaced(mirror, caplog):
     (mirror / "paprika.pt").write_bytes(UPSCALER.read_bytes())
     catalogue.weights_of("paprika").write_bytes(b"damaged")
     assert catalogue.weights_of("paprika").read_bytes() == UPSCALER.read_bytes()
+    assert "paprika.pt in the cache is damaged" in caplog.text
 
 
 @pytest.mark.parametrize(("content", "hint"), [(None, "404"), (b"<html>Sign in", "web page")])
