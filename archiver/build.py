@@ -11,7 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..handlers.errors import ModelError
+from ..handlers.errors import FileError, ModelError
+from ..handlers.loading.formats import EXPORTED, weights_format
 from ..handlers.machine.processes import describe_exit
 from ..handlers.sagemaker import endpoint
 from ..handlers.settings import OVERRIDES
@@ -20,27 +21,46 @@ from . import rehearsal
 from .layout import ENTRY, lay_out
 from .model import Model
 from .packing import is_for_sagemaker, pack
+from .ray_layout import add_ray_files
 from .requirements import with_requirements
+from .runtime_packages import with_runtime
 
 logger = logging.getLogger("pixserve")
 
 
-def build_archive(model: Model, output: Path, scratch: Path) -> dict[str, Any]:
+def build_archive(
+    model: Model, output: Path, scratch: Path, for_ray: bool = False
+) -> dict[str, Any]:
     """Returns what the rehearsal found out about the model."""
     for_sagemaker = is_for_sagemaker(output)
+    if for_ray and not for_sagemaker:
+        raise FileError(
+            f"AWS's Ray Serve image takes a .tar.gz, unlike {output.name!r}. For `pixserve serve "
+            "--engine ray`, any archive will do: leave out `--engine` here."
+        )
     facts = _rehearse(model, scratch / "rehearsal")
     # Stored, so that a server never has to guess it again.
     settings = replace(model.settings, range=facts.get("range"))
+    if for_sagemaker and _is_exported(model):
+        model = replace(model, requirements=with_runtime(model, facts["runtime"], scratch))
     lay_out(replace(model, settings=settings), scratch / "final", for_sagemaker)
+    if for_ray:
+        add_ray_files(scratch / "final", model.name)
     pack(scratch / "final", output)
     return facts
+
+
+def _is_exported(model: Model) -> bool:
+    return not model.source.script and weights_format(model.source.weights) in EXPORTED
 
 
 def _rehearse(model: Model, folder: Path) -> dict[str, Any]:
     # The runtime is chosen where the model is served, which may have a GPU that this machine lacks.
     settings = model.settings
     automatic = settings.runtime == "auto" and settings.precision != "int8"
-    if automatic or settings.runtime == "cudagraph" or settings.device not in {"auto", "cpu"}:
+    if _is_exported(model):
+        settings = replace(settings, device="auto")
+    elif automatic or settings.runtime == "cudagraph" or settings.device not in {"auto", "cpu"}:
         settings = replace(settings, runtime="torch", precision="fp32", device="auto")
     lay_out(replace(model, settings=settings), folder)
     report = folder.with_suffix(".json")

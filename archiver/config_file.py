@@ -17,6 +17,7 @@ _TORCHSERVE_NAMES = {
     "minWorkers": "workers",
     "batchSize": "batch_size",
     "maxBatchDelay": "batch_delay_ms",
+    "jobQueueSize": "max_queue",
 }
 _DERIVED = {"maxWorkers", "responseTimeout", "startupTimeout", source.SECTION}
 
@@ -75,10 +76,13 @@ def read_settings(path: Path) -> dict[str, Any]:
             }
             content = stored.without_version(outer.pop(stored.SECTION, None)) | outer
         changes = stored.without_version(content)
-        stored.Settings().updated(changes)
+        labels = stored.Settings().updated(changes).labels
     except SettingsError as error:
         raise SettingsError(f"{path.name}: {error}") from None
-    return {key_name(key): value for key, value in changes.items()}
+    changes = {key_name(key): value for key, value in changes.items()}
+    if isinstance(labels, str):  # relative to the file that names it
+        changes["labels"] = str(path.absolute().parent / Path(labels).expanduser())
+    return changes
 
 
 def _as_text(content: bytes) -> str:

@@ -7,13 +7,14 @@ import re
 import tempfile
 import zipfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..handlers import settings as stored
 from ..handlers.errors import ModelError
 from ..handlers.loading import source as files
-from ..handlers.loading.formats import WEIGHT_SUFFIXES, weights_format
+from ..handlers.loading.assets import files_of
+from ..handlers.loading.formats import SAVED_MODEL, WEIGHT_SUFFIXES
 from ..handlers.loading.source import MANIFEST, Code, Source
 from ..handlers.settings import Settings
 from ..handlers.values import nearest
@@ -58,6 +59,7 @@ def find(text: str, scratch: Path, for_script: bool) -> Model | ForeignArchive:
             f"{nearest(path.name, [*catalogue.NAMES, *beside[:20]])}"
         )
     path = path.absolute()
+    path = path.parent if path.name == SAVED_MODEL else path
     name = _name_from(
         path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
     )
@@ -70,8 +72,15 @@ def find(text: str, scratch: Path, for_script: bool) -> Model | ForeignArchive:
         return Model(name, Source(path), Settings())
     if path.is_dir():
         return _in_folder(path, name)
-    weights_format(path)
-    return Model(name, Source(path), Settings())
+    return Model(name, Source(_checked(path)), Settings())
+
+
+def _checked(path: Path) -> Path:
+    """The model that a file is, or is a part of."""
+    if path.suffix == ".bin" and path.with_suffix(".xml").is_file():
+        path = path.with_suffix(".xml")
+    files_of(path)
+    return path
 
 
 def _is_archive(path: Path) -> bool:
@@ -109,20 +118,35 @@ def _in_folder(folder: Path, name: str) -> Model:
     if script.is_file():
         source = Source(folder, script=script.resolve())
         return Model(name, source, settings, (script.resolve().parent,), _requirements_in(folder))
+    if not settings.labels and (folder / "labels.txt").is_file():
+        settings = replace(settings, labels=str(folder / "labels.txt"))
+    if saved_model := _saved_model_in(folder):
+        return Model(name, Source(saved_model), settings)
     visible = sorted(path for path in folder.iterdir() if path.name[0] != ".")
     weights = [
         path for path in visible if path.is_file() and path.suffix.lower() in WEIGHT_SUFFIXES
     ]
+    weights = [p for p in weights if p.suffix != ".bin" or p.with_suffix(".xml") not in weights]
     if len(weights) != 1:
         listed = ", ".join(path.name + "/" * path.is_dir() for path in (weights or visible)[:5])
         raise ModelError(
             f"{name} must hold one weights file at its top, and holds {listed or 'nothing'}. "
             "Give the file itself."
         )
-    weights_format(weights[0])
     model_file = folder / "model.py"
-    source = Source(weights[0], Code(model_file.resolve()) if model_file.is_file() else None)
+    source = Source(
+        _checked(weights[0]), Code(model_file.resolve()) if model_file.is_file() else None
+    )
     return Model(name, source, settings)
+
+
+def _saved_model_in(folder: Path) -> Path | None:
+    """At the top, or the highest version of TF Serving's layout, such as export/Servo/3."""
+    found = [file.parent for depth in range(4) for file in folder.glob("*/" * depth + SAVED_MODEL)]
+    if len({path.parent if path.name.isdecimal() else path for path in found}) > 1:
+        places = ", ".join(sorted(path.relative_to(folder).as_posix() for path in found)[:5])
+        raise ModelError(f"There are several SavedModels ({places}). Give the folder of one.")
+    return max(found, key=lambda path: int(path.name) if path.name.isdecimal() else 0, default=None)
 
 
 def _requirements_in(folder: Path) -> Path | None:

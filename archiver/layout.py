@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +13,17 @@ from .. import handlers
 from ..handlers import settings as stored
 from ..handlers.errors import FileError
 from ..handlers.loading import source as files
-from ..handlers.loading.formats import weights_format
 from ..handlers.loading.imports import import_root, local_modules
 from ..handlers.loading.source import MANIFEST, Code
 from .architecture_code import add_architecture_code
-from .finding import ARCHIVE_SUFFIXES, USER_FILES, Model
+from .finding import USER_FILES, Model
+from .model_files import add_as_it_is, add_weights, copy, files_in
 
 BUNDLE = "_pixserve_handlers"
 ENTRY = "pixserve_entry.py"
 CONFIG = "model-config.yaml"
 
-_WEIGHTS = "model-weights"
 _A_DAY = 86_400
-_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", ".venv"}
 _HOOKS = f'''"""SageMaker's hooks, for when the manifest's handler is not used."""
 
 import sys
@@ -44,8 +39,8 @@ def lay_out(model: Model, folder: Path, for_sagemaker: bool = False) -> None:
     try:
         handlers_folder = Path(handlers.__file__).parent
         for path in files_in(handlers_folder):
-            _copy(path, folder / BUNDLE / path.relative_to(handlers_folder))
-        weights = (_add_as_it_is if model.source.script else _add_weights)(
+            copy(path, folder / BUNDLE / path.relative_to(handlers_folder))
+        weights = (add_as_it_is if model.source.script else add_weights)(
             model.source.weights, folder
         )
         add_architecture_code(model, folder)
@@ -61,7 +56,7 @@ def lay_out(model: Model, folder: Path, for_sagemaker: bool = False) -> None:
             _write(folder / "code/inference.py", _HOOKS)
         if model.requirements:
             # The toolkit installs the one; TorchServe the other, if it is configured to.
-            _copy(
+            copy(
                 model.requirements, folder / ("code" if for_sagemaker else "") / "requirements.txt"
             )
             manifest |= {} if for_sagemaker else {"requirementsFile": "requirements.txt"}
@@ -90,37 +85,6 @@ def _model_config(model: Model, code: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _add_as_it_is(path: Path, folder: Path) -> str:
-    """For a script, which opens its files by name."""
-    if path.is_file():
-        _copy(path, folder / _WEIGHTS / path.name)
-        return f"{_WEIGHTS}/{path.name}"
-    (folder / _WEIGHTS).mkdir()
-    for file in files_in(path):
-        # `pixserve build . -o model.tar.gz` must not pack its own last result.
-        if not (file.parent == path and file.name.endswith(ARCHIVE_SUFFIXES)):
-            _copy(file, folder / _WEIGHTS / file.relative_to(path))
-    return _WEIGHTS
-
-
-def _add_weights(path: Path, folder: Path) -> str:
-    # Java cannot unpack other characters in a plain C locale.
-    name = Path(_WEIGHTS, re.sub(r"[^A-Za-z0-9_.-]", "_", path.name))
-    if weights_format(path) != "safetensors":
-        _copy(path, folder / name)
-        return name.as_posix()
-    # Converted, so that serving needs no safetensors package.
-    import torch
-
-    from ..handlers.loading.checkpoint import read_safetensors
-
-    name = name.with_suffix(".pt")
-    (folder / name).parent.mkdir(exist_ok=True)
-    with (folder / name).open("wb") as file:
-        torch.save({key: t.clone() for key, t in sorted(read_safetensors(path).items())}, file)
-    return name.as_posix()
-
-
 def _add_user_files(model: Model, folder: Path) -> dict[str, str]:
     """Copies them with their places relative to each other kept, and says where the code went."""
     source = model.source
@@ -134,26 +98,15 @@ def _add_user_files(model: Model, folder: Path) -> dict[str, str]:
     roots = [import_root(given.path) for given in code.values()]
     root = Path(os.path.commonpath([*roots, *(path.parent for path in paths)]))
     for path in paths:
-        _copy(path, folder / USER_FILES / path.relative_to(root))
+        copy(path, folder / USER_FILES / path.relative_to(root))
     places = {
         role: str(Code(USER_FILES / given.path.relative_to(root), given.name))
         for role, given in code.items()
     }
     if source.warm_up:
         places["warm_up"] = f"warm-up{source.warm_up.suffix}"
-        _copy(source.warm_up, folder / places["warm_up"])
+        copy(source.warm_up, folder / places["warm_up"])
     return places
-
-
-def files_in(path: Path) -> Iterator[Path]:
-    for found in [path] if path.is_file() else sorted(path.rglob("*")):
-        if found.is_file() and not _CLUTTER & set(found.relative_to(path).parts):
-            yield found
-
-
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)
 
 
 def _write(path: Path, text: str) -> None:

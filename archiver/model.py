@@ -12,7 +12,9 @@ from typing import Any
 from ..handlers.errors import ModelError, SettingsError
 from ..handlers.loading.source import Code
 from ..handlers.settings import Settings
+from ..handlers.tensors.labels import read_labels
 from ..handlers.values import quoted
+from . import remote
 from .config_file import read_settings
 from .finding import ForeignArchive, Model, find
 
@@ -57,7 +59,8 @@ def resolve(
     if isinstance(found, ForeignArchive):
         if given or requirements or extra_files or from_file or settings:
             raise SettingsError(
-                f"{model} was not built by pixserve, so its files and settings cannot be changed. "
+                f"{_shown(model)} was not built by pixserve, "
+                "so its files and settings cannot be changed. "
                 "Give its weights file instead."
             )
         return replace(found, name=name or found.name)
@@ -68,10 +71,13 @@ def resolve(
         )
     if source.warm_up and not source.script:
         raise SettingsError("`--warm-up` is for a `--script`. Networks are warmed up with a photo.")
+    chosen = found.settings.updated(from_file).updated(settings)
+    if isinstance(chosen.labels, str):  # read now, so that they travel in the settings
+        chosen = replace(chosen, labels=read_labels(Path(chosen.labels).expanduser()))
     return Model(
         name or found.name,
         source,
-        found.settings.updated(from_file).updated(settings),
+        chosen,
         (*found.extra_files, *(_existing(path, may_be_folder=True) for path in extra_files)),
         _existing(requirements) if requirements else found.requirements,
     )
@@ -81,10 +87,16 @@ def resolve_ours(model: PathLike, scratch: Path, **options: Any) -> Model:
     found = resolve(model, scratch, **options)
     if isinstance(found, ForeignArchive):
         raise ModelError(
-            f"{model} was not built by pixserve and brings its own handler, so it can only be "
+            f"{_shown(model)} was not built by pixserve and brings its own handler, "
+            "so it can only be "
             "served. Use `pixserve serve`, or give its weights file."
         )
     return found
+
+
+def _shown(model: PathLike) -> str:
+    text = os.fspath(model)
+    return remote.shown(text) if remote.is_remote(text) else text
 
 
 def _code(text: PathLike) -> Code:

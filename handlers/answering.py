@@ -1,160 +1,98 @@
-"""Answers a batch of requests through a pipeline. A request that fails, fails alone."""
+"""Answers requests, each in the dialect that it used. A request that fails, fails alone."""
 
 from __future__ import annotations
 
-import logging
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 
-from .errors import InferenceError, ModelError, OutOfMemory, PixserveError, TooLarge
+from . import picture_calls, tensor_calls
+from .errors import ModelError, TooLarge
+from .failures import as_our_error
 from .limits import Limits
-from .loading.user_code import explain
-from .picture import Picture
-from .pipeline import Pipeline, apply_hook
+from .photo_batches import answer_photos
+from .pipeline import Pipeline
 from .samples import PORTRAIT
 from .settings import Settings
-from .wire.body import unwrap
-from .wire.messages import Reply, Request, Usage, error_reply, image_reply
-from .wire.options import request_options
+from .tensors.model import TensorModel
+from .tensors.port import Port
+from .wire.compression import inflated
+from .wire.dialects import open_inference, tf_serving
+from .wire.dialects.detect import ROUTE, read_call
+from .wire.messages import Reply, Request, Usage, error_reply
 
-logger = logging.getLogger("pixserve")
+__all__ = ["RAISE_REPLY_LIMIT", "answer", "as_our_error", "warm_up"]
 
 RAISE_REPLY_LIMIT = "raise the setting `max_reply_bytes` and TorchServe's `max_response_size`"
 
+_METADATA = {"tf-metadata": tf_serving.metadata, "oip-metadata": open_inference.metadata}
+
 
 def answer(
-    pipeline: Pipeline,
+    model: Pipeline | TensorModel,
     requests: Sequence[Request],
     reply_limit: int,
     remedy: str = RAISE_REPLY_LIMIT,
 ) -> list[Reply]:
-    """One reply for each request, in order, none with a body over `reply_limit`.
-
-    The codecs work in other threads while the network runs. Hooks stay in the caller's.
-    """
-    items = [_Item(pipeline, request, reply_limit, remedy) for request in requests]
-    if len(items) == 1:
-        items[0].decode()
-        for hook in ("preprocess", "inference", "postprocess"):
-            items[0].apply(hook)
-        items[0].encode()
-    else:
-        with ThreadPoolExecutor(min(len(items), pipeline.threads)) as codecs:
-            list(codecs.map(_Item.decode, items))
-            for item in items:
-                item.apply("preprocess")
-            for group in _groups(pipeline, items):
-                _infer(pipeline, group)
-                for item in group:
-                    item.apply("postprocess")
-                    codecs.submit(item.encode)
-    return [item.reply() for item in items]
+    """One reply for each request, in order, none with a body over `reply_limit`."""
+    outcomes = [_answer_unless_photo(model, request, reply_limit, remedy) for request in requests]
+    photos = [outcome for outcome in outcomes if isinstance(outcome, Request)]
+    pictures = iter(
+        answer_photos(model, photos, reply_limit, remedy)
+        if photos and isinstance(model, Pipeline)
+        else ()
+    )
+    replies = [next(pictures) if isinstance(found, Request) else found for found in outcomes]
+    return [
+        reply.for_tensor_clients() if ROUTE in request.headers else reply
+        for request, reply in zip(requests, replies, strict=True)
+    ]
 
 
-def warm_up(pipeline: Pipeline) -> None:
-    """Raises if the model cannot answer a sample."""
-    limits = pipeline.limits
-    pipeline.limits = Limits(Settings(), limits.traits)  # tight ones must not refuse our sample
+def warm_up(model: Pipeline | TensorModel) -> None:
+    """Raises if the model cannot answer a sample photo. One that takes none was tried at load."""
+    if isinstance(model, TensorModel) and not model.image:
+        return
+    limits = model.limits
+    model.limits = Limits(Settings(), limits.traits)  # tight ones must not refuse our sample
     try:
-        reply = answer(pipeline, [Request({"body": PORTRAIT.read_bytes()})], 2**31)[0]
+        reply = answer(model, [Request({"body": PORTRAIT.read_bytes()})], 2**31)[0]
     finally:
-        pipeline.limits = limits
+        model.limits = limits
     # A hook that turns the sample away with a 4xx is working as it was written to.
     if reply.status >= 500:
         raise ModelError(f"It failed on the warm-up image. {reply.error}")
 
 
-def as_our_error(error: BaseException) -> PixserveError:
-    if isinstance(error, PixserveError):
-        return error
-    if isinstance(error, MemoryError):
-        return OutOfMemory("Memory ran out on this image. Send a smaller one, or set `max_side`.")
-    logger.debug("The traceback of a failed image:", exc_info=error)
-    return InferenceError(
-        f"The model failed on this input: {explain(error)}. "
-        "Run it with `pixserve run --verbose` for the traceback."
-    )
+def _answer_unless_photo(
+    model: Pipeline | TensorModel, request: Request, reply_limit: int, remedy: str
+) -> Reply | Request:
+    """A plain photo for a pipeline comes back as a request, to be run with the others."""
+    usage = Usage()
+    try:
+        if describe := _METADATA.get(request.headers.get(ROUTE, "")):
+            return describe(request.model, *_ports(model))
+        with usage.timing("decode"):
+            request = inflated(request, model.settings.max_bytes)
+            inputs = model.executor.inputs if isinstance(model, TensorModel) else None
+            call = read_call(request, inputs)
+        if isinstance(model, TensorModel):
+            reply = tensor_calls.answer(model, request, call, usage)
+        elif call:
+            reply = picture_calls.answer(model, request, call, usage, reply_limit)
+        else:
+            return request
+        if len(reply.body) > reply_limit:
+            raise TooLarge(
+                f"The reply has {len(reply.body):,} bytes, over this server's limit of "
+                f"{reply_limit:,}. Send less at a time, use a binary dialect, or {remedy}."
+            )
+    except (Exception, SystemExit) as error:
+        reply = error_reply(as_our_error(error))
+        error.__traceback__ = None  # it holds the tensors
+    return reply.having_used(usage)
 
 
-class _Item:
-    """One request on its way. Once it has failed it has no picture, and later stages pass it by."""
-
-    def __init__(self, pipeline: Pipeline, request: Request, reply_limit: int, remedy: str) -> None:
-        self._pipeline, self._request, self._limit = pipeline, request, reply_limit
-        self._remedy = remedy
-        self.picture: Picture | None = None
-        self.usage = Usage()
-
-    def decode(self) -> None:
-        with self._stage("decode"):
-            data, in_body = unwrap(self._request.fields)
-            self._options = request_options(in_body, self._request.headers)
-            self.picture = self._pipeline.decode(data, self._options.max_side)
-            self.usage.input_pixels = self.picture.width * self.picture.height
-
-    def apply(self, hook: str) -> None:
-        if self.picture:
-            with self._stage(hook):
-                self.picture = apply_hook(getattr(self._pipeline.hooks, hook), self.picture)
-
-    def encode(self) -> None:
-        picture, self.picture = self.picture, None
-        if not picture:
-            return
-        with self._stage("encode"):
-            self._reply = image_reply(picture, self._options, self._pipeline.threads)
-            self.usage.output_pixels = picture.width * picture.height
-            if len(self._reply.body) > self._limit:
-                raise TooLarge(
-                    f"The {self._options.format} reply has {len(self._reply.body):,} bytes, over "
-                    f"this server's limit of {self._limit:,}. Ask for JPEG (`Accept: image/jpeg`) "
-                    f"or a smaller `max_side`, or {self._remedy}."
-                )
-
-    def reply(self) -> Reply:
-        timings = (f"{stage};dur={spent:.1f}" for stage, spent in self.usage.milliseconds.items())
-        self._reply.headers["Server-Timing"] = ", ".join(timings)
-        self._reply.usage = self.usage
-        return self._reply
-
-    @contextmanager
-    def _stage(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            self._reply, self.picture = error_reply(as_our_error(error)), None
-            error.__traceback__ = None  # it holds the pixels
-        self.usage.milliseconds[name] = 1000 * (time.perf_counter() - started)
-
-
-def _groups(pipeline: Pipeline, items: list[_Item]) -> Iterator[list[_Item]]:
-    """The items that are still alive, in runs of one size that fit in memory together."""
-    by_size = defaultdict(list)
-    for item in items:
-        if item.picture:
-            by_size[item.picture.rgb.shape].append((item, item.picture))
-    while by_size:
-        pairs = by_size.pop(next(iter(by_size)))
-        most = pipeline.most_together(pairs[0][1]) if len(pairs) > 1 else 1
-        for start in range(0, len(pairs), most):
-            yield [item for item, _ in pairs[start : start + most]]
-
-
-def _infer(pipeline: Pipeline, group: list[_Item]) -> None:
-    if len(group) > 1:
-        # If they fail together they are run one by one, which finds whose fault it is.
-        with suppress(Exception):
-            started = time.perf_counter()
-            results = pipeline.inference_together([i.picture for i in group if i.picture])
-            for item, result in zip(group, results, strict=True):
-                item.picture = result
-                item.usage.milliseconds["inference"] = (
-                    1000 * (time.perf_counter() - started) / len(group)
-                )
-            return
-    for item in group:
-        item.apply("inference")
+def _ports(model: Pipeline | TensorModel) -> tuple[list[Port], list[Port]]:
+    executor = model.executor if isinstance(model, TensorModel) else model.network.executor
+    if not executor:
+        return [picture_calls.FILES], [picture_calls.FILES]
+    return executor.inputs, [port.dequantised() for port in executor.outputs]

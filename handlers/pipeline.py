@@ -4,33 +4,30 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from PIL import Image
 
-from . import decode, resample
-from .errors import FileError, InferenceError
+from . import resample
 from .fit.batches import Batcher
 from .fit.fitter import Fitter
 from .limits import Limits
+from .loading.exported import ExportedNetwork
 from .loading.imports import local_modules
 from .loading.network import Network, load_network
 from .loading.source import Source
 from .machine import allocator, cpu, memory
 from .machine.device import load_on_best_device
 from .picture import Picture, Pixels
+from .reading import ImageLike, as_picture, read_picture
 from .runtimes.choice import Choice, choose_runtime
 from .settings import Settings
 
 logger = logging.getLogger("pixserve")
-
-ImageLike = Image.Image | Picture | Pixels | bytes | bytearray | str | os.PathLike[str]
 
 _CPU_BAND_BUDGET = 2200 * 2**20
 """Exact bands are as fast as a whole run, so by default a CPU worker takes no more than this."""
@@ -46,7 +43,12 @@ class Hooks(Protocol):
 
 class Pipeline:
     def __init__(
-        self, source: Source, settings: Settings, gpu_id: int | None = None, workers: int = 1
+        self,
+        source: Source,
+        settings: Settings,
+        gpu_id: int | None = None,
+        workers: int = 1,
+        exported: ExportedNetwork | None = None,
     ) -> None:
         self.settings = settings
         self.hooks: Hooks = self
@@ -56,7 +58,9 @@ class Pipeline:
         torch.set_num_threads(settings.threads or cpu.threads_per_worker(workers))
         self.network: Network
         self.network, self.device_warning = load_on_best_device(
-            settings.device, gpu_id, lambda device: load_network(source, settings, device)
+            "cpu" if exported else settings.device,  # an executor takes arrays, wherever it runs
+            gpu_id,
+            lambda device: load_network(source, settings, device, exported),
         )
         self.limits = Limits(settings, self.network.traits)
         self.threads = 0
@@ -105,27 +109,7 @@ class Pipeline:
         self.fitter.on_progress, self.fitter.while_computing = progress, computing
 
     def decode(self, image: ImageLike, max_side: int | None = None) -> Picture:
-        """An upright sRGB picture within the limits, shrunk to `max_side` if there is one."""
-        max_side = self.limits.max_side(max_side)
-
-        def admit(width: int, height: int) -> None:
-            self.limits.admit(width, height, max_side)
-
-        if isinstance(image, str | os.PathLike):
-            image = self._read(image)
-        if isinstance(image, bytes | bytearray):
-            self.limits.admit_bytes(len(image))
-            picture = decode.decode(image, admit)
-        else:
-            if isinstance(image, Image.Image):
-                admit(*image.size)
-            picture = as_picture(image)
-            admit(picture.width, picture.height)
-        small = resample.shrink(picture, max_side) if max_side else picture
-        if small is picture:
-            return picture
-        sizes = f"{picture.width}x{picture.height} to {small.width}x{small.height}"
-        return small.noting({"Resized": f"{sizes} by max_side={max_side}"})
+        return read_picture(image, self.limits, max_side)
 
     def process(self, picture: Picture) -> Picture:
         for hook in (self.hooks.preprocess, self.hooks.inference, self.hooks.postprocess):
@@ -160,10 +144,12 @@ class Pipeline:
                 f"{which} will run in blended tiles, which may differ from a whole run, "
                 f"because {reason}."
             )
-        return found + self.choice.warnings()
+        executor = self.network.executor
+        return found + (executor.warnings if executor else []) + self.choice.warnings()
 
     def describe(self) -> dict[str, Any]:
         return {
+            "task": "pictures",
             "architecture": self.network.name,
             **asdict(self.network.traits),
             "runtime": self.choice.runtime.name,
@@ -176,31 +162,10 @@ class Pipeline:
             "trials": [asdict(trial) for trial in self.choice.trials],
         }
 
-    def _read(self, path: str | os.PathLike[str]) -> bytes:
-        try:
-            with open(path, "rb") as file:  # noqa: PTH123
-                self.limits.admit_bytes(os.fstat(file.fileno()).st_size)
-                return file.read()
-        except OSError as error:
-            raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-
 
 def _with_alpha(source: Picture, rgb: Pixels, notes: dict[str, str]) -> Picture:
     alpha = None if source.alpha is None else resample.scale_alpha(source.alpha, *rgb.shape[:2])
     return Picture(rgb, alpha, {**source.notes, **notes})
-
-
-def as_picture(image: object) -> Picture:
-    if isinstance(image, Picture):
-        return image
-    if isinstance(image, Image.Image):
-        return decode.from_pil(image)
-    if isinstance(image, np.ndarray):
-        return decode.from_array(image)
-    raise InferenceError(
-        f"Got a {type(image).__name__} where an image was due. "
-        "Give a PIL image, a Picture or an H×W×3 array."
-    )
 
 
 def apply_hook(hook: Any, picture: Picture) -> Picture:

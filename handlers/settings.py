@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import values
+from . import extensions, values
 from .errors import SettingsError
 
 FORMAT_VERSION = 1
@@ -16,7 +16,16 @@ SECTION = "pixserve"
 """The key of model-config.yaml that holds the settings."""
 
 OVERRIDES = "PIXSERVE_SET"
-RUNTIME_NAMES = ("native", "torch", "cudagraph", "onnxruntime", "openvino", "compile")
+RUNTIME_NAMES = (
+    "native",
+    "torch",
+    "cudagraph",
+    "onnxruntime",
+    "openvino",
+    "compile",
+    "litert",
+    "tensorflow",
+)
 
 _MIB = 2**20
 _LARGEST_JAVA_BUFFER = 2**31 - 2 * _MIB
@@ -26,14 +35,30 @@ def _setting(default: Any, parse: values.Parser) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse})
 
 
+def _runtime_name(value: Any) -> str:
+    ours = str(value).strip().lower() in RUNTIME_NAMES
+    others = () if ours else extensions.registered(extensions.RUNTIMES)
+    return values.one_of("auto", *RUNTIME_NAMES, *others)(value)
+
+
 @dataclass(frozen=True)
 class Settings:
+    task: str = _setting("auto", values.one_of("auto", "pictures", "tensors"))
     range: str | None = _setting(None, values.value_range)
+    output_range: str | None = _setting(None, values.value_range)
     align_corners: bool = _setting(True, values.boolean)
     model_args: Mapping[str, Any] | None = _setting(None, values.mapping)
     input_size: str | None = _setting(None, values.width_by_height)
 
-    runtime: str = _setting("auto", values.one_of("auto", *RUNTIME_NAMES))
+    labels: tuple[str, ...] | str | None = _setting(None, values.labels)
+    """Text is the path of a file of them."""
+    top_k: int = _setting(5, values.whole_number(1))
+    mean: tuple[float, ...] | None = _setting(None, values.channels(0.485, 0.456, 0.406))
+    std: tuple[float, ...] | None = _setting(
+        None, values.channels(0.229, 0.224, 0.225, positive=True)
+    )
+
+    runtime: str = _setting("auto", _runtime_name)
     precision: str = _setting("auto", values.one_of("auto", "fp32", "bf16", "fp16", "int8"))
     device: str = _setting("auto", values.device_name)
     threads: int | None = _setting(None, values.whole_number(1, 4096))
@@ -56,6 +81,17 @@ class Settings:
     def load_seconds(self) -> int:
         """How long loading may take. It may have to wait out other workers' runtime contests."""
         return self.stall_seconds + 5 * self.tune_seconds
+
+    @property
+    def input_height_and_width(self) -> tuple[int, int] | None:
+        if not self.input_size:
+            return None
+        width, height = map(int, self.input_size.split("x"))
+        return height, width
+
+    @property
+    def says_how_to_scale(self) -> bool:
+        return bool(self.range or self.mean or self.std)
 
     def updated(self, changes: Mapping[Any, Any]) -> Settings:
         """A copy with `changes` parsed and applied. None puts a default back."""

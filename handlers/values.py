@@ -6,8 +6,11 @@ Each takes text or an already typed value, and raises ValueError with what it ex
 from __future__ import annotations
 
 import difflib
+import math
+import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -79,6 +82,33 @@ def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(parsed, dict) or not all(isinstance(key, str) for key in parsed):
         raise ValueError('a mapping, such as "{scale: 4, width: 64}"')
     return parsed
+
+
+def labels(value: Any) -> tuple[str, ...] | str:
+    """A list, or the path of a file."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(yaml.YAMLError):
+            value = yaml.load(value, yaml.BaseLoader)  # all text: "no" is a label like any other
+    if isinstance(value, str | os.PathLike) and os.fspath(value).strip():
+        return str(value).strip()
+    if not isinstance(value, list | tuple) or not value or {*map(type, value)} - {str, int}:
+        raise ValueError('a file, or a list such as [cat, dog], with "yes" and "no" in quotes')
+    return tuple(map(str, value))
+
+
+def channels(*imagenet: float, positive: bool = False) -> Parser:
+    def parse(value: Any) -> tuple[float, ...]:
+        text = str(value).strip().lower()
+        words = re.split(r"[\s,]+", text.replace("'", "").strip("[](), "))
+        with suppress(ValueError):
+            numbers = imagenet if text == "imagenet" else tuple(map(float, words))
+            if len(numbers) in (1, 3) and all(
+                math.isfinite(n) and (n > 0 or not positive) for n in numbers
+            ):
+                return numbers
+        raise ValueError(f"imagenet, or one or three numbers{' above 0' * positive}")
+
+    return parse
 
 
 def key_name(key: object) -> str:

@@ -13,6 +13,7 @@ if not Path(__file__).with_name("handlers").is_dir():
 if TYPE_CHECKING:
     from .api import bench, build, run
     from .checking.checker import check
+    from .client import Client
     from .handlers.errors import PixserveError
     from .in_process import load
     from .sagemaker.deployment import delete, deploy
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Client",
     "PixserveError",
     "Predictor",
     "Server",
@@ -36,6 +38,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Client": ".client",
     "PixserveError": ".handlers.errors",
     "Predictor": ".sagemaker.predictor",
     "Server": ".server.launcher",

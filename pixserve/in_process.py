@@ -16,10 +16,11 @@ from .keywords import sorted_out
 
 if TYPE_CHECKING:
     from .handlers.pipeline import Pipeline
+    from .handlers.tensors.model import TensorModel
     from .scripted import ScriptedModel
 
 
-def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Pipeline | ScriptedModel:
+def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Pipeline | TensorModel | ScriptedModel:
     """Loads a model into this process. Call the result with an image to get a PIL image."""
     scratch = Path(tempfile.mkdtemp(prefix="pixserve-"))
     try:
@@ -32,7 +33,8 @@ def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Pipeline | Scripted
     return loaded
 
 
-def _in_this_process(model: Model) -> Pipeline | ScriptedModel:
+def _in_this_process(model: Model) -> Pipeline | TensorModel | ScriptedModel:
+    from .handlers.opening import open_model
     from .handlers.pipeline import Pipeline
     from .scripted import ScriptedModel
 
@@ -40,10 +42,10 @@ def _in_this_process(model: Model) -> Pipeline | ScriptedModel:
         sys.path.insert(0, str(packages))
     if model.source.script:
         return ScriptedModel(model)
-    pipeline = Pipeline(model.source, model.settings)
-    if model.source.handler:
-        _attach_handler(pipeline, model)
-    return pipeline
+    loaded = open_model(model.source, model.settings)
+    if model.source.handler and isinstance(loaded, Pipeline):
+        _attach_handler(loaded, model)
+    return loaded
 
 
 def _attach_handler(pipeline: Pipeline, model: Model) -> None:

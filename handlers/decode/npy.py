@@ -20,14 +20,14 @@ _SLACK = 1e-3
 
 
 def read(data: bytes, admit: Admit) -> Raster:
-    samples = _channels_last(_view(data))
+    samples = _channels_last(view(data))
     admit(samples.shape[1], samples.shape[0])
     return Raster.interleaved(_to_levels(samples))
 
 
 def unwrap_file(data: bytes) -> bytes:
     """The file that `np.save(np.array(file_bytes))` wrapped, or else `data` itself."""
-    array = _view(data)
+    array = view(data)
     # `item()` would strip the trailing NULs, with which many image files end.
     return array.tobytes() if holds_file(array) else data
 
@@ -40,7 +40,7 @@ def to_raster(array: Pixels) -> Raster:
     return Raster.interleaved(_to_levels(_channels_last(array)))
 
 
-def _view(data: bytes) -> Pixels:
+def view(data: bytes) -> Pixels:
     start = 10 if data[6:7] == b"\x01" else 12
     end = start + int.from_bytes(data[8:start], "little")
     if end > len(data):

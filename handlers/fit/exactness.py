@@ -23,6 +23,8 @@ def why_not_exact(network: Network) -> str | None:
     traits = network.traits
     if traits.fixed_size:
         return "the model takes one size only"
+    if network.executor:
+        return f"{network.executor.name} runs its graph as a whole"
     height, width = traits.padded(45, 38)
     image = to_tensor(sample(COFFEE, height, width), traits.range, network.device)
     try:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InferenceError, OutOfMemory, summarise
+from ..failures import is_out_of_memory
 from ..graph.capture import capture
 from ..graph.geometry import Shuffle
 from ..graph.nodes import Graph, Opaque
@@ -60,7 +61,7 @@ class Fitter:
                     with torch.inference_mode():
                         return output, self._fill(output, padded, budget, *runtimes)
                 except Exception as error:
-                    if _is_out_of_memory(error):
+                    if is_out_of_memory(error):
                         budget = min(budget, self.whole_bytes(padded, runtimes[0])) // 2
                         logger.warning("Out of memory; retrying within %d MB.", budget >> 20)
                     elif isinstance(error, OutOfMemory) or all(r.is_reference for r in runtimes):
@@ -178,8 +179,3 @@ class Fitter:
         side = max(side // traits.multiple * traits.multiple, _SMALLEST_TILE)
         height, width = traits.padded(side, side)
         return min(height, size[0]), min(width, size[1])
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    signs = ("out of memory", "can't allocate memory", "failed to allocate", "alloc_failed")
-    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -15,6 +15,9 @@ from ..loading.network import Network
 _LIVE_TENSORS = 8
 """The peak of a run, in multiples of its largest tensor."""
 _LEAST_BYTES_PER_PIXEL = 256
+# An executor's tensors cannot be seen, so these allow for eight planes of 64 channels at the
+# input's size, or three at the output's.
+_EXPORTED_LEAST, _EXPORTED_AN_OUTPUT = 2048, 768
 
 
 class _LargestTensor(TorchDispatchMode):
@@ -35,6 +38,10 @@ class Footprint:
 
     def __init__(self, network: Network) -> None:
         height, width = network.traits.padded(48, 48)
+        if network.executor:
+            self._pixels, self._exponent = 1, 1.0
+            self._bytes = max(_EXPORTED_LEAST, _EXPORTED_AN_OUTPUT * network.traits.scale**2)
+            return
         small, large = (_largest(network, n * height, n * width) for n in (1, 2))
         self._pixels, self._bytes = 4 * height * width, _LIVE_TENSORS * large
         self._exponent = max(1.0, math.log(large / small, 4))

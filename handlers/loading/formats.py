@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
 from pathlib import Path
 from typing import Literal
@@ -9,27 +10,57 @@ from typing import Literal
 from .. import sniff
 from ..errors import ModelError
 
-WEIGHT_SUFFIXES = {".pt", ".pth", ".safetensors", ".pt2", ".ckpt", ".bin"}
-Format = Literal["checkpoint", "safetensors", "torchscript", "pt2"]
+WEIGHT_SUFFIXES = {
+    ".pt",
+    ".pth",
+    ".safetensors",
+    ".pt2",
+    ".ckpt",
+    ".bin",
+    ".onnx",
+    ".tflite",
+    ".xml",
+}
+Format = Literal[
+    "checkpoint", "safetensors", "torchscript", "pt2", "onnx", "openvino", "tflite", "saved_model"
+]
+EXPORTED = {
+    "onnx": "an ONNX model",
+    "openvino": "an OpenVINO IR",
+    "tflite": "a TFLite model",
+    "saved_model": "a TensorFlow SavedModel",
+}
+"""The formats that are run by an executor, not by torch."""
+SAVED_MODEL = "saved_model.pb"
+
+_KERAS = "Export it from Keras with `model.export(FOLDER)`, and give that folder."
 
 
 def weights_format(path: Path) -> Format:
+    if (path / SAVED_MODEL).is_file():
+        return "saved_model"
     try:
         with path.open("rb") as file:
             head = file.read(4096)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if head[4:8] == b"TFL3":
+        return "tflite"
     if head.startswith(b"PK\x03\x04"):
         return _zip_format(path)
     if head[8:9] == b"{" and head[4:8] == bytes(4):
         return "safetensors"
     if head.startswith(b"\x80"):
         return "checkpoint"
-    other = "a TFLite model" if head[4:8] == b"TFL3" else None
-    other = "an ONNX model" if head[:1] == b"\x08" and path.suffix == ".onnx" else other
-    advice = sniff.advice(head) or "Give a state dict, safetensors, TorchScript or .pt2 file."
+    # ONNX has no signature: it opens with its version, and then one of its other fields.
+    if re.match(rb"\x08[\x03-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]", head):
+        return "onnx"
+    if re.match(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<net\s", head):
+        return "openvino"
+    advice = _KERAS if head.startswith(b"\x89HDF") else sniff.advice(head)
+    formats = "a state dict, safetensors, TorchScript, .pt2, ONNX, IR, TFLite or a SavedModel"
     raise ModelError(
-        f"{path.name} is {other or sniff.describe(head)}, not PyTorch weights. {advice}"
+        f"{path.name} is {sniff.describe(head)}, not a model. {advice or f'Give {formats}.'}"
     )
 
 
@@ -47,7 +78,9 @@ def _zip_format(path: Path) -> Format:
         return "pt2"
     if "data.pkl" in names:
         return "torchscript" if "constants.pkl" in names else "checkpoint"
+    if "model.weights.h5" in names:
+        raise ModelError(f"{path.name} is a Keras archive. {_KERAS}")
     raise ModelError(
-        f"{path.name} is a zip archive of other files, not PyTorch weights. "
+        f"{path.name} is a zip archive of other files, not a model. "
         "Unpack it and give the weights file inside."
     )

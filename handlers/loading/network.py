@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +11,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..errors import ModelError
+from ..errors import ModelError, SettingsError
+from ..executors.interface import Executor
 from ..settings import Settings
-from ..traits import Traits
+from ..tensors.image_port import ImagePort
+from ..tensors.port import Port
+from ..traits import RANGES, Traits
 from . import checkpoint, matching
-from .formats import weights_format
+from .assets import files_of
+from .exported import ExportedNetwork
+from .formats import EXPORTED, weights_format
 from .imports import local_modules
 from .probe_range import find_range
 from .probe_size import find_size_rules
@@ -43,6 +49,19 @@ class ImageOnly(nn.Module):
         return images[0]
 
 
+class Rescaled(nn.Module):
+    """Brings the output of a network that answers in another range into its input's."""
+
+    def __init__(self, inner: nn.Module, given: str, wanted: str) -> None:
+        super().__init__()
+        (low, high), (least, most) = RANGES[given], RANGES[wanted]
+        self.inner, self._gain = inner, (most - least) / (high - low)
+        self._offset = least - low * self._gain
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.inner(image) * self._gain + self._offset
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
     module: ImageOnly
@@ -52,26 +71,53 @@ class Network:
     device: torch.device
     source: Source
     settings: Settings
+    executor: Executor | None = None
+    """What runs it, if it is not a torch model."""
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the weights, the code that runs them, torch, and the settings that count."""
         ours = Path(__file__).parents[1]
-        files = [self.source.weights, *sorted(ours.rglob("*.py")), *sorted(ours.rglob("*.[ch]"))]
+        files = [
+            *files_of(self.source.weights),
+            *sorted(ours.rglob("*.py")),
+            *sorted(ours.rglob("*.[ch]")),
+        ]
+        # Another package's architecture changes with that package.
+        classes = {type(part) for part in self.module.modules()}
+        homes = {getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in classes}
+        files += sorted(Path(home) for home in homes if home and Path(home).is_file())
         if self.source.model_file:
             files += local_modules(self.source.model_file.path.resolve())
-        shaping = (self.name, self.traits, self.settings.align_corners, self.settings.model_args)
+        shaping = (
+            self.name,
+            self.traits,
+            self.settings.align_corners,
+            self.settings.model_args,
+            self.settings.output_range,
+        )
         digest = hashlib.sha256(repr((shaping, torch.__version__)).encode())
         for file in files:
             digest.update(file.read_bytes())
         return digest.hexdigest()
 
 
-def load_network(source: Source, settings: Settings, device: torch.device) -> Network:
-    path, traits, size = source.weights, None, None
+@dataclass(frozen=True)
+class Loaded:
+    """A module in fp32 on its device, with what its file or its architecture says of it."""
+
+    path: Path
+    module: nn.Module
+    name: str
+    inputs: list[Port]
+    traits: Traits | None = None
+
+
+def load_module(source: Source, settings: Settings, device: torch.device) -> Loaded:
+    path, traits, inputs = source.weights, None, list[Port]()
     kind = weights_format(path)
     if kind in {"torchscript", "pt2"}:
-        module, size = load_program(path, kind, device)
+        module, inputs = load_program(path, kind, device)
         name = {"torchscript": "TorchScript", "pt2": "ExportedProgram"}[kind]
     else:
         read = checkpoint.read_safetensors if kind == "safetensors" else checkpoint.read_checkpoint
@@ -89,14 +135,36 @@ def load_network(source: Source, settings: Settings, device: torch.device) -> Ne
             )
     for parameter in module.parameters():
         parameter.requires_grad_(False)
-    module = ImageOnly(module)
+    return Loaded(path, module, name, inputs, traits)
+
+
+def load_network(
+    source: Source,
+    settings: Settings,
+    device: torch.device,
+    exported: ExportedNetwork | None = None,
+) -> Network:
+    if settings.mean or settings.std:
+        raise SettingsError("`mean` and `std` are for classifiers. For pictures, set `range`.")
+    value_range, output_range = settings.range, settings.output_range
+    if exported:
+        name = EXPORTED[exported.executor.kind].partition(" ")[2]
+        loaded = Loaded(source.weights, exported, name, [exported.image.port])
+        value_range = value_range or exported.image.range
+        output_range = output_range or exported.output_range
+    else:
+        loaded = load_module(source, settings, device)
+    module, name, traits = ImageOnly(loaded.module), loaded.name, loaded.traits
     module.training = False  # .eval() would recurse, and exported programs refuse it
 
-    if settings.input_size:
-        width, height = map(int, settings.input_size.split("x"))
-        size, traits = (height, width), None
-    if traits is None:
-        traits = find_size_rules(module, name, device, size, only=bool(settings.input_size))
-        traits = replace(traits, range=settings.range or find_range(module, name, device, traits))
-    traits = replace(traits, range=settings.range or traits.range)
-    return Network(module, name, traits, device, source, settings)
+    image = ImagePort.of(loaded.inputs[0]) if loaded.inputs else None
+    size = settings.input_height_and_width or (image.size if image else None)
+    only = bool(settings.input_size or (exported and size))
+    if traits is None or only:
+        traits = find_size_rules(module, name, device, size, only)
+        value_range = value_range or find_range(module, name, device, traits, output_range)
+    traits = replace(traits, range=value_range or traits.range)
+    if output_range and output_range != traits.range:
+        module = ImageOnly(Rescaled(module, output_range, traits.range))
+    executor = exported.executor if exported else None
+    return Network(module, name, traits, device, source, settings, executor)

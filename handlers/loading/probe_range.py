@@ -21,7 +21,13 @@ _RESTORED_DB = 20.0
 _CLEAR_LEAD_DB = 1.0
 
 
-def find_range(module: nn.Module, name: str, device: torch.device, traits: Traits) -> str:
+def find_range(
+    module: nn.Module,
+    name: str,
+    device: torch.device,
+    traits: Traits,
+    output_range: str | None = None,
+) -> str:
     side = max(32, 160 // traits.scale)
     height, width = traits.padded(*(traits.fixed_size or (side, side)))
     original = sample(PORTRAIT, height * traits.scale, width * traits.scale)
@@ -29,7 +35,8 @@ def find_range(module: nn.Module, name: str, device: torch.device, traits: Trait
     target = to_tensor(original, "0..1", device)
 
     outputs = {}
-    for label, (low, high) in RANGES.items():
+    for label in RANGES:
+        low, high = RANGES[output_range or label]
         with torch.inference_mode():
             output = module(to_tensor(small, label, device).contiguous()).float()
         outputs[label] = (output - low) / (high - low)
@@ -44,8 +51,12 @@ def find_range(module: nn.Module, name: str, device: torch.device, traits: Trait
         if all(psnr(fitting[best], fitting[other]) >= _SAME_PICTURE_DB for other in others):
             return next(iter(fitting))
         # An upscaler or denoiser gives the photo back best in its own range.
-        first, second = (psnr(fitting[label], target) for label in (best, others[0]))
-        if first >= _RESTORED_DB and first - second >= _CLEAR_LEAD_DB:
+        # Too large a range only weakens its biases, and too small a one magnifies them, so a
+        # network of 0..255 would not do as well in 0..1.
+        rivals = [label for label in others if (best, label) != ("0..1", "0..255")]
+        first = psnr(fitting[best], target)
+        leads = (first - psnr(fitting[label], target) for label in rivals)
+        if first >= _RESTORED_DB and all(lead >= _CLEAR_LEAD_DB for lead in leads):
             return best
     raise ModelError(
         f"Running {name} does not show which pixel values it was trained on. Give them as "

@@ -18,6 +18,10 @@ _USUAL_SIDES = (64, 128, 256, 224, 384, 512)
 _MULTIPLES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512)
 
 
+class NotPictures(ModelError):
+    """It may be a classifier, or a model of tensors."""
+
+
 class _Prober:
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module, self._device = module, device
@@ -48,10 +52,11 @@ def find_size_rules(
     sizes += [] if only else [(side, side) for side in _USUAL_SIDES]
     size, scale = next(((s, k) for s in sizes if (k := prober.scale_at(*s))), ((0, 0), 0))
     if not scale:
-        raise ModelError(
+        raise NotPictures(
             f"{name} does not turn an RGB image into one of the same size or a whole multiple: "
             f"{prober.faults[0]}. Correct that; if it takes one size only, give it as "
-            "`--set input_size=WIDTHxHEIGHT`."
+            "`--set input_size=WIDTHxHEIGHT`. To serve its tensors as they are, "
+            "add `--set task=tensors`."
         )
     fixed = Traits("0..1", scale, fixed_size=size)
     if only:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ..errors import ModelError, summarise
+from ..tensors.port import Port, shape_of
 
 Size = tuple[int, int]
 
 
-def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module, Size | None]:
-    """The module and, where the file records it, the size that it was exported with."""
+def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module, list[Port]]:
+    """The module and, where the file records them, the inputs that it was exported with."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -28,25 +30,30 @@ def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module
         ) from error
 
 
-def _torchscript(path: Path, device: torch.device) -> tuple[nn.Module, Size | None]:
+def _torchscript(path: Path, device: torch.device) -> tuple[nn.Module, list[Port]]:
     module = torch.jit.load(str(path), map_location=device)
-    size = None
+    inputs = []
     with suppress(Exception):  # only traced modules record their example, and not all of those
         shaped = torch.jit.load(str(path), map_location="cpu", _restore_shapes=True)
-        size = _size(list(shaped.graph.inputs())[1].type().sizes())
-    return module.float().eval(), size
+        names = [argument.name for argument in module.forward.schema.arguments[1:]]
+        types = [value.type() for value in list(shaped.graph.inputs())[1:]]
+        inputs = [
+            _port(name, kind.dtype(), [None, *kind.sizes()[1:]])
+            for name, kind in zip(names, types, strict=True)
+        ]
+    return module.float().eval(), inputs
 
 
-def _exported(path: Path, device: torch.device) -> tuple[nn.Module, Size | None]:
+def _exported(path: Path, device: torch.device) -> tuple[nn.Module, list[Port]]:
     from torch.export.passes import move_to_device_pass
 
     with path.open("rb") as file:
         program = move_to_device_pass(torch.export.load(file), device)
-    first_input = program.graph_signature.user_inputs[0]
-    example = next(node for node in program.graph.nodes if node.name == first_input).meta["val"]
-    return program.module(), _size(example.shape)
+    examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    names = [name for name in program.graph_signature.user_inputs if name in examples]
+    return program.module(), [_port(n, examples[n].dtype, examples[n].shape) for n in names]
 
 
-def _size(shape: Any) -> Size | None:
-    static = len(shape) == 4 and all(isinstance(side, int) for side in shape[2:])
-    return (shape[2], shape[3]) if static else None
+def _port(name: str, dtype: torch.dtype, sides: Iterable[object]) -> Port:
+    plain = "float32" if dtype.is_floating_point else str(dtype).removeprefix("torch.")
+    return Port(name, np.dtype(plain), shape_of(sides))

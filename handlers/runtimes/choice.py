@@ -21,6 +21,7 @@ from ..machine.cpu import cpu_flags, cpu_name
 from ..settings import Settings
 from .contest import Candidate, run_contest
 from .eager import EagerRuntime
+from .exported import ExportedRuntime
 from .interface import LOSSY, Runtime, has_hardware_for
 from .native import NativeRuntime
 from .registry import RUNTIMES
@@ -66,6 +67,9 @@ def choose_runtime(
     network: Network, settings: Settings, threads: int, earlier: Choice | None = None
 ) -> Choice:
     """With `earlier`, its timings stand and only the number of threads changes."""
+    if network.executor:
+        only = ExportedRuntime(network, network.executor, threads)
+        return Choice(only, only, [], cached=False)
     candidates, skipped = list_candidates(network, settings)
     if earlier:
         trials, skipped, cached = earlier.trials, [], True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import telemetry
+from ..executors.onnx_runtime import session_options
 from ..loading.network import Network
 from .int8 import quantised
 from .interface import Runtime
@@ -20,17 +20,9 @@ class OnnxRuntime(Runtime):
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         super().__init__(network, precision, threads)
-        telemetry.switch_off()
+        options = session_options(self.threads)
         import onnxruntime
 
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self.threads
-        options.log_severity_level = 4
-        # Its arena and its plans grow with every new size. malloc reuses memory without that.
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        # Its threads would otherwise spin on while the reply is encoded.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         model = onnx_model(network)
         model = quantised(model, network) if precision == "int8" else model
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])

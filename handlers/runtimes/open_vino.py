@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import telemetry
+from ..executors.open_vino import compile_for_cpu, core
 from ..loading.network import Network
 from .interface import Runtime
 from .onnx_export import onnx_model
@@ -21,17 +21,8 @@ class OpenVinoRuntime(Runtime):
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         super().__init__(network, precision, threads)
-        telemetry.switch_off()
-        import openvino
-
-        core = openvino.Core()
-        options = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": self.threads,
-            "INFERENCE_PRECISION_HINT": _PRECISION_HINTS[precision],
-            "ENABLE_CPU_PINNING": False,  # or every worker would take the same cores
-        }
-        self._model = core.compile_model(core.read_model(onnx_model(network)), "CPU", options)
+        model = core().read_model(onnx_model(network))
+        self._model = compile_for_cpu(model, self.threads, _PRECISION_HINTS[precision])
 
     def __call__(self, images: Tensor) -> Tensor:
         return torch.from_numpy(self._model(images.contiguous().numpy())[0])

@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Iterator
+
+from .. import extensions
+from ..errors import summarise
+from ..loading.public_name import answer_to_public_name
+from ..settings import RUNTIME_NAMES
 from .compiled import CompiledRuntime
 from .cuda_graphs import CudaGraphRuntime
 from .eager import EagerRuntime
@@ -9,6 +16,24 @@ from .interface import Runtime
 from .native import NativeRuntime
 from .onnx_runtime import OnnxRuntime
 from .open_vino import OpenVinoRuntime
+
+logger = logging.getLogger("pixserve")
+
+
+def _of_other_packages() -> Iterator[type[Runtime]]:
+    for name, entry in extensions.registered(extensions.RUNTIMES).items():
+        try:
+            answer_to_public_name()
+            runtime = entry.load()
+            if runtime.name != name or name in RUNTIME_NAMES:
+                raise ValueError("its `name` must be the entry point's, and none of pixserve's")
+        except Exception as error:
+            logger.warning(
+                "The runtime %s (%s) is left out: %s.", name, entry.value, summarise(error)
+            )
+        else:
+            yield runtime
+
 
 RUNTIMES: dict[str, type[Runtime]] = {
     runtime.name: runtime
@@ -18,6 +43,7 @@ RUNTIMES: dict[str, type[Runtime]] = {
         CudaGraphRuntime,
         OnnxRuntime,
         OpenVinoRuntime,
+        *_of_other_packages(),
         CompiledRuntime,
     )
 }

@@ -14,6 +14,7 @@ from .. import decode
 from ..errors import ModelError, TooLarge
 from ..loading.formats import WEIGHT_SUFFIXES
 from ..loading.source import MANIFEST, Source
+from ..opening import open_model
 from ..picture import Picture
 from ..pipeline import ImageLike, Pipeline, as_picture
 from ..settings import Settings
@@ -38,7 +39,10 @@ def model_fn(model_dir: str) -> Pipeline:
             there = ", ".join(sorted(path.name for path in folder.iterdir())[:10]) or "nothing"
             raise ModelError(f"{folder} must hold one weights file, and holds {there}.")
         source = Source(weights[0])
-    return Pipeline(source, Settings.for_worker(config or {}))
+    model = open_model(source, Settings.for_worker(config or {}))
+    if not isinstance(model, Pipeline):
+        raise ModelError("These hooks are for pictures. Serve the archive with its own handler.")
+    return model
 
 
 def input_fn(body: bytes | bytearray | str, content_type: str) -> Picture:

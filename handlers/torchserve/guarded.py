@@ -62,7 +62,13 @@ class GuardedHandler(BaseHandler):
         with Watchdog(self.settings.stall_seconds) as watchdog:
             answers = self.respond(requests, watchdog)
         context.metrics.add_time("HandlerTime", round(1000 * (time.monotonic() - started), 2))
-        return replies.deliver(context, requests, answers)
+        bodies = replies.deliver(context, requests, answers)
+        if len(data) == 1 and answers[0].error and _came_by_grpc(requests[0]):
+            # gRPC drops one item's status. Failing the whole batch, of one, keeps it.
+            from ts.utils.util import PredictionException
+
+            raise PredictionException(ascii(str(answers[0].error))[1:-1], answers[0].status)
+        return bodies
 
     def describe_handle(self) -> str:
         return json.dumps(self.describe())
@@ -106,6 +112,10 @@ def _guarded(initialize: Any) -> Any:
             self.guarding = True
 
     return guarded
+
+
+def _came_by_grpc(request: Request) -> bool:
+    return not request.headers and bool(request.fields) and "body" not in request.fields
 
 
 def _headers(context: Any, index: int) -> dict[str, str]:

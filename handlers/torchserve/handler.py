@@ -1,8 +1,9 @@
-"""The TorchServe handler for image networks."""
+"""The TorchServe handler for models that need no script."""
 
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from PIL import Image
 from ..answering import answer, warm_up
 from ..limits import Pace
 from ..loading.source import Source
+from ..opening import open_model
 from ..picture import Picture
 from ..pipeline import Pipeline
 from ..samples import PORTRAIT, sample
+from ..tensors.model import TensorModel
 from ..wire.messages import Reply, Request
 from . import frontend
 from .guarded import GuardedHandler
@@ -32,6 +35,8 @@ class ImageHandler(GuardedHandler):
     """
 
     pipeline: Pipeline
+    """Set only for a model of pictures."""
+    served: Pipeline | TensorModel
 
     def preprocess(self, picture: Picture) -> Picture | Image.Image:
         """Gets the upright sRGB picture that was sent."""
@@ -48,29 +53,32 @@ class ImageHandler(GuardedHandler):
     def initialize(self, context: Any) -> None:
         super().initialize(context)
         config, properties = context.model_yaml_config or {}, context.system_properties
-        # Without a server, `pixserve.load` brings the pipeline.
-        if not hasattr(self, "pipeline"):
-            source = Source.in_archive(Path(properties["model_dir"]), self.manifest, config)
-            self.pipeline = Pipeline(source, self.settings, properties.get("gpu_id"), self.workers)
-        self.pipeline.hooks = self
-        self.pipeline.custom_inference = type(self).inference is not ImageHandler.inference
-        self.model, self.device = self.pipeline.network.module, self.pipeline.network.device
         self._counted_at = time.monotonic()
+        if hasattr(self, "pipeline"):  # without a server, `pixserve.load` brings it
+            self.served = self.pipeline
+        else:
+            source = Source.in_archive(Path(properties["model_dir"]), self.manifest, config)
+            self.served = open_model(source, self.settings, properties.get("gpu_id"), self.workers)
+        if isinstance(self.served, Pipeline):
+            self.pipeline = pipeline = self.served
+            pipeline.hooks = self
+            pipeline.custom_inference = type(self).inference is not ImageHandler.inference
+            self.model, self.device = pipeline.network.module, pipeline.network.device
 
     def warm_up(self) -> None:
-        warm_up(self.pipeline)
-        if self.endpoint:
-            self.pipeline.limits.pace = Pace(
-                self._seconds_a_pixel(), self.endpoint.seconds, self.endpoint.remedy
-            )
+        warm_up(self.served)
+        if self.endpoint and isinstance(self.served, Pipeline):
+            pace = Pace(self._seconds_a_pixel(), self.endpoint.seconds, self.endpoint.remedy)
+            self.pipeline.limits.pace = pace
 
     def describe(self) -> dict[str, Any]:
-        return self.pipeline.describe()
+        return self.served.describe()
 
     def respond(self, requests: list[Request], watchdog: Watchdog) -> list[Reply]:
         self._follow_scaling()
-        self.pipeline.watch(watchdog.progress, watchdog.while_computing)
-        return answer(self.pipeline, requests, self.reply_limit, self.reply_remedy)
+        self.served.watch(watchdog.progress, watchdog.while_computing)
+        named = [replace(request, model=self.context.model_name) for request in requests]
+        return answer(self.served, named, self.reply_limit, self.reply_remedy)
 
     def _seconds_a_pixel(self) -> float:
         traits, spent = self.pipeline.network.traits, []
@@ -87,5 +95,5 @@ class ImageHandler(GuardedHandler):
             self._counted_at = time.monotonic()
             # A neighbour that is only being restarted is missing from one count, not from two.
             workers = frontend.worker_count()
-            self.pipeline.share_machine(max(workers, self.workers))
+            self.served.share_machine(max(workers, self.workers))
             self.workers = workers

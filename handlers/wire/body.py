@@ -11,10 +11,14 @@ from urllib.parse import unquote_to_bytes
 
 from .. import sniff
 from ..errors import BadRequest
+from ..tensors.port import Array
 from ..values import key_name, quoted
 from .options import OPTION_NAMES
 
 Blob = bytes | bytearray
+
+MOST_IMAGES = 64
+"""In one tensor."""
 
 _DEEPEST = 4
 _MOST_FIELDS = 100
@@ -63,6 +67,13 @@ def unwrap(fields: Mapping[str, object]) -> tuple[Blob, dict[str, object]]:
             f"The request holds a URL or a file's name, which the server never opens. {_HOW}"
         )
     return largest, options  # the decoder says what it really is
+
+
+def files_in(tensor: Array) -> list[bytes]:
+    """The image files in a tensor of bytes, each of which may be base64 or a data URL."""
+    if not 1 <= tensor.size <= MOST_IMAGES:
+        raise BadRequest(f"The request holds {tensor.size:,} images. Send 1 to {MOST_IMAGES}.")
+    return [bytes(unwrap({"image": item})[0]) for item in tensor.flat]
 
 
 def _opened(body: object) -> object:

@@ -64,28 +64,31 @@ def request_options(in_body: Mapping[str, object], headers: Mapping[str, str]) -
     return parse_options(given)
 
 
-def _negotiate(accept: str) -> str:
+def accept_rank(accept: str, media_type: str) -> tuple[float, bool]:
+    """The weight that Accept gives a type, and whether it names that very type."""
     weights = {}
     for entry in filter(str.strip, accept.lower().split(",")):
-        media_type, *parameters = (part.strip() for part in entry.split(";"))
-        weight = 1.0
+        named, *parameters = (part.strip() for part in entry.split(";"))
+        weights[named] = 1.0
         for parameter in (p for p in parameters if p.startswith("q=")):
             with suppress(ValueError):
-                weight = float(parameter[2:])
-        weights[_ALSO_CALLED.get(media_type, media_type)] = weight
-    if not weights:
-        return "png"
+                weights[named] = float(parameter[2:])
+    patterns = (media_type, f"{media_type.split('/')[0]}/*", "*/*", "*")
+    return next(
+        (weights[p] for p in patterns if p in weights), float(not weights)
+    ), media_type in weights
 
-    def rank(name: str) -> tuple[float, bool]:
-        media_type = MEDIA_TYPES[name]
-        patterns = (media_type, f"{media_type.split('/')[0]}/*", "*/*", "*")
-        return next((weights[p] for p in patterns if p in weights), 0.0), media_type in weights
 
-    best = max(MEDIA_TYPES, key=rank)
-    if rank(best)[0] > 0:
+def _negotiate(accept: str) -> str:
+    plain = accept.lower()
+    for other, media_type in _ALSO_CALLED.items():
+        plain = plain.replace(other, media_type)
+    ranks = {name: accept_rank(plain, media_type) for name, media_type in MEDIA_TYPES.items()}
+    best = max(ranks, key=ranks.__getitem__)
+    if ranks[best][0] > 0:
         return best
     # Many clients list JSON first out of habit, so it is used only when no image will do.
-    if weights.get("application/json", 0) > 0:
+    if accept_rank(plain, "application/json")[0] > 0:
         return "json"
     raise NotAcceptable(
         f"Accept is {values.quoted(accept)}, which allows no format that the server makes. "

@@ -216,7 +216,7 @@ def test_two_models_keep_their_own_helper_modules(tmp_path):
         ("raise SystemExit(2)", "return image", "__main__"),
         ("def (", "return image", r"net\.py line 2 is not valid Python"),
         ("", "return imagee", r"net\.py line 7: NameError"),
-        ("", "return image.mean((2, 3))", r"returns \(1, 3\)"),
+        ("", "return image[:, :2]", r"returns \(1, 2, 64, 64\).*task=tensors"),
         ("", "return image, image", "2 RGB images"),
         ("", "return image / 0 * 0", "NaN"),
         ("", "return image * 0 + 1000", "--set range="),

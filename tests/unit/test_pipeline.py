@@ -56,7 +56,7 @@ def ask(pipeline, body, limit=2**30, **headers):
 
 
 def test_the_public_surface():
-    classes = ["PixserveError", "Predictor", "Server"]
+    classes = ["Client", "PixserveError", "Predictor", "Server"]
     functions = ["bench", "build", "check", "delete", "deploy", "load", "run", "serve"]
     assert pixserve.__all__ == classes + functions
     assert all(callable(getattr(pixserve, name)) for name in pixserve.__all__)

@@ -1,0 +1,94 @@
+"""Presents an exported image model as the RGB torch module that the pipeline runs."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..errors import ModelError
+from ..executors.interface import Executor
+from ..settings import Settings
+from ..tensors.image_port import LUMA, ImagePort, image_axes, rearranged
+from ..tensors.port import Array, Tensors
+
+
+class ExportedNetwork(nn.Module):
+    """N×3×H×W in and out, whatever layout, type and channels the model has."""
+
+    def __init__(self, executor: Executor, image: ImagePort, output: str) -> None:
+        super().__init__()
+        self.executor, self.image, self._output = executor, image, output
+
+    @property
+    def output_range(self) -> str | None:
+        """Known only for plain integers. A quantised output spans whatever calibration saw."""
+        port = next(port for port in self.executor.outputs if port.name == self._output)
+        return "0..255" if port.dtype.kind in "iu" and not port.quantisation else None
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.image.channels == 3:
+            return self._run(images).expand(-1, 3, -1, -1)
+        luma = torch.einsum("nchw,c->nhw", images, torch.from_numpy(LUMA))[:, None]
+        result = self._run(luma)
+        if result.shape[1] == 3:
+            return result
+        # The model has made the luma. The chroma is the photo's own, resized.
+        return result + functional.interpolate(images - luma, result.shape[2:], mode="bicubic")
+
+    def _run(self, images: Tensor) -> Tensor:
+        results = []
+        for image in images.numpy():
+            outputs = self.executor({self.image.port.name: self.image.tensor(image)})
+            results.append(_channels_first(outputs[self._output], self.image.axes)[:1])
+        return torch.from_numpy(np.concatenate(results, dtype=np.float32))
+
+
+def as_network(executor: Executor, settings: Settings) -> ExportedNetwork | None:
+    """None if the model makes no pictures."""
+    images = [image for port in executor.inputs if (image := ImagePort.of(port))]
+    images = [image for image in images if "C" in image.axes]
+    pictures: list[str] = []
+    if images:
+        with suppress(Exception):
+            pictures = _pictures_among(*executor.trial, images[0])
+    if not pictures and settings.task != "pictures":
+        return None
+    name, inputs = executor.path.name, " and ".join(map(str, executor.inputs))
+    if pictures and len(executor.inputs) > 1:
+        raise ModelError(
+            f"{name} has {len(executor.inputs)} inputs, {inputs}, and a photo can fill only one. "
+            "Supply the rest in a `--script`, or let callers send them all with "
+            "`--set task=tensors`."
+        )
+    if not pictures:
+        raise ModelError(
+            f"{name} takes {inputs} and gives {' and '.join(map(str, executor.outputs))}, so it "
+            "makes no picture of the same size or a whole multiple. Leave `task` at auto."
+        )
+    return ExportedNetwork(executor, images[0], pictures[0])
+
+
+def _pictures_among(inputs: Tensors, outputs: Tensors, image: ImagePort) -> list[str]:
+    height, width = rearranged(inputs[image.port.name], image.axes, "NCHW").shape[2:]
+    found = []
+    for name, array in outputs.items():
+        if array.dtype.kind in "fiu" and image_axes(array.shape):
+            tall, wide = _channels_first(array, image.axes).shape[2:]
+            is_level = array.dtype.kind == "f" or array.dtype == np.uint8  # not a class map
+            if (
+                is_level
+                and tall >= height
+                and (tall, wide) == (tall // height * height, tall // height * width)
+            ):
+                found.append(name)
+    return found
+
+
+def _channels_first(array: Array, prefer: str) -> Array:
+    if not (axes := image_axes(array.shape, prefer)):
+        raise ModelError(f"it returns {array.shape}, which is no picture")
+    return rearranged(array, axes, "NCHW")

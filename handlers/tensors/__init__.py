@@ -1,0 +1,1 @@
+"""What a model takes and gives as tensors, and the models that make no pictures."""
