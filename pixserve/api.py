@@ -19,9 +19,10 @@ from .archiver.model import PathLike, resolve_ours
 from .handlers.errors import SettingsError
 from .in_process import load
 from .keywords import listed, sorted_out
+from .ray import is_ray
 
 if TYPE_CHECKING:
-    from .files.runner import Report
+    from .files.ledger import Report
 
 _LARGEST_BENCH_SIDE = 2048
 
@@ -34,21 +35,39 @@ def run(
     format: str | None = None,
     quality: int | None = None,
     progress: bool = False,
+    engine: str = "local",
+    address: str | None = None,
     **options: Any,
 ) -> Report:
-    """Runs files and folders through a model. Files that fail are in the report's `failed`."""
+    """Runs files and folders through a model. Files that fail are in the report's `failed`.
+
+    `engine="ray"` spreads them over a local Ray or the cluster at `address`, and takes s3:// too.
+    """
     from .files.jobs import plan_jobs
     from .files.runner import run_jobs
+    from .files.s3 import SCHEME
+    from .ray.files import run_on_ray
 
+    on_s3 = any(os.fspath(path).startswith(SCHEME) for path in [*listed(inputs), output])
+    if not is_ray(engine, "local") and (on_s3 or address is not None):
+        raise SettingsError("`--address` and s3:// are for Ray. Add `--engine ray`.")
     plan = plan_jobs(listed(inputs), os.fspath(output), format, quality)
-    return run_jobs(load(model, **options), plan, progress)
-
-
-def build(model: PathLike, output: PathLike, **options: Any) -> Path:
-    """Writes a self-contained archive, once the model has answered a sample image."""
+    if engine == "local":
+        return run_jobs(load(model, **options), plan, progress)
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = resolve_ours(model, Path(scratch), **sorted_out(options))
-        build_archive(found, Path(output), Path(scratch))
+        return run_on_ray(found, plan, address, progress)
+
+
+def build(model: PathLike, output: PathLike, *, engine: str = "torchserve", **options: Any) -> Path:
+    """Writes a self-contained archive, once the model has answered a sample image.
+
+    With `engine="ray"`, it is a model.tar.gz that AWS's Ray Serve image can start too.
+    """
+    for_ray = is_ray(engine, "torchserve")
+    with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
+        found = resolve_ours(model, Path(scratch), **sorted_out(options))
+        build_archive(found, Path(output), Path(scratch), for_ray)
     return Path(output)
 
 

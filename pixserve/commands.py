@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 
 from . import api
+from .handlers.errors import SettingsError
 from .model_flags import (
     MODEL_HELP,
     NAME_HELP,
@@ -26,12 +27,22 @@ def register(commands: Commands) -> None:
     run.add_argument("-o", "--output", required=True, help="a file for one image, else a folder")
     run.add_argument("--format", help="png, jpeg, webp or npy (default: by suffix, else png)")
     run.add_argument("--quality", type=int, help="1 to 100, for JPEG and WebP")
+    ray = run.add_argument_group("more than one process, and s3:// folders")
+    ray.add_argument("--engine", choices=["local", "ray"], default="local")
+    ray.add_argument("--address", help="a Ray cluster to join (default: start a local one)")
+    ray.add_argument("--workers", metavar="N", help="on Ray (default: 1 a core, or 1 a GPU)")
     run.set_defaults(action=_run)
 
     build = add_model_command(commands, "build", "write a self-contained archive")
     build.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     build.add_argument("-o", "--output", required=True, help="a .mar, or a .tar.gz for SageMaker")
     build.add_argument("--name", help=NAME_HELP)
+    build.add_argument(
+        "--engine",
+        choices=["torchserve", "ray"],
+        default="torchserve",
+        help="ray writes a .tar.gz for AWS's Ray Serve image",
+    )
     build.set_defaults(action=_build)
 
     bench = add_model_command(commands, "bench", "compare the runtimes on this machine")
@@ -45,6 +56,11 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: Namespace) -> int:
+    options = model_options(arguments)
+    if arguments.workers is not None:
+        if arguments.engine != "ray":
+            raise SettingsError("`--workers` is for Ray. Add `--engine ray`.")
+        options["workers"] = arguments.workers
     report = api.run(
         arguments.model,
         arguments.inputs,
@@ -52,9 +68,11 @@ def _run(arguments: Namespace) -> int:
         format=arguments.format,
         quality=arguments.quality,
         progress=True,
-        **model_options(arguments),
+        engine=arguments.engine,
+        address=arguments.address,
+        **options,
     )
-    for path, error in sorted(report.failed.items()):
+    for path, error in sorted(report.failed.items(), key=lambda failure: str(failure[0])):
         print(f"error: {str(path)!r}: {error}", file=sys.stderr)
     counts = {"written": report.written, "already done": report.skipped, "failed": report.failed}
     summary = ", ".join(f"{len(files)} {label}" for label, files in counts.items() if files)
@@ -63,7 +81,7 @@ def _run(arguments: Namespace) -> int:
 
 
 def _build(arguments: Namespace) -> int:
-    options = model_options(arguments)
+    options = model_options(arguments) | {"engine": arguments.engine}
     archive = api.build(arguments.model, arguments.output, name=arguments.name, **options)
     print(f"Wrote {archive} ({archive.stat().st_size / 1e6:.1f} MB).")
     return 0

@@ -11,9 +11,10 @@ from starlette.responses import JSONResponse, Response
 
 from ..errors import ModelUnavailable
 from ..settings import Settings
+from ..torchserve.frontend import NEIGHBOURS
 from .context import Context
 from .replica import Replica, application
-from .worker import ARCHIVE, NEIGHBOURS, SEE_EVERY_GPU
+from .worker import ARCHIVE, SEE_EVERY_GPU
 
 logger = logging.getLogger("pixserve")
 

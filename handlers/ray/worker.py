@@ -20,6 +20,7 @@ from ..machine.cpu import usable_cores
 from ..sagemaker.endpoint import current_endpoint
 from ..settings import Settings
 from ..torchserve import entry, worker_log
+from ..torchserve.frontend import NEIGHBOURS
 from ..torchserve.watchdog import Watchdog
 from .context import Context, RequestProcessor, import_handlers
 from .forms import fields_of
@@ -37,7 +38,6 @@ Call = tuple[bytes, dict[str, str]]
 SEE_EVERY_GPU = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 """For workers that share out a machine's GPUs by their rank, instead of reserving one."""
 
-NEIGHBOURS = "PIXSERVE_NEIGHBOURS"
 _RAISE_REPLY_LIMIT = "raise the setting `max_reply_bytes`"
 
 
@@ -87,7 +87,8 @@ class Worker:
             if script := getattr(self._handler, "script", None):
                 with watchdog.while_computing():
                     return script.picture(content)
-            pipeline = self._handler.pipeline
+            if not (pipeline := getattr(self._handler, "pipeline", None)):
+                raise ModelUnavailable("This model makes no pictures. Use `pixserve serve`.")
             pipeline.watch(watchdog.progress, watchdog.while_computing)
             return pipeline.process(pipeline.decode(content))
 

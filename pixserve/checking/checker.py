@@ -6,8 +6,10 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from ..archiver.ray_layout import DEPLOYMENT
 from ..archiver.unpacking import archive_kind, unpack
 from ..handlers.errors import FileError, ModelError, SettingsError
 from .child.paths import is_weights
@@ -68,6 +70,8 @@ def check(
             return report
         contents, misplaced = read_contents(root / wrapping_folder(files), server)
         report.findings += misplaced
+        if contents.ours and server.on_sagemaker and DEPLOYMENT in contents.files:
+            server = replace(server, on_ray=True)
         warm_up = contents.section("pixserveFiles").get("warm_up")
         if not probe and warm_up in contents.files:
             probe = sample_probe(contents.root / warm_up, None)

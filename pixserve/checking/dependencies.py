@@ -18,7 +18,7 @@ from .causes import package_of
 from .contents import BUNDLE, Contents
 from .findings import Finding, Severity
 from .served_code import unconditional
-from .targets import IMAGE, Target
+from .targets import IMAGE, RAY_IMAGE, Target
 
 _WITH_TORCHSERVE = {
     *("torch", "ts", "numpy", "PIL", "yaml", "psutil", "packaging", "typing_extensions"),
@@ -29,6 +29,12 @@ _IN_THE_IMAGE = _WITH_TORCHSERVE | {
     *("boto3", "botocore", "requests", "urllib3", "six", "tqdm", "matplotlib", "dateutil"),
     *("sagemaker_inference", "sagemaker_pytorch_serving_container", "pkg_resources"),
     *("h5py", "torchtext", "torchdata", "cryptography", "pytz", "s3transfer", "Cython"),
+}
+_IN_THE_RAY_IMAGE = (_WITH_TORCHSERVE - {"ts"}) | {
+    *("torchvision", "torchaudio", "torchcodec", "cv2", "scipy", "pandas", "sklearn", "joblib"),
+    *("boto3", "botocore", "requests", "urllib3", "six", "tqdm", "dateutil", "soundfile"),
+    *("transformers", "tokenizers", "safetensors", "huggingface_hub"),
+    *("ray", "fastapi", "starlette", "pydantic", "httpx", "uvicorn"),
 }
 _GONE_IN_PYTHON_312 = {"imp", "asyncore", "asynchat", "smtpd"}
 
@@ -53,6 +59,7 @@ class Dependencies:
         if self._target.on_sagemaker and module in _GONE_IN_PYTHON_312:
             return False
         provided = _IN_THE_IMAGE if self._target.on_sagemaker else _WITH_TORCHSERVE
+        provided = _IN_THE_RAY_IMAGE if self._target.on_ray else provided
         if module in provided or module in sys.stdlib_module_names:
             return True
         if self._contents.ours and module in {"pixserve", BUNDLE}:
@@ -70,10 +77,11 @@ class Dependencies:
         works_here = not sagemaker and util.find_spec(module) is not None
         severity: Severity = "warning" if unsure or works_here else "error"
         where = IMAGE if sagemaker else "a plain TorchServe"
+        where = RAY_IMAGE if self._target.on_ray else where
         cause = f"It imports `{module}`, which is not in the archive, its requirements or {where}."
         fix = f"Add `{package_of(module)}` to {listing}, or pack the module if it is your own."
         if module in sys.stdlib_module_names:
-            fix = "The image has Python 3.12, which dropped this module: use its successor."
+            fix = "The image's Python has dropped this module: use its successor."
         return Finding(severity, "missing-module", file, line, cause, fix)
 
     def _is_packed(self, module: str) -> bool:

@@ -13,6 +13,7 @@ from ..handlers.torchserve.frontend import DEFAULT_REPLY_LIMIT
 from ..handlers.values import nearest, quoted
 
 IMAGE = "SageMaker's PyTorch 2.6 image"
+RAY_IMAGE = "SageMaker's Ray Serve image"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Target:
     memory_mb: int | None = None
     workers: int = 1
     gpu: bool = False
+    on_ray: bool = False
+    """Whether SageMaker's image is the one with Ray Serve."""
 
     @property
     def on_sagemaker(self) -> bool:

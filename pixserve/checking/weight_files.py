@@ -40,6 +40,7 @@ _LARGEST_SOURCE_BYTES = 2**24
 def inspect_weights(
     contents: Contents, target: Target, declared: Mapping[str, Requirement]
 ) -> Iterator[Finding]:
+    has_torch_26 = target.on_sagemaker and not target.on_ray and "torch" not in declared
     for name in filter(is_weights, contents.files):
         path = contents.root / name
         with path.open("rb") as file:
@@ -50,7 +51,7 @@ def inspect_weights(
             yield Finding("error", "weights-file", name, None, cause, fix)
         elif name.endswith(".onnx") and head[0] == 8 and len(head) > 1:
             yield from _onnx_version(name, head[1], declared)
-        elif head.startswith(b"PK") and target.on_sagemaker and "torch" not in declared:
+        elif head.startswith(b"PK") and has_torch_26:
             with suppress(zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError):
                 yield from _newer_than_the_image(name, path)
 

@@ -14,7 +14,10 @@ from ..archiver.model import PathLike
 from ..handlers import decode, sniff
 from ..handlers.errors import FileError
 from ..handlers.wire.options import Options, parse_options
-from .journal import Journal
+from .journal import Journal, stamp
+from .s3 import SCHEME, S3Journal, S3Object
+
+Place = Path | S3Object
 
 _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".npy": "npy"}
 _SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp", "npy": ".npy"}
@@ -22,34 +25,42 @@ _SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp", "npy": ".npy"}
 
 @dataclass(frozen=True)
 class Job:
-    source: Path
-    target: Path
+    source: Place
+    target: Place
+
+    @property
+    def size(self) -> int:
+        if isinstance(self.source, S3Object):
+            return self.source.size
+        return (stamp(self.source) or [0])[0]
 
 
 @dataclass(frozen=True)
 class JobPlan:
     jobs: list[Job]
     options: Options
-    journal: Journal | None = None
+    journal: Journal | S3Journal | None = None
     """Only a folder of results has one."""
 
 
 def plan_jobs(
     inputs: Sequence[PathLike], output: str, format: str | None, quality: int | None
 ) -> JobPlan:
-    sources, out = [Path(path) for path in inputs], Path(output)
-    one_file = len(sources) == 1 and not sources[0].is_dir()
-    if one_file and not out.is_dir() and not output.endswith(os.sep):
-        if not sources[0].exists():
-            raise FileError(f"There is no file {sources[0]}. Check the path.")
+    sources, out = [_place(os.fspath(path)) for path in inputs], _place(output)
+    only = sources[0] if len(sources) == 1 else None
+    names_a_file = isinstance(out, Path) and not out.is_dir() and not output.endswith(os.sep)
+    if isinstance(only, Path) and not only.is_dir() and isinstance(out, Path) and names_a_file:
+        if not only.exists():
+            raise FileError(f"There is no file {only}. Check the path.")
         by_suffix = _FORMATS.get(out.suffix.lower())
         if not (format or by_suffix or not out.suffix):
             raise FileError(f"Cannot write a {out.suffix} file. Use one of {', '.join(_FORMATS)}.")
-        plan = JobPlan([Job(sources[0], out)], _options(format or by_suffix, quality))
+        plan = JobPlan([Job(only, out)], _options(format or by_suffix, quality))
     else:
-        if out.is_file() or (out.suffix.lower() in _FORMATS and not out.is_dir()):
+        if _is_file(out):
             raise FileError(f"These inputs need a folder for their results, not the file {out}.")
-        options, journal = _options(format, quality), Journal(out)
+        options = _options(format, quality)
+        journal = Journal(out) if isinstance(out, Path) else S3Journal(out)
         found = {path.resolve(): (path, name) for path, name in _images(sources, out, journal)}
         if not found:
             raise FileError(f"There are no images in {', '.join(map(str, sources))}.")
@@ -60,6 +71,16 @@ def plan_jobs(
     return plan
 
 
+def _place(text: str) -> Place:
+    return S3Object.parse(text) if text.startswith(SCHEME) else Path(text)
+
+
+def _is_file(out: Place) -> bool:
+    if isinstance(out, S3Object):
+        return Path(out.name).suffix.lower() in _FORMATS
+    return out.is_file() or (out.suffix.lower() in _FORMATS and not out.is_dir())
+
+
 def _options(format: str | None, quality: int | None) -> Options:
     options = parse_options({"format": format, "quality": quality})
     if options.format not in _SUFFIXES:
@@ -67,9 +88,14 @@ def _options(format: str | None, quality: int | None) -> Options:
     return options
 
 
-def _images(sources: list[Path], out: Path, journal: Journal) -> Iterator[tuple[Path, Path]]:
+def _images(
+    sources: list[Place], out: Place, journal: Journal | S3Journal
+) -> Iterator[tuple[Place, Path]]:
     """Each image, and its place within the output folder."""
     for source in sources:
+        if isinstance(source, S3Object):
+            yield from (found for found in source.images() if not journal.wrote(found[0]))
+            continue
         if not source.is_dir():
             yield source, Path(source.name)
             continue
@@ -94,7 +120,7 @@ def _is_image(path: Path) -> bool:
     return False
 
 
-def _named(images: list[tuple[Path, Path]], out: Path, suffix: str) -> list[Job]:
+def _named(images: list[tuple[Place, Path]], out: Place, suffix: str) -> list[Job]:
     """a.jpg becomes a.png; with an a.png beside it, they become a.jpg.png and a.png.png."""
     wanted = Counter(_folded(name.with_suffix(suffix)) for _, name in images)
     taken = {name for name, count in wanted.items() if count == 1}
@@ -125,7 +151,9 @@ def _protect_inputs(jobs: list[Job]) -> None:
             )
 
 
-def _id(path: Path) -> tuple[int, int] | None:
+def _id(path: Place) -> object:
+    if isinstance(path, S3Object):
+        return path
     with suppress(OSError):
         status = path.stat()
         return status.st_dev, status.st_ino

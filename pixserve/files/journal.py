@@ -23,13 +23,12 @@ class Journal:
                     if entry["version"] == FORMAT_VERSION:
                         self._entries[entry["output"]] = entry
 
-    def wrote(self, path: Path) -> bool:
+    def wrote(self, path: object) -> bool:
         """Whether this file is one of our results, unchanged since."""
-        entry = self._entries.get(self._key(path))
-        return entry is not None and entry.get("written") == stamp(path)
+        return self._entry(path) is not None
 
-    def is_current(self, target: Path, recipe: str) -> bool:
-        return self.wrote(target) and self._entries[self._key(target)].get("recipe") == recipe
+    def is_current(self, target: object, recipe: str) -> bool:
+        return (self._entry(target) or {}).get("recipe") == recipe
 
     def record(self, target: Path, recipe: str) -> None:
         entry = {
@@ -41,6 +40,12 @@ class Journal:
         # Without its entry a file is only made again.
         with suppress(OSError), (self._folder / NAME).open("a") as file:
             file.write("\n" + json.dumps(entry))
+
+    def _entry(self, path: object) -> dict[str, object] | None:
+        if not isinstance(path, Path):
+            return None
+        entry = self._entries.get(self._key(path))
+        return entry if entry and entry.get("written") == stamp(path) else None
 
     def _key(self, path: Path) -> str:
         path, folder = path.resolve(), self._folder.resolve()

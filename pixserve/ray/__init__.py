@@ -3,3 +3,12 @@
 Ray is imported only in a child process, the driver. `server`, `files` and `driver` are the
 caller's side of it, and the other modules run inside it.
 """
+
+from ..handlers.errors import SettingsError
+from ..handlers.values import quoted
+
+
+def is_ray(engine: str, usual: str) -> bool:
+    if engine not in {usual, "ray"}:
+        raise SettingsError(f"The engine is {quoted(engine)}, but must be {usual} or ray.")
+    return engine == "ray"

@@ -29,6 +29,7 @@ from typing import IO, Any
 from ..handlers import telemetry
 from ..handlers.errors import ServerError, SettingsError, install_hint
 from ..handlers.machine.processes import describe_exit
+from ..server.hosting import TOKEN_VARIABLE
 
 logger = logging.getLogger("pixserve")
 
@@ -144,7 +145,7 @@ class _Link:
 
 
 def _environment(address: str | None) -> dict[str, str]:
-    environment = os.environ | _ALWAYS
+    environment = {k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE} | _ALWAYS
     # Relative paths would change their meaning in the child's folder.
     for key in {"PIXSERVE_CACHE", "PYTHONPATH"} & environment.keys():
         paths = filter(None, environment[key].split(os.pathsep))

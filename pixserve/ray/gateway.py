@@ -6,10 +6,10 @@ Serve's own proxy has one port and one certificate for a whole cluster, and its 
 from __future__ import annotations
 
 import hmac
-import logging
+import json
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -18,17 +18,17 @@ from starlette.types import Receive, Scope, Send
 from .. import plugin
 from ..handlers import errors
 from ..handlers.values import quoted
+from ..server.request_log import log_request
 from .application import Application
 from .metrics import Metrics
 from .routes import Route, find_route
 
-logger = logging.getLogger("pixserve")
-
+_CLIENT_LEFT = 499
 _FILES = Path(plugin.__file__).parent
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
@@ -52,12 +52,17 @@ class Gateway:
         self.accepted = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, started = Request(scope, receive), time.perf_counter()
         self.accepted += 1
         try:
-            await (await self._respond(request))(scope, receive, send)
-        except ClientDisconnect:
-            logger.info("A client hung up before it had sent its request.")
+            response = await self._respond(request)
+            log_request(
+                request.client.host if request.client else "-",
+                *(request.method, scope["path"], response.status_code, len(response.body)),
+                1000 * (time.perf_counter() - started),
+                *_error_in(response),
+            )
+            await response(scope, receive, send)
         finally:
             self.accepted -= 1
 
@@ -66,7 +71,6 @@ class Gateway:
         return old
 
     async def _respond(self, request: Request) -> Response:
-        name = ""
         try:
             route, named = find_route(request.method, request.scope["path"])
             if not route.is_open:
@@ -75,8 +79,10 @@ class Gateway:
                 return self._answer_here(route.action, named or "")
             name = self._model(named or request.query_params.get("model_name")).name
             return await self._predict(request, route, name)
+        except ClientDisconnect:
+            return Response(status_code=_CLIENT_LEFT)
         except errors.PixserveError as error:
-            self._record(name, {"error": error.as_json(), "status": error.status})
+            self.metrics.count_refusal(type(error).__name__)
             body = error.as_json()
             if request.scope["path"].startswith(("/v1/", "/v2")):
                 body["error"] = str(error)  # where those protocols' clients look
@@ -141,19 +147,16 @@ class Gateway:
             headers["pixserve-route"] = route.dialect
         started = time.perf_counter()
         reply = await self.models[name].answer(body, headers)  # it may have been replaced by now
-        self._record(name, reply | {"seconds": time.perf_counter() - started})
+        self.metrics.count(name, reply, time.perf_counter() - started)
         return Response(reply["body"], reply["status"], reply["headers"])
 
-    def _record(self, name: str, reply: dict[str, Any]) -> None:
-        self.metrics.count(name, reply)
-        if reply["error"]:
-            outcome = reply["error"]["message"]
-        else:
-            size = f"{reply['input_pixels'] / 1e6:.2f} MP to " if reply["input_pixels"] else ""
-            outcome = (
-                f"{size}{reply['headers']['Content-Type']} in {1000 * reply['seconds']:.0f} ms"
-            )
-        logger.info("%d %s %s", reply["status"], name or "-", outcome)
+
+def _error_in(response: Response) -> tuple[str, str]:
+    if response.status_code >= 400:
+        with suppress(ValueError, KeyError, TypeError):
+            error = json.loads(bytes(response.body))
+            return error["type"], error["message"]
+    return "", ""
 
 
 async def _read(request: Request, max_bytes: int) -> bytes:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, start_http_server
@@ -16,10 +17,10 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 class Metrics:
     def __init__(self, models: Mapping[str, Application]) -> None:
         self._models, self._registry = models, CollectorRegistry()
-        self._counts: Counter[tuple[str, tuple[tuple[str, str], ...]]] = Counter()
+        self._counts: dict[tuple[str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
         self._seconds = Histogram(
             "PixserveRequestSeconds",
-            "From a request's arrival to its reply",
+            "Waiting for a worker, and its work",
             ["ModelName"],
             registry=self._registry,
             buckets=_SECONDS,
@@ -30,20 +31,21 @@ class Metrics:
         """On a free port of loopback, which it returns."""
         return start_http_server(0, "127.0.0.1", self._registry)[0].server_port
 
-    def count(self, model: str, reply: Mapping[str, Any]) -> None:
-        def add(name: str, value: float, **labels: str) -> None:
-            self._counts[name, (("ModelName", model), *labels.items())] += value  # type: ignore[assignment]
-
-        for stage, spent in reply.get("milliseconds", {}).items():
+    def count(self, model: str, reply: Mapping[str, Any], seconds: float) -> None:
+        add = partial(self._add, ModelName=model)
+        self._seconds.labels(model).observe(seconds)
+        for stage, spent in reply["milliseconds"].items():
             add("StageTime", spent, Stage=stage)
-        if "seconds" in reply:
-            self._seconds.labels(model).observe(reply["seconds"])
         if reply["error"]:
             add("Errors", 1, Type=reply["error"]["type"])
             return
         add("Images", 1)
         add("InputPixels", reply["input_pixels"])
         add("OutputPixels", reply["output_pixels"])
+
+    def count_refusal(self, error_type: str) -> None:
+        """For a request that no worker answered."""
+        self._add("Refusals", 1, Type=error_type)
 
     def collect(self) -> Iterator[Metric]:
         samples = dict(self._counts)
@@ -56,3 +58,6 @@ class Metrics:
             family = families.setdefault(name, Metric(f"Pixserve{name}", name, "unknown"))
             family.add_sample(family.name, dict(labels), value)
         yield from families.values()
+
+    def _add(self, name: str, value: float, **labels: str) -> None:
+        self._counts[name, tuple(labels.items())] += value

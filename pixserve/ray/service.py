@@ -7,13 +7,15 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from ray import serve
 from ray.serve.context import _get_global_client
 
 from ..handlers.errors import ModelUnavailable, ServerError, summarise
 from ..handlers.machine.cpu import usable_cores
-from ..handlers.ray.worker import NEIGHBOURS, SEE_EVERY_GPU
+from ..handlers.ray.worker import SEE_EVERY_GPU
+from ..handlers.torchserve.frontend import NEIGHBOURS
 from ..server.hosting import Hosting
 from .application import Application
 from .cluster import Cluster
@@ -60,12 +62,13 @@ class Service:
         return self._gateway.models[name].pids
 
     def replace(self, shipment: Shipment) -> None:
-        new = self._deploy(shipment)
+        workers = shipment.settings.workers or self._gateway.models[shipment.name].least
+        new = self._deploy(replace(shipment, settings=replace(shipment.settings, workers=workers)))
         try:
             # On a full cluster, the rest have room only once the old ones have gone.
             self._wait_for([new], every_replica=self._cluster.is_ours)
         except ModelUnavailable:
-            self._retire(new)
+            threading.Thread(target=self._retire, args=[new], daemon=True).start()
             raise
         old = self._listener.between_requests(lambda: self._gateway.swap(new))
         logger.info("Replaced %s.", new.name)

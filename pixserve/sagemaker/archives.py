@@ -18,6 +18,7 @@ import yaml
 from .. import api
 from ..archiver.layout import CONFIG
 from ..archiver.model import PathLike
+from ..archiver.ray_layout import SERVE_CONFIG
 from ..archiver.unpacking import unpack
 from ..handlers.errors import ModelError, SettingsError
 from ..handlers.loading import source
@@ -38,9 +39,13 @@ class Archive:
     has_requirements: bool
 
 
-def prepare(models: Sequence[PathLike], options: Mapping[str, Any], scratch: Path) -> list[Archive]:
+def prepare(
+    models: Sequence[PathLike], options: Mapping[str, Any], scratch: Path, engine: str
+) -> list[Archive]:
     options = {key: value for key, value in options.items() if value is not None and value != []}
-    archives = [_prepare(model, options, Path(tempfile.mkdtemp(dir=scratch))) for model in models]
+    archives = [
+        _prepare(model, options, Path(tempfile.mkdtemp(dir=scratch)), engine) for model in models
+    ]
     names = [archive.name for archive in archives]
     if len(set(names)) < len(names):
         raise SettingsError(
@@ -75,16 +80,19 @@ def check(archive: Archive, hosting: Hosting, sample: PathLike | None) -> None:
     logger.info("%s", report)
 
 
-def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path) -> Archive:
+def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path, engine: str) -> Archive:
     given = Path(model).expanduser()
     packed = given.name.endswith(SUFFIX) and given.is_file()
-    path = given
-    if options or not packed:
+    path, contents = given, folder / "contents"
+    if as_it_is := packed and not options:
+        contents.mkdir()
+        unpack(path, contents)
+    if not as_it_is or (engine == "ray" and not (contents / SERVE_CONFIG).is_file()):
         logger.info("Building %s...", os.fspath(model))
-        path = api.build(model, folder / f"model{SUFFIX}", **options)
-    contents = folder / "contents"
-    contents.mkdir()
-    unpack(path, contents)
+        path = api.build(model, folder / f"model{SUFFIX}", engine=engine, **options)
+        shutil.rmtree(contents, ignore_errors=True)
+        contents.mkdir()
+        unpack(path, contents)
     manifest, config = _read(contents / source.MANIFEST, "model"), _read(contents / CONFIG)
     has_requirements = (contents / "code/requirements.txt").is_file()
     shutil.rmtree(contents)

@@ -56,7 +56,8 @@ def _add_hosting_flags(deploy: ArgumentParser) -> None:
     add("--serverless-memory-mb", metavar="MB", help="1024 to 6144 (the default)")
     add("--max-concurrency", metavar="N", help="serverless requests at once (default: 5)")
     add("--async", dest="asynchronous", action="store_true", help="through S3: 1 GB and an hour")
-    add("--image-uri", metavar="URI", help="a container other than AWS's PyTorch 2.6")
+    add("--engine", choices=["torchserve", "ray"], default="torchserve", help="picks AWS's image")
+    add("--image-uri", metavar="URI", help="a container other than AWS's own")
     add("--accelerator-type", help=SUPPRESS)
     add("--neo", action="store_true", help=SUPPRESS)
 

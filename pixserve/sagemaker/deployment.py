@@ -69,7 +69,7 @@ def deploy(
                 archiving.check(archive, hosting, sample)
 
         if hosting.instance_type == "local":
-            check(archives := archiving.prepare(listed, options, Path(scratch)))
+            check(archives := archiving.prepare(listed, options, Path(scratch), hosting.engine))
             if dry_run:
                 print(f"Serve {', '.join(archive.name for archive in archives)} on this machine")
                 return None
@@ -81,7 +81,10 @@ def deploy(
 
         destination = find_destination(hosting, region, role, bucket, dry_run)
         plan = draw_up(
-            destination, hosting, archiving.prepare(listed, options, Path(scratch)), name
+            destination,
+            hosting,
+            archiving.prepare(listed, options, Path(scratch), hosting.engine),
+            name,
         )
         check(plan.archives)
         if dry_run:
@@ -119,8 +122,8 @@ def _serve_here(
 ) -> Predictor:
     if hosting.instance_count or hosting.max_instances or hosting.data_capture:
         logger.warning("A local endpoint is one instance, and neither scales nor captures data.")
-    logger.info("Starting TorchServe...")
-    predictor = Predictor.of(LocalEndpoint(archives, hosting.kind, port, scratch))
+    logger.info("Starting %s...", "Ray" if hosting.on_ray else "TorchServe")
+    predictor = Predictor.of(LocalEndpoint(archives, hosting, port, scratch))
     try:
         try_out(predictor, archives, sample)
     except BaseException:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..handlers import values
 from ..handlers.errors import SettingsError
 from ..handlers.sagemaker.endpoint import ENDPOINTS
+from ..ray import is_ray
 from . import instances
 
 LARGEST_BODY = {kind: limits.reply_bytes for kind, limits in ENDPOINTS.items()}
@@ -52,6 +53,8 @@ class Hosting:
     serverless_memory_mb: int | None = None
     max_concurrency: int | None = None
     asynchronous: bool = False
+    engine: str = "torchserve"
+    """Or "ray", for AWS's Ray Serve image."""
     image_uri: str | None = None
     accelerator_type: str | None = None
     """Accepted from the SDK's vocabulary, as is `neo`, only to say what has replaced it."""
@@ -60,6 +63,7 @@ class Hosting:
     def __post_init__(self) -> None:
         if self.accelerator_type or self.neo:
             raise SettingsError(instances.NEO if self.neo else instances.ELASTIC_INFERENCE)
+        is_ray(self.engine, "torchserve")
         self._parse_numbers()
         self._check_machine()
         for option, needed in _NEEDS.items():
@@ -81,6 +85,10 @@ class Hosting:
         return "serverless" if self.serverless else "async" if self.asynchronous else "realtime"
 
     @property
+    def on_ray(self) -> bool:
+        return self.engine == "ray"
+
+    @property
     def has_gpu(self) -> bool:
         return instances.has_gpu(self.instance_type or "")
 
@@ -96,6 +104,11 @@ class Hosting:
         return instances.least_memory_mb(self.instance_type or "")
 
     def admit_several_models(self) -> None:
+        if self.on_ray:
+            raise SettingsError(
+                "AWS's Ray Serve image has one model an endpoint. Deploy each on its own, or leave "
+                "out `--engine ray`."
+            )
         for option in ("serverless", "asynchronous", "data_capture"):
             if getattr(self, option):
                 raise SettingsError(

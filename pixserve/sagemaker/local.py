@@ -11,20 +11,26 @@ from pathlib import Path
 from ..archiver.model import resolve
 from ..handlers.errors import BadRequest, ServerError
 from ..handlers.sagemaker.endpoint import VARIABLE
+from ..ray.server import RayServer
+from ..server.hosting import Hosting as Listening
 from ..server.launcher import Server
 from .archives import SUFFIX, Archive
 from .endpoint import Invocation, error_from
+from .hosting import Hosting
 
 _HOST = "127.0.0.1"
 
 
 class LocalEndpoint:
-    def __init__(self, archives: Sequence[Archive], kind: str, port: int, scratch: Path) -> None:
+    def __init__(
+        self, archives: Sequence[Archive], hosting: Hosting, port: int, scratch: Path
+    ) -> None:
         self.name = "local"
-        self.kind = kind
+        self.kind = hosting.kind
         models = [resolve(archive.path, scratch, name=archive.name) for archive in archives]
-        with _variable(VARIABLE, kind):
-            self.server = Server(models, _HOST, port)
+        start = RayServer if hosting.on_ray else Server
+        with _variable(VARIABLE, hosting.kind):
+            self.server: Server | RayServer = start(models, Listening(_HOST, port))
 
     def invoke(self, invocation: Invocation) -> bytes:
         headers = {"Content-Type": invocation.content_type, "Accept": invocation.accept}

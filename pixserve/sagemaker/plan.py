@@ -14,6 +14,8 @@ from .record import Record, record_key
 _DEFAULT_CONCURRENCY = 5
 _REQUESTS_A_MINUTE = 20
 _QUEUED_REQUESTS = 5
+_HOST_FOR_RAY_ON_GPUS = "al2-ami-sagemaker-inference-gpu-3-1"
+"""The default host's NVIDIA driver is too old for the image's CUDA."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Plan:
         ]
 
     def _container(self) -> dict[str, Any]:
+        data = {"ModelDataUrl": self.uri_of(self.archives[0])}
+        if self.hosting.on_ray:
+            variables = {"PIXSERVE_ENDPOINT": self.hosting.kind, "RAY_USAGE_STATS_ENABLED": "0"}
+            return {"Image": self.image, **data, "Environment": variables}
         # Above the platform's limit, so that it is our handler that explains an oversized body.
         buffer = str(LARGEST_BODY[self.hosting.kind] + 2**20)
         environment = {
@@ -87,7 +93,6 @@ class Plan:
             # The stock collector fails without nvgpu, and CloudWatch has the host's metrics anyway.
             "TS_DISABLE_SYSTEM_METRICS": "true",
         }
-        data = {"ModelDataUrl": self.uri_of(self.archives[0])}
         if len(self.archives) > 1:
             data = {"Mode": "MultiModel", "ModelDataUrl": self.record.uri("models/")}
             environment["TS_ENABLE_MODEL_API"] = "true"
@@ -107,6 +112,8 @@ class Plan:
         else:
             variant["InstanceType"] = hosting.instance_type
             variant["InitialInstanceCount"] = hosting.least_instances
+            if hosting.on_ray and hosting.has_gpu:
+                variant["InferenceAmiVersion"] = _HOST_FOR_RAY_ON_GPUS
         configuration: dict[str, Any] = {"ProductionVariants": [variant]}
         if hosting.asynchronous:
             places = {

@@ -8,14 +8,22 @@ from PIL import Image
 
 from ..handlers import sniff
 from ..handlers.encode import MEDIA_TYPES
-from ..handlers.errors import BadRequest, SettingsError
-from ..handlers.wire.options import parse_options
+from ..handlers.errors import SettingsError
+from ..payloads import ANY_IMAGE, ImageLike, as_body, as_image, image_options, media_type
 from .endpoint import Endpoint, Invocation, admit_body
 from .hosting import LARGEST_BODY
-from .payloads import ImageLike, ImageSerializer, as_body, as_image
 
 if TYPE_CHECKING:
     from .remote import RemoteEndpoint
+
+
+class ImageSerializer:
+    """As the SageMaker SDK expects one to be."""
+
+    CONTENT_TYPE = ANY_IMAGE
+
+    def serialize(self, image: ImageLike) -> bytes:
+        return as_body(image)
 
 
 class Predictor:
@@ -63,17 +71,16 @@ class Predictor:
         `format` and `quality` say how the reply travels. `max_side` shrinks the input.
         """
         given = {"format": format, "quality": quality, "max_side": max_side}
-        options = parse_options(given)
-        if options.format not in MEDIA_TYPES:
-            raise BadRequest(f"`predict` returns an image. Ask for {', '.join(MEDIA_TYPES)}.")
+        options = image_options(given)
         body = as_body(image, options.max_side, LARGEST_BODY[self.endpoint.kind])
+        chosen = {key: f"{key}={getattr(options, key)}" for key in given if given[key]}
+        # AWS's Ray Serve image drops custom attributes, and passes Accept on.
+        parameters = [text for key, text in chosen.items() if key != "format"]
         reply = self.invoke(
             body,
-            content_type=MEDIA_TYPES.get(
-                sniff.image_format(body[:4096]) or "", ImageSerializer.CONTENT_TYPE
-            ),
-            accept=MEDIA_TYPES[options.format],
-            attributes=",".join(f"{key}={getattr(options, key)}" for key in given if given[key]),
+            content_type=media_type(body),
+            accept=";".join([MEDIA_TYPES[options.format], *parameters]),
+            attributes=",".join(chosen.values()),
             target_model=target_model,
         )
         return as_image(reply)

@@ -1,8 +1,6 @@
 """What a client sees, which is the same on both engines."""
 
 import base64
-import datetime
-import ipaddress
 import json
 import logging
 import os
@@ -14,12 +12,10 @@ from itertools import count
 import psutil
 import pytest
 import requests
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import pixserve
 from pixserve.handlers import errors
+from tests.certificates import self_signed
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.servers import is_alive, metric, serve_command
 from tests.support import ROOT, decibels, eventually, photo, pixels_of, quickly, saved
@@ -53,20 +49,6 @@ def server(engine, tmp_path_factory):
 
         running.call = call
         yield running
-
-
-def self_signed(folder):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
-    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1)
-    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(loopback, critical=False).sign(key, hashes.SHA256())
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
-    (folder / "key.pem").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
-    )
-    return folder / "cert.pem", folder / "key.pem"
 
 
 def refusal(reply, error):
@@ -234,7 +216,8 @@ def test_overload_is_refused_at_once_and_spares_other_models(server, tmp_path):
 def test_a_killed_worker_fails_only_its_own_request(server, tmp_path):
     with ThreadPoolExecutor(2) as clients, Gate(tmp_path) as gate:
         held = clients.submit(ask, server, gate.request)
-        assert server.worker_pids("gated") == [victim := gate.entered()]
+        victim = gate.entered()
+        assert server.worker_pids("gated") == [victim]
         waiting = clients.submit(ask, server)
         os.kill(victim, signal.SIGKILL)
         refusal(held.result(), errors.WorkerDied)

@@ -1,0 +1,122 @@
+"""Inputs and results on S3. A result's own metadata says what it was made from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+from ..handlers import decode
+from ..handlers.encode import MEDIA_TYPES
+from ..handlers.errors import FileError, PixserveError
+
+SCHEME = "s3://"
+
+_RECIPE = "pixserve-recipe-1"
+"""The metadata's key, which ends in its format's version."""
+_LOOK_UPS_AT_ONCE = 10
+
+
+@dataclass(frozen=True)
+class S3Object:
+    """Or a prefix. It has as much of a `Path` as jobs need."""
+
+    bucket: str
+    key: str
+    client: Any = field(compare=False, repr=False)
+    size: int = field(default=0, compare=False)
+    etag: str = field(default="", compare=False)
+
+    @classmethod
+    def parse(cls, uri: str) -> S3Object:
+        from ..sagemaker.aws import boto3
+
+        bucket, _, key = uri.removeprefix(SCHEME).partition("/")
+        with _explained(f"open {uri}"):
+            return cls(bucket, key, boto3.Session().client("s3"))
+
+    def __str__(self) -> str:
+        return f"{SCHEME}{self.bucket}/{self.key}"
+
+    def __truediv__(self, name: PurePath) -> S3Object:
+        return S3Object(self.bucket, self.prefix + name.as_posix(), self.client)
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.key.removesuffix('/')}/" if self.key else ""
+
+    def resolve(self) -> str:
+        return str(self)
+
+    def images(self) -> Iterator[tuple[S3Object, Path]]:
+        """This object, or those under it, each with its place within the output folder."""
+        for found in self.listing(self.key):
+            if found.key == self.key and found.name:
+                inner = [found.name]
+            elif found.key.startswith(self.prefix) and found.name:
+                inner = [part for part in found.key.removeprefix(self.prefix).split("/") if part]
+            else:
+                continue
+            # Leaving out hidden names also leaves out `..`, which a key may hold.
+            if Path(found.name).suffix.lower() in decode.SUFFIXES and all(
+                part[0] != "." for part in inner
+            ):
+                yield found, Path(*inner)
+
+    def listing(self, prefix: str) -> Iterator[S3Object]:
+        with _explained(f"list {self}"):
+            pages = self.client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=self.bucket, Prefix=prefix):
+                for item in page.get("Contents", ()):
+                    yield S3Object(
+                        self.bucket, item["Key"], self.client, item["Size"], item["ETag"]
+                    )
+
+    def recipe(self) -> str | None:
+        with _explained(f"read {self}"):
+            return self.client.head_object(Bucket=self.bucket, Key=self.key)["Metadata"].get(
+                _RECIPE
+            )
+
+    def write(self, content: bytes, format: str, recipe: str) -> None:
+        with _explained(f"write {self}"):
+            self.client.put_object(
+                Bucket=self.bucket,
+                Key=self.key,
+                Body=content,
+                ContentType=MEDIA_TYPES[format],
+                Metadata={_RECIPE: recipe},
+            )
+
+
+class S3Journal:
+    """What `Journal` is to a folder."""
+
+    def __init__(self, folder: S3Object) -> None:
+        there = list(folder.listing(folder.prefix))
+        with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
+            self._recipes = dict(zip(there, pool.map(S3Object.recipe, there), strict=True))
+
+    def wrote(self, place: object) -> bool:
+        return isinstance(place, S3Object) and self._recipes.get(place) is not None
+
+    def is_current(self, target: object, recipe: str) -> bool:
+        return isinstance(target, S3Object) and self._recipes.get(target) == recipe
+
+
+@contextmanager
+def _explained(purpose: str) -> Iterator[None]:
+    from ..sagemaker.aws import explained
+
+    try:
+        with explained(purpose):
+            yield
+    except PixserveError as error:
+        raise FileError(str(error)) from None
