@@ -17,16 +17,11 @@ from PIL import Image
 from .handlers import sniff
 from .handlers.encode import MEDIA_TYPES
 from .handlers.errors import BadRequest, PixserveError, UnsupportedMedia
+from .handlers.wire.dialects.datatypes import BY_OPEN_INFERENCE_NAME, DATATYPES
 from .payloads import ImageLike, as_body, as_image, image_options, media_type
 from .transport import Transport
 
-_DTYPES = {
-    "BOOL": np.dtype(bool),
-    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-}
-_DATATYPES = {dtype.name: datatype for datatype, dtype in _DTYPES.items()}
+_NUMBER_TYPES = {t.name: names.open_inference for t, names in DATATYPES.items() if t.kind != "O"}
 
 
 @dataclass(frozen=True)
@@ -164,14 +159,16 @@ def _expecting(what: str, reply: bytes, fix: str) -> Iterator[None]:
 def _tensor(name: str, values: ArrayLike) -> dict[str, object]:
     try:
         array = np.asarray(values)
-        datatype = "BYTES" if array.dtype.kind == "U" else _DATATYPES[array.dtype.name]
+        data = array.ravel().tolist()
+        is_text = array.dtype.kind in "OU" and all(isinstance(value, str) for value in data)
+        datatype = "BYTES" if is_text else _NUMBER_TYPES[array.dtype.name]
     except (ValueError, KeyError):
         raise BadRequest(
             f"The input {name!r} must be a rectangular array of booleans, real numbers or text."
         ) from None
-    data = array.ravel().tolist()
     return {"name": name, "datatype": datatype, "shape": array.shape, "data": data}
 
 
 def _array(tensor: Mapping[str, Any]) -> NDArray[Any]:
-    return np.array(tensor["data"], _DTYPES.get(tensor["datatype"])).reshape(tensor["shape"])
+    dtype = BY_OPEN_INFERENCE_NAME[tensor["datatype"]]
+    return np.array(tensor["data"], dtype).reshape(tensor["shape"])
