@@ -24,6 +24,7 @@ from .packing import is_for_sagemaker, pack
 from .ray_layout import add_ray_files
 from .requirements import with_requirements
 from .runtime_packages import with_runtime
+from .task_file import note_task
 
 logger = logging.getLogger("pixserve")
 
@@ -44,6 +45,7 @@ def build_archive(
     if for_sagemaker and _is_exported(model):
         model = replace(model, requirements=with_runtime(model, facts["runtime"], scratch))
     lay_out(replace(model, settings=settings), scratch / "final", for_sagemaker)
+    note_task(scratch / "final", facts.get("task", "pictures"))
     if for_ray:
         add_ray_files(scratch / "final", model.name)
     pack(scratch / "final", output)

@@ -53,7 +53,11 @@ def run(
         raise SettingsError("`--address` and s3:// are for Ray. Add `--engine ray`.")
     plan = plan_jobs(listed(inputs), os.fspath(output), format, quality)
     if engine == "local":
-        return run_jobs(load(model, **options), plan, progress)
+        from .handlers.tensors.model import TensorModel
+
+        if isinstance(loaded := load(model, **options), TensorModel):
+            raise SettingsError("This model makes no pictures. Use `pixserve serve`.")
+        return run_jobs(loaded, plan, progress)
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = resolve_ours(model, Path(scratch), **sorted_out(options))
         return run_on_ray(found, plan, address, progress)

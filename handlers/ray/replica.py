@@ -21,7 +21,7 @@ class Replica:
     def __init__(self, batch_size: int, batch_delay_ms: int) -> None:
         if ray.util.get_node_ip_address().startswith("127."):
             _listen_on_loopback()
-        rank = serve.get_replica_context().rank
+        rank: Any = serve.get_replica_context().rank  # a plain number in older releases
         # The model keeps to one thread, as its GPU and thread pools expect, and the event loop
         # stays free for Ray's health checks.
         self._thread = ThreadPoolExecutor(1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import time
@@ -12,11 +11,13 @@ from typing import Any
 import torch
 
 from ..answering import as_our_error
-from ..errors import BadRequest, TooLarge
+from ..errors import BadRequest, NotFound, TooLarge
 from ..loading.source import Source
 from ..machine.cpu import threads_per_worker
 from ..samples import PORTRAIT
 from ..scripts.script import Script
+from ..wire.compression import inflated
+from ..wire.dialects.detect import ROUTE
 from ..wire.messages import Reply, Request, error_reply
 from .guarded import GuardedHandler
 from .watchdog import Watchdog
@@ -70,7 +71,7 @@ class ScriptHandler(GuardedHandler):
 
     def _reply_to(self, request: Request) -> Reply:
         try:
-            payload = _payload(request)
+            payload = _payload(inflated(request, self.settings.max_bytes))
             if len(payload) > self.settings.max_bytes:
                 raise TooLarge(
                     f"The request has {len(payload):,} bytes, over the limit of "
@@ -83,17 +84,14 @@ class ScriptHandler(GuardedHandler):
                     f"{self.reply_limit:,}. Return less, or {self.reply_remedy}."
                 )
         except (Exception, SystemExit) as error:
-            return error_reply(as_our_error(error))
+            reply = error_reply(as_our_error(error))
+            return reply.for_tensor_clients() if ROUTE in request.headers else reply
         return reply
 
 
 def _payload(request: Request) -> bytes:
-    fields = {name: value for name, value in request.fields.items() if name != "model_name"}
-    if "body" not in fields and len(fields) != 1:
+    if request.headers.get(ROUTE, "").endswith("-metadata"):
+        raise NotFound("A script declares no inputs or outputs. Send it the payload that it reads.")
+    if "body" not in request.fields and len(request.fields.keys() - {"model_name"}) != 1:
         raise BadRequest("A script takes one payload. Send it as the body, or as one form field.")
-    body = fields["body"] if "body" in fields else next(iter(fields.values()))
-    if isinstance(body, bytes | bytearray):
-        return bytes(body)
-    # Unless told not to, TorchServe has parsed text and JSON already.
-    was_json = request.headers.get("content-type", "").startswith("application/json")
-    return (json.dumps(body) if was_json else str(body)).encode()
+    return bytes(request.payload)

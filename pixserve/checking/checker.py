@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..archiver.ray_layout import DEPLOYMENT
+from ..archiver.task_file import makes_pictures
 from ..archiver.unpacking import archive_kind, unpack
 from ..handlers.errors import FileError, ModelError, SettingsError
 from .child.paths import is_weights
@@ -95,6 +96,7 @@ def _examine(
     probes = [sample] if sample else photo_probes(trees)
     scripted = not contents.ours or "script" in contents.section("pixserveFiles")
     takes_photos = not scripted or handles_photos(trees) or "image_" in (contents.handler or "")
+    takes_photos &= makes_pictures(contents.root)
     report.findings += [
         *syntax_errors,
         *dependencies.findings(trees),

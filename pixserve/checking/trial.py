@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..handlers import telemetry
+from ..handlers.loading.formats import is_exported
 from . import child
 from .contents import Contents
 from .findings import printable
@@ -141,7 +142,8 @@ def _quick_settings(contents: Contents, target: Target) -> dict[str, str]:
     """Skips the runtime contest, and does not ask this machine for the target's GPU."""
     stored = contents.section("pixserve")
     runtime = stored.get("runtime", "auto")
-    quick = {"runtime": "torch", "precision": "fp32"}
+    weights = contents.root / str(contents.manifest.get("model", {}).get("serializedFile"))
+    quick = {} if is_exported(weights) else {"runtime": "torch", "precision": "fp32"}
     if target.gpu and (runtime == "cudagraph" or str(stored.get("device")).startswith("cuda")):
         return quick | {"device": "auto"}
     return quick if runtime == "auto" else {}

@@ -49,7 +49,7 @@ class Application:
         if details is None:
             self.pids, self.failure = [], self._cannot_serve("It was deleted from the cluster.")
             return
-        deployment = next(iter(details["deployments"].values()), {})
+        deployment: dict[str, Any] = next(iter(details["deployments"].values()), {})
         self.pids = [r["pid"] for r in deployment.get("replicas", ()) if r["state"] == "RUNNING"]
         self.message = deployment.get("message") or details["message"]
         if len(self.pids) >= self.least:

@@ -69,7 +69,6 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     child = _Child(parent, service, address or None)
-    # The first call's thread starts Ray's processes, which would end with it.
     with suppress(EOFError, OSError):
         while True:
             threading.Thread(target=_stay, args=[child, connection.recv()], daemon=True).start()
@@ -77,24 +76,24 @@ def main() -> None:
         if child.service and address:
             child.service.leave()
     finally:
-        _end_descendants()
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(0)
+        _vanish(folder)
 
 
 def _stay(child: _Child, call: tuple[int, str, tuple[Any, ...]]) -> None:
     child.answer(*call)
-    if call[0] == 0:
+    if call[0] == 0:  # this thread started Ray's processes, and they would end with it
         threading.Event().wait()
 
 
-def _end_descendants() -> None:
+def _vanish(folder: Path) -> None:
     """A Ray of our own keeps nothing that is worth a slow, orderly shutdown."""
+    # Ray ends this process soon after it sees the others dead, so until last they are only paused.
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.suspend()
     family = psutil.Process().children(recursive=True)
-    for process in family:
+    shutil.rmtree(folder, ignore_errors=True)
+    for process in reversed(family):
         with suppress(psutil.Error):
             process.kill()
-    for process in family:
-        with suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE:
-                threading.Event().wait(0.01)
+    os._exit(0)

@@ -28,6 +28,11 @@ from ..handlers.values import quoted
 from .shipment import Shipment
 
 _PIN_SECONDS = 600
+_LEAN: dict[str, Any] = {
+    "no_monitor": True,
+    "include_log_monitor": False,
+    "dashboard_agent_listen_port": 0,  # the default is a fixed one
+}
 
 
 class Cluster:
@@ -84,14 +89,11 @@ class Cluster:
 
 
 def _start_local(folder: Path) -> None:
-    lean = partial(
-        RayParams, no_monitor=True, include_log_monitor=False, dashboard_agent_listen_port=0
-    )
     # Even with no dashboard and no usage statistics, the API server asks the clouds' metadata
     # addresses where it runs. Nothing here needs it, and `ray.init` cannot leave it out.
     with (
         mock.patch.object(Node, "start_api_server"),
-        mock.patch("ray._private.parameter.RayParams", lean),
+        mock.patch("ray._private.parameter.RayParams", partial(RayParams, **_LEAN)),
     ):
         ray.init(
             "local",

@@ -9,15 +9,19 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, start_http_server
 
+from ..handlers import errors
 from .application import Application
 
-_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_REFUSALS = (errors.Overloaded, errors.WorkerDied, errors.ModelUnavailable, errors.Unauthorized)
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
     def __init__(self, models: Mapping[str, Application]) -> None:
         self._models, self._registry = models, CollectorRegistry()
         self._counts: dict[tuple[str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
+        for error in _REFUSALS:  # a rate needs the zero before the first event
+            self._add("Refusals", 0, Type=error.__name__)
         self._seconds = Histogram(
             "PixserveRequestSeconds",
             "Waiting for a worker, and its work",

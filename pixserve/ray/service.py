@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ray import serve
 from ray.serve.context import _get_global_client
@@ -85,7 +86,7 @@ class Service:
         """Takes our applications off a cluster that stays."""
         with self._lock:
             if self._deployed:
-                _get_global_client().delete_apps([each.key for each in self._deployed])
+                _controller().delete_apps([each.key for each in self._deployed])
 
     def _least(self, shipment: Shipment) -> int:
         one_a_gpu = self._cluster.gpus_for(shipment) if self._cluster.is_ours else 0
@@ -144,7 +145,11 @@ class Service:
 
     def _update(self) -> None:
         with self._lock:
-            # `serve.status` leaves out the replicas' process ids.
-            details = _get_global_client().get_serve_details()["applications"]
+            details = _controller().get_serve_details()["applications"]
             for application in self._deployed:
                 application.update(details.get(application.key))
+
+
+def _controller() -> Any:
+    """`serve.status` leaves out process ids, and `serve.delete` takes one application at a time."""
+    return _get_global_client()

@@ -19,6 +19,7 @@ from .. import api
 from ..archiver.layout import CONFIG
 from ..archiver.model import PathLike
 from ..archiver.ray_layout import SERVE_CONFIG
+from ..archiver.task_file import makes_pictures
 from ..archiver.unpacking import unpack
 from ..handlers.errors import ModelError, SettingsError
 from ..handlers.loading import source
@@ -35,7 +36,7 @@ class Archive:
     path: Path
     workers: int
     takes_images: bool
-    """False for a script or another's handler, which may take anything."""
+    """And returns them. A script, a classifier or another's handler may do anything."""
     has_requirements: bool
 
 
@@ -95,13 +96,14 @@ def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path, engine: 
         unpack(path, contents)
     manifest, config = _read(contents / source.MANIFEST, "model"), _read(contents / CONFIG)
     has_requirements = (contents / "code/requirements.txt").is_file()
+    pictures = makes_pictures(contents)
     shutil.rmtree(contents)
 
     name = given.name.removesuffix(SUFFIX)
     if not packed or name == "model":  # which is what nearly every archive is called
         name = str(manifest.get("modelName", name))
     workers, code = config.get("minWorkers"), config.get(source.SECTION)
-    takes_images = isinstance(code, dict) and "script" not in code
+    takes_images = pictures and isinstance(code, dict) and "script" not in code
     return Archive(
         name, path, workers if isinstance(workers, int) else 1, takes_images, has_requirements
     )

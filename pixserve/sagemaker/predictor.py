@@ -70,7 +70,7 @@ class Predictor:
 
         `format` and `quality` say how the reply travels. `max_side` shrinks the input.
         """
-        given = {"format": format, "quality": quality, "max_side": max_side}
+        given: dict[str, object] = {"format": format, "quality": quality, "max_side": max_side}
         options = image_options(given)
         body = as_body(image, options.max_side, LARGEST_BODY[self.endpoint.kind])
         chosen = {key: f"{key}={getattr(options, key)}" for key in given if given[key]}

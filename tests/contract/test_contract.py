@@ -124,6 +124,7 @@ def test_a_client_cannot_choose_the_route_by_header(server):
         ("POST", "/predictions/gated", b"no JSON", errors.InferenceError, "gated.py"),
         ("POST", "/predictions/down", PNG, errors.NotFound, "gated"),
         ("GET", "/v2/models/down/ready", None, errors.NotFound, "gated"),
+        ("GET", "/v2/models/gated", None, errors.NotFound, "script"),
         ("POST", "/invocations", PNG, errors.BadRequest, "model_name"),
         ("GET", "/nowhere", None, errors.NotFound, ""),
         ("GET", "/models", None, errors.NotFound, ""),
