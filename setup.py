@@ -36,6 +36,7 @@ EXTRAS["dev"] = [
     "ai-edge-litert",
     "boto3",
     "einops",
+    "openapi-spec-validator",
     "ovmsclient",
     "playwright",
     "pytest-xdist",

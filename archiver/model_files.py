@@ -54,8 +54,8 @@ def add_weights(path: Path, folder: Path) -> str:
 
     name = name.with_suffix(".pt")
     (folder / name).parent.mkdir(exist_ok=True)
-    with (folder / name).open("wb") as file:
-        torch.save({key: t.clone() for key, t in sorted(read_safetensors(path).items())}, file)
+    with (folder / name).open("wb") as converted:
+        torch.save({key: t.clone() for key, t in sorted(read_safetensors(path).items())}, converted)
     return name.as_posix()
 
 

@@ -58,7 +58,8 @@ def _interpreter(path: Path, threads: int) -> Any:
 def _ports(interpreter: Any) -> tuple[list[Port], list[Port]]:
     # A signature has the names that the model's author gave.
     signatures = interpreter._get_full_signature_list()
-    signature = signatures.get("serving_default") or next(iter(signatures.values()), {})
+    first: dict[str, Any] = next(iter(signatures.values()), {})
+    signature = signatures.get("serving_default", first)
 
     def ports(side: str, details: list[dict[str, Any]]) -> list[Port]:
         names = {index: name for name, index in signature.get(side, {}).items()}

@@ -41,6 +41,7 @@ class OnnxExecutor(Executor):
         r"implementation for (\w+)|([\w.:]+)\(-?\d+\) is not a registered|"
         r"No Op registered for (\w+)"
     )
+    _session: Any
 
     def open(self) -> None:
         self._start(session_options(self.threads))

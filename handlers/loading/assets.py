@@ -13,27 +13,32 @@ from .formats import weights_format
 
 def files_of(path: Path) -> list[Path]:
     """The model's own file first, if it is not a folder."""
-    kind = weights_format(path)
-    if kind == "saved_model":
+    if weights_format(path) == "saved_model":
         parts = ("saved_model.pb", "fingerprint.pb", "variables/**/*", "assets*/**/*")
         return [file for part in parts for file in sorted(path.glob(part)) if file.is_file()]
-    places: list[str] = []
-    if kind == "openvino" and b'type="Const"' in path.read_bytes():
-        places = [path.with_suffix(".bin").name]
-    elif kind == "onnx":
-        places = sorted(set(_external_data(_graph_of(path))))
+    places = places_of(path)
     for place in places:
-        if Path(place).is_absolute() or ".." in Path(os.path.normpath(place)).parts:
-            raise ModelError(
-                f"{path.name} refers to {place!r}, outside its own folder. "
-                "Save it again with its data beside it."
-            )
         if not (path.parent / place).is_file():
             raise ModelError(
                 f"{path.name} keeps its weights in {place!r}, which is not beside it. "
                 "Copy it there."
             )
     return [path, *(path.parent / place for place in places)]
+
+
+def places_of(path: Path) -> list[str]:
+    """The paths that an IR or ONNX file refers to, relative to its folder."""
+    kind = weights_format(path)
+    if kind == "openvino" and b'type="Const"' in path.read_bytes():
+        return [path.with_suffix(".bin").name]
+    places = sorted(set(_external_data(_graph_of(path)))) if kind == "onnx" else []
+    for place in places:
+        if Path(place).is_absolute() or ".." in Path(os.path.normpath(place)).parts:
+            raise ModelError(
+                f"{path.name} refers to {place!r}, outside its own folder. "
+                "Save it again with its data beside it."
+            )
+    return places
 
 
 def _graph_of(path: Path) -> Any:

@@ -64,6 +64,13 @@ def weights_format(path: Path) -> Format:
     )
 
 
+def is_exported(path: Path) -> bool:
+    try:
+        return weights_format(path) in EXPORTED
+    except ModelError:
+        return False
+
+
 def _zip_format(path: Path) -> Format:
     try:
         with zipfile.ZipFile(path) as archive:

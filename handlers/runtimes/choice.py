@@ -16,7 +16,7 @@ from filelock import FileLock
 from ..atomic import write_atomically
 from ..errors import FileError, ModelError
 from ..loading.network import Network
-from ..machine.cache import cache_folder
+from ..machine.cache import cache_folder, report_damage
 from ..machine.cpu import cpu_flags, cpu_name
 from ..settings import Settings
 from .contest import Candidate, run_contest
@@ -145,6 +145,7 @@ def _measured(
     with _alone(_LOCK_PATIENCE * settings.tune_seconds):
         if trials := _remembered(path, candidates):
             return trials, True
+        report_damage(path)
         logger.info(
             "Timing %d ways to run %s on this machine, once.", len(candidates), network.name
         )

@@ -15,7 +15,7 @@ from ..atomic import write_atomically
 from ..errors import FileError
 from ..fit.tensors import to_tensor
 from ..loading.network import Network
-from ..machine.cache import cache_folder
+from ..machine.cache import cache_folder, report_damage
 from ..samples import PORTRAIT, sample
 from .interface import Unavailable
 
@@ -28,6 +28,7 @@ def onnx_model(network: Network) -> bytes:
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
+    report_damage(path)
     model = _export(network)
     with suppress(FileError), write_atomically(path) as file:
         file.write(hashlib.sha256(model).digest() + model)

@@ -35,15 +35,13 @@ def _of_other_packages() -> Iterator[type[Runtime]]:
             yield runtime
 
 
-RUNTIMES: dict[str, type[Runtime]] = {
-    runtime.name: runtime
-    for runtime in (
-        NativeRuntime,
-        EagerRuntime,
-        CudaGraphRuntime,
-        OnnxRuntime,
-        OpenVinoRuntime,
-        *_of_other_packages(),
-        CompiledRuntime,
-    )
-}
+_IN_ORDER: list[type[Runtime]] = [
+    NativeRuntime,
+    EagerRuntime,
+    CudaGraphRuntime,
+    OnnxRuntime,
+    OpenVinoRuntime,
+    *_of_other_packages(),
+    CompiledRuntime,
+]
+RUNTIMES = {runtime.name: runtime for runtime in _IN_ORDER}

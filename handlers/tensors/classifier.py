@@ -31,7 +31,7 @@ def photo_tensor(picture: Picture, image: ImagePort, settings: Settings) -> Arra
             if image.port.dtype.itemsize == 1
             else RANGES[image.range or "0..1"]
         )
-    values = (values * (high - low) + low - (settings.mean or 0)) / np.float32(settings.std or 1)
+    values = (values * (high - low) + low - (settings.mean or 0)) / np.asarray(settings.std or 1)
     return image.tensor(values.transpose(2, 0, 1))
 
 

@@ -302,3 +302,12 @@ def test_another_package_registers_a_runtime(tmp_path, monkeypatch):
     assert (
         "runs with plain fp32" in done.stderr and "broken (extra:Absent) is left out" in done.stderr
     )
+
+
+def test_check_takes_an_archive_of_tensors(tmp_path):
+    archive = pixserve.build(graphs.linear(tmp_path / "m.onnx"), tmp_path / "model.tar.gz")
+    (tmp_path / "right.npy").write_bytes(graphs.npy(ROW))
+    (tmp_path / "wrong.npy").write_bytes(graphs.npy(ROW[:, 1:]))
+    report = pixserve.check(archive, sample=tmp_path / "right.npy")
+    assert report.ok and report.answered
+    assert "[?, 4]" in pixserve.check(archive, sample=tmp_path / "wrong.npy").findings[0].cause
