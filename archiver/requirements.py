@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import logging
@@ -15,10 +16,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..handlers.atomic import write_atomically
 from ..handlers.errors import FileError, ModelError
-from ..handlers.machine.cache import cache_folder
+from ..handlers.machine.cache import cache_folder, report_damage
+from .download import sha256_of
 
 logger = logging.getLogger("pixserve")
+
+_RECORD = ".pixserve-files.json"
 
 
 def with_requirements(environment: dict[str, str], files: Iterable[Path | None]) -> dict[str, str]:
@@ -38,6 +43,9 @@ def install_missing(requirements: Path) -> Path | None:
         return None
     key = hashlib.sha256(json.dumps([sys.version, sys.platform, wanted]).encode()).hexdigest()
     folder = cache_folder() / "packages" / key[:32]
+    if folder.exists() and not _is_intact(folder):
+        report_damage(folder)
+        shutil.rmtree(folder, ignore_errors=True)
     if not folder.is_dir():
         logger.info("Installing %d packages for %s into %s", len(wanted), requirements.name, folder)
         try:
@@ -49,11 +57,27 @@ def install_missing(requirements: Path) -> Path | None:
             ) from None
         try:
             _pip(requirements, "--no-deps", "--target", str(partial), *wanted)
+            files = [path.relative_to(partial) for path in partial.rglob("*") if path.is_file()]
+            digests = {str(name): _digest(partial / name) for name in files}
+            with write_atomically(partial / _RECORD) as file:
+                file.write(json.dumps({"version": 1, "files": digests}).encode())
             with suppress(OSError):  # another process was first
                 partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     return folder.absolute()
+
+
+def _is_intact(folder: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        digests = json.loads((folder / _RECORD).read_bytes())["files"]
+        return all(_digest(folder / name) == digest for name, digest in digests.items())
+    return False
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return sha256_of(file)
 
 
 def _pinned(item: dict[str, Any]) -> str:
@@ -71,7 +95,7 @@ def _pip(requirements: Path, *words: str) -> str:
     if done.returncode:
         lines = done.stderr.strip().splitlines() or ["no reason given"]
         reason = next((line for line in reversed(lines) if line.startswith("ERROR")), lines[-1])
-        raise ModelError(
-            f"pip cannot install {requirements.name} ({reason[:300]}). Correct that line."
-        )
+        full = os.strerror(errno.ENOSPC) in done.stderr
+        fix = "Make room in TMPDIR and PIXSERVE_CACHE." if full else "Correct that line."
+        raise ModelError(f"pip cannot install {requirements.name} ({reason[:300]}). {fix}")
     return done.stdout

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gzip
 import shutil
 import stat
@@ -22,6 +23,7 @@ MOST_MEMBERS = 100_000
 LARGEST_RATIO = 200
 """Weights barely compress. Up to `_ALWAYS_ALLOWED_BYTES`, any ratio is let through."""
 _ALWAYS_ALLOWED_BYTES = 2**28
+_MAKE_ROOM = "Make room, or point TMPDIR at a larger disk."
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,7 @@ def unpack(path: Path, folder: Path) -> None:
                 )
             if total > free:
                 raise ModelError(
-                    f"{path.name} unpacks to more than is free in {folder.parent}. "
-                    "Make room, or point TMPDIR at a larger disk."
+                    f"{path.name} unpacks to more than is free in {folder.parent}. {_MAKE_ROOM}"
                 )
             _extract(member, path, folder)
     except (
@@ -74,7 +75,8 @@ def unpack(path: Path, folder: Path) -> None:
             f"{path.name} is cut off or damaged ({reason}). Copy or build it again."
         ) from None
     except OSError as error:
-        raise ModelError(f"Cannot unpack {path}: {error.strerror}. Check both places.") from None
+        fix = _MAKE_ROOM if error.errno in {errno.ENOSPC, errno.EDQUOT} else "Check both places."
+        raise ModelError(f"Cannot unpack {path} into {folder}: {error.strerror}. {fix}") from None
 
 
 def _extract(member: _Member, archive: Path, folder: Path) -> None:
@@ -98,6 +100,9 @@ def _extract(member: _Member, archive: Path, folder: Path) -> None:
 
 def _zipped(path: Path) -> Iterator[_Member]:
     with zipfile.ZipFile(path) as archive:
+        # Cut off soon after a checkpoint, which is a zip too, it would pass for that checkpoint.
+        if min((entry.header_offset for entry in archive.infolist()), default=0):
+            raise zipfile.BadZipFile("its table of contents is missing")
         for entry in archive.infolist():
             link = stat.S_ISLNK(entry.external_attr >> 16)
             yield _Member(

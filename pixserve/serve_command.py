@@ -29,7 +29,7 @@ logger = logging.getLogger("pixserve")
 
 _PASSED_ON = (
     *("name", "port", "host", "drain_seconds", "no_auth", "token", "tls_cert", "tls_key"),
-    *("engine", "address", "max_workers"),
+    *("metrics_port", "engine", "address", "max_workers"),
 )
 
 
@@ -54,6 +54,7 @@ def _register_serve(commands: Commands) -> None:
         metavar="N",
         help="how long a stop waits for accepted requests (default: %(default)s)",
     )
+    serve.add_argument("--metrics-port", type=int, default=0, help="on loopback (default: any)")
     serve.add_argument("--log-file", metavar="FILE", help="log here, in at most 5 files of 10 MiB")
 
     access = serve.add_argument_group("access")

@@ -32,6 +32,7 @@ def serve(
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
     drain_seconds: int = Hosting.drain_seconds,
+    metrics_port: int = 0,
     engine: str = "torchserve",
     address: str | None = None,
     max_workers: int | None = None,
@@ -41,7 +42,9 @@ def serve(
 
     To name several models, give a mapping from names, or write each as "NAME=PATH".
     """
-    hosting = checked_hosting(host, port, no_auth, token, tls_cert, tls_key, drain_seconds)
+    hosting = checked_hosting(
+        host, port, no_auth, token, tls_cert, tls_key, drain_seconds, metrics_port
+    )
     if engine not in {"torchserve", "ray"}:
         raise SettingsError(f"The engine is {quoted(engine)}, but must be torchserve or ray.")
     if engine != "ray" and (address is not None or max_workers is not None):

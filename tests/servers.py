@@ -70,12 +70,16 @@ grpc_management_port={ports[4]}
 
 @contextmanager
 def serve_command(*words, program=PIXSERVE, **options):
-    """Yields the process, with `url` and the `curl` line that it printed."""
+    """Yields the process, with `url`, `port`, `metrics_url` and the `curl` line that it printed."""
     with subprocess.Popen(
         [*program, "serve", *map(str, words), "--port", "0"], stdout=-1, text=True, **options
     ) as process:
         try:
-            process.url = re.search(r"Ready at (\S+),", process.stdout.readline())[1]
+            ready = r"Ready at (\S+:(\d+)), with metrics at (\S+)/metrics"
+            process.url, port, process.metrics_url = re.match(
+                ready, process.stdout.readline()
+            ).groups()
+            process.port = int(port)
             process.curl = process.stdout.readline()
             yield process
         finally:
@@ -100,6 +104,15 @@ def metric(server, name, **labels):
     wanted = [f'{key}="{value}"' for key, value in labels.items()]
     found = [x for x in lines if x.startswith(name + "{") and all(w in x for w in wanted)]
     return sum(float(line.rpartition(" ")[2]) for line in found) if found else None
+
+
+def worker_processes(pid):
+    """Those below a process. The metrics collector beside them comes and goes."""
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if "model_service_worker" in "".join(child.cmdline()) else []
+    return found
 
 
 def is_alive(process):

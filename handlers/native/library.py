@@ -17,7 +17,7 @@ import torch
 
 from ..atomic import write_atomically
 from ..errors import FileError
-from ..machine.cache import cache_folder
+from ..machine.cache import cache_folder, report_damage
 from . import compiler
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
@@ -61,7 +61,10 @@ def load_library() -> ctypes.CDLL:
     # Named by its own digest, because opening a cut-off library would crash the process.
     for path in folder.glob("*.so"):
         with suppress(OSError):
-            if _digest(path.read_bytes()) == path.stem and (library := _opened(path)):
+            if _digest(path.read_bytes()) != path.stem:
+                report_damage(path)
+                path.unlink()
+            elif library := _opened(path):
                 return library
     try:
         with tempfile.TemporaryDirectory() as scratch:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..archiver.model import ForeignArchive, Model, PathLike
 from ..handlers.errors import SettingsError
-from .ports import ipv4_address
+from .ports import ipv4_address, reserve
 from .tls import checked_pem_files
 
 TOKEN_VARIABLE = "PIXSERVE_TOKEN"
@@ -26,6 +26,8 @@ class Hosting:
     tls_key: Path | None = None
     drain_seconds: int = 25
     """How long a stop waits for accepted requests. SageMaker kills a container after 30 s."""
+    metrics_port: int = 0
+    """On loopback. 0 is any free one."""
 
     def url(self, port: int) -> str:
         """Where this machine reaches the server, given the port that it took."""
@@ -41,6 +43,7 @@ def checked_hosting(
     tls_cert: PathLike | None,
     tls_key: PathLike | None,
     drain_seconds: int,
+    metrics_port: int = 0,
 ) -> Hosting:
     address = ipv4_address(host)
     if no_auth and token is not None:
@@ -60,7 +63,12 @@ def checked_hosting(
         )
     if drain_seconds < 0:
         raise SettingsError(f"`--drain-seconds` is {drain_seconds}, but must be 0 or more.")
-    return Hosting(str(address), port, token, *checked_pem_files(tls_cert, tls_key), drain_seconds)
+    if metrics_port:
+        if metrics_port == port:
+            raise SettingsError("`--metrics-port` and `--port` are the same. Change one.")
+        reserve("127.0.0.1", metrics_port, others=0, flag="--metrics-port")
+    cert, key = checked_pem_files(tls_cert, tls_key)
+    return Hosting(str(address), port, token, cert, key, drain_seconds, metrics_port)
 
 
 def distinct_names(models: Sequence[Model | ForeignArchive]) -> list[str]:

@@ -44,7 +44,8 @@ class Server:
         java = find_java()
         self.port, *others = ports.reserve(hosting.host, hosting.port, others=5)
         self.url, self.grpc_port = hosting.url(self.port), others[2]
-        self.management_url, self.metrics_url = (f"http://127.0.0.1:{p}" for p in others[:2])
+        self.management_url = f"http://127.0.0.1:{others[0]}"
+        self.metrics_url = f"http://127.0.0.1:{hosting.metrics_port or others[1]}"
         self._replacing = threading.Lock()
 
         leftovers = ExitStack()

@@ -20,7 +20,7 @@ def ipv4_address(host: str) -> ipaddress.IPv4Address:
         ) from None
 
 
-def reserve(host: str, port: int, others: int) -> list[int]:
+def reserve(host: str, port: int, others: int, flag: str = "--port") -> list[int]:
     """`port`, or a free one for 0, and then `others` distinct free ports on loopback."""
     if not 0 <= port < 2**16:
         raise SettingsError(
@@ -38,11 +38,11 @@ def reserve(host: str, port: int, others: int) -> list[int]:
                 if error.errno == errno.EADDRINUSE:
                     raise ServerError(
                         f"Port {port} is in use. Stop what holds it, or choose another with "
-                        "`--port`; 0 picks a free one."
+                        f"`{flag}`; 0 picks a free one."
                     ) from None
                 raise ServerError(
                     f"Cannot listen on {host}:{port}: {error.strerror}. "
-                    "Check `--host` and `--port`."
+                    f"Check `--host` and `{flag}`."
                 ) from None
             ports.append(probe.getsockname()[1])
         return ports

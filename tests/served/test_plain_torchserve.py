@@ -4,9 +4,11 @@ import os
 import signal
 import subprocess
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import requests
 from PIL import ImageFilter
 
 import pixserve
@@ -117,6 +119,12 @@ def test_the_plain_archiver_route(tmp_path):
     with plain_torchserve(tmp_path, "sharp.mar", config=command("config").stdout) as server:
         eventually(lambda: ping(server).ok)
         assert decibels(post(server, "sharp", saved(photo())).content, sharpened()) > 60
+        page = requests.get(f"{server.url}/ui")
+        assert "<title>" in page.text and "'self'" in page.headers["Content-Security-Policy"]
+        assert "javascript" in requests.get(f"{server.url}/ui/app.js?1").headers["Content-Type"]
+        assert requests.get(f"{server.url}/ui/models").json() == {"models": [{"name": "sharp"}]}
+        assert requests.get(f"{server.url}/ui/absent.js").json()["type"] == "NotFound"
+        assert "/ping" in requests.get(f"{server.url}/openapi.json").json()["paths"]
         assert pixels_of(post(server, "sharp", saved(photo(200, 200))).content).shape[0] == 198
 
 
@@ -124,6 +132,24 @@ def test_serve_takes_anothers_archive_as_it_is(tmp_path):
     echo = write(tmp_path / "echo.py", "def handle(data, _):\n  return data and [data[0]['body']]")
     with pixserve.serve(archive_plainly(tmp_path, "echo", echo), port=0) as server:
         assert np.array_equal(pixels_of(post(server, "echo", saved(photo())).content), photo())
+        for route in ("explanations/echo", "predictions/echo/1.0", "echo/predict"):
+            assert requests.post(f"{server.url}/{route}", b"\xff").content == b"\xff"
+        assert post(server, "echo", files={"other": b"x"}).json()["type"] == "InferenceError"
     broken = write(tmp_path / "broken.py", "def handle(data, _):\n  return Image.open(data)")
     with pytest.raises(ModelUnavailable, match="NameError: name 'Image'"):
         pixserve.serve(archive_plainly(tmp_path, "broken", broken), port=0)
+
+
+def test_no_request_waits_for_a_worker_that_torchserve_gave_up_on(tmp_path):
+    stuck = write(
+        tmp_path / "h.py", "import time\nhandle = lambda data, _: data and time.sleep(999)"
+    )
+    config = write(tmp_path / "c.yaml", "maxRetryTimeoutInSec: 0")
+    model = archive_plainly(tmp_path, "m", stuck, "--config-file", config)
+    with ThreadPoolExecutor(3) as clients, pixserve.serve(model, port=0, drain_seconds=0) as server:
+        asked = [clients.submit(post, server, "m", b"x") for _ in range(3)]
+        eventually(lambda: metric(server, "ts_inference_requests_total") == 3)
+        eventually(lambda: metric(server, "PixserveQueued") == 2)
+        os.kill(*server.worker_pids(), signal.SIGKILL)
+        errors = sorted(reply.result().json()["type"] for reply in asked)
+        assert errors == ["ModelUnavailable", "ModelUnavailable", "WorkerDied"]

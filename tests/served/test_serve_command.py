@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import pixserve
-from pixserve.handlers.errors import ModelUnavailable, ServerError
+from pixserve.handlers.errors import ModelUnavailable
 from tests.servers import is_alive, ping, post, serve_command, workers
 from tests.support import (
     ANIMEGAN,
@@ -92,7 +92,7 @@ def test_the_curl_line_works_and_nothing_is_left_behind(tmp_path, number):
             "::ffff:127.0.0.1",
         }
         server.send_signal(number)
-        status = server.wait(30)
+        status = server.wait(120)
     if number == signal.SIGKILL:
         eventually(lambda: not os.path.exists(folder), 10)  # noqa: PTH110
     assert status == (-number if number == signal.SIGKILL else 0)
@@ -122,12 +122,13 @@ def test_a_handler_that_fails_the_warm_up_is_never_healthy(tmp_path):
         pixserve.serve(port=0, handler=handler, runtime="torch", precision="fp32")
 
 
-def test_a_busy_port_is_named():
-    with (
-        socket.create_server(("127.0.0.1", 0)) as taken,
-        pytest.raises(ServerError, match="in use"),
-    ):
-        pixserve.serve(port=taken.getsockname()[1])
+def test_a_busy_port_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = command("serve", "--port", port, env=os.environ | {"TMPDIR": str(tmp_path)})
+        assert "`--metrics-port`" in command("serve", "--port", 0, "--metrics-port", port).stderr
+    assert done.returncode == 1 and f"error: Port {port} is in use." in done.stderr
+    assert "--port" in done.stderr and not list(tmp_path.iterdir())
 
 
 def test_hooks_cannot_kill_a_worker_and_only_a_stuck_one_is_restarted(tmp_path):

@@ -28,7 +28,7 @@ def outcomes(pipeline):
     return {trial["runtime"]: trial["skipped"] for trial in trials if trial["precision"] == "fp32"}
 
 
-def test_the_fastest_is_chosen_remembered_and_measured_again_if_damaged(empty_cache):
+def test_the_fastest_is_chosen_remembered_and_measured_again_if_damaged(empty_cache, caplog):
     first = pixserve.load(device="cpu", tune_seconds=100)
     timed = [trial for trial in first.choice.trials if trial.milliseconds]
     assert {"torch", "onnxruntime"} <= {trial.runtime for trial in timed}
@@ -47,6 +47,7 @@ def test_the_fastest_is_chosen_remembered_and_measured_again_if_damaged(empty_ca
 
     stored.write_text('[{"runtime": 3')
     assert not pixserve.load(device="cpu", tune_seconds=100).choice.cached
+    assert f"{stored} in the cache is damaged" in caplog.text
 
 
 def test_workers_that_start_together_hold_one_contest(empty_cache):

@@ -89,7 +89,11 @@ final class Gate extends ChannelDuplexHandler {
             answer(reply);
             return;
         }
-        Admission.reserve(exchange, HttpUtil.getContentLength(request, 0L));
+        long length = HttpUtil.getContentLength(request, 0L);
+        if (length < 0) {
+            throw BadRequest.because("Content-Length is negative. Give the body's size in bytes.");
+        }
+        Admission.reserve(exchange, length);
         if (exchange.queue != null) {
             exchange.queue.checkRoom();
         }
@@ -101,7 +105,7 @@ final class Gate extends ChannelDuplexHandler {
     private void passOn(HttpContent part) throws Refusal {
         ByteBuf bytes = part.content();
         exchange.bytesIn += bytes.readableBytes();
-        if (HttpUtil.isTransferEncodingChunked(exchange.request)) {
+        if (exchange.bytesIn > HttpUtil.getContentLength(exchange.request, 0L)) {
             Admission.reserve(exchange, exchange.bytesIn);
         }
         // Of a heap buffer, as TLS gives, TorchServe would take the pool's whole array.

@@ -1,0 +1,238 @@
+"""One `pixserve serve` as an operator runs it. What both engines share is in tests/contract."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPResponse
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+
+from pixserve.server.ports import reserve
+from tests.contract.gates import QUICK, Gate, archive, gated
+from tests.servers import is_alive, metric, ping, post, serve_command, worker_processes
+from tests.support import command, eventually, photo, pixels_of, saved
+
+TOKEN = "a-secret-of-some-length"
+BEARER = {"Authorization": f"Bearer {TOKEN}"}
+PNG = saved(photo())
+LINE = r"\d{4}-\d\d-\d\dT[\d:.]{12}Z 127\.0\.0\.1 (\S+ \S+ \d{3}) \d+B \d+ms(?: (\w+): .*)?"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """`up` takes no request until it has two."""
+    folder = tmp_path_factory.mktemp("operations")
+    pairs = archive(folder / "a.mar", settings=QUICK | {"batch_size": 2, "batch_delay_ms": 60_000})
+    models = [f"up={pairs}", f"gated={gated(folder / 'b.mar')}"]
+    (metrics,) = reserve("127.0.0.1", 0, 0)
+    flags = ["--log-file", folder / "log", "--drain-seconds", 1, "--metrics-port", metrics]
+    with serve_command(*models, *flags, env=os.environ | {"PIXSERVE_TOKEN": TOKEN}) as process:
+        assert process.metrics_url.endswith(f":{metrics}")
+        process.log = folder / "log"
+        process.java = psutil.Process(process.pid).children()[0]
+        yield process
+
+
+def ask(server, body="{}"):
+    return post(server, "gated", body, headers=BEARER)
+
+
+def head(path="/predictions/gated", length=2, more=f"Authorization: Bearer {TOKEN}\r\n"):
+    size = "Transfer-Encoding: chunked" if length is None else f"Content-Length: {length}"
+    return f"POST {path} HTTP/1.1\r\nHost: x\r\n{size}\r\n{more}\r\n".encode()
+
+
+@contextmanager
+def sending(server, data):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=300) as connection:
+        connection.sendall(data)
+        yield connection
+
+
+def reply_on(connection):
+    reply = HTTPResponse(connection)
+    reply.begin()
+    return reply.status, json.load(reply)
+
+
+@contextmanager
+def logged(server, count):
+    """Yields a list, which gets each new line's method, path and status, and its error."""
+
+    def lines():
+        after = server.log.read_text().partition(mark)[2].split("\n")[1:-1]
+        return [line for line in after if "GPU metrics" not in line]
+
+    found, mark = [], f"/mark-{os.urandom(4).hex()}"
+    requests.get(server.url + mark)
+    eventually(lambda: mark in server.log.read_text())
+    yield found
+    eventually(lambda: len(lines()) >= count)
+    found += [re.fullmatch(LINE, line).groups() for line in lines()]
+
+
+def test_the_curl_line_works_and_the_token_is_kept_nowhere(server, tmp_path):
+    options = {"shell": True, "cwd": tmp_path, "env": os.environ | {"PIXSERVE_TOKEN": TOKEN}}
+    with subprocess.Popen(server.curl, **options) as curl:
+        assert post(server, "up", PNG, headers=BEARER).ok
+    assert curl.returncode == 0 and pixels_of(tmp_path / "out.png").shape == (320, 320, 3)
+    files = [server.log, *(path for path in Path(server.java.cwd()).rglob("*") if path.is_file())]
+    assert not [path for path in files if TOKEN.encode() in path.read_bytes()]
+    family = [server.java, *worker_processes(server.pid)]
+    assert len(family) == 3
+    assert TOKEN not in str([server.curl, *((p.cmdline(), p.environ()) for p in family)])
+
+
+def test_each_request_is_one_line_whoever_answers_it(server):
+    form = BEARER | {"Content-Type": "multipart/form-data; boundary=x"}
+    with logged(server, 8) as lines:
+        ask(server)
+        ask(server, "no JSON")
+        post(server, "gated", "{}", params={"token": TOKEN})
+        post(
+            server,
+            "gated",
+            "--x\r\nContent-Disposition: private\r\n\r\nphoto\r\n--x--",
+            headers=form,
+        )
+        post(server, "gated/9", "{}", headers=BEARER)
+        for raw in (b"GET /a\x1b[2Jb%0A HTTP/1.1\r\n\r\n", b"GET /%z HTTP/1.1\r\n\r\n", PNG):
+            with sending(server, raw) as connection:
+                reply_on(connection)
+    assert sorted(lines, key=str) == [
+        ("GET /%z 400", "BadRequest"),
+        ("GET /a\\x1b[2Jb%0A 401", "Unauthorized"),
+        ("GET /bad-request 400", "BadRequest"),
+        ("POST /predictions/gated 200", None),
+        ("POST /predictions/gated 400", "BadRequest"),
+        ("POST /predictions/gated 401", "Unauthorized"),
+        ("POST /predictions/gated 500", "InferenceError"),
+        ("POST /predictions/gated/9 404", "NotFound"),
+    ]
+    assert not re.search(f"private|{TOKEN}", server.log.read_text())
+    assert metric(server, "PixserveRefusals", Type="Unauthorized") >= 2
+
+
+def test_a_refusal_does_not_wait_for_the_body(server):
+    starts = {401: head(length=10**8, more=""), 413: head(length=10**9), 400: head(length=-1)}
+    for status, start in starts.items():
+        with sending(server, start) as connection:
+            assert reply_on(connection)[0] == status
+
+
+def test_a_body_of_unstated_length_is_cut_off_at_the_limit(server):
+    with sending(server, head(length=None)) as connection:
+        for _ in range(150):
+            connection.sendall(b"100000\r\n" + bytes(2**20) + b"\r\n")
+        assert reply_on(connection)[1]["type"] == "TooLarge"
+
+
+def test_bodies_share_a_bounded_memory(server):
+    start = head(
+        length=140 * 10**6, more=f"Authorization: Bearer {TOKEN}\r\nExpect: 100-continue\r\n"
+    )
+
+    def accepted():
+        with sending(server, start) as connection:
+            return connection.recv(99).startswith(b"HTTP/1.1 100")
+
+    with ExitStack() as uploads:
+        firsts = [uploads.enter_context(sending(server, start)).recv(9999) for _ in range(4)]
+        assert firsts[0].startswith(b"HTTP/1.1 100") and firsts[3].startswith(b"HTTP/1.1 503")
+        assert b"Overloaded" in firsts[3] and ping(server).ok
+    eventually(accepted)
+
+
+def test_requests_sent_back_to_back_are_answered_in_order(server):
+    bodies = [b'{"echo": 1}', b'{"echo": 2}']
+    first, second = (head(length=len(body)) + body for body in bodies)
+    last = b"GET /v2/health/live HTTP/1.1\r\nConnection: close\r\n\r\n"
+    with sending(server, first + b"GET /ping HTTP/1.1\r\n\r\n" + second + last) as connection:
+        replies = connection.makefile("rb").read()
+    assert re.search(rb'(?s)"echo": 1.*Healthy.*"echo": 2.*"live":true}$', replies)
+
+
+def test_a_client_that_leaves_gives_up_its_place(server, tmp_path):
+    with ThreadPoolExecutor(1) as client, Gate(tmp_path) as gate, Gate(tmp_path) as never:
+        held = client.submit(ask, server, gate.request)
+        gate.entered()
+        with sending(server, head(length=len(never.request)) + never.request.encode()):
+            eventually(lambda: metric(server, "PixserveQueued", ModelName="gated") == 1)
+        eventually(lambda: "POST /predictions/gated 499" in server.log.read_text())
+    assert held.result().ok and ask(server).ok and not never.pids()
+
+
+def test_no_port_fetches_a_url(server):
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        bait.setblocking(False)
+        url = {"url": f"http://127.0.0.1:{bait.getsockname()[1]}/m.war", "model_name": "gated"}
+        config = Path(server.java.cwd(), "config.properties").read_text()
+        management = re.search("management_address=(http.*)", config)[1]
+        for route in ("/models", "/workflows"):
+            for base in (server.url, management):
+                assert not requests.post(base + route, params=url, headers=BEARER, timeout=60).ok
+        requests.post(f"{server.url}/invocations", "{}", params=url, headers=BEARER, timeout=60)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+
+
+def test_a_worker_killed_while_it_fills_a_batch_loses_no_request(server):
+    def counted():
+        return metric(server, "ts_inference_requests_total", model_name="up") or 0
+
+    before = counted()
+    store = Path(server.java.cwd(), "store/1.d")
+    worker = next(child for child in worker_processes(server.pid) if Path(child.cwd()) == store)
+    with ThreadPoolExecutor(2) as clients:
+        alone = clients.submit(post, server, "up", PNG, headers=BEARER)
+        eventually(lambda: counted() > before and not metric(server, "PixserveQueued"))
+        assert ping(server).ok  # a round trip more, as the request is counted before it is queued
+        worker.kill()
+        assert alone.result().json()["type"] == "WorkerDied"
+        pair = [clients.submit(post, server, "up", PNG, headers=BEARER) for _ in range(2)]
+    assert [reply.result().status_code for reply in pair] == [200, 200]
+    assert "A worker died" in server.log.read_text()
+
+
+def test_replace_from_the_shell(server, tmp_path):
+    def replace(model, *words):
+        return command("replace", model, "--port", server.port, *words, cwd=tmp_path)
+
+    broken = gated(tmp_path / "broken.mar", load="open('vocabulary.txt')")
+    unnamed, failed = replace(broken), replace(broken, "--name", "gated")
+    assert unnamed.returncode == 1 and "`--name`: up, gated" in unnamed.stderr
+    assert failed.returncode == 1 and re.fullmatch(r"error: .*vocabulary\.txt.*\n", failed.stderr)
+    old = ask(server).json()
+    assert old["model"] == "first" and ping(server).ok
+
+    gated(tmp_path / "gated.mar", load="'second'")
+    with ThreadPoolExecutor(3) as clients, Gate(tmp_path) as gate:
+        held = clients.submit(ask, server, gate.request)
+        gate.entered()
+        waiting, replacing = clients.submit(ask, server), clients.submit(replace, "gated.mar")
+        assert waiting.result().json()["model"] == "second"
+    assert held.result().json()["model"] == "first" and replacing.result().returncode == 0
+    assert not psutil.pid_exists(old["pid"])
+    assert len(list(Path(server.java.cwd(), "store").iterdir())) == 2
+
+
+def test_a_request_that_outlasts_the_drain_is_told_so(server, tmp_path):
+    """It ends the server, so it comes last."""
+    family = server.java.children()
+    with ThreadPoolExecutor(1) as client, Gate(tmp_path) as gate:
+        held = client.submit(ask, server, gate.request)
+        gate.entered()
+        server.send_signal(signal.SIGINT)
+        assert held.result().status_code == 503 and "--drain-seconds" in held.result().text
+        assert server.wait(300) == 0
+    assert not any(map(is_alive, family))
+    done = command("replace", "upscale-x2", "--port", server.port)
+    assert done.returncode == 1 and "No `pixserve serve` of yours" in done.stderr
