@@ -56,7 +56,8 @@ def open_model(
 
 def _in_torch(source: Source, settings: Settings, threads: int, gpu_id: int | None) -> Executor:
     def load(device: torch.device) -> Executor:
-        return TorchExecutor(load_module(source, settings, device), threads, device)
+        loaded = load_module(source, settings, device)
+        return TorchExecutor(loaded, threads, device, settings.input_height_and_width)
 
     executor, warning = load_on_best_device(settings.device, gpu_id, load)
     executor.warnings += [warning] if warning else []

@@ -46,7 +46,10 @@ class OnnxExecutor(Executor):
     def open(self) -> None:
         self._start(session_options(self.threads))
         self.inputs = [_port(info) for info in self._session.get_inputs()]
-        self.outputs = [_port(info) for info in self._session.get_outputs()]
+        outputs = self._session.get_outputs()  # scikit-learn's exports add a list of maps
+        self.outputs = [_port(info) for info in outputs if info.type.startswith("tensor")]
+        if not self.outputs:
+            raise ModelError("none of its outputs is a plain tensor")
         if _CUDA in self._session.get_providers() and self.device == "cpu":
             self.device = f"cuda:{self.gpu}"
             with suppress(Exception):  # made-up inputs may not suit the model
@@ -56,7 +59,7 @@ class OnnxExecutor(Executor):
     def run(self, tensors: Tensors) -> Tensors:
         as_text = np.vectorize(lambda item: item.decode("utf-8"), [BYTES])
         feeds = {k: as_text(v) if v.dtype == BYTES else v for k, v in tensors.items()}
-        results = self._session.run(None, feeds)
+        results = self._session.run([port.name for port in self.outputs], feeds)
         return {port.name: array for port, array in zip(self.outputs, results, strict=True)}
 
     def operators_on_cpu(self) -> list[str]:

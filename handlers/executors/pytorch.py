@@ -12,35 +12,30 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 from ..loading.network import Loaded
-from ..tensors.port import Port, Tensors, shape_of
+from ..tensors.port import Port, Shape, Tensors, shape_of
 from .interface import Executor
 
-_USUAL_PHOTO = (None, 3, 224, 224)
+_USUAL_SIZES = ((224, 224), (32, 32), (28, 28))
 
 
 class TorchExecutor(Executor):
     name = module = package = extra = "torch"
 
-    def __init__(self, loaded: Loaded, threads: int, device: torch.device) -> None:
-        self._loaded = loaded
+    def __init__(
+        self, loaded: Loaded, threads: int, device: torch.device, size: tuple[int, int] | None
+    ) -> None:
+        """`size` is the height and width of its photos, if the user has said."""
+        self._module = loaded.module
         super().__init__(loaded.path, loaded.name, threads)
-        self.device = str(device)
-        self.inputs = loaded.inputs or [
-            Port(name, np.dtype(np.float32)) for name in _arguments(loaded.module)
-        ]
-        self.outputs = []
-        declared = self.inputs
-        if len(declared) == 1 and declared[0].shape is None:
-            self.inputs = [replace(declared[0], shape=_USUAL_PHOTO)]
+        self.device, self.outputs = str(device), []
+        self.inputs = loaded.inputs or _arguments(loaded.module)
+        if [(port.shape, port.dtype) for port in self.inputs] == [(None, np.float32)]:
+            self.inputs = [replace(self.inputs[0], shape=self._photo_shape(size))]
         with suppress(Exception):
             self.outputs = [
                 Port(name, array.dtype, shape_of([None, *array.shape[1:]][: array.ndim]))
                 for name, array in self.trial[1].items()
             ]
-        if not self.outputs:
-            self.inputs = declared
-        elif self.inputs is not declared:  # it takes photos, and may take other sizes too
-            self.inputs = [replace(declared[0], shape=(None, 3, None, None))]
 
     def open(self) -> None:
         torch.set_num_threads(self.threads)
@@ -54,7 +49,7 @@ class TorchExecutor(Executor):
     def run(self, tensors: Tensors) -> Tensors:
         arguments = [torch.tensor(tensors[port.name], device=self.device) for port in self.inputs]
         with torch.inference_mode():
-            result = self._loaded.module(*arguments)
+            result = self._module(*arguments)
         if isinstance(result, list | tuple):
             result = {f"output_{index}": part for index, part in enumerate(result)}
         named = result if isinstance(result, dict) else {"output": result}
@@ -63,10 +58,29 @@ class TorchExecutor(Executor):
             raise ModelError(f"it returns a {type(result).__name__} with no tensor in it")
         return arrays
 
+    def _photo_shape(self, size: tuple[int, int] | None) -> Shape | None:
+        def takes(*sides: int) -> bool:
+            with suppress(Exception):
+                return bool(self.run({self.inputs[0].name: np.zeros((1, *sides), np.float32)}))
+            return False
 
-def _arguments(module: nn.Module) -> list[str]:
+        for height, width in [size] if size else _USUAL_SIZES:
+            for channels in (3, 1):
+                if takes(channels, height, width):
+                    is_free = takes(channels, height + 32, width + 64)
+                    return (
+                        (None, channels, None, None) if is_free else (None, channels, height, width)
+                    )
+        return None
+
+
+def _arguments(module: nn.Module) -> list[Port]:
+    """Floats, unless it has an embedding table and no convolution, as a model of tokens does."""
     if schema := getattr(module.forward, "schema", None):
-        return [given.name for given in schema.arguments[1:] if not given.has_default_value()]
-    parameters = inspect.signature(module.forward).parameters.values()
-    needed = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-    return needed or ["input"]
+        names = [given.name for given in schema.arguments[1:] if not given.has_default_value()]
+    else:
+        parameters = inspect.signature(module.forward).parameters.values()
+        names = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    layers = {getattr(part, "original_name", type(part).__name__) for part in module.modules()}
+    dtype = np.int64 if "Embedding" in layers and "Conv2d" not in layers else np.float32
+    return [Port(name, np.dtype(dtype)) for name in names or ["input"]]

@@ -60,7 +60,9 @@ def find_range(
             return best
     raise ModelError(
         f"Running {name} does not show which pixel values it was trained on. Give them as "
-        f"{', '.join(f'`--set range={label}`' for label in RANGES)}: whichever its training used."
+        f"{', '.join(f'`--set range={label}`' for label in RANGES)}: whichever its training used. "
+        "If it answers in another range, set `output_range` too; if it makes no pictures, "
+        "`task=tensors`."
     )
 
 

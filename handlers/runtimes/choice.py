@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -80,6 +81,7 @@ def choose_runtime(
     trials = sorted(trials, key=lambda trial: trial.milliseconds or float("inf")) + skipped
 
     reference, chosen = EagerRuntime(network, "fp32", threads), list[Runtime]()
+    judge = cache(lambda: Judge(network, threads))
     for index, trial in enumerate(trials):
         if trial.skipped or (chosen and not RUNTIMES[trial.runtime].always_in_bands):
             continue
@@ -87,7 +89,7 @@ def choose_runtime(
             chosen.append(reference)
             continue
         # Judged again here: a remembered choice is never trusted for the picture.
-        verdict, runtime = Judge(network, threads).admit(trial.runtime, trial.precision)
+        verdict, runtime = judge().admit(trial.runtime, trial.precision)
         trials[index] = trial if runtime and trial.milliseconds else verdict
         chosen += [runtime] if runtime else []
     if not chosen and (settings.runtime, settings.precision) != ("auto", "auto"):

@@ -10,14 +10,16 @@ from pathlib import Path
 
 import yaml
 
-from .. import decode
-from ..errors import ModelError, TooLarge
+from ..errors import ModelError
+from ..limits import Limits
 from ..loading.formats import WEIGHT_SUFFIXES
 from ..loading.source import MANIFEST, Source
 from ..opening import open_model
 from ..picture import Picture
-from ..pipeline import ImageLike, Pipeline, as_picture
+from ..pipeline import Pipeline
+from ..reading import ImageLike, as_picture, read_picture
 from ..settings import Settings
+from ..traits import Traits
 from ..wire.body import unwrap
 from ..wire.messages import image_reply
 from ..wire.options import request_options
@@ -47,12 +49,7 @@ def model_fn(model_dir: str) -> Pipeline:
 
 def input_fn(body: bytes | bytearray | str, content_type: str) -> Picture:
     """Any image file, npy, or base64 in JSON. The format is told from the bytes."""
-
-    def admit(width: int, height: int) -> None:
-        if width * height > (limit := Settings().max_pixels):
-            raise TooLarge(f"The image is {width}x{height}, over {limit:,} pixels. Send less.")
-
-    return decode.decode(unwrap({"body": body})[0], admit)
+    return read_picture(unwrap({"body": body})[0], Limits(Settings(), Traits("0..1")))
 
 
 def predict_fn(image: ImageLike, model: Pipeline) -> Picture:

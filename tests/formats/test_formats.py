@@ -1,5 +1,6 @@
 """ONNX, IR and TFLite files, and torch models that make no pictures, without a server."""
 
+import runpy
 import shutil
 import tarfile
 
@@ -253,6 +254,26 @@ def test_a_torch_classifier_needs_only_its_labels(tmp_path):
     weights, code = one_weight_model(tmp_path, "return image.mean((2, 3)) * self.gain")
     assert pixserve.load(weights, model_file=code)(GREEN)["output"].tolist() == [[0, 1, 0]]
     assert pixserve.load(weights, model_file=code, labels=COLOURS)(GREEN)[0]["label"] == "green"
+
+
+@pytest.mark.parametrize(
+    ("layers", "settings", "takes"),
+    [
+        ("Flatten(), Linear(784, 3)", {}, "float32 [?, 1, 28, 28]"),
+        ("Flatten(), Linear(3 * 10 * 20, 3)", {"input_size": "20x10"}, "float32 [?, 3, 10, 20]"),
+        ("Conv2d(3, 3, 3), AdaptiveAvgPool2d(1), Flatten()", {}, "float32 [?, 3, ?, ?]"),
+        ("Embedding(9, 3)", {"task": "tensors"}, "int64 of any shape"),
+    ],
+)
+def test_what_a_state_dicts_class_takes_is_found(tmp_path, layers, settings, takes):
+    code = write(
+        tmp_path / "net.py", f"from torch.nn import *\nmake = lambda: Sequential({layers})"
+    )
+    torch.save(runpy.run_path(code)["make"]().state_dict(), tmp_path / "net.pt")
+    model = pixserve.load(tmp_path / "net.pt", model_file=f"{code}:make", **settings)
+    assert model.describe()["inputs"] == [f"'input' as {takes}"]
+    outputs = model.infer([4]) if "Embedding" in layers else model(GREEN)
+    assert outputs["output"].shape == (1, 3)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
