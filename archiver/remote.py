@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote
 from ..handlers import sniff
 from ..handlers.atomic import write_atomically
 from ..handlers.errors import ModelError
-from ..handlers.loading.assets import _external_data, _graph_of
+from ..handlers.loading.assets import places_of
 from ..handlers.machine.cache import cache_folder
 from . import hub
 from .download import DownloadError, opened, sha256_of, shown
@@ -126,7 +126,7 @@ def _companions(model: Path, address: str) -> list[tuple[str, str]]:
     if model.suffix.lower() == ".xml":
         return [(f"{address.rpartition('.')[0]}.bin", f"{model.stem}.bin")]
     if model.suffix.lower() == ".onnx":
-        places = sorted(set(map(posixpath.normpath, _external_data(_graph_of(model)))))
+        places = map(posixpath.normpath, places_of(model))
         return [(quote(place), place) for place in places]
     return []
 

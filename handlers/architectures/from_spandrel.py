@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,14 +33,15 @@ def load(architecture: Any, weights: StateDict) -> tuple[nn.Module, Traits]:
         )
     _fold_branches(descriptor.model)
     sizes = descriptor.size_requirements
-    rules = (1, 1) if sizes.square else (sizes.multiple_of, max(sizes.minimum, 1))
-    traits = Traits("0..1", descriptor.scale, *rules, _FIXED_SIZES.get(architecture.id))
+    traits = Traits("0..1", descriptor.scale, fixed_size=_FIXED_SIZES.get(architecture.id))
+    if not sizes.square:
+        traits = replace(traits, multiple=sizes.multiple_of, min_side=max(sizes.minimum, 1))
     channels = descriptor.input_channels, descriptor.output_channels
     return as_rgb(_Called(descriptor), traits, *channels, restores=True), traits
 
 
 class _Called(nn.Module):
-    """A descriptor's call without its clamping and padding, which the pipeline does itself."""
+    """A descriptor's call. The pipeline does its clamping and padding, except to a square."""
 
     def __init__(self, descriptor: Any) -> None:
         super().__init__()

@@ -54,7 +54,7 @@ class Traced(Tensor):
         view.aliases = self.aliases
 
     def overwrite(self, value: Traced) -> None:
-        changed = [(self, value)]
+        changed: list[tuple[Traced, Any]] = [(self, value)]
         if self.channels_of:
             whole, first = self.channels_of
             parts = [whole[:, :first], value, whole[:, first + self.shape[1] :]]

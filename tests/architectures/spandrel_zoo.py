@@ -85,7 +85,11 @@ def save(key, folder, **changes):
     torch.manual_seed(0)
     make = getattr(package, key.partition("-")[0].rpartition("/")[2])
     path = folder / f"{key.replace('/', '-')}.pth"
-    torch.save({"params": make(**ARGUMENTS.get(key, {}) | changes).state_dict()}, path)
+    weights = make(**ARGUMENTS.get(key, {}) | changes).state_dict()
+    if key == "MMRealSR":  # or all that it makes is black
+        weights["conv_last.weight"] *= 10
+        weights["conv_last.bias"] += 0.5
+    torch.save({"params": weights}, path)
     return path
 
 

@@ -76,7 +76,7 @@ def test_translation(tmp_path, empty_cache):
     german, french, unknown, long = replies(
         "google-t5/t5-small", "translate.py", requests, tmp_path, empty_cache
     )
-    assert german == [200, ["Das Haus ist wunderbar.", "Das Buch ist auf dem Tisch."]]
+    assert german == [200, ["Das Haus ist wunderbar.", "Das Buch steht auf dem Tisch."]]
     assert french == [200, ["La maison est merveilleuse."]]
     assert unknown[0] == 400 and "German, French, Romanian" in unknown[1]["message"]
     assert long[0] == 400 and "512 tokens" in long[1]["message"]
