@@ -53,11 +53,15 @@ def _listen_on_loopback() -> None:
         vars(serve_replica)[bind.__name__] = lambda server, _: bind(server, "127.0.0.1:0")
 
 
+def batch_size_for(settings: Settings, on_gpu: bool) -> int:
+    return settings.batch_size or (_GPU_BATCH if on_gpu else 1)
+
+
 def application(
     replica: type[Replica], settings: Settings, on_gpu: bool, least: int, most: int, **actor: Any
 ) -> Any:
     """`actor` is what each replica asks of Ray."""
-    batch_size = settings.batch_size or (_GPU_BATCH if on_gpu else 1)
+    batch_size = batch_size_for(settings, on_gpu)
     options: dict[str, Any] = {"num_replicas": least}
     if most > least:
         scaling = {

@@ -142,7 +142,7 @@ def _quick_settings(contents: Contents, target: Target) -> dict[str, str]:
     """Skips the runtime contest, and does not ask this machine for the target's GPU."""
     stored = contents.section("pixserve")
     runtime = stored.get("runtime", "auto")
-    weights = contents.root / str(contents.manifest.get("model", {}).get("serializedFile"))
+    weights = contents.root / str(contents.manifest.get("serializedFile"))
     quick = {} if is_exported(weights) else {"runtime": "torch", "precision": "fp32"}
     if target.gpu and (runtime == "cudagraph" or str(stored.get("device")).startswith("cuda")):
         return quick | {"device": "auto"}

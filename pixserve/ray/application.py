@@ -7,11 +7,12 @@ import logging
 import re
 import secrets
 import shutil
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
 from ray.exceptions import RayActorError, RayError
-from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.exceptions import RayServeException
 
 from ..handlers.errors import InferenceError, ModelUnavailable, Overloaded, WorkerDied, summarise
 from .cluster import Cluster, bundled
@@ -38,8 +39,11 @@ class Application:
         module, actor = bundled("ray.replica"), self._cluster.actor_options(self._shipment)
         self._package = actor["runtime_env"].get("working_dir")
         on_gpu = self._cluster.gpus_for(self._shipment) > 0
+        self._batch_size: int = module.batch_size_for(self.settings, on_gpu)
+        # `answer` bounds the queue. Serve would count requests on their way to a free replica too.
+        unbounded = replace(self.settings, max_queue=-1)
         bound = module.application(
-            module.Replica, self.settings, on_gpu, self.least, self._most, **actor
+            module.Replica, unbounded, on_gpu, self.least, self._most, **actor
         )
         target = serve.RunTarget(bound, self.key, route_prefix=None)
         (self._handle,) = serve.run_many([target], wait_for_applications_running=False)
@@ -69,6 +73,11 @@ class Application:
             logger.log(level, "%s", text)
 
     async def answer(self, body: bytes, headers: dict[str, str]) -> dict[str, Any]:
+        if self.queued >= self.settings.max_queue:
+            raise Overloaded(
+                f"{self.settings.max_queue} requests are already waiting for {self.name}. Try "
+                "again shortly, or raise `--workers` or the setting `max_queue`."
+            )
         self.calls += 1
         call = asyncio.ensure_future(self._call(body, headers))
         try:
@@ -83,7 +92,7 @@ class Application:
 
     @property
     def queued(self) -> int:
-        return max(0, self.calls - len(self.pids) * (self.settings.batch_size or 1))
+        return max(0, self.calls - len(self.pids) * self._batch_size)
 
     def give_up(self, cause: str) -> None:
         """Answers every open call with this."""
@@ -97,11 +106,6 @@ class Application:
     async def _call(self, body: bytes, headers: dict[str, str]) -> dict[str, Any]:
         try:
             return await self._handle.answer.remote(body, headers)
-        except BackPressureError:
-            raise Overloaded(
-                f"{self.settings.max_queue} requests are already waiting for {self.name}. Try "
-                "again shortly, or raise `--workers` or the setting `max_queue`."
-            ) from None
         except RayActorError:
             raise WorkerDied(
                 f"The worker of {self.name} died during this request, and is being replaced. Try "

@@ -31,9 +31,9 @@ class Metrics:
         )
         self._registry.register(self)  # type: ignore[arg-type]
 
-    def listen(self) -> int:
-        """On a free port of loopback, which it returns."""
-        return start_http_server(0, "127.0.0.1", self._registry)[0].server_port
+    def listen(self, port: int) -> int:
+        """On loopback. Returns the port, which for 0 is a free one."""
+        return start_http_server(port, "127.0.0.1", self._registry)[0].server_port
 
     def count(self, model: str, reply: Mapping[str, Any], seconds: float) -> None:
         add = partial(self._add, ModelName=model)

@@ -12,7 +12,7 @@ from ..archiver.model import ForeignArchive, Model, PathLike, resolve
 from ..handlers.errors import NotFound, ServerError, SettingsError
 from ..handlers.values import quoted
 from ..server import ports
-from ..server.hosting import Hosting
+from ..server.hosting import Hosting, distinct_names
 from .driver import Driver
 from .shipment import Shipment, prepare
 
@@ -28,7 +28,7 @@ class RayServer:
         address: str | None = None,
         max_workers: int | None = None,
     ) -> None:
-        self.names = [model.name for model in models]
+        self.names = distinct_names(models)
         self._on_cluster, self._max_workers = address is not None, max_workers
         ports.reserve(hosting.host, hosting.port, others=0)  # before Ray's slow start
         self._stopping = False
@@ -59,11 +59,15 @@ class RayServer:
         """Of the running replicas, each on its own machine."""
         return self._driver.call("worker_pids", self._known(name or self.names[0]))
 
-    def replace(self, name: str, model: Model | PathLike) -> None:
+    def replace(self, name: str, model: Model | ForeignArchive | PathLike) -> None:
         """Fails no request. If the new model cannot serve, this raises and the old one stays."""
         self._known(name)
         with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
-            found = model if isinstance(model, Model) else resolve(model, Path(scratch))
+            found = (
+                model
+                if isinstance(model, Model | ForeignArchive)
+                else resolve(model, Path(scratch))
+            )
             shipment = self._prepare(replace(found, name=name))
         self._driver.call("replace", shipment)
 

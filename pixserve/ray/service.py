@@ -56,7 +56,7 @@ class Service:
         self._wait_for(applications, every_replica=True)
         self._gateway = Gateway({each.name: each for each in applications}, hosting.token)
         self._listener = Listener(self._gateway, hosting)
-        return self._listener.port, self._gateway.metrics.listen()
+        return self._listener.port, self._gateway.metrics.listen(hosting.metrics_port)
 
     def worker_pids(self, name: str) -> list[int]:
         self._update()

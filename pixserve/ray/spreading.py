@@ -40,7 +40,8 @@ class Spreader:
         """Sends the parent at most one event for each source: its index, outcome and result."""
         waiting = dict(enumerate(sources))
         workers, actor = self._workers(shipment, len(sources))
-        failure = None
+        # Until Ray notices that a machine is gone, it starts workers there.
+        ray.data.DataContext.get_current().max_consecutive_actor_init_deaths = workers + 1
         for in_flight in _FILES_A_WORKER:
             before, failure = len(waiting), None
             pool = ray.data.ActorPoolStrategy(
@@ -58,7 +59,7 @@ class Spreader:
                         self._parent.event(row["index"], outcome, row["content"])
             except RayError as error:
                 failure = error
-            if not waiting or (in_flight == 1 and len(waiting) == before):
+            if not waiting or (in_flight == 1 and len(waiting) == before and not failure):
                 break
             logger.warning("A worker died. Running the %d files that are left.", len(waiting))
         if failure and len(waiting) == len(sources):

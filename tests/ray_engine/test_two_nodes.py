@@ -20,8 +20,17 @@ NEIGHBOUR = """
 import sys
 from ray import serve
 
+@serve.deployment(ray_actor_options={"num_cpus": 0})
+class Hello:
+    def __init__(self):  # or its replica would listen on every interface
+        from ray.serve._private import replica
+        replica.add_port_to_grpc_server = lambda server, _: server.add_insecure_port("127.0.0.1:0")
+
+    def __call__(self):
+        return "hello"
+
 serve.start(proxy_location="HeadOnly", http_options={"port": int(sys.argv[1])})
-serve.run(serve.deployment(lambda: "hello", name="hello", ray_actor_options={"num_cpus": 0}).bind())
+serve.run(Hello.bind())
 """
 LIST = "import ray; ray.init(); from ray import serve; print(*serve.status().applications)"
 MIRROR = """
