@@ -66,7 +66,7 @@ def main():
         outcomes = load.run()
         seconds = time.monotonic() - started
 
-    upscale = quickly()
+    upscale = quickly(threads=1)  # on a busy machine, more would wait for each other
 
     def right_result(case):
         return np.asarray(upscale(case.pixels)) if case.model == MODELS[0] else 255 - case.pixels
