@@ -90,7 +90,7 @@ def _spoiled(case, chance):
         [
             {"file": png[: len(png) // 2], "error": "CorruptImage", "words": "PNG"},
             {"file": b"<!doctype html>", "envelope": "body", "error": "UnsupportedMedia"},
-            {"file": b"", "error": "BadRequest", "words": "no image"},
+            {"file": b"", "envelope": "multipart", "error": "BadRequest", "words": "no image"},
             {"file": b'{"image": ', "envelope": "body", "error": "BadRequest", "words": "JSON"},
             {"file": too_large, "error": "TooLarge", "words": str(width)},
             {"options": {"quality": mark}, "error": "BadRequest", "words": mark},
