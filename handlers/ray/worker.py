@@ -21,9 +21,9 @@ from ..sagemaker.endpoint import current_endpoint
 from ..settings import Settings
 from ..torchserve import entry, worker_log
 from ..torchserve.frontend import NEIGHBOURS
-from ..torchserve.watchdog import Watchdog
 from .context import Context, RequestProcessor, import_handlers
 from .forms import fields_of
+from .watchdog import RayWatchdog, other_threads
 
 if TYPE_CHECKING:
     from ..picture import Picture
@@ -44,6 +44,7 @@ _RAISE_REPLY_LIMIT = "raise the setting `max_reply_bytes`"
 class Worker:
     def __init__(self, rank: int = 0, batch_size: int = 1) -> None:
         """Raises ModelUnavailable with the cause."""
+        self._rays_threads = other_threads()
         import_handlers()
         self._context = Context(ARCHIVE, _gpu_for(rank), batch_size)
         self._settings = settings = Settings.for_worker(self._context.model_yaml_config)
@@ -75,7 +76,7 @@ class Worker:
             self._context.request_processor = [
                 RequestProcessor(request.headers) for request in requests.values()
             ]
-            with Watchdog(self._settings.stall_seconds) as watchdog:
+            with RayWatchdog(self._settings.stall_seconds, self._rays_threads) as watchdog:
                 answers = self._handler.respond(list(requests.values()), watchdog)
             replies.update(zip(requests, answers, strict=True))
         return [_plain(replies[index]) for index in range(len(calls))]
@@ -83,7 +84,7 @@ class Worker:
     def picture(self, content: bytes) -> Picture:
         """The result for one image file, as `pixserve run` makes it."""
         self._context.request_processor = [RequestProcessor({})]
-        with Watchdog(self._settings.stall_seconds) as watchdog:
+        with RayWatchdog(self._settings.stall_seconds, self._rays_threads) as watchdog:
             if script := getattr(self._handler, "script", None):
                 with watchdog.while_computing():
                     return script.picture(content)

@@ -62,6 +62,10 @@ class Application:
             r"ModelUnavailable: (The model \S+ cannot serve\..*)", self.message
         ):
             self.failure = cause[1]
+        elif details["status"] == "DEPLOY_FAILED" and "ActorDiedError" in self.message:
+            self.failure = self._cannot_serve(
+                "Its worker kept dying while loading. Check the memory, and use --verbose."
+            )
         elif details["status"] == "DEPLOY_FAILED":
             self.failure = self._cannot_serve(f"Ray says: {self.last_words()}")
 

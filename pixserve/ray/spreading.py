@@ -24,8 +24,6 @@ logger = logging.getLogger("pixserve")
 
 _FILES_A_READ = 16
 _WORKERS_A_READER = 8
-_FILES_A_WORKER = (2, 1, 1)
-"""For each pass. A dying worker takes all of its files along, so later passes give it one."""
 
 
 class Spreader:
@@ -38,35 +36,36 @@ class Spreader:
 
     def run(self, shipment: Shipment, sources: list[str], options: Options) -> None:
         """Sends the parent at most one event for each source: its index, outcome and result."""
-        waiting = dict(enumerate(sources))
-        workers, actor = self._workers(shipment, len(sources))
+        self._waiting, self._options = dict(enumerate(sources)), options
+        self._most, self._actor = self._workers(shipment, len(sources))
         # Until Ray notices that a machine is gone, it starts workers there.
-        ray.data.DataContext.get_current().max_consecutive_actor_init_deaths = workers + 1
-        for in_flight in _FILES_A_WORKER:
-            before, failure = len(waiting), None
-            pool = ray.data.ActorPoolStrategy(
-                min_size=1,  # so that a lost machine leaves a pool that can go on
-                max_size=min(workers, before),
-                initial_size=min(workers, before),
-                max_tasks_in_flight_per_actor=in_flight,
-            )
-            try:
-                for row in self._convert(waiting, options, pool, actor):
-                    outcome = json.loads(row["outcome"])
-                    if "broken" in outcome:
-                        raise ModelUnavailable(outcome["broken"])
-                    if waiting.pop(row["index"], None):
-                        self._parent.event(row["index"], outcome, row["content"])
-            except RayError as error:
-                failure = error
-            if not waiting or (in_flight == 1 and len(waiting) == before and not failure):
-                break
-            logger.warning("A worker died. Running the %d files that are left.", len(waiting))
-        if failure and len(waiting) == len(sources):
+        ray.data.DataContext.get_current().max_consecutive_actor_init_deaths = self._most + 1
+        before, failure = 0, self._pass(list(self._waiting))
+        while 0 < len(self._waiting) != before:
+            before = len(self._waiting)
+            logger.warning("A worker died. Running the %d files that are left.", before)
+            failure = self._pass(list(reversed(self._waiting)))
+        if failure and len(self._waiting) == len(sources):
             raise ModelUnavailable(
                 f"The workers of {shipment.name} do not start ({summarise(failure)}). "
                 "Use --verbose for Ray's log."
             )
+        # A file that kills its worker takes the next few along, unless it is alone.
+        for index in list(self._waiting) if len(self._waiting) > 1 else ():
+            self._pass([index])
+
+    def _pass(self, indices: list[int]) -> RayError | None:
+        """Returns what cut it short, if anything."""
+        try:
+            for row in self._convert({index: self._waiting[index] for index in indices}):
+                outcome = json.loads(row["outcome"])
+                if "broken" in outcome:
+                    raise ModelUnavailable(outcome["broken"])
+                if self._waiting.pop(row["index"], None):
+                    self._parent.event(row["index"], outcome, row["content"])
+        except RayError as error:
+            return error
+        return None
 
     def leave(self) -> None:
         ray.shutdown()
@@ -86,10 +85,8 @@ class Spreader:
         }
         return workers, self._cluster.actor_options(shipment) | shares
 
-    def _convert(
-        self, sources: dict[int, str], options: Options, pool: Any, actor: dict[str, Any]
-    ) -> Iterator[dict[str, Any]]:
-        steps = bundled("ray.files")
+    def _convert(self, sources: dict[int, str]) -> Iterator[dict[str, Any]]:
+        steps, workers = bundled("ray.files"), min(self._most, len(sources))
         rows = [{"index": index, "source": json.dumps(path)} for index, path in sources.items()]
         # A folder is read on this machine, so the others need not see it.
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -97,18 +94,19 @@ class Spreader:
         files = ray.data.from_items(rows, override_num_blocks=math.ceil(len(rows) / _FILES_A_READ))
         contents = files.map(
             steps.read,
-            compute=ray.data.TaskPoolStrategy(math.ceil(pool.max_size / _WORKERS_A_READER)),
+            compute=ray.data.TaskPoolStrategy(math.ceil(workers / _WORKERS_A_READER)),
             num_cpus=0,
             label_selector=None if all_on_s3 else here,
-            runtime_env=actor["runtime_env"],
+            runtime_env=self._actor["runtime_env"],
         )
         results = contents.map(
             steps.Convert,
-            compute=pool,
-            fn_constructor_args=(options.format, options.quality),
+            # With room to shrink, so that a lost machine leaves a pool that can go on.
+            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
+            fn_constructor_args=(self._options.format, self._options.quality),
             # Ray would retry for ever, on a file that kills its worker or a machine that is gone.
             max_restarts=0,
-            **actor,
+            **self._actor,
         )
         return iter(results.iter_rows())
 

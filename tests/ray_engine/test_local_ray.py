@@ -71,11 +71,16 @@ def test_a_handler_in_batches_on_loopback_alone_and_gone_with_its_killed_launche
 
 @pytest.mark.slow
 def test_a_stalled_worker_is_replaced_while_another_server_runs_beside_it(tmp_path):
-    model = gated(tmp_path / "m.mar", stall_seconds=3)
+    model = gated(tmp_path / "m.mar", stall_seconds=8)
     with pixserve.serve(model, engine="ray", port=0) as first:
         with pixserve.serve(model, engine="ray", port=0) as second, Gate(tmp_path) as gate:
-            assert post(second, "m", gate.request).json()["type"] == "WorkerDied"
-            assert post(second, "m", "{}").json()["pid"] != gate.entered()
+            with ThreadPoolExecutor(5) as clients:
+                stuck = clients.submit(post, second, "m", gate.request)
+                stalled = gate.entered()
+                # Their polling for a free replica keeps Ray's threads in it busy.
+                waiting = [clients.submit(post, second, "m", "{}") for _ in range(4)]
+            assert stuck.result().json()["type"] == "WorkerDied"
+            assert stalled not in {call.result().json()["pid"] for call in waiting}
         assert post(first, "m", "{}").json()["pid"] in first.worker_pids("m")
 
 
@@ -104,7 +109,7 @@ def test_a_stop_answers_what_it_cannot_wait_for(tmp_path):
 
 @pytest.mark.slow
 def test_a_crash_while_loading_is_placed(tmp_path):
-    model = gated(tmp_path / "m.mar", load=f"os.kill(os.getpid(), {signal.SIGSEGV:d})")
+    model = gated(tmp_path / "m.mar", load="__import__('ctypes').string_at(0)")
     with pytest.raises(errors.ModelUnavailable, match=r"crashed while loading in gated\.py line"):
         pixserve.serve(model, engine="ray", port=0)
 
