@@ -35,6 +35,7 @@ EXTRAS["bench"] = ["matplotlib", "ncnn", "pnnx"]
 EXTRAS["dev"] = [
     "ai-edge-litert",
     "boto3",
+    "cryptography",
     "einops",
     "openapi-spec-validator",
     "ovmsclient",

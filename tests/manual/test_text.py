@@ -1,0 +1,55 @@
+"""The manual's links, flags and error texts are real."""
+
+import ast
+import re
+import shlex
+
+import pytest
+
+from pixserve import cli
+from pixserve.model_flags import model_options
+from tests.manual.pages import PAGES, name_of, steps_of
+from tests.support import ROOT
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_somewhere_and_commands_parse(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+    for language, code in steps_of(page):
+        if language == "python":
+            ast.parse(code)
+        elif code.startswith("pixserve "):
+            arguments = cli._parser().parse_args(shlex.split(code.partition(" > ")[0])[1:])
+            assert not hasattr(arguments, "settings") or model_options(arguments)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [
+        page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme
+    ] == []
+
+
+def test_troubleshooting_quotes_real_errors():
+    texts = [
+        re.sub(r'"\s*\+\s*"', "", path.read_text()) for path in ROOT.glob("plugin/src/*/*.java")
+    ]
+    for folder in ("pixserve", "archiver", "handlers"):
+        for path in ROOT.glob(f"{folder}/**/*.py"):
+            nodes = ast.walk(ast.parse(path.read_text()))
+            texts += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    everything, page = "\n".join(texts), (ROOT / "docs/troubleshooting.md").read_text()
+    quotes = [
+        q for cell in re.findall(r"^\| (`.*?`) \|", page, re.M) for q in cell.split("`")[1::2]
+    ]
+    parts = [part.strip() for quote in quotes for part in quote.split("…")]
+    assert len(parts) > 20
+    assert [part for part in parts if part not in everything] == []

@@ -1,0 +1,65 @@
+"""The files that the manual takes a reader to have, each made when a command names it."""
+
+import re
+import shutil
+import subprocess
+
+import pixserve
+from tests.architectures import generators
+from tests.formats import with_tensorflow
+from tests.support import ANIMEGAN, RLFN, ROOT, UPSCALER, photo, saved, write
+from tests.viewer import DATA
+
+COPIES = {
+    "rlfn_x4.pth": RLFN,
+    "net.pth": RLFN,
+    "net.py": ROOT / "examples/rlfn.py",
+    "model.pt": UPSCALER,
+    "animeganv2_hayao.pt": ANIMEGAN,
+    "face_paint_512_v2": ANIMEGAN,  # a file of that name spares the download
+    "super_resolution.onnx": DATA / "weights/pytorch_super_resolution.onnx",
+    "mobilenet.tflite": DATA / "weights/mobilenet_v1_0.25_128_quant.tflite",
+    "imagenet_labels.txt": DATA / "weights/imagenet_labels.txt",
+    "examples": ROOT / "examples",
+    "archiver": ROOT / "archiver",
+}
+SCRIPT = "def load_model(path):\n    return path\ndef predict(model, payload):\n    return payload"
+TRACEBACK = [
+    "Traceback (most recent call last):",
+    '  File "handler.py", line 2, in handle',
+    "NameError: name 'io' is not defined",
+]
+LOG_START = "2026-01-01T00:00:00,000 [INFO ] W-9000-m_1.0-stdout MODEL_LOG - "
+
+
+def provide(code, folder):
+    """Whatever `code` reads and the folder lacks."""
+    read = re.sub(r"(-o |pack\.py |build\(.*)\S+", "", code)
+    for name in re.findall(r"[\w.-]+", read):
+        if not (folder / name).exists():
+            _make(name, folder / name)
+
+
+def _make(name, path):
+    if name in COPIES:
+        (shutil.copytree if COPIES[name].is_dir() else shutil.copyfile)(COPIES[name], path)
+    elif name == "photo.jpg":
+        path.write_bytes(saved(photo(), "JPEG"))
+    elif name in {"photos", "model-folder"}:
+        path.mkdir()
+        _make("photo.jpg", path / "photo.jpg")
+    elif name in {"x4.mar", "new.mar", "model.tar.gz"}:
+        pixserve.build(UPSCALER, path, runtime="torch", precision="fp32")
+    elif name in {"inference.py", "requirements.txt"}:
+        write(path, SCRIPT if name.endswith(".py") else "numpy")
+    elif name == "ts_log.log":
+        write(path.parent / "logs" / name, "".join(f"{LOG_START}{line}\n" for line in TRACEBACK))
+    elif name == "latest_net_G.pth":
+        generators.Reference(generators.unet, norm="batch").save(path.parent).rename(path)
+    elif name == "export":
+        path.mkdir()
+        with_tensorflow.make_models(path)
+        (path / "digits").rename(path / "Servo")
+    elif name == "fullchain.pem":
+        words = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout privkey.pem -out"
+        subprocess.run(["openssl", *words.split(), name], cwd=path.parent, check=True)
