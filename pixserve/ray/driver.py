@@ -44,7 +44,8 @@ _ALWAYS = {
     "RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "2",
 }
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""On Linux too, this keeps Ray from finding an outside address to listen on, by way of 8.8.8.8."""
+"""On Linux too, this keeps Ray from finding an outside address to listen on, by way of 8.8.8.8.
+A driver that joins a cluster takes its node's address either way."""
 _FOR_OUR_OWN = {
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code through it
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # it listens on every interface
@@ -150,9 +151,8 @@ def _environment(address: str | None) -> dict[str, str]:
     for key in {"PIXSERVE_CACHE", "PYTHONPATH"} & environment.keys():
         paths = filter(None, environment[key].split(os.pathsep))
         environment[key] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
-    if address is None:
-        return environment | ON_LOOPBACK | _FOR_OUR_OWN | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return environment | (ON_LOOPBACK if address.startswith(("127.", "localhost:")) else {})
+    own = _FOR_OUR_OWN | {"RAY_AUTH_TOKEN": secrets.token_hex(32)} if address is None else {}
+    return environment | ON_LOOPBACK | own
 
 
 def _keep_output(stream: IO[bytes], lines: deque[str]) -> None:

@@ -35,7 +35,7 @@ sys.stdin.read()
 
 class Nodes:
     def __init__(self, folder, processes):
-        pin = f"ray[serve]=={os.environ.get('PIXSERVE_IMAGE_RAY') or version('ray')}"
+        pin = f"ray[serve]=={version('ray')}"
         self.python, self.folder = venv_with((pin,), hidden=NOT_BORROWED), Path(folder)
         self.address, self._processes = "", processes
         self.variables = ON_LOOPBACK | {
