@@ -15,12 +15,14 @@ FOLDERS = {
     "pixserve.archiver": "archiver",
     "pixserve.plugin": "plugin",
 }
+# The release that is tested: pixserve/ray needs parts of Ray that are not public.
+RAY = "ray[data,serve]==2.61.*"
 EXTRAS = {
     "gpu": ["nvidia-ml-py", "nvgpu"],
     "heic": ["pillow-heif"],
     "onnx": ["onnx", "onnxruntime"],
     "openvino": ["openvino"],
-    "ray": ["ray[data,serve]>=2.54", "boto3>=1.36"],
+    "ray": [RAY, "boto3>=1.36"],
     "spandrel": ["spandrel>=0.4.2,<0.5"],
     "tensorflow": [
         "openvino",
@@ -41,7 +43,7 @@ EXTRAS["dev"] = [
     "ovmsclient",
     "playwright",
     "pytest-xdist",
-    "ray[data,serve]",
+    RAY,
     "sentencepiece",
     "transformers",
     "tritonclient[grpc,http]",

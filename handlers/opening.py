@@ -51,7 +51,7 @@ def open_model(
             f"{source.weights.name} makes no pictures, so a handler's hooks would get none. "
             "Use `--script` instead of `--handler`."
         )
-    return TensorModel(executor, settings)
+    return TensorModel(executor, source, settings)
 
 
 def _in_torch(source: Source, settings: Settings, threads: int, gpu_id: int | None) -> Executor:

@@ -8,22 +8,17 @@ from . import sniff
 from .errors import BadRequest
 from .tensors.conform import by_port
 from .tensors.model import TensorModel
-from .tensors.port import BYTES, Array, Tensors
+from .tensors.port import BYTES, Array
 from .wire.body import files_in, unwrap
-from .wire.dialects import tf_serving
 from .wire.dialects.call import Call
 from .wire.dialects.detect import choose_writer
+from .wire.dialects.tf_serving import JSON
 from .wire.messages import Reply, Request, Usage, json_reply
 
 
 def answer(model: TensorModel, request: Request, call: Call | None, usage: Usage) -> Reply:
     """Without a call, the request should hold one photo."""
-
-    def best_classes(outputs: Tensors) -> Reply:
-        return json_reply({"predictions": model.best_classes(outputs)})
-
-    for_a_photo = best_classes if model.ranking else tf_serving.write_rows
-    own = call.writers if call else {tf_serving.JSON: for_a_photo}
+    own = call.writers if call else {JSON: lambda outputs: json_reply(model.predictions(outputs))}
     write = choose_writer(own, request.headers.get("accept", ""))
     with usage.timing("inference"):
         if not call:

@@ -53,10 +53,13 @@ def run(
         raise SettingsError("`--address` and s3:// are for Ray. Add `--engine ray`.")
     plan = plan_jobs(listed(inputs), os.fspath(output), format, quality)
     if engine == "local":
+        from .handlers.results import check_format
         from .handlers.tensors.model import TensorModel
 
-        if isinstance(loaded := load(model, **options), TensorModel):
-            raise SettingsError("This model makes no pictures. Use `pixserve serve`.")
+        loaded = load(model, **options)
+        if isinstance(loaded, TensorModel) and plan.journal and not format:
+            plan = plan_jobs(listed(inputs), os.fspath(output), "json", quality)
+        check_format(plan.options.format, makes_pictures=not isinstance(loaded, TensorModel))
         return run_jobs(loaded, plan, progress)
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = resolve_ours(model, Path(scratch), **sorted_out(options))

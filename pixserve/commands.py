@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
     run.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     run.add_argument("inputs", nargs="+", metavar="INPUT", help="an image or a folder of them")
     run.add_argument("-o", "--output", required=True, help="a file for one image, else a folder")
-    run.add_argument("--format", help="png, jpeg, webp or npy (default: by suffix, else png)")
+    run.add_argument("--format", help="png, jpeg, webp, npy or json (default: by suffix, else png)")
     run.add_argument("--quality", type=int, help="1 to 100, for JPEG and WebP")
     ray = run.add_argument_group("more than one process, and s3:// folders")
     ray.add_argument("--engine", choices=["local", "ray"], default="local")

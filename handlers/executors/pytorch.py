@@ -29,7 +29,7 @@ class TorchExecutor(Executor):
         super().__init__(loaded.path, loaded.name, threads)
         self.device, self.outputs = str(device), []
         self.inputs = loaded.inputs or _arguments(loaded.module)
-        if [(port.shape, port.dtype) for port in self.inputs] == [(None, np.float32)]:
+        if [(port.shape, port.dtype.kind) for port in self.inputs] == [(None, "f")]:
             self.inputs = [replace(self.inputs[0], shape=self._photo_shape(size))]
         with suppress(Exception):
             self.outputs = [

@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..errors import FileError, ModelUnavailable, PixserveError, summarise
+from ..errors import FileError, ModelUnavailable, PixserveError, SettingsError, summarise
+from ..results import check_format, encoded, notes_of
 from .worker import Worker
 
 Row = dict[str, Any]
@@ -31,25 +32,23 @@ def read(row: Row) -> Row:
 class Convert:
     def __init__(self, format: str, quality: int | None) -> None:
         self._format, self._quality = format, quality
-        self._worker: Worker | ModelUnavailable
+        self._worker: Worker | PixserveError
         try:
             self._worker = Worker()
-        except ModelUnavailable as failure:
+            check_format(format, self._worker.makes_pictures)
+        except (ModelUnavailable, SettingsError) as failure:
             self._worker = failure
 
     def __call__(self, row: Row) -> Row:
         from ..answering import as_our_error
-        from ..encode import encode
 
-        if isinstance(self._worker, ModelUnavailable):
+        if isinstance(self._worker, PixserveError):
             return _row(row, b"", broken=str(self._worker))
         if "error" in json.loads(row["outcome"]):
             return row
         try:
-            picture = self._worker.picture(row["content"])
-            return _row(row, encode(picture, self._format, self._quality), notes=picture.notes)
-        except ModelUnavailable as error:
-            return _row(row, b"", broken=str(error))
+            result = self._worker.result(row["content"])
+            return _row(row, encoded(result, self._format, self._quality), notes=notes_of(result))
         except (Exception, SystemExit) as error:
             return _failed(row, as_our_error(error))
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ModelUnavailable, PixserveError
 from ..machine.cpu import usable_cores
+from ..results import Result
 from ..sagemaker.endpoint import current_endpoint
 from ..settings import Settings
 from ..torchserve import entry, worker_log
@@ -26,7 +27,6 @@ from .forms import fields_of
 from .watchdog import RayWatchdog, other_threads
 
 if TYPE_CHECKING:
-    from ..picture import Picture
     from ..wire.messages import Reply
 
 ARCHIVE = Path(__file__).absolute().parents[2]
@@ -81,17 +81,20 @@ class Worker:
             replies.update(zip(requests, answers, strict=True))
         return [_plain(replies[index]) for index in range(len(calls))]
 
-    def picture(self, content: bytes) -> Picture:
+    def result(self, content: bytes) -> Result:
         """The result for one image file, as `pixserve run` makes it."""
         self._context.request_processor = [RequestProcessor({})]
         with RayWatchdog(self._settings.stall_seconds, self._rays_threads) as watchdog:
             if script := getattr(self._handler, "script", None):
                 with watchdog.while_computing():
                     return script.picture(content)
-            if not (pipeline := getattr(self._handler, "pipeline", None)):
-                raise ModelUnavailable("This model makes no pictures. Use `pixserve serve`.")
-            pipeline.watch(watchdog.progress, watchdog.while_computing)
-            return pipeline.process(pipeline.decode(content))
+            model = self._handler.served
+            model.watch(watchdog.progress, watchdog.while_computing)
+            return model.process(model.decode(content))
+
+    @property
+    def makes_pictures(self) -> bool:
+        return self._handler.describe().get("task", "pictures") == "pictures"
 
 
 def _gpu_for(rank: int) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -14,11 +15,15 @@ from numpy.typing import ArrayLike
 from ..errors import BadRequest, ModelError, SettingsError, summarise
 from ..executors.interface import Executor
 from ..limits import Limits
+from ..loading.assets import files_of
+from ..loading.imports import local_modules
+from ..loading.source import Source
 from ..machine import cpu
 from ..reading import ImageLike, read_file, read_picture
 from ..samples import PORTRAIT
 from ..settings import Settings
 from ..traits import Traits
+from ..wire.dialects.tf_serving import to_rows
 from .classifier import Ranking, photo_tensor
 from .image_port import ImagePort
 from .labels import labels_inside, read_labels
@@ -29,8 +34,8 @@ logger = logging.getLogger("pixserve")
 
 
 class TensorModel:
-    def __init__(self, executor: Executor, settings: Settings) -> None:
-        self.executor, self.settings = executor, settings
+    def __init__(self, executor: Executor, source: Source, settings: Settings) -> None:
+        self.executor, self._source, self.settings = executor, source, settings
         self.limits = Limits(settings, Traits("0..1"))
         self._computing: Callable[[], AbstractContextManager[object]] = nullcontext
         ports = executor.inputs
@@ -49,9 +54,9 @@ class TensorModel:
     def __call__(self, image: ImageLike) -> list[dict[str, Any]] | Tensors:
         """A photo's best classes or, without labels, the model's outputs for it."""
         outputs = self.run_photo(image)
-        return self.best_classes(outputs) if self.ranking else outputs
+        return self._best_classes(outputs) if self.ranking else outputs
 
-    def best_classes(self, outputs: Tensors) -> list[dict[str, Any]]:
+    def _best_classes(self, outputs: Tensors) -> list[dict[str, Any]]:
         """Of a batch of one."""
         assert self.ranking
         best = {name: array[0].tolist() for name, array in self.ranking(outputs).items()}
@@ -92,6 +97,25 @@ class TensorModel:
         outputs = self.run({UNNAMED: tensor})
         copies = len(tensor) if self.image.axes[0] == "N" else 1
         return {k: a[:1] if a.shape[:1] == (copies,) else a[None] for k, a in outputs.items()}
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with anything besides the input that a result depends on."""
+        code = self._source.model_file
+        digest = hashlib.sha256(repr(self.settings).encode())
+        for file in [*files_of(self._source.weights), *(local_modules(code.path) if code else ())]:
+            digest.update(file.read_bytes())
+        return digest.hexdigest()
+
+    def decode(self, image: ImageLike) -> ImageLike:
+        return read_picture(image, self.limits) if self.image else image
+
+    def process(self, image: ImageLike) -> dict[str, Any]:
+        """What a server answers to this photo."""
+        return self.predictions(self.run_photo(image))
+
+    def predictions(self, outputs: Tensors) -> dict[str, Any]:
+        return {"predictions": self._best_classes(outputs) if self.ranking else to_rows(outputs)}
 
     def share_machine(self, workers: int) -> None:
         self.executor.use_threads(self.settings.threads or cpu.threads_per_worker(workers))

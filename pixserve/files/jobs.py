@@ -19,8 +19,8 @@ from .s3 import SCHEME, S3Journal, S3Object
 
 Place = Path | S3Object
 
-_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".npy": "npy"}
-_SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp", "npy": ".npy"}
+_SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp", "npy": ".npy", "json": ".json"}
+_FORMATS = {suffix: name for name, suffix in _SUFFIXES.items()} | {".jpeg": "jpeg"}
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,7 @@ def _is_file(out: Place) -> bool:
 
 
 def _options(format: str | None, quality: int | None) -> Options:
-    options = parse_options({"format": format, "quality": quality})
-    if options.format not in _SUFFIXES:
-        raise FileError(f"Files cannot be written as {options.format}. Use {', '.join(_SUFFIXES)}.")
-    return options
+    return parse_options({"format": format, "quality": quality})
 
 
 def _images(

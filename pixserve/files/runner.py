@@ -6,19 +6,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
-from ..handlers.encode import encode
-from ..handlers.picture import Picture
+from ..handlers.results import Result, encoded, notes_of
 from .jobs import JobPlan
 from .ledger import Ledger, Report
 
 
 class Runnable(Protocol):
-    """A pipeline, or a script."""
+    """A pipeline, a classifier, or a script."""
 
     @property
     def fingerprint(self) -> str: ...
     def decode(self, path: Any, /) -> Any: ...
-    def process(self, decoded: Any, /) -> Picture: ...
+    def process(self, decoded: Any, /) -> Result: ...
 
 
 def run_jobs(pipeline: Runnable, plan: JobPlan, progress: bool) -> Report:
@@ -40,7 +39,7 @@ def run_jobs(pipeline: Runnable, plan: JobPlan, progress: bool) -> Report:
                 ledger.fail(job, error)
                 continue
             saving.result()  # so that a slow disk cannot pile up results in memory
-            encoding = partial(encode, result, options.format, options.quality)
-            saving = encoder.submit(ledger.save, job, encoding, result.notes)
+            encoding = partial(encoded, result, options.format, options.quality)
+            saving = encoder.submit(ledger.save, job, encoding, notes_of(result))
             del result, encoding
     return ledger.report

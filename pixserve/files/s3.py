@@ -91,7 +91,7 @@ class S3Object:
                 Bucket=self.bucket,
                 Key=self.key,
                 Body=content,
-                ContentType=MEDIA_TYPES[format],
+                ContentType=MEDIA_TYPES.get(format, "application/json"),
                 Metadata={_RECIPE: recipe},
             )
 

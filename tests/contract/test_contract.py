@@ -9,9 +9,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import count
 
+import jsonschema
 import psutil
 import pytest
 import requests
+from openapi_spec_validator import validate
 
 import pixserve
 from pixserve.handlers import errors
@@ -138,6 +140,33 @@ def test_a_client_cannot_choose_the_route_by_header(server):
 def test_a_bad_request_fails_alone_and_says_why(server, method, path, body, error, said):
     assert said in refusal(server.call(method, path, body), error)
     assert server.call("POST", "/predictions/up", PNG).status_code == 200
+
+
+def test_the_openapi_description_is_valid_and_true(server):
+    description = server.call("GET", "/openapi.json", headers={}).json()
+    validate(description)
+    tensor = {
+        "name": "x",
+        "datatype": "BYTES",
+        "shape": [1],
+        "data": [base64.b64encode(PNG).decode()],
+    }
+    body, answered = json.dumps({"inputs": [tensor]}), 0
+    for path, operations in description["paths"].items():
+        for method in operations.keys() & {"get", "post"}:
+            url, operation = path.replace("{name}", "up") + "?model_name=up", operations[method]
+            reply = server.call(method, url, body if method == "post" else None)
+            assert reply.status_code == 200, (path, reply.text)
+            due = operation["responses"]["200"]
+            due = description["components"]["responses"]["Answer"] if "$ref" in due else due
+            if found := due.get("content", {}).get("application/json"):
+                jsonschema.validate(
+                    reply.json(), found["schema"] | {"components": description["components"]}
+                )
+                answered += 1
+            is_open = server.call(method, url, headers={}).status_code != 401
+            assert is_open == (operation.get("security") == []), path
+    assert answered > 10
 
 
 def test_health_needs_no_token(server):

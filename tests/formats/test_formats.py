@@ -1,5 +1,6 @@
 """ONNX, IR and TFLite files, and torch models that make no pictures, without a server."""
 
+import json
 import runpy
 import shutil
 import tarfile
@@ -325,10 +326,17 @@ def test_another_package_registers_a_runtime(tmp_path, monkeypatch):
     )
 
 
-def test_check_takes_an_archive_of_tensors(tmp_path):
-    archive = pixserve.build(graphs.linear(tmp_path / "m.onnx"), tmp_path / "model.tar.gz")
-    (tmp_path / "right.npy").write_bytes(graphs.npy(ROW))
-    (tmp_path / "wrong.npy").write_bytes(graphs.npy(ROW[:, 1:]))
-    report = pixserve.check(archive, sample=tmp_path / "right.npy")
-    assert report.ok and report.answered
-    assert "[?, 4]" in pixserve.check(archive, sample=tmp_path / "wrong.npy").findings[0].cause
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.slow)])
+def test_run_writes_a_classifiers_json_and_resumes(tmp_path, engine):
+    model, out = graphs.colour_classifier(tmp_path / "m.onnx"), tmp_path / "out"
+    GREEN.save(write(tmp_path / "in/a.png", ""))
+    options = {"labels": COLOURS, "engine": engine, "format": "json" if engine == "ray" else None}
+    assert pixserve.run(model, tmp_path / "in", out, **options).written == [out / "a.json"]
+    assert json.loads((out / "a.json").read_bytes())["predictions"][0]["label"] == "green"
+    assert pixserve.run(model, tmp_path / "in", out, **options).skipped
+    with pytest.raises(pixserve.PixserveError, match="--format json"):
+        pixserve.run(model, tmp_path / "in/a.png", tmp_path / "b.png", engine=engine)
+    with pytest.raises(pixserve.PixserveError, match="makes pictures"):
+        pixserve.run(
+            "upscale-x2", tmp_path / "in", out, format="json", runtime="torch", engine=engine
+        )

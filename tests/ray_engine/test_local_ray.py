@@ -77,7 +77,6 @@ def test_a_stalled_worker_is_replaced_while_another_server_runs_beside_it(tmp_pa
             with ThreadPoolExecutor(5) as clients:
                 stuck = clients.submit(post, second, "m", gate.request)
                 stalled = gate.entered()
-                # Their polling for a free replica keeps Ray's threads in it busy.
                 waiting = [clients.submit(post, second, "m", "{}") for _ in range(4)]
             assert stuck.result().json()["type"] == "WorkerDied"
             assert stalled not in {call.result().json()["pid"] for call in waiting}
