@@ -21,7 +21,7 @@ CLIENTS = 4
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=1024)
+    parser.add_argument("--side", type=int, default=512)
     parser.add_argument("--requests", type=int, default=16, help="in each turn")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--runtime", default="native", help="the same for both sides")

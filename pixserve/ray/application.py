@@ -40,6 +40,9 @@ class Application:
         self._package = actor["runtime_env"].get("working_dir")
         on_gpu = self._cluster.gpus_for(self._shipment) > 0
         self._batch_size: int = module.batch_size_for(self.settings, on_gpu)
+        # Serve polls the replicas for each request that waits in it, which costs a quarter of a
+        # core. So it gets only as many as the most replicas can take: enough to scale up to them.
+        self._room = asyncio.Semaphore(max(self.least, self._most) * self._batch_size)
         # `answer` bounds the queue. Serve would count requests on their way to a free replica too.
         unbounded = replace(self.settings, max_queue=-1)
         bound = module.application(
@@ -109,7 +112,8 @@ class Application:
 
     async def _call(self, body: bytes, headers: dict[str, str]) -> dict[str, Any]:
         try:
-            return await self._handle.answer.remote(body, headers)
+            async with self._room:
+                return await self._handle.answer.remote(body, headers)
         except RayActorError:
             raise WorkerDied(
                 f"The worker of {self.name} died during this request, and is being replaced. Try "

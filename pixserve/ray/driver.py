@@ -50,6 +50,7 @@ _FOR_OUR_OWN = {
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code through it
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # it listens on every interface
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_ROTATION_MAX_BYTES": str(10 * 2**20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
     "RAY_enable_worker_prestart": "0",
