@@ -121,7 +121,7 @@ def test_a_full_disk_leaves_the_old_file_whole(photos, tmp_path, monkeypatch):
         ("run upscale-x2 a.png -o o.tiff", "Use one of .png"),
         ("run upscale-x2 a.png a.jpg -o o.png", "need a folder"),
         ("run upscale-x2 z.png -o o.png", "no file z.png"),
-        ("run a.png a.png -o o.png", "is a PNG image, not PyTorch weights"),
+        ("run a.png a.png -o o.png", "is a PNG image, not a model"),
         ("run gone.pt a.png -o o.png", "no file or known model"),
         ("build upscale-x2 -o m.zip", "must end in .mar"),
         ("build upscale-x2 -o m.mar --name a/b", "cannot be part of a URL"),
