@@ -33,7 +33,7 @@ def main(words: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", "The pynvml package is deprecated")  # nvgpu brings it in
-    handler = logging.StreamHandler()
+    handler, earlier_level = logging.StreamHandler(), logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
     logger.propagate = False
@@ -66,6 +66,7 @@ def main(words: Sequence[str] | None = None) -> int:
         return 128 + stopped.number
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(earlier_level)
         logger.propagate = True
         for number, action in earlier.items():
             signal.signal(number, action)

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import settings
 from pixserve.handlers import telemetry
 
 telemetry.switch_off()
+# Two test processes share the cores, and threads that spin would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -18,6 +21,16 @@ def private_cache(tmp_path_factory):
         # No test may reach the real home of the named checkpoints.
         patch.setenv("PIXSERVE_MIRROR", str(tmp_path_factory.mktemp("no-mirror").as_uri()))
         yield
+
+
+@pytest.fixture(autouse=True)
+def plain_logger():
+    """A handler that is loaded in this process takes the logger over, as in a worker."""
+    logger = logging.getLogger("pixserve")
+    level, propagate, handlers = logger.level, logger.propagate, logger.handlers[:]
+    yield
+    logger.setLevel(level)
+    logger.propagate, logger.handlers = propagate, handlers
 
 
 @pytest.fixture

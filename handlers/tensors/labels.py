@@ -66,4 +66,7 @@ def _from_json(parsed: Any) -> tuple[str, ...]:
     if not isinstance(parsed, list) or not parsed:
         raise TypeError
     # TorchServe's index_to_name.json pairs a synset with each name.
-    return tuple(str(entry[-1] if isinstance(entry, list) else entry) for entry in parsed)
+    names = [entry[-1] if isinstance(entry, list) else entry for entry in parsed]
+    if {*map(type, names)} - {str, int}:
+        raise TypeError
+    return tuple(map(str, names))

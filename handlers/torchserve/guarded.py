@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import sys
 import time
 from abc import abstractmethod
 from typing import Any
@@ -23,8 +24,12 @@ from .watchdog import Watchdog
 # BaseHandler's module imports ONNX Runtime and OpenVINO, and makes fp32 less exact on newer GPUs.
 telemetry.switch_off()
 _precision = torch.get_float32_matmul_precision()
+# It also registers a torch.compile backend that we do not use, which takes seconds.
+_unwanted = sys.modules.setdefault("openvino.torch", None) is None  # type: ignore[arg-type]
 from ts.torch_handler.base_handler import BaseHandler  # noqa: E402
 
+if _unwanted:
+    del sys.modules["openvino.torch"]
 torch.set_float32_matmul_precision(_precision)
 
 

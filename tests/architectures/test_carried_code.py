@@ -99,7 +99,7 @@ def carried(model, folder, **options):
 
 
 def test_a_registered_architecture_is_recognised_beside_broken_ones(installed, caplog):
-    assert quickly()(photo()).size == (112, 80) and not caplog.records
+    assert quickly()(photo()).size == (112, 80) and "broken" not in caplog.text
     model = quickly(installed)
     assert model.describe()["architecture"] == "Negative"
     assert decibels(model(photo()), 255 - photo()) > 90

@@ -108,7 +108,15 @@ def test_a_body_that_torchserve_has_parsed_or_that_came_as_a_form_field(models):
     assert parsed(first) == parsed(third) == {"predictions": DUE} and second.status == 400
 
 
-@pytest.mark.parametrize("text", ["1,2,3,4\n0.5,0,-1,2", '\ufeff"1", 2,3,4\r\n5e-1,0,-1,2\r\n\r\n'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1,2,3,4\n0.5,0,-1,2",
+        "1;2;3;4;\n0.5;0;-1;2;",
+        "1\t2\t3\t4\n0.5\t0\t-1\t2",
+        '\ufeff"1", 2,3,4\r\n5e-1,0,-1,2\r\n\r\n',
+    ],
+)
 @pytest.mark.parametrize("content_type", ["text/csv; charset=utf-8", ""])
 def test_csv(models, text, content_type):
     reply = ask(models["linear"], text.encode(), content_type=content_type)

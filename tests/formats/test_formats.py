@@ -234,7 +234,7 @@ def test_labels_as_people_save_them(tmp_path, name, content):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"<html><body>404", b'{"0": "a", "2": "b"}', b"\x00\x01\x02"]
+    "content", [b"", b"<html><body>404", b'{"0": "a", "2": "b"}', b'["a", null]', b"\x00\x01\x02"]
 )
 def test_what_is_no_list_of_labels_is_refused(tmp_path, content):
     (tmp_path / "l.txt").write_bytes(content)

@@ -118,7 +118,7 @@ def test_damaged_bodies_give_right_answers_or_clear_4xx(models):
 
 def read_independently(body, headers):
     if headers.get("content_type") == "text/csv" and b"[" not in body:
-        return [float(cell) for cell in body.replace(b'"', b"").replace(b",", b" ").split()]
+        return [float(cell) for cell in body.translate(bytes.maketrans(b",;", b"  "), b'"').split()]
     if body.startswith(b'{"inputs": [['):
         return json.loads(body)["inputs"]
     if body.startswith(b"\x93NUMPY"):

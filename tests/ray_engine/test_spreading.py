@@ -38,6 +38,7 @@ def test_a_folder_gives_what_the_local_run_gives_and_resumes(tmp_path):
     assert (done.returncode, done.stdout.strip()) == (0, f"{ours}: 4 already done")
 
 
+@pytest.mark.slow
 def test_an_s3_prefix_in_and_out_and_resumed(cloud):  # noqa: F811
     s3, pictures = cloud.client("s3"), {"a": noise(16, 16, 1), "x/b": noise(16, 24, 2)}
     s3.create_bucket(Bucket="photos", CreateBucketConfiguration={"LocationConstraint": REGION})

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from pixserve.archiver.config_file import read_settings
 from pixserve.handlers.errors import SettingsError
+from pixserve.handlers.executors.choice import EXECUTORS
 from pixserve.handlers.runtimes.registry import RUNTIMES
 from pixserve.handlers.settings import RUNTIME_NAMES, Settings
 from tests.support import ROOT
@@ -110,4 +111,5 @@ def test_the_manual_lists_every_setting():
 
 
 def test_every_runtime_can_be_asked_for():
-    assert set(RUNTIME_NAMES) == set(RUNTIMES)
+    executors = {executor.name for able in EXECUTORS.values() for executor in able}
+    assert set(RUNTIME_NAMES) == {*RUNTIMES, *executors}

@@ -20,7 +20,7 @@ ROUTE = "pixserve-route"
 """The header in which our engines say which family of routes a request came by."""
 
 _ENVELOPE_KEY = re.compile(rb'"(instances|inputs|dtype)"\s*:')
-_NUMBER = re.compile(rb"\"?[-+]?\.?\d[-+.\deE\"]*\s*(,|\r|\n|$)")
+_NUMBER = re.compile(rb"\"?[-+]?\.?\d[-+.\deE\"]*\s*([,;\t\r\n]|$)")
 
 
 def read_call(request: Request, inputs: Sequence[Port] | None) -> Call | None:

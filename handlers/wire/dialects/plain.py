@@ -41,12 +41,16 @@ def read_npy(body: bytes) -> Call | None:
 def read_csv(body: bytes, as_text: bool) -> Call:
     json_arrays.check_size(body)
     try:
-        text = io.StringIO(body.decode("utf-8-sig"), newline="")
-        rows = [row for row in csv.reader(text, strict=True) if "".join(row).strip()]
+        text = body.decode("utf-8-sig")
+        separator = "," if as_text else _separator(text)
+        lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+        rows = [row for row in lines if "".join(row).strip()]
     except (UnicodeDecodeError, csv.Error) as error:
         raise BadRequest(f"The body is not valid CSV: {error}. Save it as UTF-8.") from None
     if len({len(row) for row in rows}) != 1:
         raise BadRequest("The CSV is empty, or its rows differ in length. Give them one length.")
+    if not as_text and not any(row[-1].strip() for row in rows):  # each row ends in a separator
+        rows = [row[:-1] for row in rows]
     cells = [cell for row in rows for cell in row]
     array = bytes_array(cells) if as_text else _numbers(cells)
     # One column is a list of single values, as in TF Serving's container.
@@ -106,6 +110,11 @@ def _only(outputs: Tensors, dialect: str) -> Array:
             "Accept application/json."
         )
     return next(iter(outputs.values()))
+
+
+def _separator(text: str) -> str:
+    """Among numbers, a semicolon can be nothing else."""
+    return ";" if ";" in text else "\t" if "\t" in text and "," not in text else ","
 
 
 def _numbers(cells: list[str]) -> Array:
