@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..handlers.errors import FileError, ModelError
-from ..handlers.loading.formats import EXPORTED, weights_format
+from ..handlers.loading.formats import is_exported
 from ..handlers.machine.processes import describe_exit
 from ..handlers.sagemaker import endpoint
 from ..handlers.settings import OVERRIDES
@@ -53,7 +53,7 @@ def build_archive(
 
 
 def _is_exported(model: Model) -> bool:
-    return not model.source.script and weights_format(model.source.weights) in EXPORTED
+    return not model.source.script and is_exported(model.source.weights)
 
 
 def _rehearse(model: Model, folder: Path) -> dict[str, Any]:

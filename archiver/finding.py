@@ -14,7 +14,7 @@ from ..handlers import settings as stored
 from ..handlers.errors import ModelError
 from ..handlers.loading import source as files
 from ..handlers.loading.assets import files_of
-from ..handlers.loading.formats import SAVED_MODEL, WEIGHT_SUFFIXES
+from ..handlers.loading.formats import SAVED_MODEL, WEIGHT_SUFFIXES, is_exported
 from ..handlers.loading.source import MANIFEST, Code, Source
 from ..handlers.settings import Settings
 from ..handlers.values import nearest
@@ -120,13 +120,14 @@ def _in_folder(folder: Path, name: str) -> Model:
         return Model(name, source, settings, (script.resolve().parent,), _requirements_in(folder))
     if not settings.labels and (folder / "labels.txt").is_file():
         settings = replace(settings, labels=str(folder / "labels.txt"))
-    if saved_model := _saved_model_in(folder):
-        return Model(name, Source(saved_model), settings)
     visible = sorted(path for path in folder.iterdir() if path.name[0] != ".")
     weights = [
         path for path in visible if path.is_file() and path.suffix.lower() in WEIGHT_SUFFIXES
     ]
+    weights = [p for p in weights if p.suffix != ".xml" or is_exported(p)]
     weights = [p for p in weights if p.suffix != ".bin" or p.with_suffix(".xml") not in weights]
+    if (not weights or (folder / SAVED_MODEL).is_file()) and (found := _saved_model_in(folder)):
+        return Model(name, Source(found), settings)
     if len(weights) != 1:
         listed = ", ".join(path.name + "/" * path.is_dir() for path in (weights or visible)[:5])
         raise ModelError(

@@ -9,6 +9,7 @@ import numpy as np
 from . import sniff
 from .encode import MEDIA_TYPES, encode
 from .errors import BadRequest, TooLarge
+from .fit.footprint import Footprint
 from .picture import Picture, to_8_bits
 from .pipeline import Pipeline
 from .tensors.conform import what_came
@@ -36,6 +37,7 @@ def answer(pipeline: Pipeline, request: Request, call: Call, usage: Usage, limit
     prefers_image = any(accept_rank(accept, kind) > envelope for kind in _IMAGE_TYPES)
     write = None if prefers_image else choose_writer(call.writers, accept)
     if write and array.dtype.kind == "f" and (executor := pipeline.network.executor):
+        _admit_whole(array, pipeline)
         with usage.timing("inference"):  # its callers know its own tensors
             computing = pipeline.fitter.while_computing
             return write(run_tensors(executor, call.tensors, call.loose, computing))
@@ -64,6 +66,17 @@ def answer(pipeline: Pipeline, request: Request, call: Call, usage: Usage, limit
         reply = write(form.outputs())
     reply.headers |= note_headers(picture)
     return reply
+
+
+def _admit_whole(array: Array, pipeline: Pipeline) -> None:
+    """Its own tensors are not cut into tiles. A fixed size has been run at load."""
+    pixels, footprint = array.size // (3 if 3 in array.shape else 1), Footprint(pipeline.network)
+    most = footprint.pixels_within(pipeline.memory_bytes)
+    if pixels > most and not pipeline.network.traits.fixed_size:
+        raise TooLarge(
+            f"The tensor has {pixels:,} pixels, and {most:,} fit in `memory_mb` at once. "
+            "Send an image file, which may have any size."
+        )
 
 
 def _the_images(tensors: Tensors) -> Array:

@@ -19,7 +19,17 @@ from ..server.ports import reserve
 from .findings import counted, printable
 
 _NEEDED = ("torch", "torchserve", "numpy", "Pillow", "PyYAML")
-_OPTIONAL = ("onnxruntime", "openvino", "pillow-heif", "boto3", "nvidia-ml-py", "nvgpu")
+_OPTIONAL = (
+    "onnxruntime",
+    "openvino",
+    "ai-edge-litert",
+    "spandrel",
+    "ray",
+    "pillow-heif",
+    "boto3",
+    "nvidia-ml-py",
+    "nvgpu",
+)
 _USEFUL_FLAGS = {"avx2", "fma", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "sve"}
 _ASK_TORCH = """import torch
 print("CUDA", torch.version.cuda, "and cuDNN", torch.backends.cudnn.version(), end=", ")

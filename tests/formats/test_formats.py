@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 import pixserve
+from pixserve.archiver.model import resolve
 from pixserve.handlers.errors import BadRequest, ModelError, SettingsError
 from pixserve.handlers.executors.choice import EXECUTORS
 from pixserve.handlers.executors.open_vino import core
@@ -75,6 +76,14 @@ def test_a_large_photo_goes_in_tiles_within_the_memory(tmp_path):
     assert np.array_equal(result.rgb, photo(150, 200).repeat(2, 0).repeat(2, 1))
 
 
+def test_a_generators_own_tensors_run_as_they_are_within_the_memory(tmp_path):
+    path = graphs.doubler(tmp_path / "m.onnx", "float32", "NCHW", 1)
+    model = pixserve.load(path, range="0..1", memory_mb=16)
+    outputs = graphs.parsed(graphs.ask(model, {"inputs": [[[[7.5]]]]}))["outputs"]
+    assert outputs == [[[[7.5, 7.5], [7.5, 7.5]]]]
+    assert graphs.ask(model, {"inputs": np.zeros((1, 1, 99, 99)).tolist()}).status == 413
+
+
 def test_an_output_in_another_range(tmp_path):
     weights, code = one_weight_model(tmp_path, "return (image + 1) * 127.5 * self.gain")
     model = pixserve.load(
@@ -109,6 +118,15 @@ def test_assets_travel_with_the_model_and_the_runtime_is_required(tmp_path):
         assert np.array_equal(pixserve.load(archive).infer(ROW)["y"], ROW @ graphs.WEIGHTS)
     with tarfile.open(archives[0]) as packed:
         assert packed.extractfile("code/requirements.txt").read().startswith(b"onnxruntime==")
+
+
+def test_a_folders_own_model_outranks_what_lies_beside_and_below_it(tmp_path):
+    graphs.linear(tmp_path / "m.onnx")
+    write(tmp_path / "pom.xml", "<?xml version='1.0'?><project/>")
+    for version in ("9", "10"):
+        write(tmp_path / "tf" / version / "saved_model.pb", "")
+    assert resolve(tmp_path, tmp_path).source.weights == tmp_path / "m.onnx"
+    assert resolve(tmp_path / "tf", tmp_path).source.weights == tmp_path / "tf/10"
 
 
 def test_data_outside_the_models_folder_is_refused(tmp_path):

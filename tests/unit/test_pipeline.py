@@ -234,3 +234,11 @@ def test_out_of_memory_is_retried_in_smaller_bands(tmp_path, monkeypatch):
     room = 0
     with pytest.raises(OutOfMemory, match="max_side"):
         pipeline(photo(400, 400))
+
+
+def test_a_small_file_of_many_pixels_is_counted_by_its_pixels():
+    flat = saved(np.full((3040, 6080, 3), 90, np.uint8), "JPEG")
+    assert len(flat) < 2**20
+    reply = ask(quickly(max_pixels=6080 * 3040 - 1), flat)
+    assert reply.status == 413 and "6080x3040" in json.loads(reply.body)["message"]
+    assert pixels_of(ask(quickly(max_side=64), flat).body).shape == (64, 128, 3)

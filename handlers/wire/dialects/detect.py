@@ -81,8 +81,7 @@ def _read_json(
         return open_inference.read(content, request.model)
     if predict.is_json(content):
         return predict.read_json(content, request.model)
-    is_object = isinstance(content, dict)
-    if is_object and {"instances", "inputs"} & content.keys():
+    if isinstance(content, dict) and {"instances", "inputs"} & content.keys():
         if not inputs and isinstance(content.get("inputs"), str):
             return None  # Hugging Face's way to send a photo
         tf_serving.check_signature(content.get("signature_name"))
@@ -91,13 +90,12 @@ def _read_json(
         return plain.read_lines(json.dumps(content).encode(), media_type)
     if not inputs or _holds_a_file(content, inputs):
         return None
-    write = tf_serving.write_columns if is_object else tf_serving.write_rows
+    if isinstance(content, list):
+        return Call(
+            tf_serving.from_rows(content), {tf_serving.JSON: tf_serving.write_rows}, loose=True
+        )
     return Call(
-        tf_serving.from_columns(content)
-        if is_object or not isinstance(content, list)
-        else tf_serving.from_rows(content),
-        {tf_serving.JSON: write},
-        loose=True,
+        tf_serving.from_columns(content), {tf_serving.JSON: tf_serving.write_columns}, loose=True
     )
 
 

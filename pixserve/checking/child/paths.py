@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import PureWindowsPath
 
-_WEIGHTS = (".pt", ".pth", ".pt2", ".ckpt", ".onnx", ".safetensors")
+_WEIGHTS = (".pt", ".pth", ".pt2", ".ckpt", ".onnx", ".tflite", ".safetensors")
 _NOT_A_FILE = (
     r"(?:No such file or directory|Not a directory|Is a directory): ['\"]?([^'\"\n]+)",
     r"The provided filename (.+) (?:does not exist|is a directory)",
