@@ -56,7 +56,7 @@ class _Child:
         try:
             return resolve_name(self._name)(self._address, self._parent)
         except ImportError as error:
-            hint = install_hint("ray", "'ray[data,serve]'")
+            hint = install_hint("ray", "'ray[data,serve]==2.61.*'")
             raise SettingsError(f"Ray is incomplete: {summarise(error)}. {hint}") from None
 
 

@@ -65,7 +65,7 @@ class Driver:
         self, service: str, address: str | None, on_event: Callable[..., None] | None = None
     ) -> None:
         if not find_spec("ray"):
-            hint = install_hint("ray", "'ray[data,serve]'")
+            hint = install_hint("ray", "'ray[data,serve]==2.61.*'")
             raise SettingsError(f"`--engine ray` needs Ray. {hint}")
         roomy = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
         self.folder = Path(tempfile.mkdtemp(prefix="pixserve-", dir=None if roomy else "/tmp"))
