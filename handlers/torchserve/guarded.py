@@ -21,10 +21,10 @@ from ..wire.messages import Reply, Request
 from . import frontend, health, replies, worker_log
 from .watchdog import Watchdog
 
-# BaseHandler's module imports ONNX Runtime and OpenVINO, and makes fp32 less exact on newer GPUs.
+# BaseHandler's module imports ONNX Runtime, and makes fp32 less exact on newer GPUs.
 telemetry.switch_off()
 _precision = torch.get_float32_matmul_precision()
-# It also registers a torch.compile backend that we do not use, which takes seconds.
+# It also registers OpenVINO with torch.compile, which takes seconds and we do not use.
 _unwanted = sys.modules.setdefault("openvino.torch", None) is None  # type: ignore[arg-type]
 from ts.torch_handler.base_handler import BaseHandler  # noqa: E402
 

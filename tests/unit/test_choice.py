@@ -151,15 +151,16 @@ def test_wide_norms_compute_what_torchs_do(build):
     torch.testing.assert_close(module(images), expected, atol=1e-4, rtol=0)
 
 
-def test_no_telemetry_is_loaded():
+def test_neither_telemetry_nor_the_compiler_is_loaded():
     program = """
 import os, sys, pixserve.handlers
 pixserve.handlers.ImageHandler
-print("openvino" in sys.modules, sys.modules["openvino_telemetry"])
+import openvino
+print("torch._dynamo" in sys.modules, sys.modules["openvino_telemetry"])
 """
     pytest.importorskip("openvino")
     # CI=true is OpenVINO's own off switch, and stands behind ours should that fail.
     environment = os.environ | {"CI": "true"}
     assert (
-        subprocess.check_output([sys.executable, "-c", program], env=environment) == b"True None\n"
+        subprocess.check_output([sys.executable, "-c", program], env=environment) == b"False None\n"
     )
