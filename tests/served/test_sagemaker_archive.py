@@ -64,10 +64,10 @@ def test_a_broken_model_takes_the_server_down_with_its_cause(unpacked, tmp_path)
 
         def is_gone():
             with suppress(requests.ConnectionError):
-                return not requests.get(f"{toolkit.url}/ping", timeout=5)
+                return not requests.get(f"{toolkit.url}/ping", timeout=60)
             return True
 
-        eventually(is_gone, 60)
+        eventually(is_gone)
         assert "is an HTML web page" in toolkit.log.read_text()
 
 

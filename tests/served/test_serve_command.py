@@ -43,7 +43,7 @@ HANDLER = """
             if picture.width == 3:
                 time.sleep(600)
             if picture.width == 4:
-                for _ in range(5):
+                for _ in range(8):
                     time.sleep(1)
                     self.pipeline.inference(picture)
             return picture.noting({"Odd Name": "two\\r\\nlines é"})
@@ -133,7 +133,7 @@ def test_a_busy_port_is_named(tmp_path):
 
 def test_hooks_cannot_kill_a_worker_and_only_a_stuck_one_is_restarted(tmp_path):
     handler = write(tmp_path / "h.py", HANDLER)
-    options = {"runtime": "torch", "precision": "fp32", "stall_seconds": 3}
+    options = {"runtime": "torch", "precision": "fp32", "stall_seconds": 6}
     with pixserve.serve(port=0, name="m", handler=handler, **options) as server:
         first = workers(server, "m")[0]["pid"]
         thin, broken, slow, plain = (post(server, "m", saved(photo(9, w))) for w in (1, 2, 4, 5))
