@@ -90,6 +90,11 @@ class Settings:
         return height, width
 
     @property
+    def max_request_bytes(self) -> int:
+        """`max_bytes`, with room for base64 and its line breaks."""
+        return int(1.4 * self.max_bytes) + 2**16
+
+    @property
     def says_how_to_scale(self) -> bool:
         return bool(self.range or self.mean or self.std)
 

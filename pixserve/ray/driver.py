@@ -29,7 +29,7 @@ from typing import IO, Any
 from ..handlers import telemetry
 from ..handlers.errors import ServerError, SettingsError, install_hint
 from ..handlers.machine.processes import describe_exit
-from ..server.hosting import TOKEN_VARIABLE
+from ..server.environment import inherited_environment
 
 logger = logging.getLogger("pixserve")
 
@@ -147,13 +147,8 @@ class _Link:
 
 
 def _environment(address: str | None) -> dict[str, str]:
-    environment = {k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE} | _ALWAYS
-    # Relative paths would change their meaning in the child's folder.
-    for key in {"PIXSERVE_CACHE", "PYTHONPATH"} & environment.keys():
-        paths = filter(None, environment[key].split(os.pathsep))
-        environment[key] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
     own = _FOR_OUR_OWN | {"RAY_AUTH_TOKEN": secrets.token_hex(32)} if address is None else {}
-    return environment | ON_LOOPBACK | own
+    return inherited_environment() | _ALWAYS | ON_LOOPBACK | own
 
 
 def _keep_output(stream: IO[bytes], lines: deque[str]) -> None:

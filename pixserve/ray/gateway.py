@@ -140,7 +140,7 @@ class Gateway:
     async def _predict(self, request: Request, route: Route, name: str) -> Response:
         if self.stopping:
             raise errors.ModelUnavailable(_STOPPING)
-        body = await _read(request, self.models[name].settings.max_bytes)
+        body = await _read(request, self.models[name].settings.max_request_bytes)
         ours = {"authorization", "pixserve-route"}
         headers = {key: value for key, value in request.headers.items() if key not in ours}
         if route.dialect:
@@ -159,8 +159,7 @@ def _error_in(response: Response) -> tuple[str, str]:
     return "", ""
 
 
-async def _read(request: Request, max_bytes: int) -> bytes:
-    limit = int(1.4 * max_bytes) + 2**16  # with room for base64 and its line breaks
+async def _read(request: Request, limit: int) -> bytes:
     chunks, size = [], 0
     if int(request.headers.get("content-length", 0)) <= limit:
         async for chunk in request.stream():

@@ -21,7 +21,8 @@ import psutil
 from ..handlers import telemetry
 from ..handlers.errors import ServerError
 from ..handlers.machine.processes import describe_exit
-from .hosting import TOKEN_VARIABLE, Hosting
+from .environment import inherited_environment
+from .hosting import Hosting
 from .output import ServerOutput
 from .properties import PLUGIN_FOLDER
 from .request_log import log_request
@@ -145,12 +146,7 @@ def _command(java: Path, folder: Path) -> list[str]:
 
 def _environment(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
     # TS_CONFIG_FILE and its like were meant for another TorchServe.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("TS_")}
-    environment.pop(TOKEN_VARIABLE, None)
-    # Relative paths would change their meaning in a worker's own folder.
-    for key in {"PIXSERVE_CACHE", "PYTHONPATH"} & environment.keys():
-        paths = filter(None, environment[key].split(os.pathsep))
-        environment[key] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
+    environment = {k: v for k, v in inherited_environment().items() if not k.startswith("TS_")}
     environment |= {"TEMP": str(folder), "TMPDIR": str(folder), **variables}
     environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
     return telemetry.switched_off(environment, folder)

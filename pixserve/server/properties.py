@@ -27,8 +27,7 @@ def limits_for(models: Sequence[Model | ForeignArchive]) -> dict[str, object]:
     """What TorchServe takes once for all its models."""
     limits = [model.settings if isinstance(model, Model) else Settings() for model in models]
     return {
-        # With room for base64 and its line breaks.
-        "max_request_size": int(1.4 * max(s.max_bytes for s in limits)) + 2**16,
+        "max_request_size": max(s.max_request_bytes for s in limits),
         "max_response_size": max(s.max_reply_bytes for s in limits) + 2**20,
         # Another's handler may count on getting its JSON parsed.
         "decode_input_request": str(not all(isinstance(m, Model) for m in models)).lower(),
