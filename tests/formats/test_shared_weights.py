@@ -24,7 +24,7 @@ MOBILENET = WEIGHTS / "mobilenet_v1_0.25_128_quant.tflite"
 def run():
     # Untuned, to start sooner: a runtime that ran out of time gives way to plain torch.
     models = [ANIMEGAN, REAL_COMPACT, LUMA, QUANTISED, MOBILENET]
-    with pixserve.serve(models, port=0, tune_seconds=1, threads=2) as server:
+    with pixserve.serve(models, port=0, tune_seconds=1, threads=2, precision="fp32") as server:
 
         def run(model, photo):
             reply = post(

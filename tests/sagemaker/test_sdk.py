@@ -26,7 +26,7 @@ OPT_OUT = """
 @needs_data
 def test_pytorch_model_deploys_our_archive_and_predicts(cloud, tmp_path):
     photo, expected, _ = EXPECTED[0]
-    archive = pixserve.build(ANIMEGAN, tmp_path / "model.tar.gz")
+    archive = pixserve.build(ANIMEGAN, tmp_path / "model.tar.gz", precision="fp32")
     (empty := tmp_path / "empty").mkdir()
     config = str(write(tmp_path / "sdk.yaml", OPT_OUT))
     arguments = [archive, next(DATA.rglob(photo)), ROLE, tmp_path]
@@ -45,7 +45,7 @@ def test_pytorch_model_deploys_our_archive_and_predicts(cloud, tmp_path):
         tmp_path / "ours.png",
         tmp_path / "queued.png",
     ):
-        assert decibels(result, DATA / "expected" / expected) >= 45
+        assert decibels(result, DATA / "expected" / expected) >= 80
     kinds = [name.split(":")[-1].split("/")[0] for name in cloud.inventory() if "arn:" in name]
     assert sorted(kinds) == sorted(["endpoint", "endpoint-config", "model"] * 2)
     for region, uris in json.loads((tmp_path / "uris.json").read_text()).items():

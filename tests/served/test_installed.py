@@ -56,6 +56,7 @@ def test_it_serves_the_default(repository, tmp_path, route):
 
     where = run(python, "-c", "import pixserve.handlers as h; print(h.__file__)", cwd=tmp_path)
     assert where.stdout.startswith(str(packages))
-    with serve_command(program=[tmp_path / "venv/bin/pixserve"], cwd=tmp_path) as server:
+    program = [tmp_path / "venv/bin/pixserve"]
+    with serve_command("--set", "precision=fp32", program=program, cwd=tmp_path) as server:
         reply = post(server, "upscale-x2", saved(photo()))
     assert decibels(reply.content, quickly()(photo())) > 45

@@ -36,7 +36,7 @@ OPTIONAL = ("pixserve", "onnxruntime", "onnx", "isal", "safetensors", "tqdm", "o
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     path = tmp_path_factory.mktemp("store") / "up.mar"
-    return pixserve.build("upscale-x2", path, name="up", handler=SHARPEN)
+    return pixserve.build("upscale-x2", path, name="up", handler=SHARPEN, precision="fp32")
 
 
 def sharpened():
@@ -114,7 +114,8 @@ def test_ping_names_an_archive_that_did_not_open(tmp_path):
 
 
 def test_the_plain_archiver_route(tmp_path):
-    config = write(tmp_path / "model-config.yaml", "pixserve:\n  runtime: torch\n  max_side: 99")
+    settings = "pixserve:\n  runtime: torch\n  precision: fp32\n  max_side: 99"
+    config = write(tmp_path / "model-config.yaml", settings)
     archive_plainly(tmp_path, "sharp", SHARPEN, "--config-file", config)
     with plain_torchserve(tmp_path, "sharp.mar", config=command("config").stdout) as server:
         eventually(lambda: ping(server).ok)

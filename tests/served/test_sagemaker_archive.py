@@ -23,7 +23,8 @@ from tests.toolkit import real_toolkit
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
-    return pixserve.build("upscale-x2", tmp_path_factory.mktemp("sagemaker") / "model.tar.gz")
+    path = tmp_path_factory.mktemp("sagemaker") / "model.tar.gz"
+    return pixserve.build("upscale-x2", path, precision="fp32")
 
 
 @pytest.fixture
@@ -38,7 +39,8 @@ def invoke(url, body, **headers):
 
 
 def test_it_is_reproducible(archive, tmp_path):
-    assert pixserve.build("upscale-x2", tmp_path / "m.tar.gz").read_bytes() == archive.read_bytes()
+    again = pixserve.build("upscale-x2", tmp_path / "m.tar.gz", precision="fp32")
+    assert again.read_bytes() == archive.read_bytes()
 
 
 def test_replies_keep_to_the_platforms_limits_or_say_what_to_do(unpacked, tmp_path):

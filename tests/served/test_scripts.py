@@ -142,6 +142,7 @@ def test_a_script_may_borrow_our_hooks_where_pixserve_is_absent(tmp_path):
     script = write(tmp_path / "inference.py", BORROWED)
     pixserve.build(UPSCALER, tmp_path / "store/m.mar", name="m", script=script)
     bare = {"PYTHONPATH": str(fake_gpu.without(tmp_path, "pixserve"))}
+    bare["PIXSERVE_SET"] = '{"precision": "fp32"}'  # the hooks see only the weights' folder
     config = "disable_token_authorization=true"
     with plain_torchserve(tmp_path / "store", config=config, environment=bare) as running:
         reply = post(running, "m", saved(photo()), headers={"Accept": "image/png"})

@@ -53,7 +53,7 @@ HANDLER = """
 @needs_data
 @pytest.mark.parametrize("aligned", [True, False])
 def test_animegan_gives_the_expected_pictures_on_every_route(tmp_path, aligned):
-    flags = [] if aligned else ["--set", "align_corners=false"]
+    flags = ["--set", "precision=fp32", "--set", f"align_corners={aligned}"]
     pairs = [
         (DATA / "images/photos" / a, DATA / "expected" / b) for a, b, c in EXPECTED if c == aligned
     ]
@@ -63,16 +63,17 @@ def test_animegan_gives_the_expected_pictures_on_every_route(tmp_path, aligned):
         ]
     sources = [source for source, _ in pairs]
     assert command("run", ANIMEGAN, *sources, "-o", f"{tmp_path}/", *flags).returncode == 0
-    model = pixserve.load(ANIMEGAN, align_corners=aligned)
+    model = pixserve.load(ANIMEGAN, align_corners=aligned, precision="fp32")
     for (source, expected), reply in zip(pairs, served, strict=True):
-        assert decibels(reply, expected) >= 45
+        assert decibels(reply, expected) >= 80
         assert decibels(reply, tmp_path / source.name) > 70
         assert decibels(reply, model(source)) > 70
 
 
 @needs_data
 def test_rlfn_gets_its_published_score_over_http():
-    with serve_command(RLFN, "--model-file", ROOT / "examples/rlfn.py", "--name", "rlfn") as server:
+    flags = ["--model-file", ROOT / "examples/rlfn.py", "--name", "rlfn", "--set", "precision=fp32"]
+    with serve_command(RLFN, *flags) as server:
         score = set5_score(lambda path: post(server, "rlfn", path.read_bytes()).content, 4)
     assert score == pytest.approx(32.24, abs=0.005)
 

@@ -181,7 +181,7 @@ def test_animegan_at_one_and_a_half_megapixels_in_600_mb(aligned):
     pixels = large_photo(1415, 1061)
     whole = quickly(ANIMEGAN, align_corners=aligned, memory_mb=16_000)
     whole = whole.process(whole.decode(pixels))
-    banded = pixserve.load(ANIMEGAN, align_corners=aligned, memory_mb=600)
+    banded = pixserve.load(ANIMEGAN, align_corners=aligned, memory_mb=600, precision="fp32")
     banded = banded.process(banded.decode(pixels))
     assert (whole.notes["Fit"], banded.notes["Fit"]) == ("whole", "bands")
     assert decibels(banded.rgb, whole.rgb) >= 50

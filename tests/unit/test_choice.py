@@ -20,6 +20,7 @@ from pixserve.handlers.settings import Settings
 from tests import networks
 from tests.support import decibels, one_weight_model, photo, quickly
 
+TIMED = {"device": "cpu", "precision": "fp32", "tune_seconds": 100}
 ONNX = {"runtime": "onnxruntime", "precision": "fp32"}
 
 
@@ -29,7 +30,7 @@ def outcomes(pipeline):
 
 
 def test_the_fastest_is_chosen_remembered_and_measured_again_if_damaged(empty_cache, caplog):
-    first = pixserve.load(device="cpu", tune_seconds=100)
+    first = pixserve.load(**TIMED)
     timed = [trial for trial in first.choice.trials if trial.milliseconds]
     assert {"torch", "onnxruntime"} <= {trial.runtime for trial in timed}
     assert first.choice.runtime.name == min(timed, key=lambda trial: trial.milliseconds).runtime
@@ -41,12 +42,12 @@ def test_the_fastest_is_chosen_remembered_and_measured_again_if_damaged(empty_ca
     stored.write_text(json.dumps(trials))
     for exported in (empty_cache / "onnx").iterdir():
         exported.write_bytes(exported.read_bytes()[:-9])
-    second = pixserve.load(device="cpu", tune_seconds=100)
+    second = pixserve.load(**TIMED)
     assert second.choice.cached and second.choice.runtime.name == "onnxruntime"
     assert decibels(second(photo()), quickly()(photo())) > 60
 
     stored.write_text('[{"runtime": 3')
-    assert not pixserve.load(device="cpu", tune_seconds=100).choice.cached
+    assert not pixserve.load(**TIMED).choice.cached
     assert f"{stored} in the cache is damaged" in caplog.text
 
 
@@ -66,7 +67,7 @@ def test_workers_that_start_together_hold_one_contest(empty_cache):
 def test_a_candidate_that_dies_or_hangs_is_skipped(tmp_path, when_exported, hint, seconds):
     body = f"if torch.jit.is_tracing():\n    {when_exported}\nreturn image * self.gain"
     weights, code = one_weight_model(tmp_path, body, "import ctypes, time")
-    pipeline = pixserve.load(weights, model_file=code, device="cpu", tune_seconds=seconds)
+    pipeline = pixserve.load(weights, model_file=code, **TIMED | {"tune_seconds": seconds})
     assert hint in outcomes(pipeline)["onnxruntime"]
     assert decibels(pipeline(photo()), photo()) > 90
 
