@@ -112,7 +112,7 @@ setup(
     ],
     package_data={
         "pixserve": ["py.typed"],
-        "pixserve.server": ["*.xml"],
+        "pixserve.serving.torchserve": ["*.xml"],
         "pixserve.handlers": ["samples/*"],
         "pixserve.handlers.native": ["*.c", "*.h"],
         "pixserve.archiver": ["weights/*", "licences/*"],

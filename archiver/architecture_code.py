@@ -9,11 +9,11 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..handlers import extensions
+from ..handlers.backends.formats import weights_format
+from ..handlers.core import extensions
 from ..handlers.errors import ModelError
-from ..handlers.loading.carried_code import FOLDER, carried_with
-from ..handlers.loading.formats import weights_format
-from .finding import Model
+from ..handlers.loading.source import FOLDER, carried_with
+from .finding import ModelSpec
 from .vendoring import vendor
 
 _HEAD_BYTES = 2**20
@@ -24,7 +24,7 @@ _BUILT_IN_KEYS = re.compile(
 _COMPACT_KEY = re.compile(r"(module\.)?body\.\d+\.weight")
 
 
-def add_architecture_code(model: Model, folder: Path) -> None:
+def add_architecture_code(model: ModelSpec, folder: Path) -> None:
     """The built-in architectures need nothing: they travel with the handlers."""
     weights = model.source.weights
     if model.source.script or model.source.model_file or not weights.is_file():
@@ -40,7 +40,7 @@ def add_architecture_code(model: Model, folder: Path) -> None:
         vendor(metadata.distribution(provider), folder / FOLDER)
 
 
-def _provider(model: Model) -> str | None:
+def _provider(model: ModelSpec) -> str | None:
     path = model.source.weights
     kind = weights_format(path)
     if kind not in {"checkpoint", "safetensors"}:

@@ -11,35 +11,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..handlers.backends.formats import is_exported
+from ..handlers.core import endpoint
+from ..handlers.core.machine import describe_exit
+from ..handlers.core.settings import OVERRIDES
 from ..handlers.errors import FileError, ModelError
-from ..handlers.loading.formats import is_exported
-from ..handlers.machine.processes import describe_exit
-from ..handlers.sagemaker import endpoint
-from ..handlers.settings import OVERRIDES
 from ..handlers.torchserve.health import explain_deaths
-from . import rehearsal
-from .layout import ENTRY, lay_out
-from .model import Model
+from . import dry_run
+from .layout import ENTRY, add_ray_files, lay_out, note_task
+from .model import ModelSpec
 from .packing import is_for_sagemaker, pack
-from .ray_layout import add_ray_files
-from .requirements import with_requirements
-from .runtime_packages import with_runtime
-from .task_file import note_task
+from .requirements import with_requirements, with_runtime
 
 logger = logging.getLogger("pixserve")
 
 
 def build_archive(
-    model: Model, output: Path, scratch: Path, for_ray: bool = False
+    model: ModelSpec, output: Path, scratch: Path, for_ray: bool = False
 ) -> dict[str, Any]:
-    """Returns what the rehearsal found out about the model."""
+    """Returns what the dry run found out about the model."""
     for_sagemaker = is_for_sagemaker(output)
     if for_ray and not for_sagemaker:
         raise FileError(
             f"AWS's Ray Serve image takes a .tar.gz, unlike {output.name!r}. For `pixserve serve "
             "--engine ray`, any archive will do: leave out `--engine` here."
         )
-    facts = _rehearse(model, scratch / "rehearsal")
+    facts = _dry_run(model, scratch / "dry run")
     # Stored, so that a server never has to guess it again.
     settings = replace(model.settings, range=facts.get("range"))
     if for_sagemaker and _is_exported(model):
@@ -52,11 +49,11 @@ def build_archive(
     return facts
 
 
-def _is_exported(model: Model) -> bool:
+def _is_exported(model: ModelSpec) -> bool:
     return not model.source.script and is_exported(model.source.weights)
 
 
-def _rehearse(model: Model, folder: Path) -> dict[str, Any]:
+def _dry_run(model: ModelSpec, folder: Path) -> dict[str, Any]:
     # The runtime is chosen where the model is served, which may have a GPU that this machine lacks.
     settings = model.settings
     automatic = settings.runtime == "auto" and settings.precision != "int8"
@@ -69,7 +66,7 @@ def _rehearse(model: Model, folder: Path) -> dict[str, Any]:
     foreign = {OVERRIDES, endpoint.VARIABLE, *endpoint.SET_WHEN_SERVING}
     environment = {key: value for key, value in os.environ.items() if key not in foreign}
     child = subprocess.run(
-        [sys.executable, rehearsal.__file__, folder, model.name, ENTRY, report],
+        [sys.executable, dry_run.__file__, folder, model.name, ENTRY, report],
         cwd=folder,
         env=with_requirements(environment, [model.requirements]),
         stdin=subprocess.DEVNULL,

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from ..handlers import sniff
-from ..handlers.machine.cache import cache_folder
+from ..handlers.core import sniff
+from ..handlers.core.files import cache_folder
 from .download import DownloadError, opened
 
 logger = logging.getLogger("pixserve")

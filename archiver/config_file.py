@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from ..handlers import settings as stored
+from ..handlers.core import settings as stored
+from ..handlers.core.values import key_name, quoted
 from ..handlers.errors import SettingsError
 from ..handlers.loading import source
-from ..handlers.values import key_name, quoted
 
 _TORCHSERVE_NAMES = {
     "minWorkers": "workers",

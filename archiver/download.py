@@ -16,13 +16,13 @@ from urllib.parse import quote, unquote_to_bytes, urlsplit, urlunsplit
 
 from tqdm import tqdm
 
-from ..handlers.atomic import write_atomically
+from ..handlers.core.files import write_atomically
 from ..handlers.errors import ModelError
 
 Check = Callable[[BinaryIO], tuple[str, str] | None]
 """Reads what has arrived, and says what is wrong with it and what to do."""
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _CHUNK_BYTES = 2**18
 _HOST_AND_PATH = re.compile(
     r"(?:[^/?#]*@)?((?:[^/?#@:]+|\[[\w:.]+\])(?::\d+)?(?:/[^?#]*)?)([?#]|$)"
@@ -84,7 +84,7 @@ class Download:
 def opened(url: str, token: str | None = None) -> Iterator[Download]:
     with _explained(url):
         response = urllib.request.build_opener(_Redirects).open(
-            _request(url, token), timeout=_PATIENCE_SECONDS
+            _request(url, token), timeout=_TIMEOUT_SECONDS
         )
     with response:
         yield Download(url, response)

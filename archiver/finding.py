@@ -10,14 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..handlers import settings as stored
+from ..handlers.backends.formats import SAVED_MODEL, WEIGHT_SUFFIXES, files_of, is_exported
+from ..handlers.core import settings as stored
+from ..handlers.core.settings import Settings
+from ..handlers.core.values import nearest
 from ..handlers.errors import ModelError
 from ..handlers.loading import source as files
-from ..handlers.loading.assets import files_of
-from ..handlers.loading.formats import SAVED_MODEL, WEIGHT_SUFFIXES, is_exported
 from ..handlers.loading.source import MANIFEST, Code, Source
-from ..handlers.settings import Settings
-from ..handlers.values import nearest
 from . import catalogue, remote
 from .config_file import read_settings, read_yaml
 from .unpacking import unpack
@@ -28,7 +27,7 @@ ARCHIVE_SUFFIXES = (".mar", ".tar.gz", ".tgz")
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSpec:
     name: str
     source: Source
     settings: Settings
@@ -44,12 +43,12 @@ class ForeignArchive:
     folder: Path
 
 
-def find(text: str, scratch: Path, for_script: bool) -> Model | ForeignArchive:
+def find(text: str, scratch: Path, for_script: bool) -> ModelSpec | ForeignArchive:
     """With `for_script`, any file or folder will do: the script knows how to read it."""
     path = Path(text).expanduser()
     # A folder of results may well have been given the model's name.
     if text in catalogue.NAMES and not path.is_file():
-        return Model(text, Source(catalogue.weights_of(text)), Settings())
+        return ModelSpec(text, Source(catalogue.weights_of(text)), Settings())
     if remote.is_remote(text):
         path = remote.fetch(text)
     if not text or not path.exists():
@@ -69,10 +68,10 @@ def find(text: str, scratch: Path, for_script: bool) -> Model | ForeignArchive:
     if (path / MANIFEST).is_file():
         return _in_archive(path)
     if for_script:
-        return Model(name, Source(path), Settings())
+        return ModelSpec(name, Source(path), Settings())
     if path.is_dir():
         return _in_folder(path, name)
-    return Model(name, Source(_checked(path)), Settings())
+    return ModelSpec(name, Source(_checked(path)), Settings())
 
 
 def _checked(path: Path) -> Path:
@@ -90,7 +89,7 @@ def _is_archive(path: Path) -> bool:
     return path.name.lower().endswith(ARCHIVE_SUFFIXES)
 
 
-def _in_archive(folder: Path) -> Model | ForeignArchive:
+def _in_archive(folder: Path) -> ModelSpec | ForeignArchive:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         name, config_name = manifest["model"]["modelName"], manifest["model"].get("configFile")
@@ -101,7 +100,7 @@ def _in_archive(folder: Path) -> Model | ForeignArchive:
     config = read_yaml(folder / config_name) if config_name else None
     if not isinstance(config, dict) or files.SECTION not in config:
         return ForeignArchive(_name_from(str(name)), folder)
-    return Model(
+    return ModelSpec(
         _name_from(str(name)),
         Source.in_archive(folder, manifest, config),
         Settings.from_stored(config.get(stored.SECTION)),
@@ -110,14 +109,16 @@ def _in_archive(folder: Path) -> Model | ForeignArchive:
     )
 
 
-def _in_folder(folder: Path, name: str) -> Model:
+def _in_folder(folder: Path, name: str) -> ModelSpec:
     if (folder / "data.pkl").is_file():
         raise ModelError(f"{name} is a checkpoint that has been unzipped. Give the original file.")
     config, script = folder / "model-config.yaml", folder / "code/inference.py"
     settings = Settings().updated(read_settings(config) if config.is_file() else {})
     if script.is_file():
         source = Source(folder, script=script.resolve())
-        return Model(name, source, settings, (script.resolve().parent,), _requirements_in(folder))
+        return ModelSpec(
+            name, source, settings, (script.resolve().parent,), _requirements_in(folder)
+        )
     if not settings.labels and (folder / "labels.txt").is_file():
         settings = replace(settings, labels=str(folder / "labels.txt"))
     visible = sorted(path for path in folder.iterdir() if path.name[0] != ".")
@@ -127,7 +128,7 @@ def _in_folder(folder: Path, name: str) -> Model:
     weights = [p for p in weights if p.suffix != ".xml" or is_exported(p)]
     weights = [p for p in weights if p.suffix != ".bin" or p.with_suffix(".xml") not in weights]
     if (not weights or (folder / SAVED_MODEL).is_file()) and (found := _saved_model_in(folder)):
-        return Model(name, Source(found), settings)
+        return ModelSpec(name, Source(found), settings)
     if len(weights) != 1:
         listed = ", ".join(path.name + "/" * path.is_dir() for path in (weights or visible)[:5])
         raise ModelError(
@@ -138,7 +139,7 @@ def _in_folder(folder: Path, name: str) -> Model:
     source = Source(
         _checked(weights[0]), Code(model_file.resolve()) if model_file.is_file() else None
     )
-    return Model(name, source, settings)
+    return ModelSpec(name, source, settings)
 
 
 def _saved_model_in(folder: Path) -> Path | None:

@@ -10,13 +10,14 @@ from typing import Any
 import yaml
 
 from .. import handlers
-from ..handlers import settings as stored
+from ..handlers.core import settings as stored
+from ..handlers.core.files import write_atomically
 from ..handlers.errors import FileError
 from ..handlers.loading import source as files
 from ..handlers.loading.imports import import_root, local_modules
 from ..handlers.loading.source import MANIFEST, Code
 from .architecture_code import add_architecture_code
-from .finding import USER_FILES, Model
+from .finding import USER_FILES, ModelSpec
 from .model_files import add_as_it_is, add_weights, copy, files_in
 
 BUNDLE = "_pixserve_handlers"
@@ -35,7 +36,7 @@ from {BUNDLE}.sagemaker.hooks import input_fn, model_fn, output_fn, predict_fn
 '''
 
 
-def lay_out(model: Model, folder: Path, for_sagemaker: bool = False) -> None:
+def lay_out(model: ModelSpec, folder: Path, for_sagemaker: bool = False) -> None:
     try:
         handlers_folder = Path(handlers.__file__).parent
         for path in files_in(handlers_folder):
@@ -69,7 +70,7 @@ def lay_out(model: Model, folder: Path, for_sagemaker: bool = False) -> None:
         ) from None
 
 
-def _model_config(model: Model, code: dict[str, str]) -> dict[str, Any]:
+def _model_config(model: ModelSpec, code: dict[str, str]) -> dict[str, Any]:
     settings = model.settings
     return {
         "minWorkers": settings.workers or 1,
@@ -85,7 +86,7 @@ def _model_config(model: Model, code: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _add_user_files(model: Model, folder: Path) -> dict[str, str]:
+def _add_user_files(model: ModelSpec, folder: Path) -> dict[str, str]:
     """Copies them with their places relative to each other kept, and says where the code went."""
     source = model.source
     script = Code(source.script) if source.script else None
@@ -112,3 +113,32 @@ def _add_user_files(model: Model, folder: Path) -> dict[str, str]:
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
+
+
+TASK_FILE = "model-task.json"
+_TASK_FORMAT_VERSION = 1
+
+
+def note_task(folder: Path, task: str) -> None:
+    if task != "pictures":
+        with write_atomically(folder / TASK_FILE) as file:
+            file.write(json.dumps({"version": _TASK_FORMAT_VERSION, "task": task}).encode())
+
+
+def makes_pictures(folder: Path) -> bool:
+    return not (folder / TASK_FILE).is_file()
+
+
+SERVE_CONFIG = "config.yaml"
+DEPLOYMENT = "deployment.py"
+
+
+def add_ray_files(folder: Path, name: str) -> None:
+    application = {"name": name, "route_prefix": "/", "import_path": "deployment:build"}
+    files = {
+        SERVE_CONFIG: yaml.safe_dump({"applications": [application]}, sort_keys=False),
+        DEPLOYMENT: f"from {BUNDLE}.ray.image import build  # noqa: F401\n",
+    }
+    for file_name, text in files.items():
+        with write_atomically(folder / file_name) as file:
+            file.write(text.encode())

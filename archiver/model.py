@@ -9,19 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..handlers.core.settings import Settings
+from ..handlers.core.values import quoted
 from ..handlers.errors import ModelError, SettingsError
 from ..handlers.loading.source import Code
-from ..handlers.settings import Settings
-from ..handlers.tensors.labels import read_labels
-from ..handlers.values import quoted
+from ..handlers.models.labels import read_labels
 from . import remote
 from .config_file import read_settings
-from .finding import ForeignArchive, Model, find
-
-__all__ = ["ForeignArchive", "Model", "PathLike", "resolve", "resolve_ours"]
+from .finding import ForeignArchive, ModelSpec, find
 
 PathLike = str | os.PathLike[str]
 
+FILE_OPTIONS = (
+    *("model_file", "handler", "script", "warm_up"),
+    *("requirements", "extra_files", "config"),
+)
+_NOT_SETTINGS = ("name", *FILE_OPTIONS)
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
 
 
@@ -38,7 +41,7 @@ def resolve(
     extra_files: Sequence[PathLike] = (),
     config: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
-) -> Model | ForeignArchive:
+) -> ModelSpec | ForeignArchive:
     """An archive is unpacked into `scratch`. `settings` outrank `config`, and both an archive's."""
     from_file, settings = read_settings(_existing(config)) if config else {}, settings or {}
     Settings().updated(settings)  # a typo is reported before anything is downloaded
@@ -74,7 +77,7 @@ def resolve(
     chosen = found.settings.updated(from_file).updated(settings)
     if isinstance(chosen.labels, str):  # read now, so that they travel in the settings
         chosen = replace(chosen, labels=read_labels(Path(chosen.labels).expanduser()))
-    return Model(
+    return ModelSpec(
         name or found.name,
         source,
         chosen,
@@ -83,7 +86,7 @@ def resolve(
     )
 
 
-def resolve_ours(model: PathLike, scratch: Path, **options: Any) -> Model:
+def resolve_ours(model: PathLike, scratch: Path, **options: Any) -> ModelSpec:
     found = resolve(model, scratch, **options)
     if isinstance(found, ForeignArchive):
         raise ModelError(
@@ -92,6 +95,19 @@ def resolve_ours(model: PathLike, scratch: Path, **options: Any) -> Model:
             "served. Use `pixserve serve`, or give its weights file."
         )
     return found
+
+
+def sorted_out(options: dict[str, Any]) -> dict[str, Any]:
+    """Sorts the Python API's keywords into the arguments of `resolve`."""
+    settings = {key: value for key, value in options.items() if key not in _NOT_SETTINGS}
+    others = {key: options[key] for key in _NOT_SETTINGS if options.get(key) is not None}
+    if "extra_files" in others:
+        others["extra_files"] = listed(others["extra_files"])
+    return {**others, "settings": settings}
+
+
+def listed(paths: PathLike | Sequence[PathLike]) -> list[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
 def _shown(model: PathLike) -> str:

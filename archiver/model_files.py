@@ -7,8 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..handlers.loading.assets import files_of
-from ..handlers.loading.formats import weights_format
+from ..handlers.backends.formats import files_of, weights_format
 from .finding import ARCHIVE_SUFFIXES
 
 _WEIGHTS = "model-weights"

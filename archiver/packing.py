@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 from typing import BinaryIO
 
-from ..handlers.atomic import write_atomically
+from ..handlers.core.files import write_atomically
 from ..handlers.errors import FileError
 
 

@@ -14,11 +14,10 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 from urllib.parse import quote, unquote
 
-from ..handlers import sniff
-from ..handlers.atomic import write_atomically
+from ..handlers.backends.formats import places_of
+from ..handlers.core import sniff
+from ..handlers.core.files import cache_folder, write_atomically
 from ..handlers.errors import ModelError
-from ..handlers.loading.assets import places_of
-from ..handlers.machine.cache import cache_folder
 from . import hub
 from .download import DownloadError, opened, sha256_of, shown
 

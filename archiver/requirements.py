@@ -7,19 +7,22 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..handlers.atomic import write_atomically
+from ..handlers.backends.formats import weights_format
+from ..handlers.core.files import cache_folder, report_damage, write_atomically
 from ..handlers.errors import FileError, ModelError
-from ..handlers.machine.cache import cache_folder, report_damage
 from .download import sha256_of
+from .finding import ModelSpec
 
 logger = logging.getLogger("pixserve")
 
@@ -99,3 +102,20 @@ def _pip(requirements: Path, *words: str) -> str:
         fix = "Make room in TMPDIR and PIXSERVE_CACHE." if full else "Correct that line."
         raise ModelError(f"pip cannot install {requirements.name} ({reason[:300]}). {fix}")
     return done.stdout
+
+
+def with_runtime(model: ModelSpec, runtime: str, scratch: Path) -> Path:
+    """The requirements, with the releases that the dry run ran on unless they name their own."""
+    from ..handlers.backends.choice import needed_by
+
+    content = model.requirements.read_bytes() if model.requirements else b""
+    is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    lines = content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()
+    for backend in needed_by(runtime, weights_format(model.source.weights)):
+        named = rf"\s*{backend.package.replace('-', '[-_.]')}([-_](cpu|gpu))?(?![\w-])"
+        if not any(re.match(named, line, re.IGNORECASE) for line in lines):
+            package = metadata.packages_distributions().get(backend.module, [backend.package])[0]
+            lines.append(f"{package}=={metadata.version(package)}")
+    path = scratch / "requirements.txt"
+    path.write_text("\n".join([*lines, ""]), encoding="utf-8")
+    return path

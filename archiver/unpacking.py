@@ -15,9 +15,9 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Literal
 
-from ..handlers import sniff
+from ..handlers.core import sniff
+from ..handlers.core.values import quoted
 from ..handlers.errors import ModelError
-from ..handlers.values import quoted
 
 MOST_MEMBERS = 100_000
 LARGEST_RATIO = 200

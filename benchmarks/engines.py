@@ -20,13 +20,12 @@ from PIL import Image
 
 import pixserve
 from benchmarks.harness import MODELS, seconds
-from pixserve.handlers import telemetry
-from pixserve.handlers.fit.tensors import to_tensor
-from pixserve.handlers.machine.allocator import release_freed_memory
-from pixserve.handlers.machine.cpu import usable_cores
-from pixserve.handlers.quality import psnr
+from pixserve.handlers.core import telemetry
+from pixserve.handlers.core.machine import usable_cores
+from pixserve.handlers.core.memory import release_freed_memory
+from pixserve.handlers.core.traits import RANGES
+from pixserve.handlers.images.tensors import psnr, to_tensor
 from pixserve.handlers.runtimes.interface import has_hardware_for
-from pixserve.handlers.traits import RANGES
 
 CPU = torch.device("cpu")
 THREADS = usable_cores()

@@ -12,8 +12,8 @@ from PIL import Image
 
 import pixserve
 from benchmarks.harness import MODELS, interleaved, photo_file, seconds
-from pixserve.handlers.answering import answer
 from pixserve.handlers.wire.messages import Request
+from pixserve.handlers.worker.answering import answer
 from tests.support import decibels
 
 BATCH = 8

@@ -18,8 +18,8 @@ import numpy as np
 import PIL
 from PIL import Image
 
-from pixserve.handlers.encode import deflate, encode
-from pixserve.handlers.picture import Picture
+from pixserve.handlers.images.encode import deflate, encode
+from pixserve.handlers.images.picture import Picture
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -23,9 +23,9 @@ from PIL import Image
 import pixserve
 from benchmarks.engines import CPU, ENGINES, THREADS, bare_engine
 from benchmarks.harness import MODELS, interleaved, peak_megabytes, photo_file, post, seconds
+from pixserve.handlers.core.machine import cpu_name
+from pixserve.handlers.core.memory import release_freed_memory
 from pixserve.handlers.graph.capture import capture
-from pixserve.handlers.machine.allocator import release_freed_memory
-from pixserve.handlers.machine.cpu import cpu_name
 from pixserve.handlers.native.library import Kernels, load_library
 from pixserve.handlers.native.methods import tiling_for
 from tests.servers import plain_torchserve
@@ -80,7 +80,7 @@ def gigaflops(network, width, height):
     """What direct convolution needs, and what is left of that in Winograd's products."""
     direct = products = 0
     for conv in (
-        p for p in capture(network.module, height, width, CPU).planes if hasattr(p, "weight")
+        p for p in capture(network.module, height, width, CPU).feature_maps if hasattr(p, "weight")
     ):
         work, tiling = (
             2 * conv.weight.numel() * conv.shape[1] * conv.shape[2] / 1e9,

@@ -9,18 +9,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .picture import Picture
-    from .pipeline import Pipeline
-    from .settings import Settings
+    from .core.settings import Settings
+    from .images.picture import Picture
+    from .models.pipeline import Pipeline
     from .torchserve.handler import ImageHandler
 
 __all__ = ["ImageHandler", "Picture", "Pipeline", "Settings"]
 
 _HOMES = {
     "ImageHandler": ".torchserve.handler",
-    "Picture": ".picture",
-    "Pipeline": ".pipeline",
-    "Settings": ".settings",
+    "Picture": ".images.picture",
+    "Pipeline": ".models.pipeline",
+    "Settings": ".core.settings",
 }
 
 

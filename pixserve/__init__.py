@@ -11,15 +11,13 @@ if not Path(__file__).with_name("handlers").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from .api import bench, build, run
+    from .api import bench, build, load, run, serve
     from .checking.checker import check
     from .client import Client
     from .handlers.errors import PixserveError
-    from .in_process import load
     from .sagemaker.deployment import delete, deploy
     from .sagemaker.predictor import Predictor
-    from .server.launcher import Server
-    from .serving import serve
+    from .serving.server import Server
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,10 +39,8 @@ _HOMES = {
     "Client": ".client",
     "PixserveError": ".handlers.errors",
     "Predictor": ".sagemaker.predictor",
-    "Server": ".server.launcher",
+    "Server": ".serving.server",
     "check": ".checking.checker",
-    "load": ".in_process",
-    "serve": ".serving",
     "delete": ".sagemaker.deployment",
     "deploy": ".sagemaker.deployment",
 }

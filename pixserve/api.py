@@ -8,18 +8,24 @@ as in `load("net.pth", range="0..255")`.
 from __future__ import annotations
 
 import os
+import re
+import shutil
+import sys
 import tempfile
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .archiver.build import build_archive
 from .archiver.catalogue import DEFAULT_MODEL
-from .archiver.model import PathLike, resolve_ours
+from .archiver.model import ModelSpec, PathLike, listed, resolve, resolve_ours, sorted_out
+from .archiver.requirements import install_missing
+from .handlers.core.values import quoted
 from .handlers.errors import SettingsError
-from .in_process import load
-from .keywords import listed, sorted_out
-from .ray import is_ray
+from .serving.hosting import Hosting, checked_hosting, distinct_names
+from .serving.ray import is_ray
+from .serving.server import Server
 
 if TYPE_CHECKING:
     from .files.ledger import Report
@@ -44,17 +50,17 @@ def run(
     `engine="ray"` spreads them over a local Ray or the cluster at `address`, and takes s3:// too.
     """
     from .files.jobs import plan_jobs
+    from .files.on_ray import run_on_ray
     from .files.runner import run_jobs
     from .files.s3 import SCHEME
-    from .ray.files import run_on_ray
 
     on_s3 = any(os.fspath(path).startswith(SCHEME) for path in [*listed(inputs), output])
     if not is_ray(engine, "local") and (on_s3 or address is not None):
         raise SettingsError("`--address` and s3:// are for Ray. Add `--engine ray`.")
     plan = plan_jobs(listed(inputs), os.fspath(output), format, quality)
     if engine == "local":
-        from .handlers.results import check_format
-        from .handlers.tensors.model import TensorModel
+        from .handlers.models.tensors import TensorModel
+        from .handlers.worker.results import check_format
 
         loaded = load(model, **options)
         if isinstance(loaded, TensorModel) and plan.journal and not format:
@@ -89,3 +95,117 @@ def bench(model: PathLike = DEFAULT_MODEL, *, size: int = 512, **options: Any) -
     if isinstance(loaded, ScriptedModel):
         raise SettingsError("A script runs its own way, so there are no runtimes to compare.")
     return measure(loaded, size)
+
+
+if TYPE_CHECKING:
+    from .handlers.models.pipeline import Pipeline
+    from .handlers.models.tensors import TensorModel
+    from .scripted import ScriptedModel
+
+
+def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Pipeline | TensorModel | ScriptedModel:
+    """Loads a model into this process. Call the result with an image to get a PIL image."""
+    scratch = Path(tempfile.mkdtemp(prefix="pixserve-"))
+    try:
+        loaded = _in_this_process(resolve_ours(model, scratch, **sorted_out(options)))
+    except BaseException:
+        shutil.rmtree(scratch)
+        raise
+    # An unpacked archive's code may read its extra files at any time.
+    weakref.finalize(loaded, shutil.rmtree, scratch, ignore_errors=True)
+    return loaded
+
+
+def _in_this_process(model: ModelSpec) -> Pipeline | TensorModel | ScriptedModel:
+    from .handlers.models.opening import open_model
+    from .handlers.models.pipeline import Pipeline
+    from .scripted import ScriptedModel
+
+    if model.requirements and (packages := install_missing(model.requirements)):
+        sys.path.insert(0, str(packages))
+    if model.source.script:
+        return ScriptedModel(model)
+    loaded = open_model(model.source, model.settings)
+    if model.source.handler and isinstance(loaded, Pipeline):
+        _attach_handler(loaded, model)
+    return loaded
+
+
+def _attach_handler(pipeline: Pipeline, model: ModelSpec) -> None:
+    from ts.context import Context
+
+    from .handlers.core.failures import explain
+    from .handlers.core.settings import SECTION
+    from .handlers.errors import ModelError, PixserveError
+    from .handlers.torchserve.custom import create_handler
+
+    config = {SECTION: model.settings.to_stored()}
+    folder = str(model.source.weights.parent)
+    try:
+        handler = create_handler(model.source.handler)
+        handler.pipeline, handler.guarding = pipeline, False
+        handler.initialize(Context(model.name, folder, {}, 1, None, "", model_yaml_config=config))
+    except PixserveError:
+        raise
+    except Exception as error:
+        raise ModelError(f"The handler failed to start: {explain(error)}. Correct it.") from error
+
+
+if TYPE_CHECKING:
+    from .serving.ray.server import RayServer
+
+Models = PathLike | Sequence[PathLike] | Mapping[str, PathLike]
+
+
+def serve(
+    models: Models = DEFAULT_MODEL,
+    *,
+    port: int = 8080,
+    host: str = "127.0.0.1",
+    no_auth: bool = False,
+    token: str | None = None,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
+    drain_seconds: int = Hosting.drain_seconds,
+    metrics_port: int = 0,
+    engine: str = "torchserve",
+    address: str | None = None,
+    max_workers: int | None = None,
+    **options: Any,
+) -> Server | RayServer:
+    """Starts a server in the background, and returns once every model has answered an image.
+
+    To name several models, give a mapping from names, or write each as "NAME=PATH".
+    """
+    hosting = checked_hosting(
+        host, port, no_auth, token, tls_cert, tls_key, drain_seconds, metrics_port
+    )
+    if engine not in {"torchserve", "ray"}:
+        raise SettingsError(f"The engine is {quoted(engine)}, but must be torchserve or ray.")
+    if engine != "ray" and (address is not None or max_workers is not None):
+        raise SettingsError("`--address` and `--max-workers` are for Ray. Add `--engine ray`.")
+    named = _named(models, options.pop("name", None))
+    with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
+        found = [resolve(m, Path(scratch), name=name, **sorted_out(options)) for name, m in named]
+        distinct_names(found)
+        if engine == "ray":
+            from .serving.ray.server import RayServer
+
+            return RayServer(found, hosting, address=address, max_workers=max_workers)
+        return Server(found, hosting)
+
+
+def _named(models: Models, name: str | None) -> list[tuple[str | None, PathLike]]:
+    given = list(models.items()) if isinstance(models, Mapping) else map(_split, listed(models))
+    named = list(given) or [(None, DEFAULT_MODEL)]
+    if name is None:
+        return named
+    if len(named) > 1 or named[0][0]:
+        raise SettingsError("`--name` names one model. Write each of several as NAME=PATH.")
+    return [(name, named[0][1])]
+
+
+def _split(model: PathLike) -> tuple[str | None, PathLike]:
+    """Checkpoints are often called epoch=3.ckpt, so a file that exists wins."""
+    match = re.fullmatch(r"([\w.-]+)=(.+)", model) if isinstance(model, str) else None
+    return (match[1], match[2]) if match and not Path(model).exists() else (None, model)

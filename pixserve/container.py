@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from . import cli
-from .handlers.sagemaker.endpoint import VARIABLE
+from .handlers.core.endpoint import VARIABLE
 
 
 def main(words: list[str]) -> int:

@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
+from .handlers.backends.choice import BACKENDS, open_backend
+from .handlers.backends.interface import Backend
+from .handlers.core.machine import cpu_name
+from .handlers.core.settings import Settings
+from .handlers.core.tensors import BYTES, Tensors, what_came
 from .handlers.errors import ModelError, summarise
-from .handlers.executors.choice import EXECUTORS, open_executor
-from .handlers.executors.interface import Executor
-from .handlers.machine.cpu import cpu_name
-from .handlers.pipeline import Pipeline
-from .handlers.quality import psnr
+from .handlers.images.tensors import psnr
+from .handlers.models.pipeline import Pipeline
+from .handlers.models.tensors import TensorModel
+from .handlers.runtimes.autotune import autotune
 from .handlers.runtimes.choice import list_candidates
-from .handlers.runtimes.contest import run_contest
-from .handlers.runtimes.trial import Trial
-from .handlers.settings import Settings
-from .handlers.tensors.conform import what_came
-from .handlers.tensors.model import TensorModel
-from .handlers.tensors.port import BYTES, Tensors
+from .handlers.runtimes.fidelity import Measurement
 
 _MINUTES_FOR_LARGE_IMAGES = 2.5
 _AS_EXPORTED = "exported"
@@ -30,16 +29,16 @@ _AS_EXPORTED = "exported"
 def measure(pipeline: Pipeline | TensorModel, side: int) -> dict[str, Any]:
     """Times afresh, at this size. `chosen` is what a server with the same settings uses."""
     if isinstance(pipeline, TensorModel):
-        return _time_executors(pipeline.executor, pipeline.settings)
-    if pipeline.network.executor:
-        return _time_executors(pipeline.network.executor, pipeline.settings)
+        return _time_backends(pipeline.backend, pipeline.settings)
+    if pipeline.network.backend:
+        return _time_backends(pipeline.network.backend, pipeline.settings)
     network, settings = pipeline.network, pipeline.settings
     candidates, skipped = list_candidates(network, settings)
     patient = replace(
         settings, tune_seconds=settings.tune_seconds + int(60 * _MINUTES_FOR_LARGE_IMAGES)
     )
-    trials = run_contest(network, patient, pipeline.threads, candidates, side)
-    trials.sort(key=lambda trial: trial.milliseconds or float("inf"))
+    measurements = autotune(network, patient, pipeline.threads, candidates, side)
+    measurements.sort(key=lambda each: each.milliseconds or float("inf"))
     height, width = network.traits.fixed_size or network.traits.padded(side, side)
     return {
         "architecture": network.name,
@@ -51,46 +50,46 @@ def measure(pipeline: Pipeline | TensorModel, side: int) -> dict[str, Any]:
             "runtime": pipeline.choice.runtime.name,
             "precision": pipeline.choice.runtime.precision,
         },
-        "trials": [asdict(trial) for trial in trials + skipped],
+        "trials": [asdict(each) for each in measurements + skipped],
     }
 
 
-def _time_executors(executor: Executor, settings: Settings) -> dict[str, Any]:
+def _time_backends(backend: Backend, settings: Settings) -> dict[str, Any]:
     """On made-up inputs of the model's own shapes. Decibels are from the one in use."""
     try:
-        sample, expected = executor.trial
+        sample, expected = backend.sample_run
     except Exception as error:
         raise ModelError(
             f"The model takes no made-up input, so it cannot be timed ({summarise(error)}). "
             "Export it with its shapes."
         ) from error
-    trials = []
-    candidates = [type(executor)] if executor.name == "torch" else EXECUTORS[executor.kind]
+    measurements = []
+    candidates = [type(backend)] if backend.name == "torch" else BACKENDS[backend.kind]
     for candidate in candidates:
         try:
-            other = executor
-            if candidate.name != executor.name:
+            other = backend
+            if candidate.name != backend.name:
                 asked = replace(settings, runtime=candidate.name)
-                other = open_executor(executor.path, executor.kind, asked, executor.threads)
+                other = open_backend(backend.path, backend.kind, asked, backend.threads)
             if other.name != candidate.name:
                 raise ModelError(other.warnings[-1])
         except ModelError as error:
-            trials.append(Trial(candidate.name, _AS_EXPORTED, skipped=str(error)))
+            measurements.append(Measurement(candidate.name, _AS_EXPORTED, skipped=str(error)))
             continue
         runs, _ = (timer := timeit.Timer(partial(other, sample))).autorange()
         milliseconds = 1000 * min(timer.repeat(3, runs)) / runs
-        trials.append(
-            Trial(other.name, _AS_EXPORTED, milliseconds, _agreement(other(sample), expected))
+        measurements.append(
+            Measurement(other.name, _AS_EXPORTED, milliseconds, _agreement(other(sample), expected))
         )
-    trials.sort(key=lambda trial: trial.milliseconds or float("inf"))
+    measurements.sort(key=lambda each: each.milliseconds or float("inf"))
     return {
-        "architecture": executor.path.name,
+        "architecture": backend.path.name,
         "size": what_came(sample),
         "cpu": cpu_name(),
-        "device": executor.device,
-        "threads": executor.threads,
-        "chosen": {"runtime": executor.name, "precision": _AS_EXPORTED},
-        "trials": [asdict(trial) for trial in trials],
+        "device": backend.device,
+        "threads": backend.threads,
+        "chosen": {"runtime": backend.name, "precision": _AS_EXPORTED},
+        "trials": [asdict(each) for each in measurements],
     }
 
 
@@ -110,12 +109,11 @@ def as_table(report: dict[str, Any]) -> str:
         f"{'runtime':<12} {'precision':<9} {'ms':>9} {'slower':>7} {'dB':>5}",
     ]
     best = report["trials"][0]["milliseconds"]
-    for trial in report["trials"]:
-        outcome = f"skipped: {trial['skipped']}"
-        if spent := trial["milliseconds"]:
-            outcome = f"{spent:9.1f} {spent / best:6.2f}x {trial['decibels']:5.1f}"
-        chosen = report["chosen"].items() <= trial.items()
-        lines.append(
-            f"{trial['runtime']:<12} {trial['precision']:<9} {outcome}{'  chosen' * chosen}"
-        )
+    for each in report["trials"]:
+        outcome = f"skipped: {each['skipped']}"
+        if spent := each["milliseconds"]:
+            outcome = f"{spent:9.1f} {spent / best:6.2f}x {each['decibels']:5.1f}"
+        chosen = report["chosen"].items() <= each.items()
+        names = f"{each['runtime']:<12} {each['precision']:<9}"
+        lines.append(f"{names} {outcome}{'  chosen' * chosen}")
     return "\n".join(lines)

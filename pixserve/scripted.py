@@ -11,20 +11,20 @@ from pathlib import Path
 from PIL import Image
 from ts.context import Context, RequestProcessor
 
-from .archiver.model import Model
+from .archiver.model import ModelSpec
 from .files.journal import stamp
-from .handlers.encode import encode
 from .handlers.errors import FileError
+from .handlers.images.encode import encode
+from .handlers.images.picture import Picture
+from .handlers.images.reading import ImageLike, as_picture
 from .handlers.loading.imports import local_modules
-from .handlers.picture import Picture
-from .handlers.pipeline import ImageLike, as_picture
-from .handlers.scripts.script import Script
+from .handlers.models.script import Script
 
 
 class ScriptedModel:
     """Has the part of `Pipeline`'s interface that makes sense for a script."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelSpec) -> None:
         assert model.source.script
         self._path, self._weights = model.source.script, model.source.weights
         context = Context(model.name, str(self._weights), {}, 1, None, "")

@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from pixserve.handlers import telemetry
+from pixserve.handlers.core import telemetry
 
 telemetry.switch_off()
 # Two test processes share the cores, and threads that spin would starve each other.

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import psutil
 import requests
 
-from pixserve.handlers import telemetry
-from pixserve.server.java import find_java
-from pixserve.server.ports import reserve
+from pixserve.handlers.core import telemetry
+from pixserve.serving.ports import reserve
+from pixserve.serving.torchserve.java import find_java
 from tests.support import PIXSERVE, ROOT, eventually
 
 BIN = Path(sys.executable).parent

@@ -15,9 +15,9 @@ from types import SimpleNamespace
 from filelock import FileLock
 
 from pixserve.archiver.unpacking import unpack
-from pixserve.handlers import telemetry
-from pixserve.server.java import find_java
-from pixserve.server.ports import reserve
+from pixserve.handlers.core import telemetry
+from pixserve.serving.ports import reserve
+from pixserve.serving.torchserve.java import find_java
 from tests.support import eventually
 
 TOOLKIT_PINS = ("sagemaker-pytorch-inference==2.0.25", "torchserve==0.12.0", "setuptools==80.9.0")

@@ -1,6 +1,6 @@
 """The networks that are recognised from their weights alone, one file each."""
 
-from ..traits import Traits
+from ..core.traits import Traits
 from .animegan import ANIMEGAN
 from .compact import COMPACT
 from .fast_style import FAST_STYLE

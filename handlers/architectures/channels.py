@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..core.traits import RANGES, Traits
 from ..errors import ModelError
-from ..traits import RANGES, Traits
 
 _LUMA = (0.299, 0.587, 0.114)
 _RGB_TO_XYZ = (

@@ -8,8 +8,8 @@ import re
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..settings import Settings
-from ..traits import Traits
+from ..core.settings import Settings
+from ..core.traits import Traits
 from .channels import as_rgb
 from .interface import Architecture, StateDict
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from ..settings import Settings
-from ..traits import Traits
+from ..core.settings import Settings
+from ..core.traits import Traits
 from .channels import as_rgb
 from .interface import Architecture, StateDict
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..core.traits import Traits
 from ..errors import ModelError
-from ..traits import Traits
 from .channels import as_rgb
 from .interface import StateDict
 from .spandrel_import import import_spandrel

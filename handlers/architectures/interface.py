@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ..settings import Settings
-from ..traits import Traits
+from ..core.settings import Settings
+from ..core.traits import Traits
 
 StateDict = Mapping[str, Tensor]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from ..core.settings import Settings
+from ..core.traits import Traits
+from ..core.values import quoted
 from ..errors import SettingsError
-from ..settings import Settings
-from ..traits import Traits
-from ..values import quoted
 from .channels import Colouriser, as_rgb
 from .interface import StateDict
 

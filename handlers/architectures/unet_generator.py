@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..settings import Settings
-from ..traits import Traits
+from ..core.settings import Settings
+from ..core.traits import Traits
 from .interface import Architecture, StateDict
 from .pix2pix import Layers, finish
 

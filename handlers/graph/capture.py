@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..errors import summarise
-from .nodes import Derived, Graph, Input, Opaque, Plane
+from .nodes import Derived, FeatureMap, Graph, Input, Opaque
 from .pixelwise import PerPixel
 from .rules import RULES
-from .traced import Traced, is_plane
+from .traced import Traced, is_feature_map
 
 # Each is per-pixel when its dimension argument names the channels alone.
 _ALONG_A_DIMENSION = {
@@ -51,7 +51,7 @@ def capture(
     if not isinstance(output, Traced):
         raise Opaque("its output does not come from torch's operators")
     _require_fresh(output)
-    return Graph(output.plane)
+    return Graph(output.feature_map)
 
 
 def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -63,7 +63,7 @@ def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     _require_fresh(args, kwargs)
     if op._schema.is_mutable:
         return _record_in_place(op, args, kwargs)
-    if not any(map(is_plane, pytree.tree_leaves((args, kwargs)))):
+    if not any(map(is_feature_map, pytree.tree_leaves((args, kwargs)))):
         return _record_generic(op, args, kwargs)
 
     named = _by_name(op, args, kwargs)
@@ -81,6 +81,9 @@ def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             first = slice(named["start"], None).indices(args[0].shape[1])[0]
             result.channels_of = args[0], first
     return result
+
+
+Traced.record = record
 
 
 def _require_fresh(*values: Any) -> None:
@@ -120,35 +123,41 @@ def _record_in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _record_generic(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Any operator on summaries alone, or a per-pixel one on planes."""
+    """Any operator on summaries alone, or a per-pixel one on feature maps."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
-    planes = [i for i, leaf in enumerate(leaves) if is_plane(leaf)]
-    small = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Traced) and i not in planes]
-    traced = [leaves[i] for i in planes + small]
+    feature_maps = [i for i, leaf in enumerate(leaves) if is_feature_map(leaf)]
+    small = [
+        i for i, leaf in enumerate(leaves) if isinstance(leaf, Traced) and i not in feature_maps
+    ]
+    traced = [leaves[i] for i in feature_maps + small]
     constants = [None if isinstance(leaf, Traced) else leaf for leaf in leaves]
 
     def call(rows: slice | None, *given: Tensor, columns: slice = slice(None)) -> Any:
         filled = list(constants)
-        for index, value in zip(planes + small, given, strict=True):
+        for index, value in zip(feature_maps + small, given, strict=True):
             filled[index] = value
         if rows is not None:
-            filled = [v if i in planes else _part(v, rows, columns) for i, v in enumerate(filled)]
+            filled = [
+                v if i in feature_maps else _part(v, rows, columns) for i, v in enumerate(filled)
+            ]
         call_args, call_kwargs = pytree.tree_unflatten(filled, structure)
         return op(*call_args, **call_kwargs)
 
     examples, nodes = [t.example for t in traced], [t.node for t in traced]
-    if not planes:
+    if not feature_maps:
         return _summaries(call, call(None, *examples), nodes)
 
-    inputs: list[Plane] = nodes[: len(planes)]
-    if len({plane.shape[1:] for plane in inputs}) > 1:
+    inputs: list[FeatureMap] = nodes[: len(feature_maps)]
+    if len({feature_map.shape[1:] for feature_map in inputs}) > 1:
         raise Opaque("it broadcasts one feature map over another")
     example = call(slice(1), *examples, columns=slice(1))
     if example.ndim != 4 or (example.shape[0], *example.shape[2:]) != (1, 1, 1):
         raise Opaque(f"it reshapes the image with {op.overloadpacket.__name__}")
     shape = (example.shape[1], *inputs[0].shape[1:])
-    operator = op.overloadpacket.__name__ if len(planes) == len(leaves) else None
-    return Traced(PerPixel(inputs, shape, call, operator, summaries=nodes[len(planes) :]), example)
+    operator = op.overloadpacket.__name__ if len(feature_maps) == len(leaves) else None
+    return Traced(
+        PerPixel(inputs, shape, call, operator, summaries=nodes[len(feature_maps) :]), example
+    )
 
 
 def _summaries(call: Callable[..., Any], example: Any, nodes: list[Any]) -> Any:

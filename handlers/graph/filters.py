@@ -1,4 +1,4 @@
-"""Planes made by sliding a window: convolutions and pooling."""
+"""Feature maps made by sliding a window: convolutions and pooling."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .nodes import Plane, Span, Values, Window
+from .nodes import FeatureMap, Span, Values, Window
 
 Pair = tuple[int, int]
 """Vertical, then horizontal."""
 
 
 @dataclass(eq=False, repr=False)
-class _Filter(Plane):
+class _Filter(FeatureMap):
     weight: Tensor
     bias: Tensor | None
     stride: Pair
@@ -75,7 +75,7 @@ class TransposedConv(_Filter):
 
 
 @dataclass(eq=False, repr=False)
-class Pool(Plane):
+class Pool(FeatureMap):
     function: Callable[[Tensor], Tensor]
     stride: int
     padding: int
@@ -97,7 +97,7 @@ class Pool(Plane):
 
 
 def clipped(top: int, bottom: int, height: int) -> Span:
-    """The part of a span that lies inside a plane, or else the nearest row."""
+    """The part of a span that lies inside a feature map, or else the nearest row."""
     top = min(max(top, 0), height - 1)
     return top, min(max(bottom, top + 1), height)
 

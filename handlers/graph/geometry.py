@@ -1,4 +1,4 @@
-"""Planes that move pixels. Each places them by the whole image's size, never by a band's."""
+"""Feature maps that move pixels. Each places them by the whole image's size, never by a band's."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from .filters import clipped, rows_or_fill
-from .nodes import Plane, Span, Values, Window
+from .nodes import FeatureMap, Span, Values, Window
 
 Indices = NDArray[np.int64]
 
 
 @dataclass(eq=False, repr=False)
-class Pad(Plane):
+class Pad(FeatureMap):
     """Padding, or cropping where it is constant and negative."""
 
     mode: str
@@ -57,7 +57,7 @@ class Taps:
 
 
 @dataclass(eq=False, repr=False)
-class Resize(Plane):
+class Resize(FeatureMap):
     rows: Taps
     columns: Taps
     stretch: Callable[[Tensor], Tensor]
@@ -76,7 +76,7 @@ class Resize(Plane):
 
 
 @dataclass(eq=False, repr=False)
-class Shuffle(Plane):
+class Shuffle(FeatureMap):
     factor: int
 
     def needs(self, top: int, bottom: int) -> list[Span]:
@@ -89,7 +89,7 @@ class Shuffle(Plane):
 
 
 @dataclass(eq=False, repr=False)
-class Unshuffle(Plane):
+class Unshuffle(FeatureMap):
     factor: int
 
     def needs(self, top: int, bottom: int) -> list[Span]:

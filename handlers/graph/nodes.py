@@ -1,4 +1,4 @@
-"""The two kinds of node: planes, which have rows, and summaries of a whole plane."""
+"""The two kinds of node: feature maps, which have rows, and summaries of a whole feature map."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Opaque(Exception):
 
 @dataclass
 class Window:
-    """Consecutive rows of a plane from `top` on, in one or more 1×C×h×W pieces."""
+    """Consecutive rows of a feature map from `top` on, in one or more 1×C×h×W pieces."""
 
     top: int
     pieces: Sequence[Tensor]
@@ -52,10 +52,10 @@ class BandMoments:
 
 
 @dataclass(eq=False, repr=False)
-class Plane:
+class FeatureMap:
     """A 1×C×H×W feature map."""
 
-    inputs: list[Plane]
+    inputs: list[FeatureMap]
     shape: Shape
     summaries: list[Summary] = field(default_factory=list, kw_only=True)
     step: int = field(default=1, kw_only=True)
@@ -89,22 +89,22 @@ class Plane:
         return BandMoments(len(pixels), mean.cpu().double(), squares.cpu().double())
 
 
-class Input(Plane):
+class Input(FeatureMap):
     """The image. Whoever runs the graph supplies its rows."""
 
 
 @dataclass(eq=False, repr=False)
 class Summary:
-    """A small value that depends on whole planes."""
+    """A small value that depends on whole feature maps."""
 
     summaries: list[Summary] = field(default_factory=list, kw_only=True)
 
 
 @dataclass(eq=False, repr=False)
 class Moments(Summary):
-    """Each channel's mean and biased variance over a whole plane, as a pair of fp64 vectors."""
+    """Each channel's mean and biased variance over a whole feature map, as two fp64 vectors."""
 
-    plane: Plane
+    feature_map: FeatureMap
 
 
 @dataclass(eq=False, repr=False)
@@ -114,38 +114,38 @@ class Derived(Summary):
     function: Callable[..., Any]
 
 
-Node = Plane | Summary
+Node = FeatureMap | Summary
 
 
 class Graph:
-    def __init__(self, output: Plane) -> None:
+    def __init__(self, output: FeatureMap) -> None:
         self.output = output
         self.nodes = list(_in_order(output))
         """Everything that the output depends on, each node after those that it reads."""
-        self.planes = [node for node in self.nodes if isinstance(node, Plane)]
+        self.feature_maps = [node for node in self.nodes if isinstance(node, FeatureMap)]
         self.moments = [node for node in self.nodes if isinstance(node, Moments)]
         self.readers = Counter(read for node in self.nodes for read in _reads(node))
 
     def live_bytes(self) -> int:
-        """The most fp32 memory that whole planes hold at once, in a layer-by-layer run."""
+        """The most fp32 memory that whole feature maps hold at once, in a layer-by-layer run."""
         unread, live, peak = self.readers.copy(), 0, 0
         for node in self.nodes:
-            live += node.row_bytes * node.height if isinstance(node, Plane) else 0
+            live += node.row_bytes * node.height if isinstance(node, FeatureMap) else 0
             peak = max(peak, live)
             for read in _reads(node):
                 unread[read] -= 1
-                if isinstance(read, Plane) and not unread[read]:
+                if isinstance(read, FeatureMap) and not unread[read]:
                     live -= read.row_bytes * read.height
         return peak
 
 
 def _reads(node: Node) -> list[Node]:
     if isinstance(node, Moments):
-        return [node.plane]
-    return [*(node.inputs if isinstance(node, Plane) else ()), *node.summaries]
+        return [node.feature_map]
+    return [*(node.inputs if isinstance(node, FeatureMap) else ()), *node.summaries]
 
 
-def _in_order(output: Plane) -> Iterator[Node]:
+def _in_order(output: FeatureMap) -> Iterator[Node]:
     # Without recursion: some upscalers are a thousand nodes deep.
     seen: set[Node] = {output}
     stack: list[tuple[Node, Iterator[Node]]] = [(output, iter(_reads(output)))]

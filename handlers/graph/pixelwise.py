@@ -1,4 +1,4 @@
-"""Planes in which each pixel depends only on the same pixel of the inputs."""
+"""Feature maps in which each pixel depends only on the same pixel of the inputs."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .nodes import Plane, Values, Window
+from .nodes import FeatureMap, Values, Window
 
 
 @dataclass(eq=False, repr=False)
-class PerPixel(Plane):
+class PerPixel(FeatureMap):
     function: Callable[..., Tensor]
     """Takes the band's rows as a slice, then the inputs' bands, then the summaries' values."""
     operator: str | None
@@ -24,7 +24,7 @@ class PerPixel(Plane):
         return self.function(slice(top, bottom), *bands, *map(values, self.summaries))
 
 
-class Affine(Plane):
+class Affine(FeatureMap):
     """A scale and a shift for each channel. Its one summary gives both, as fp32 vectors."""
 
     def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
@@ -34,7 +34,7 @@ class Affine(Plane):
 
 
 @dataclass(eq=False, repr=False)
-class Rectifier(Plane):
+class Rectifier(FeatureMap):
     """ReLU, LeakyReLU or PReLU."""
 
     slope: float | Tensor
@@ -45,8 +45,8 @@ class Rectifier(Plane):
         return functional.leaky_relu(windows[0].joined(), self.slope)
 
 
-class Add(Plane):
-    """The sum of two planes of one shape."""
+class Add(FeatureMap):
+    """The sum of two feature maps of one shape."""
 
     def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
         return torch.add(windows[0].joined(), windows[1].joined())

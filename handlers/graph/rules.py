@@ -14,7 +14,7 @@ from .filters import Conv, Pair, Pool, TransposedConv
 from .geometry import Pad, Resize, Shuffle, Taps, Unshuffle, interpolation_taps
 from .nodes import Opaque
 from .pixelwise import Add, Rectifier
-from .traced import Traced, is_plane
+from .traced import Traced, is_feature_map
 
 Arguments = dict[str, Any]
 
@@ -35,18 +35,18 @@ def _convolution(op: Any, a: Arguments) -> Traced:
         extra = _pair(a["output_padding"])
         new = [(size[i] - 1) * stride[i] - 2 * padding[i] + reach[i] + extra[i] for i in (0, 1)]
         shape = (weight.shape[1] * a["groups"], new[0], new[1])
-        return image.following(TransposedConv([image.plane], shape, *common, extra))
+        return image.following(TransposedConv([image.feature_map], shape, *common, extra))
     new = [(size[i] + 2 * padding[i] - reach[i]) // stride[i] + 1 for i in (0, 1)]
     if min(new) < 1 or weight.shape[1] * a["groups"] != image.shape[1]:
         raise Opaque("a convolution does not fit its input")
-    return image.following(Conv([image.plane], (len(weight), new[0], new[1]), *common))
+    return image.following(Conv([image.feature_map], (len(weight), new[0], new[1]), *common))
 
 
 def _pool(op: Any, a: Arguments) -> Traced:
     image, options = a["self"], {key: value for key, value in a.items() if key != "self"}
     kernel, dilation = _pair(a["kernel_size"]), _pair(a.get("dilation", 1))
     reach = [dilation[i] * (kernel[i] - 1) + 1 for i in (0, 1)]
-    channels, height, width = image.plane.shape
+    channels, height, width = image.feature_map.shape
 
     def pool(band: Tensor) -> Tensor:
         return op(band, **options)
@@ -54,18 +54,18 @@ def _pool(op: Any, a: Arguments) -> Traced:
     tall, wide = pool(torch.ones(1, 1, height, reach[1])), pool(torch.ones(1, 1, reach[0], width))
     shape = (channels, tall.shape[2], wide.shape[3])
     stride, padding = _pair(a["stride"] or kernel)[0], _pair(a["padding"])[0]
-    return image.following(Pool([image.plane], shape, pool, stride, padding, reach[0]))
+    return image.following(Pool([image.feature_map], shape, pool, stride, padding, reach[0]))
 
 
 def _padded(image: Traced, mode: str, sides: list[int], fill: float = 0.0) -> Traced:
     left, right, top, bottom, *further = [*map(int, sides), 0, 0, 0, 0]
-    channels, height, width = image.plane.shape
+    channels, height, width = image.feature_map.shape
     if any(further) or (mode != "constant" and min(sides) < 0):
         raise Opaque("it pads other dimensions than height and width")
     if mode == "reflect" and (max(top, bottom) >= height or max(left, right) >= width):
         raise Opaque("it reflects more rows than there are")
     shape = (channels, height + top + bottom, width + left + right)
-    return image.following(Pad([image.plane], shape, mode, (left, right, top, bottom), fill))
+    return image.following(Pad([image.feature_map], shape, mode, (left, right, top, bottom), fill))
 
 
 def _slice(op: Any, a: Arguments) -> Traced | None:
@@ -90,7 +90,7 @@ def _split(op: Any, a: Arguments) -> list[Tensor]:
 
 def _resize(op: Any, a: Arguments) -> Traced:
     image, packet = a["self" if "self" in a else "input"], op.overloadpacket
-    channels, *size = image.plane.shape
+    channels, *size = image.feature_map.shape
     factors = a.get("scale_factors") or [a.get("scales_h"), a.get("scales_w")]
     new = list(a["output_size"] or [int(size[i] * factors[i]) for i in (0, 1)])
     aligned = [a["align_corners"]] if "align_corners" in a else []
@@ -107,37 +107,37 @@ def _resize(op: Any, a: Arguments) -> Traced:
         return packet.default(band, [band.shape[2], new[1]], *aligned, None, factors[1])
 
     shape = (channels, new[0], new[1])
-    return image.following(Resize([image.plane], shape, taps(0), taps(1), stretch))
+    return image.following(Resize([image.feature_map], shape, taps(0), taps(1), stretch))
 
 
 def _shuffle(op: Any, a: Arguments) -> Traced:
     image, factor = a["self"], a["upscale_factor"]
-    channels, height, width = image.plane.shape
+    channels, height, width = image.feature_map.shape
     shape = (channels // factor**2, height * factor, width * factor)
-    return image.following(Shuffle([image.plane], shape, factor))
+    return image.following(Shuffle([image.feature_map], shape, factor))
 
 
 def _unshuffle(op: Any, a: Arguments) -> Traced:
     image, factor = a["self"], a["downscale_factor"]
-    channels, height, width = image.plane.shape
+    channels, height, width = image.feature_map.shape
     shape = (channels * factor**2, height // factor, width // factor)
-    return image.following(Unshuffle([image.plane], shape, factor))
+    return image.following(Unshuffle([image.feature_map], shape, factor))
 
 
 def _rectifier(op: Any, a: Arguments) -> Traced | None:
     image, slope = a["self"], a["weight"] if "weight" in a else a.get("negative_slope", 0.0)
     if isinstance(slope, Traced):
         return None
-    return image.following(Rectifier([image.plane], image.plane.shape, slope))
+    return image.following(Rectifier([image.feature_map], image.feature_map.shape, slope))
 
 
 def _add(op: Any, a: Arguments) -> Traced | None:
     first, second = a["self"], a["other"]
-    if not (is_plane(first) and is_plane(second)) or a["alpha"] != 1:
+    if not (is_feature_map(first) and is_feature_map(second)) or a["alpha"] != 1:
         return None
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return None
-    return first.following(Add([first.plane, second.plane], first.plane.shape))
+    return first.following(Add([first.feature_map, second.feature_map], first.feature_map.shape))
 
 
 def _dropout(op: Any, a: Arguments) -> Traced:
@@ -148,7 +148,11 @@ def _dropout(op: Any, a: Arguments) -> Traced:
 
 def _convert(op: Any, a: Arguments) -> Traced | None:
     image = a["self"]
-    if not isinstance(image, Traced) or a.get("copy") or any(map(is_plane, list(a.values())[1:])):
+    if (
+        not isinstance(image, Traced)
+        or a.get("copy")
+        or any(map(is_feature_map, list(a.values())[1:]))
+    ):
         return None
     converted = op(image.example, **{key: value for key, value in a.items() if key != "self"})
     unchanged = (converted.dtype, converted.device) == (image.dtype, image.device)

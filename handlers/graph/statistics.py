@@ -1,4 +1,4 @@
-"""Rules for the operators that look at a whole plane: norms, global pooling, means."""
+"""Rules for the operators that look at a whole feature map: norms, global pooling, means."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Statistics = tuple[Tensor, Tensor]
 
 
 def group_norm(op: Any, a: Arguments) -> Traced:
-    return _normalised(a, Moments(a["input"].plane), a["num_groups"])
+    return _normalised(a, Moments(a["input"].feature_map), a["num_groups"])
 
 
 def instance_norm(op: Any, a: Arguments) -> Traced:
@@ -40,7 +40,7 @@ def reduction(op: Any, a: Arguments) -> Traced | None:
     dims = sorted({dim % 4 for dim in ([dims] if isinstance(dims, int) else dims)})
     if dims[-2:] != [2, 3]:
         return None
-    channels, height, width = image.plane.shape
+    channels, height, width = image.feature_map.shape
     groups = 1 if 1 in dims else channels
     count = height * width * channels // groups
     correction = a.get("correction", a.get("unbiased"))
@@ -53,11 +53,11 @@ def reduction(op: Any, a: Arguments) -> Traced | None:
         result = {"mean": mean, "sum": mean * count, "var": variance, "std": variance.sqrt()}[name]
         return result.to(example).view(example.shape)
 
-    return Traced(Derived(reduce, summaries=[Moments(image.plane)]), example)
+    return Traced(Derived(reduce, summaries=[Moments(image.feature_map)]), example)
 
 
 def _per_channel(a: Arguments, from_image: bool) -> Traced:
-    source: Summary = Moments(a["input"].plane)
+    source: Summary = Moments(a["input"].feature_map)
     if not from_image:
         running = (_in_fp64(a["running_mean"]), _in_fp64(a["running_var"]))
         source = Derived(lambda: running)
@@ -78,7 +78,9 @@ def _normalised(a: Arguments, source: Summary, groups: int) -> Traced:
         return scale.float(), (bias - mean * scale).float()
 
     summary = Derived(scale_and_shift, summaries=[source])
-    return image.following(Affine([image.plane], image.plane.shape, summaries=[summary]))
+    return image.following(
+        Affine([image.feature_map], image.feature_map.shape, summaries=[summary])
+    )
 
 
 def _grouped(statistics: Statistics, groups: int) -> Statistics:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .nodes import Node, Opaque, Plane
+from .nodes import FeatureMap, Node, Opaque
 
 
 class Traced(Tensor):
     node: Node
     example: Tensor
-    """Stands in for the value when the shape of a result is needed. One pixel, for a plane."""
+    """Stands in for the value when a result's shape is needed. For a feature map, one pixel."""
     aliases: list[Traced]
     """Every tensor that shares its memory, in one list that they all hold."""
     channels_of: tuple[Traced, int] | None
@@ -21,33 +22,34 @@ class Traced(Tensor):
     stale: bool
     """Whether it has been changed through an alias, in a way that `node` does not show."""
 
+    record: ClassVar[Callable[..., Any]]
+    """Adds one operator to the graph. `capture` sets it, because its rules make these tensors."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type[Traced], node: Node, example: Tensor) -> Traced:
-        shape = (1, *node.shape) if isinstance(node, Plane) else example.shape
+        shape = (1, *node.shape) if isinstance(node, FeatureMap) else example.shape
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=example.dtype, device=example.device)
         self.node, self.example = node, example
         self.aliases, self.channels_of, self.stale = [], None, False
-        if isinstance(node, Plane):
+        if isinstance(node, FeatureMap):
             node.fp32 = example.dtype == torch.float32
         return self
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from .capture import record
-
-        return record(op, args, kwargs or {})
+        return cls.record(op, args, kwargs or {})
 
     @property
-    def plane(self) -> Plane:
-        if not isinstance(self.node, Plane):
+    def feature_map(self) -> FeatureMap:
+        if not isinstance(self.node, FeatureMap):
             raise Opaque("it turns a pooled value back into an image")
         return self.node
 
-    def following(self, plane: Plane) -> Traced:
-        """A traced tensor for a plane of this one's type and device."""
-        return Traced(plane, self.example.new_ones(1, plane.shape[0], 1, 1))
+    def following(self, feature_map: FeatureMap) -> Traced:
+        """A traced tensor for a feature map of this one's type and device."""
+        return Traced(feature_map, self.example.new_ones(1, feature_map.shape[0], 1, 1))
 
     def add_view(self, view: Traced) -> None:
         self.aliases += [view] if self.aliases else [self, view]
@@ -68,5 +70,5 @@ class Traced(Tensor):
         return f"Traced{tuple(self.shape)}"
 
 
-def is_plane(value: object) -> bool:
-    return isinstance(value, Traced) and isinstance(value.node, Plane)
+def is_feature_map(value: object) -> bool:
+    return isinstance(value, Traced) and isinstance(value.node, FeatureMap)

@@ -9,25 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..backends.interface import Backend
+from ..core.settings import Settings
+from ..core.tensors import Array, Tensors
 from ..errors import ModelError
-from ..executors.interface import Executor
-from ..settings import Settings
-from ..tensors.image_port import LUMA, ImagePort, image_axes, rearranged
-from ..tensors.port import Array, Tensors
+from ..images.layout import LUMA, ImageSpec, image_axes, rearranged
 
 
 class ExportedNetwork(nn.Module):
     """N×3×H×W in and out, whatever layout, type and channels the model has."""
 
-    def __init__(self, executor: Executor, image: ImagePort, output: str) -> None:
+    def __init__(self, backend: Backend, image: ImageSpec, output: str) -> None:
         super().__init__()
-        self.executor, self.image, self._output = executor, image, output
+        self.backend, self.image, self._output = backend, image, output
 
     @property
     def output_range(self) -> str | None:
         """Known only for plain integers. A quantised output spans whatever calibration saw."""
-        port = next(port for port in self.executor.outputs if port.name == self._output)
-        return "0..255" if port.dtype.kind in "iu" and not port.quantisation else None
+        spec = next(spec for spec in self.backend.outputs if spec.name == self._output)
+        return "0..255" if spec.dtype.kind in "iu" and not spec.quantisation else None
 
     def forward(self, images: Tensor) -> Tensor:
         if self.image.channels == 3:
@@ -42,38 +42,38 @@ class ExportedNetwork(nn.Module):
     def _run(self, images: Tensor) -> Tensor:
         results = []
         for image in images.numpy():
-            outputs = self.executor({self.image.port.name: self.image.tensor(image)})
+            outputs = self.backend({self.image.spec.name: self.image.tensor(image)})
             results.append(_channels_first(outputs[self._output], self.image.axes)[:1])
         return torch.from_numpy(np.concatenate(results, dtype=np.float32))
 
 
-def as_network(executor: Executor, settings: Settings) -> ExportedNetwork | None:
+def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:
     """None if the model makes no pictures."""
-    images = [image for port in executor.inputs if (image := ImagePort.of(port))]
+    images = [image for spec in backend.inputs if (image := ImageSpec.of(spec))]
     images = [image for image in images if "C" in image.axes]
     pictures: list[str] = []
     if images:
         with suppress(Exception):
-            pictures = _pictures_among(*executor.trial, images[0])
+            pictures = _pictures_among(*backend.sample_run, images[0])
     if not pictures and settings.task != "pictures":
         return None
-    name, inputs = executor.path.name, " and ".join(map(str, executor.inputs))
-    if pictures and len(executor.inputs) > 1:
+    name, inputs = backend.path.name, " and ".join(map(str, backend.inputs))
+    if pictures and len(backend.inputs) > 1:
         raise ModelError(
-            f"{name} has {len(executor.inputs)} inputs, {inputs}, and a photo can fill only one. "
+            f"{name} has {len(backend.inputs)} inputs, {inputs}, and a photo can fill only one. "
             "Supply the rest in a `--script`, or let callers send them all with "
             "`--set task=tensors`."
         )
     if not pictures:
         raise ModelError(
-            f"{name} takes {inputs} and gives {' and '.join(map(str, executor.outputs))}, so it "
+            f"{name} takes {inputs} and gives {' and '.join(map(str, backend.outputs))}, so it "
             "makes no picture of the same size or a whole multiple. Leave `task` at auto."
         )
-    return ExportedNetwork(executor, images[0], pictures[0])
+    return ExportedNetwork(backend, images[0], pictures[0])
 
 
-def _pictures_among(inputs: Tensors, outputs: Tensors, image: ImagePort) -> list[str]:
-    height, width = rearranged(inputs[image.port.name], image.axes, "NCHW").shape[2:]
+def _pictures_among(inputs: Tensors, outputs: Tensors, image: ImageSpec) -> list[str]:
+    height, width = rearranged(inputs[image.spec.name], image.axes, "NCHW").shape[2:]
     found = []
     for name, array in outputs.items():
         if array.dtype.kind in "fiu" and image_axes(array.shape):

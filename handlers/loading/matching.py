@@ -10,20 +10,11 @@ from typing import Any
 from torch import nn
 
 from ..architectures.interface import StateDict
+from ..core.failures import explain
+from ..core.settings import Settings
 from ..errors import ModelError
-from ..settings import Settings
-from ..traits import Traits
-from .recognition import recognise
 from .source import Code
-from .state import load_if_fitting, shortly
-from .user_code import classes_in, explain
-
-
-def built_in(
-    candidates: Sequence[StateDict], path: Path, settings: Settings
-) -> tuple[nn.Module, str, Traits]:
-    found = recognise(candidates, path, settings)
-    return found.module, found.name, found.traits
+from .user_code import classes_in
 
 
 def users_own(
@@ -83,3 +74,35 @@ def _distance_unbuilt(factory: Any, candidates: Sequence[StateDict]) -> float:
     names = set(code.co_names) if code else set()
     heads = ({key.partition(".")[0] for key in weights} for weights in candidates)
     return 0 if any(wanted <= names for wanted in heads) else float("inf")
+
+
+_INSTANCE_NORM_LEFTOVERS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def load_if_fitting(module: nn.Module, weights: StateDict) -> list[str]:
+    """Loads the weights, or returns every reason why they do not fit."""
+    expected = module.state_dict()
+    # Old releases of torch saved statistics for InstanceNorm that it does not use.
+    unused = {
+        f"{name}.{leftover}"
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.InstanceNorm2d) and not layer.track_running_stats
+        for leftover in _INSTANCE_NORM_LEFTOVERS
+    }
+    given = {key: value for key, value in expected.items() if key.endswith("num_batches_tracked")}
+    given |= {key: value for key, value in weights.items() if key not in unused}
+    faults = [
+        f"{key} is {tuple(given[key].shape)} in the file but {tuple(tensor.shape)} in the class"
+        for key, tensor in expected.items()
+        if key in given and given[key].shape != tensor.shape
+    ]
+    faults += [f"{key} is missing from the file" for key in expected if key not in given]
+    faults += [f"the class has no {key}" for key in given if key not in expected]
+    if not faults:
+        module.load_state_dict(given)
+    return faults
+
+
+def shortly(faults: list[str]) -> str:
+    more = f", and {len(faults) - 2} more" if len(faults) > 2 else ""
+    return "; ".join(faults[:2]) + more

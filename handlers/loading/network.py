@@ -11,20 +11,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ..backends.formats import EXPORTED, files_of, weights_format
+from ..backends.interface import Backend
+from ..core.settings import Settings
+from ..core.tensors import TensorSpec
+from ..core.traits import RANGES, Traits
 from ..errors import ModelError, SettingsError
-from ..executors.interface import Executor
-from ..settings import Settings
-from ..tensors.image_port import ImagePort
-from ..tensors.port import Port
-from ..traits import RANGES, Traits
+from ..images.layout import ImageSpec
 from . import checkpoint, matching
-from .assets import files_of
 from .exported import ExportedNetwork
-from .formats import EXPORTED, weights_format
 from .imports import local_modules
-from .probe_range import find_range
-from .probe_size import find_size_rules
+from .probing import find_range, find_size_rules
 from .programs import load_program
+from .recognition import recognise
 from .source import Source
 
 
@@ -71,7 +70,7 @@ class Network:
     device: torch.device
     source: Source
     settings: Settings
-    executor: Executor | None = None
+    backend: Backend | None = None
     """What runs it, if it is not a torch model."""
 
     @cached_property
@@ -109,12 +108,12 @@ class Loaded:
     path: Path
     module: nn.Module
     name: str
-    inputs: list[Port]
+    inputs: list[TensorSpec]
     traits: Traits | None = None
 
 
 def load_module(source: Source, settings: Settings, device: torch.device) -> Loaded:
-    path, traits, inputs = source.weights, None, list[Port]()
+    path, traits, inputs = source.weights, None, list[TensorSpec]()
     kind = weights_format(path)
     if kind in {"torchscript", "pt2"}:
         module, inputs = load_program(path, kind, device)
@@ -125,7 +124,8 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
         if source.model_file:
             module, name = matching.users_own(candidates, path, source.model_file, settings)
         else:
-            module, name, traits = matching.built_in(candidates, path, settings)
+            found = recognise(candidates, path, settings)
+            module, name, traits = found.module, found.name, found.traits
         module.to(device, torch.float32)
         module.eval()
     for key, tensor in module.state_dict().items():
@@ -148,8 +148,8 @@ def load_network(
         raise SettingsError("`mean` and `std` are for classifiers. For pictures, set `range`.")
     value_range, output_range = settings.range, settings.output_range
     if exported:
-        name = EXPORTED[exported.executor.kind].partition(" ")[2]
-        loaded = Loaded(source.weights, exported, name, [exported.image.port])
+        name = EXPORTED[exported.backend.kind].partition(" ")[2]
+        loaded = Loaded(source.weights, exported, name, [exported.image.spec])
         value_range = value_range or exported.image.range
         output_range = output_range or exported.output_range
     else:
@@ -157,7 +157,7 @@ def load_network(
     module, name, traits = ImageOnly(loaded.module), loaded.name, loaded.traits
     module.training = False  # .eval() would recurse, and exported programs refuse it
 
-    image = ImagePort.of(loaded.inputs[0]) if loaded.inputs else None
+    image = ImageSpec.of(loaded.inputs[0]) if loaded.inputs else None
     size = settings.input_height_and_width or (image.size if image else None)
     only = bool(settings.input_size or (exported and size))
     if traits is None or only:
@@ -166,5 +166,5 @@ def load_network(
     traits = replace(traits, range=value_range or traits.range)
     if output_range and output_range != traits.range:
         module = ImageOnly(Rescaled(module, output_range, traits.range))
-    executor = exported.executor if exported else None
-    return Network(module, name, traits, device, source, settings, executor)
+    backend = exported.backend if exported else None
+    return Network(module, name, traits, device, source, settings, backend)

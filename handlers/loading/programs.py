@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..core.tensors import TensorSpec, shape_of
 from ..errors import ModelError, summarise
-from ..tensors.port import Port, shape_of
 
 Size = tuple[int, int]
 
 
-def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module, list[Port]]:
+def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module, list[TensorSpec]]:
     """The module and, where the file records them, the inputs that it was exported with."""
     try:
         with warnings.catch_warnings():
@@ -30,7 +30,7 @@ def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module
         ) from error
 
 
-def _torchscript(path: Path, device: torch.device) -> tuple[nn.Module, list[Port]]:
+def _torchscript(path: Path, device: torch.device) -> tuple[nn.Module, list[TensorSpec]]:
     module = torch.jit.load(str(path), map_location=device)
     inputs = []
     with suppress(Exception):  # only traced modules record their example, and not all of those
@@ -38,22 +38,22 @@ def _torchscript(path: Path, device: torch.device) -> tuple[nn.Module, list[Port
         names = [argument.name for argument in module.forward.schema.arguments[1:]]
         types = [value.type() for value in list(shaped.graph.inputs())[1:]]
         inputs = [
-            _port(name, kind.dtype(), [None, *kind.sizes()[1:]])
+            _spec(name, kind.dtype(), [None, *kind.sizes()[1:]])
             for name, kind in zip(names, types, strict=True)
         ]
     return module.float().eval(), inputs
 
 
-def _exported(path: Path, device: torch.device) -> tuple[nn.Module, list[Port]]:
+def _exported(path: Path, device: torch.device) -> tuple[nn.Module, list[TensorSpec]]:
     from torch.export.passes import move_to_device_pass
 
     with path.open("rb") as file:
         program = move_to_device_pass(torch.export.load(file), device)
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
     names = [name for name in program.graph_signature.user_inputs if name in examples]
-    return program.module(), [_port(n, examples[n].dtype, examples[n].shape) for n in names]
+    return program.module(), [_spec(n, examples[n].dtype, examples[n].shape) for n in names]
 
 
-def _port(name: str, dtype: torch.dtype, sides: Iterable[object]) -> Port:
+def _spec(name: str, dtype: torch.dtype, sides: Iterable[object]) -> TensorSpec:
     plain = "float32" if dtype.is_floating_point else str(dtype).removeprefix("torch.")
-    return Port(name, np.dtype(plain), shape_of(sides))
+    return TensorSpec(name, np.dtype(plain), shape_of(sides))

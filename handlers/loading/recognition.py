@@ -11,15 +11,15 @@ from pathlib import Path
 
 from torch import nn
 
-from .. import extensions
 from ..architectures import ARCHITECTURES, from_spandrel
 from ..architectures.interface import Architecture, StateDict
+from ..core import extensions
+from ..core.settings import Settings
+from ..core.traits import RANGES, Traits
 from ..errors import ModelError, SettingsError, install_hint, summarise
-from ..settings import Settings
-from ..traits import RANGES, Traits
-from .carried_code import make_importable
-from .public_name import answer_to_public_name
-from .state import load_if_fitting, shortly
+from .matching import load_if_fitting, shortly
+from .source import make_importable
+from .user_code import answer_to_public_name
 
 logger = logging.getLogger("pixserve")
 

@@ -5,26 +5,25 @@ from __future__ import annotations
 import importlib
 import itertools
 import sys
-import traceback
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import values
-from ..errors import ModelError, summarise
+from ..core import values
+from ..core.failures import explain, user_files
+from ..errors import ModelError
 from .imports import import_root, local_modules
 from .source import Code
 
 _serial = itertools.count()
-_user_files: set[str] = set()
 
 
 def import_file(path: Path) -> ModuleType:
     path = path.resolve()
     root, files = import_root(path), local_modules(path)
     _forget_other_models(root, files)
-    _user_files.update(map(str, files))
+    user_files.update(map(str, files))
     for folder in map(str, (root, path.parent)):
         if folder in sys.path:
             sys.path.remove(folder)
@@ -77,15 +76,8 @@ def classes_in(code: Code, base: type) -> list[Any]:
     return list(dict.fromkeys(defined or imported))
 
 
-def explain(error: BaseException) -> str:
-    """The error on one line, after the last line of the user's own code that it came through."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in _user_files]
-    place = f"{Path(frames[-1].filename).name} line {frames[-1].lineno}: " if frames else ""
-    return place + summarise(error).rstrip(".")
-
-
 def _is_users(module: ModuleType | None) -> bool:
-    return getattr(module, "__file__", None) in _user_files
+    return getattr(module, "__file__", None) in user_files
 
 
 def _forget_other_models(root: Path, files: list[Path]) -> None:
@@ -97,3 +89,16 @@ def _forget_other_models(root: Path, files: list[Path]) -> None:
             parent, _, child = name.rpartition(".")
             if parent in sys.modules:
                 vars(sys.modules[parent]).pop(child, None)
+
+
+def answer_to_public_name() -> None:
+    """Lets the user's `import pixserve.handlers` reach an archive's own copy of this package."""
+    ours = __name__.rsplit(".", 2)[0]
+    if ours == "pixserve.handlers":
+        return
+    front = sys.modules["pixserve"] = ModuleType("pixserve")
+    front.__path__ = []
+    vars(front)["handlers"] = sys.modules[ours]
+    for name, module in list(sys.modules.items()):
+        if name == ours or name.startswith(f"{ours}."):
+            sys.modules["pixserve.handlers" + name.removeprefix(ours)] = module

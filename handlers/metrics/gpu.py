@@ -21,7 +21,7 @@ from ..errors import summarise
 Readings = dict[str, dict[str, Any]]
 """By GPU index: `busy` in percent, `used` and `total` in MiB. Any may be missing or junk."""
 
-_PATIENCE_SECONDS = 4.0
+_TIMEOUT_SECONDS = 4.0
 _FIELDS = ("busy", "used", "total")
 
 
@@ -72,12 +72,12 @@ def _ask(source: str) -> Readings:
         stderr=subprocess.DEVNULL,
     )
     try:
-        answer = json.loads(child.communicate(timeout=_PATIENCE_SECONDS)[0].splitlines()[-1])
+        answer = json.loads(child.communicate(timeout=_TIMEOUT_SECONDS)[0].splitlines()[-1])
     except subprocess.TimeoutExpired:
         with suppress(psutil.Error):
             for process in [child, *child.children(recursive=True)]:
                 process.kill()
-        raise RuntimeError(f"gave no answer in {_PATIENCE_SECONDS:.0f} s") from None
+        raise RuntimeError(f"gave no answer in {_TIMEOUT_SECONDS:.0f} s") from None
     except (ValueError, IndexError):
         raise RuntimeError("crashed") from None
     if isinstance(answer, str):

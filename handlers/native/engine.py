@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..fit.packer import Narrowed, Packer
-from ..fit.tensors import NotFinite
-from ..picture import Pixels
-from ..traits import RANGES
+from ..core.traits import RANGES
+from ..graph.packer import Narrowed, Packer
+from ..images.picture import Pixels
+from ..images.tensors import NotFinite
 from .job import Packing, PixelsJob
 from .library import Kernels
 

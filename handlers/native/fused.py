@@ -1,4 +1,4 @@
-"""A plane that one kernel call computes, with the layers around its convolution."""
+"""A feature map that one kernel call computes, with the layers around its convolution."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..graph.filters import Conv
 from ..graph.geometry import Taps, padded_indices
-from ..graph.nodes import BandMoments, Plane, Span, Values, Window
+from ..graph.nodes import BandMoments, FeatureMap, Span, Values, Window
 from .engine import Engine, row_addresses
 from .job import SUMS_HEADER, TAP, Combine, Job, Method
 from .methods import Recipe, recipe_for
@@ -51,7 +51,7 @@ class Axis:
 
 
 @dataclass(eq=False, repr=False)
-class Fused(Plane):
+class Fused(FeatureMap):
     """In order, each optional: norm (the one summary), rectifier, resize, padding, convolution,
     rectifier, sigmoid, and a sum or product with the second input."""
 

@@ -9,7 +9,7 @@ import torch
 
 from ..graph.filters import Conv
 from ..graph.geometry import Pad, Resize, Shuffle
-from ..graph.nodes import Graph, Moments, Plane
+from ..graph.nodes import FeatureMap, Graph, Moments
 from ..graph.pixelwise import Add, Affine, PerPixel, Rectifier
 from .engine import Engine
 from .fused import Axis, Fused
@@ -32,23 +32,23 @@ class _Fusion:
         self._graph, self._engine, self._readers = graph, engine, graph.readers.copy()
 
     def run(self) -> Graph:
-        new: dict[Plane, Plane] = {}
+        new: dict[FeatureMap, FeatureMap] = {}
         for node in self._graph.nodes:
             if isinstance(node, Moments):
-                node.plane = new[node.plane]
-            elif isinstance(node, Plane):
+                node.feature_map = new[node.feature_map]
+            elif isinstance(node, FeatureMap):
                 node.inputs = [new[source] for source in node.inputs]
                 new[node] = self._rewritten(node)
                 self._readers[new[node]] = self._graph.readers[node]
         graph = Graph(new[self._graph.output])
-        measured = {moments.plane for moments in graph.moments}
-        for plane in graph.planes:
-            if isinstance(plane, Fused):
-                plane.measured = plane in measured
-                plane.settle()
+        measured = {moments.feature_map for moments in graph.moments}
+        for feature_map in graph.feature_maps:
+            if isinstance(feature_map, Fused):
+                feature_map.measured = feature_map in measured
+                feature_map.settle()
         return graph
 
-    def _rewritten(self, node: Plane) -> Plane:
+    def _rewritten(self, node: FeatureMap) -> FeatureMap:
         if not (node.fp32 and all(source.fp32 for source in node.inputs)):
             return node
         if isinstance(node, Conv) and is_supported(node):
@@ -71,7 +71,9 @@ class _Fusion:
 
     def _added_before_shuffling(self, node: Add) -> Shuffle | None:
         """Nearest-neighbour enlarging is a pixel shuffle of repeated channels, so one will do."""
-        shuffle, resize = sorted(node.inputs, key=lambda plane: isinstance(plane, Resize))
+        shuffle, resize = sorted(
+            node.inputs, key=lambda feature_map: isinstance(feature_map, Resize)
+        )
         if not (isinstance(shuffle, Shuffle) and isinstance(resize, Resize)):
             return None
         factor, small, packed = shuffle.factor, resize.inputs[0], shuffle.inputs[0]
@@ -90,7 +92,7 @@ class _Fusion:
         repeated.combine = Combine.ADD
         return Shuffle([repeated], node.shape, factor)
 
-    def _combined(self, node: Plane) -> Plane:
+    def _combined(self, node: FeatureMap) -> FeatureMap:
         if (
             node.inputs[0].shape != node.inputs[1].shape
             or node.shape[0] < self._engine.kernels.lanes
@@ -102,22 +104,26 @@ class _Fusion:
         fused.combine = Combine.ADD if isinstance(node, Add) else Combine.MULTIPLY
         return fused
 
-    def _open(self, plane: Plane) -> Fused | None:
-        """The plane, if more can be added to the end of its kernel."""
-        if isinstance(plane, Fused) and self._readers[plane] == 1 and not plane.combine:
-            return plane
+    def _open(self, feature_map: FeatureMap) -> Fused | None:
+        """The feature map, if more can be added to the end of its kernel."""
+        if (
+            isinstance(feature_map, Fused)
+            and self._readers[feature_map] == 1
+            and not feature_map.combine
+        ):
+            return feature_map
         return None
 
-    def _absorbs(self, plane: Plane) -> bool:
-        if self._readers[plane] != 1:
+    def _absorbs(self, feature_map: FeatureMap) -> bool:
+        if self._readers[feature_map] != 1:
             return False
-        if isinstance(plane, Pad):
-            return plane.fill == 0
-        if isinstance(plane, Resize):
-            return plane.rows.indices.shape[1] <= 2
-        return isinstance(plane, Affine | Rectifier)
+        if isinstance(feature_map, Pad):
+            return feature_map.fill == 0
+        if isinstance(feature_map, Resize):
+            return feature_map.rows.indices.shape[1] <= 2
+        return isinstance(feature_map, Affine | Rectifier)
 
-    def _reading(self, source: Plane, conv: Conv | None) -> Fused:
+    def _reading(self, source: FeatureMap, conv: Conv | None) -> Fused:
         """A kernel that reads `source`, taking in as many of the layers that make it as it can."""
         shape, pads, resize, slope, summaries = (conv or source).shape, [], None, None, []
         while isinstance(source, Pad) and self._absorbs(source):

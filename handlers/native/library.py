@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 
-from ..atomic import write_atomically
+from ..core.files import cache_folder, report_damage, write_atomically
 from ..errors import FileError
-from ..machine.cache import cache_folder, report_damage
 from . import compiler
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FileError, ModelUnavailable, PixserveError, SettingsError, summarise
-from ..results import check_format, encoded, notes_of
+from ..worker.results import check_format, encoded, notes_of
 from .worker import Worker
 
 Row = dict[str, Any]
@@ -40,7 +40,7 @@ class Convert:
             self._worker = failure
 
     def __call__(self, row: Row) -> Row:
-        from ..answering import as_our_error
+        from ..core.failures import as_our_error
 
         if isinstance(self._worker, PixserveError):
             return _row(row, b"", broken=str(self._worker))

@@ -9,8 +9,8 @@ import ray
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from ..core.settings import Settings
 from ..errors import ModelUnavailable
-from ..settings import Settings
 from ..torchserve.frontend import NEIGHBOURS
 from .context import Context
 from .replica import Replica, application

@@ -10,7 +10,7 @@ import ray
 from ray import serve
 from ray.serve._private import replica as serve_replica
 
-from ..settings import Settings
+from ..core.settings import Settings
 from .worker import Call, Worker
 
 _GPU_BATCH = 8

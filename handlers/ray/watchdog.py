@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from ..torchserve.watchdog import _BUSY_SHARE, Watchdog
+from ..worker.watchdog import _BUSY_SHARE, Watchdog
 
 
 def other_threads() -> set[int]:
@@ -17,8 +17,8 @@ def other_threads() -> set[int]:
 
 
 class RayWatchdog(Watchdog):
-    def __init__(self, patience: float, ignored_threads: set[int]) -> None:
-        super().__init__(patience)
+    def __init__(self, timeout: float, ignored_threads: set[int]) -> None:
+        super().__init__(timeout)
         self._ignored, self._owner = ignored_threads, threading.get_ident()
         self._last: tuple[float, float] | None = None
 

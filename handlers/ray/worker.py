@@ -15,15 +15,16 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..core.endpoint import current_endpoint
+from ..core.machine import usable_cores
+from ..core.settings import Settings
 from ..errors import ModelUnavailable, PixserveError
-from ..machine.cpu import usable_cores
-from ..results import Result
-from ..sagemaker.endpoint import current_endpoint
-from ..settings import Settings
-from ..torchserve import entry, worker_log
+from ..torchserve import entry
 from ..torchserve.frontend import NEIGHBOURS
+from ..wire.forms import fields_of
+from ..worker import log
+from ..worker.results import Result
 from .context import Context, RequestProcessor, import_handlers
-from .forms import fields_of
 from .watchdog import RayWatchdog, other_threads
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ def _gpu_for(rank: int) -> int | None:
 
 @contextmanager
 def _logged() -> Iterator[list[logging.LogRecord]]:
-    worker_log.start()
+    log.start()
     logger, handler = logging.getLogger("pixserve"), BufferingHandler(2**20)
     logger.addHandler(handler)
     try:

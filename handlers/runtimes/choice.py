@@ -14,24 +14,23 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from ..atomic import write_atomically
+from ..core.files import cache_folder, report_damage, write_atomically
+from ..core.machine import cpu_flags, cpu_name
+from ..core.settings import Settings
 from ..errors import FileError, ModelError
 from ..loading.network import Network
-from ..machine.cache import cache_folder, report_damage
-from ..machine.cpu import cpu_flags, cpu_name
-from ..settings import Settings
-from .contest import Candidate, run_contest
+from .autotune import Candidate, autotune
+from .backends import ExportedRuntime
 from .eager import EagerRuntime
-from .exported import ExportedRuntime
+from .fidelity import FidelityCheck, Measurement
 from .interface import LOSSY, Runtime, has_hardware_for
 from .native import NativeRuntime
 from .registry import RUNTIMES
-from .trial import Judge, Trial
 
 logger = logging.getLogger("pixserve")
 
-_LOCK_PATIENCE = 4
-"""How many others' contests a worker waits out before it runs its own regardless."""
+_LOCK_TIMEOUT = 4
+"""How many other workers' autotuning a worker waits for before it starts its own regardless."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Choice:
     runtime: Runtime
     band_runtime: Runtime
     """Runs the images that are too large to run whole."""
-    trials: list[Trial]
+    measurements: list[Measurement]
     cached: bool
 
     def __str__(self) -> str:
@@ -47,20 +46,22 @@ class Choice:
         text = f"runs with {self.runtime.label}, {threads} thread{'s' * (threads > 1)}."
         # Precisions that the hardware lacks would only be noise here.
         device = self.runtime.network.device
-        tried = [str(trial) for trial in self.trials if has_hardware_for(trial.precision, device)]
+        tried = [
+            str(each) for each in self.measurements if has_hardware_for(each.precision, device)
+        ]
         if len(tried) > 1:
             text += f" {'Remembered' if self.cached else 'Measured'}: {'; '.join(tried)}"
         return text
 
     def warnings(self) -> list[str]:
         found = []
-        for trial in self.trials:
-            if trial.precision == self.runtime.precision == LOSSY:
+        for each in self.measurements:
+            if each.precision == self.runtime.precision == LOSSY:
                 found.append(
-                    f"int8 costs quality: on photos it is {trial.decibels:.1f} dB from fp32."
+                    f"int8 costs quality: on photos it is {each.decibels:.1f} dB from fp32."
                 )
-            if trial.runtime == NativeRuntime.name and str(trial.skipped).startswith("the kernels"):
-                found.append(f"This is slower than it could be, because {trial.skipped}.")
+            if each.runtime == NativeRuntime.name and str(each.skipped).startswith("the kernels"):
+                found.append(f"This is slower than it could be, because {each.skipped}.")
         return found
 
 
@@ -68,42 +69,47 @@ def choose_runtime(
     network: Network, settings: Settings, threads: int, earlier: Choice | None = None
 ) -> Choice:
     """With `earlier`, its timings stand and only the number of threads changes."""
-    if network.executor:
-        only = ExportedRuntime(network, network.executor, threads)
+    if network.backend:
+        only = ExportedRuntime(network, network.backend, threads)
         return Choice(only, only, [], cached=False)
     candidates, skipped = list_candidates(network, settings)
     if earlier:
-        trials, skipped, cached = earlier.trials, [], True
+        measurements, skipped, cached = earlier.measurements, [], True
     elif len(candidates) > 1:
-        trials, cached = _measured(network, settings, threads, candidates)
+        measurements, cached = _measured(network, settings, threads, candidates)
     else:
-        trials, cached = [Trial(*candidate) for candidate in candidates], False
-    trials = sorted(trials, key=lambda trial: trial.milliseconds or float("inf")) + skipped
+        measurements, cached = [Measurement(*candidate) for candidate in candidates], False
+    measurements = (
+        sorted(measurements, key=lambda each: each.milliseconds or float("inf")) + skipped
+    )
 
     reference, chosen = EagerRuntime(network, "fp32", threads), list[Runtime]()
-    judge = cache(lambda: Judge(network, threads))
-    for index, trial in enumerate(trials):
-        if trial.skipped or (chosen and not RUNTIMES[trial.runtime].always_in_bands):
+    fidelity = cache(lambda: FidelityCheck(network, threads))
+    for index, each in enumerate(measurements):
+        if each.skipped or (chosen and not RUNTIMES[each.runtime].always_in_bands):
             continue
-        if (trial.runtime, trial.precision) == (reference.name, reference.precision):
+        if (each.runtime, each.precision) == (reference.name, reference.precision):
             chosen.append(reference)
             continue
-        # Judged again here: a remembered choice is never trusted for the picture.
-        verdict, runtime = judge().admit(trial.runtime, trial.precision)
-        trials[index] = trial if runtime and trial.milliseconds else verdict
+        # Only the timings are cached. The output is compared with fp32 at every start.
+        verdict, runtime = fidelity().admit(each.runtime, each.precision)
+        measurements[index] = each if runtime and each.milliseconds else verdict
         chosen += [runtime] if runtime else []
     if not chosen and (settings.runtime, settings.precision) != ("auto", "auto"):
+        reasons = "; ".join(map(str, measurements))
         raise ModelError(
             f"runtime={settings.runtime} with precision={settings.precision} cannot run "
             f"{network.name} on {network.device}: "
-            f"{'; '.join(map(str, trials)) or 'the runtime has no such precision or device'}. "
+            f"{reasons or 'the runtime has no such precision or device'}. "
             "Leave both at `auto` to get the fastest that can."
         )
     in_bands = next((runtime for runtime in chosen if runtime.always_in_bands), reference)
-    return Choice(chosen[0] if chosen else reference, in_bands, trials, cached)
+    return Choice(chosen[0] if chosen else reference, in_bands, measurements, cached)
 
 
-def list_candidates(network: Network, settings: Settings) -> tuple[list[Candidate], list[Trial]]:
+def list_candidates(
+    network: Network, settings: Settings
+) -> tuple[list[Candidate], list[Measurement]]:
     """Those worth running, and those ruled out beforehand."""
     candidates, skipped = [], []
     for name, runtime in RUNTIMES.items():
@@ -121,7 +127,7 @@ def list_candidates(network: Network, settings: Settings) -> tuple[list[Candidat
             else:
                 candidates.append((name, precision))
                 continue
-            skipped.append(Trial(name, precision, skipped=reason))
+            skipped.append(Measurement(name, precision, skipped=reason))
     return candidates, skipped
 
 
@@ -131,7 +137,7 @@ def timing_side(network: Network) -> int:
 
 def _measured(
     network: Network, settings: Settings, threads: int, candidates: list[Candidate]
-) -> tuple[list[Trial], bool]:
+) -> tuple[list[Measurement], bool]:
     device = network.device
     facts = [
         network.fingerprint,
@@ -142,35 +148,35 @@ def _measured(
     ]
     key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
     path = cache_folder() / "choices" / f"{key}.json"
-    if trials := _remembered(path, candidates):
-        return trials, True
-    with _alone(_LOCK_PATIENCE * settings.tune_seconds):
-        if trials := _remembered(path, candidates):
-            return trials, True
+    if measurements := _remembered(path, candidates):
+        return measurements, True
+    with _alone(_LOCK_TIMEOUT * settings.tune_seconds):
+        if measurements := _remembered(path, candidates):
+            return measurements, True
         report_damage(path)
         logger.info(
             "Timing %d ways to run %s on this machine, once.", len(candidates), network.name
         )
-        trials = run_contest(network, settings, threads, candidates, timing_side(network))
-        if any(trial.milliseconds for trial in trials):
+        measurements = autotune(network, settings, threads, candidates, timing_side(network))
+        if any(each.milliseconds for each in measurements):
             with suppress(FileError), write_atomically(path) as file:
-                file.write(json.dumps([asdict(trial) for trial in trials], indent=1).encode())
-    return trials, False
+                file.write(json.dumps([asdict(each) for each in measurements], indent=1).encode())
+    return measurements, False
 
 
-def _remembered(path: Path, candidates: list[Candidate]) -> list[Trial] | None:
+def _remembered(path: Path, candidates: list[Candidate]) -> list[Measurement] | None:
     with suppress(OSError, ValueError, TypeError):
-        trials = [Trial(**trial) for trial in json.loads(path.read_bytes())]
-        usable = all(trial.skipped or isinstance(trial.milliseconds, float) for trial in trials)
-        if usable and [(trial.runtime, trial.precision) for trial in trials] == candidates:
-            return trials
+        measurements = [Measurement(**each) for each in json.loads(path.read_bytes())]
+        usable = all(each.skipped or isinstance(each.milliseconds, float) for each in measurements)
+        if usable and [(each.runtime, each.precision) for each in measurements] == candidates:
+            return measurements
     return None
 
 
 @contextmanager
-def _alone(patience: float) -> Iterator[None]:
-    """One contest at a time on a machine, or workers would spoil each other's timings."""
+def _alone(timeout: float) -> Iterator[None]:
+    """Lets one worker autotune at a time, because several would spoil each other's timings."""
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):  # a time-out, or no place for a lock
-            stack.enter_context(FileLock(cache_folder() / "contest.lock", timeout=patience))
+            stack.enter_context(FileLock(cache_folder() / "autotune.lock", timeout=timeout))
         yield

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..fit.tensors import to_tensor
+from ..images.tensors import to_tensor
 from ..loading.network import Network
 from ..samples import PORTRAIT, sample
 from .eager import EagerRuntime

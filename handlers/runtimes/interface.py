@@ -10,10 +10,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..fit.packer import Packer
+from ..core.machine import cpu_flags
 from ..graph.nodes import Graph
+from ..graph.packer import Packer
 from ..loading.network import Network
-from ..machine.cpu import cpu_flags
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LOSSY = "int8"
@@ -34,10 +34,10 @@ class Runtime(ABC):
     least_tune_seconds: ClassVar[int] = 0
     """`runtime=auto` tries it only if `tune_seconds` allows this much."""
     memory_factor: ClassVar[float] = 2.0
-    """The peak of a whole-image run, in multiples of the graph's live planes."""
+    """The peak of a whole-image run, in multiples of the graph's live feature maps."""
     always_in_bands: ClassVar[bool] = False
     runs_to_settle: ClassVar[int] = 0
-    """After this many runs at one size it works in another way, and that is the one to judge."""
+    """After this many runs at one size it changes how it works, so checks wait until then."""
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         self.network, self.precision = network, precision
@@ -66,7 +66,7 @@ class Runtime(ABC):
 
     @property
     def is_reference(self) -> bool:
-        """Whether this is the run that all others are judged by."""
+        """Whether this is the runtime that the fidelity check compares all others with."""
         return (self.name, self.precision) == ("torch", "fp32")
 
     def rewrite(self, graph: Graph) -> Graph:

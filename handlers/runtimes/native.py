@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..fit.bands import BandRun, Plan, plan_bands
+from ..graph.bands import BandRun, Plan, plan_bands
 from ..graph.capture import capture
 from ..graph.nodes import Graph, Opaque
 from ..loading.network import Network
@@ -22,7 +22,7 @@ _UNLIMITED = 2**50
 class NativeRuntime(Runtime):
     name = "native"
     always_in_bands = True
-    memory_factor = 0.4  # padded and resized planes never exist
+    memory_factor = 0.4  # padded and resized feature maps never exist
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         super().__init__(network, precision, threads)

@@ -1,21 +1,25 @@
-"""Exports a network to ONNX with a free height and width, and caches the result."""
+"""Exports a network to ONNX with a free height and width, caches it, and quantises it to int8."""
 
 from __future__ import annotations
 
 import hashlib
 import io
 import linecache
+import logging
+import tempfile
 import warnings
+from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
-from ..atomic import write_atomically
+from ..core.files import cache_folder, report_damage, write_atomically
 from ..errors import FileError
-from ..fit.tensors import to_tensor
+from ..images.tensors import to_tensor
 from ..loading.network import Network
-from ..machine.cache import cache_folder, report_damage
 from ..samples import PORTRAIT, sample
 from .interface import Unavailable
 
@@ -72,3 +76,42 @@ def _refuse_frozen_branches(caught: list[warnings.WarningMessage]) -> None:
                 f"{place.name} line {warning.lineno} depends on the image in Python, "
                 "which an ONNX export would freeze"
             )
+
+
+def quantised(model: bytes, network: Network) -> bytes:
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = _feeds(network)
+
+        def get_next(self) -> dict[str, Any] | None:
+            return next(self.feeds, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        plain, small = Path(folder, "plain.onnx"), Path(folder, "int8.onnx")
+        plain.write_bytes(model)
+        earlier = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # it gives advice through the root logger
+        try:
+            quantization.quantize_static(
+                plain,
+                small,
+                Reader(),
+                op_types_to_quantize=["Conv"],
+                per_channel=True,
+                reduce_range=True,  # without VNNI, full-range products saturate
+                activation_type=quantization.QuantType.QUInt8,
+            )
+        finally:
+            logging.disable(earlier)
+        return small.read_bytes()
+
+
+def _feeds(network: Network) -> Iterator[dict[str, Any]]:
+    """Variations of one sample. The loss is also measured on the other, which this never sees."""
+    traits = network.traits
+    photo = sample(PORTRAIT, *(traits.fixed_size or traits.padded(160, 160)))
+    for shift in range(3):
+        turned = np.roll(photo, shift, axis=2)
+        for pixels in (turned, 255 - turned[::-1]):
+            yield {"image": to_tensor(pixels, traits.range, network.device).contiguous().numpy()}

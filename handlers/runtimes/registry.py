@@ -5,17 +5,16 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 
-from .. import extensions
+from ..core import extensions
+from ..core.settings import RUNTIME_NAMES
 from ..errors import summarise
-from ..loading.public_name import answer_to_public_name
-from ..settings import RUNTIME_NAMES
+from ..loading.user_code import answer_to_public_name
+from .backends import OnnxRuntime, OpenVinoRuntime
 from .compiled import CompiledRuntime
 from .cuda_graphs import CudaGraphRuntime
 from .eager import EagerRuntime
 from .interface import Runtime
 from .native import NativeRuntime
-from .onnx_runtime import OnnxRuntime
-from .open_vino import OpenVinoRuntime
 
 logger = logging.getLogger("pixserve")
 

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import yaml
 
+from ..backends.formats import WEIGHT_SUFFIXES
+from ..core.limits import Limits
+from ..core.settings import Settings
+from ..core.traits import Traits
 from ..errors import ModelError
-from ..limits import Limits
-from ..loading.formats import WEIGHT_SUFFIXES
+from ..images.picture import Picture
+from ..images.reading import ImageLike, as_picture, read_picture
 from ..loading.source import MANIFEST, Source
-from ..opening import open_model
-from ..picture import Picture
-from ..pipeline import Pipeline
-from ..reading import ImageLike, as_picture, read_picture
-from ..settings import Settings
-from ..traits import Traits
+from ..models.opening import open_model
+from ..models.pipeline import Pipeline
 from ..wire.body import unwrap
 from ..wire.messages import image_reply
 from ..wire.options import request_options

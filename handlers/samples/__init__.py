@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ..picture import Pixels
+from ..images.picture import Pixels
 
 PORTRAIT = Path(__file__).with_name("portrait.png")
 COFFEE = Path(__file__).with_name("coffee.png")

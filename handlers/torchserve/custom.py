@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from ..errors import ModelError
-from ..loading.public_name import answer_to_public_name
 from ..loading.source import Code
-from ..loading.user_code import classes_in
+from ..loading.user_code import answer_to_public_name, classes_in
 from .handler import ImageHandler
 from .script_handler import ScriptHandler
 

@@ -7,10 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..core.settings import Settings
 from ..errors import ModelUnavailable
 from ..loading.source import SECTION, Code
-from ..settings import Settings
-from . import health, worker_log
+from ..worker import log
+from . import health
 
 ORIGINAL_DEVICES = "PIXSERVE_CUDA_VISIBLE_DEVICES"
 """The launcher hides values of CUDA_VISIBLE_DEVICES that the frontend cannot parse in here."""
@@ -32,7 +33,7 @@ def handle(batch: list[Any] | None, context: Any) -> list[Any] | None:
 
 
 def _load(context: Any) -> Any:
-    worker_log.start()
+    log.start()
     if ORIGINAL_DEVICES in os.environ:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ[ORIGINAL_DEVICES]
     try:

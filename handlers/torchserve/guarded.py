@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from ts.context import RequestProcessor
 
-from .. import telemetry
-from ..answering import RAISE_REPLY_LIMIT
+from ..core import telemetry
+from ..core.endpoint import current_endpoint
+from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable
-from ..sagemaker.endpoint import current_endpoint
-from ..settings import Settings
 from ..wire.messages import Reply, Request
-from . import frontend, health, replies, worker_log
-from .watchdog import Watchdog
+from ..worker import log
+from ..worker.answering import RAISE_REPLY_LIMIT
+from ..worker.watchdog import Watchdog
+from . import frontend, health, replies
 
 # BaseHandler's module imports ONNX Runtime, and makes fp32 less exact on newer GPUs.
 telemetry.switch_off()
@@ -102,11 +103,11 @@ def _guarded(initialize: Any) -> Any:
         if not self.guarding:
             initialize(self, context)
             return
-        worker_log.start()
+        log.start()
         self.guarding = False
         try:
-            patience = Settings.for_worker(context.model_yaml_config or {}).load_seconds
-            with health.LoadRecord(context).loading(patience):
+            timeout = Settings.for_worker(context.model_yaml_config or {}).load_seconds
+            with health.LoadRecord(context).loading(timeout):
                 initialize(self, context)
                 if not getattr(self, "initialized", False):
                     raise ModelError("Its `initialize` must call `super().initialize(context)`.")

@@ -9,18 +9,18 @@ from typing import Any
 
 from PIL import Image
 
-from ..answering import answer, warm_up
-from ..limits import Pace
+from ..core.limits import Pace
+from ..images.picture import Picture
 from ..loading.source import Source
-from ..opening import open_model
-from ..picture import Picture
-from ..pipeline import Pipeline
+from ..models.opening import open_model
+from ..models.pipeline import Pipeline
+from ..models.tensors import TensorModel
 from ..samples import PORTRAIT, sample
-from ..tensors.model import TensorModel
 from ..wire.messages import Reply, Request
+from ..worker.answering import answer, warm_up
+from ..worker.watchdog import Watchdog
 from . import frontend
 from .guarded import GuardedHandler
-from .watchdog import Watchdog
 
 _RECOUNT_SECONDS = 5.0
 _PACE_SIDE = 320

@@ -17,8 +17,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ..core.endpoint import is_multi_model, is_serving_on_sagemaker
 from ..errors import ModelError, ModelUnavailable, PixserveError
-from ..sagemaker.endpoint import is_multi_model, is_serving_on_sagemaker
 from . import frontend
 
 _SILENT_DEATHS_FORGIVEN = 1
@@ -35,7 +35,7 @@ class LoadRecord:
         self._server = f".pixserve-{os.getppid()}"
 
     @contextmanager
-    def loading(self, patience: float, last_step: bool = True) -> Iterator[None]:
+    def loading(self, timeout: float, last_step: bool = True) -> Iterator[None]:
         """Leaves a file behind, with a traceback if Python can write one, if the process dies."""
         self._remove("failed")
         if cause := explain_deaths([trace for _, trace in self._deaths()]):
@@ -50,7 +50,7 @@ class LoadRecord:
             return
         with trace:
             faulthandler.enable(trace, all_threads=False)
-            faulthandler.dump_traceback_later(patience, file=trace, exit=True)
+            faulthandler.dump_traceback_later(timeout, file=trace, exit=True)
             try:
                 yield
             finally:
@@ -100,7 +100,7 @@ def explain_deaths(traces: list[str]) -> str | None:
 
 
 def record_failure(context: Any, error: BaseException) -> ModelUnavailable:
-    from ..loading.user_code import explain
+    from ..core.failures import explain
 
     cause = str(error) if isinstance(error, PixserveError) else f"{explain(error)}."
     if isinstance(error, ModuleNotFoundError):

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from ..answering import as_our_error
+from ..core.failures import as_our_error
+from ..core.machine import threads_per_worker
 from ..errors import BadRequest, NotFound, TooLarge
 from ..loading.source import Source
-from ..machine.cpu import threads_per_worker
+from ..models.script import Script
 from ..samples import PORTRAIT
-from ..scripts.script import Script
 from ..wire.compression import inflated
 from ..wire.dialects.detect import ROUTE
 from ..wire.messages import Reply, Request, error_reply
+from ..worker.watchdog import Watchdog
 from .guarded import GuardedHandler
-from .watchdog import Watchdog
 
 logger = logging.getLogger("pixserve")
 

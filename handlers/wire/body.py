@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator, Mapping
 from urllib.parse import unquote_to_bytes
 
-from .. import sniff
+from ..core import sniff
+from ..core.tensors import Array
+from ..core.values import key_name, quoted
 from ..errors import BadRequest
-from ..tensors.port import Array
-from ..values import key_name, quoted
 from .options import OPTION_NAMES
 
 Blob = bytes | bytearray

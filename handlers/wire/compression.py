@@ -5,8 +5,8 @@ from __future__ import annotations
 import zlib
 from dataclasses import replace
 
+from ..core.values import quoted
 from ..errors import BadRequest, TooLarge, UnsupportedMedia
-from ..values import quoted
 from .messages import Request
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ..encode import MEDIA_TYPES, encode
 from ..errors import PixserveError
-from ..picture import Picture
+from ..images.encode import MEDIA_TYPES, encode
+from ..images.picture import Picture
 from .options import Options
 
 

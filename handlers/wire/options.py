@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from .. import values
-from ..encode import MEDIA_TYPES
+from ..core import values
 from ..errors import BadRequest, NotAcceptable
+from ..images.encode import MEDIA_TYPES
 
 _PARSERS = {
     "format": values.one_of(*MEDIA_TYPES, "json", jpg="jpeg"),

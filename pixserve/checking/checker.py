@@ -9,20 +9,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..archiver.ray_layout import DEPLOYMENT
-from ..archiver.task_file import makes_pictures
+from ..archiver.layout import DEPLOYMENT, makes_pictures
 from ..archiver.unpacking import archive_kind, unpack
 from ..handlers.errors import FileError, ModelError, SettingsError
 from .child.paths import is_weights
 from .contents import MANIFEST, SCRIPT, Contents, files_in, read_contents, wrapping_folder
 from .dependencies import Dependencies
+from .dry_run import dry_run
 from .findings import CheckReport, Finding
 from .limits import beyond_limits, measurements
 from .lint import SAGEMAKER_MODEL_FOLDER, lint
 from .probes import Probe, handles_photos, photo_probes, sample_probe
 from .served_code import served_code
 from .targets import Target, target_named
-from .trial import run_trial
 from .verdict import Verdict
 from .weight_files import inspect_weights
 
@@ -107,12 +106,12 @@ def _examine(
         return
     if target.on_sagemaker:
         contents.rewrite_path(SAGEMAKER_MODEL_FOLDER, contents.root)
-    trial = run_trial(contents, target, probes, timeout, scratch)
-    verdict = Verdict(trial, contents, target, dependencies, takes_photos)
-    report.findings += [*verdict.findings(), *beyond_limits(trial, target, contents, verdict.entry)]
-    report.answered = bool(trial.all("answer"))
+    run = dry_run(contents, target, probes, timeout, scratch)
+    verdict = Verdict(run, contents, target, dependencies, takes_photos)
+    report.findings += [*verdict.findings(), *beyond_limits(run, target, contents, verdict.entry)]
+    report.answered = bool(run.all("answer"))
     if report.ok:
-        report.notes += measurements(trial, target)
+        report.notes += measurements(run, target)
 
 
 def _copy(path: Path, root: Path) -> None:

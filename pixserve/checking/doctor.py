@@ -12,10 +12,10 @@ from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any, Literal
 
+from ..handlers.core import machine
 from ..handlers.errors import ServerError
-from ..handlers.machine import cpu
-from ..server.java import find_java
-from ..server.ports import reserve
+from ..serving.ports import reserve
+from ..serving.torchserve.java import find_java
 from .findings import counted, printable
 
 _NEEDED = ("torch", "torchserve", "numpy", "Pillow", "PyYAML")
@@ -65,8 +65,8 @@ class MachineReport:
 
 def examine() -> MachineReport:
     python = Item("Python", f"{platform.python_version()} on {platform.platform()}")
-    flags = " ".join(sorted(cpu.cpu_flags() & _USEFUL_FLAGS)) or "none that speed a network up"
-    cores = Item("CPU", f"{cpu.cpu_name()}, {counted(cpu.usable_cores(), 'usable core')}")
+    flags = " ".join(sorted(machine.cpu_flags() & _USEFUL_FLAGS)) or "none that speed a network up"
+    cores = Item("CPU", f"{machine.cpu_name()}, {counted(machine.usable_cores(), 'usable core')}")
     items = [python, _java(), *_packages(), cores, Item("CPU features", flags), *_gpu(), *_ports()]
     return MachineReport(items)
 

@@ -1,4 +1,4 @@
-"""Holds a trial's times and sizes against the target's limits."""
+"""Holds a dry run's times and sizes against the target's limits."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import math
 from collections.abc import Iterator
 
 from .contents import Contents
+from .dry_run import DryRun
 from .findings import Finding, counted
 from .probes import OTHER_SIZE, SIDE
 from .targets import Target
-from .trial import Trial
 
 _SERVER_MB = 400
 
 
-def beyond_limits(trial: Trial, target: Target, contents: Contents, file: str) -> Iterator[Finding]:
-    for loaded in trial.all("loaded"):
+def beyond_limits(run: DryRun, target: Target, contents: Contents, file: str) -> Iterator[Finding]:
+    for loaded in run.all("loaded"):
         fix = "Do the slow work before packing, or raise startupTimeout in model-config.yaml."
         where = loaded["place"] or (file, None)
         yield from _too_slow("Loading", loaded["seconds"], target.load_seconds, where, fix)
-    answers = trial.all("answer")
+    answers = run.all("answer")
     if answers:
         slowest = max(answers, key=lambda answer: answer["seconds"])
         fix = "Use a faster machine, smaller images, or an asynchronous endpoint."
@@ -38,7 +38,7 @@ def beyond_limits(trial: Trial, target: Target, contents: Contents, file: str) -
             fix = f"Reply with a JPEG or a smaller picture, or {other}."
             file, line = largest["place"] or (file, None)
             yield Finding("error", "reply-size", file, line, cause, fix)
-    for done in trial.all("done") if trial.all("loaded") else ():
+    for done in run.all("done") if run.all("loaded") else ():
         each, memory = done["peak_mb"], target.memory_mb
         needed = target.workers * each + _SERVER_MB
         if memory and needed > memory:
@@ -51,11 +51,11 @@ def beyond_limits(trial: Trial, target: Target, contents: Contents, file: str) -
             yield Finding("error", "memory", file, None, cause, f"Use {fewer}a larger machine.")
 
 
-def measurements(trial: Trial, target: Target) -> Iterator[str]:
-    for loaded, done in zip(trial.all("loaded"), trial.all("done"), strict=False):
+def measurements(run: DryRun, target: Target) -> Iterator[str]:
+    for loaded, done in zip(run.all("loaded"), run.all("done"), strict=False):
         yield f"Loaded in {loaded['seconds']:.1f} s. A worker peaked at {done['peak_mb']:,} MB."
-    second = {answer["probe"]: answer for answer in trial.all("answer") if answer["other_size"]}
-    for answer in trial.all("answer"):
+    second = {answer["probe"]: answer for answer in run.all("answer") if answer["other_size"]}
+    for answer in run.all("answer"):
         if answer["other_size"]:
             continue
         size = answer["bytes"]

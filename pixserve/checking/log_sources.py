@@ -20,7 +20,7 @@ _MOST_BYTES = 2**29
 
 def read_log(target: str, region: str | None = None) -> list[str]:
     if not Path(target).exists() and _ENDPOINT_NAME.fullmatch(target):
-        from ..sagemaker.cloudwatch import endpoint_log
+        from .cloudwatch import endpoint_log
 
         return endpoint_log(target, region=region)
     try:

@@ -7,10 +7,10 @@ from typing import Any
 
 import psutil
 
+from ..handlers.core import machine
+from ..handlers.core.values import nearest, quoted
 from ..handlers.errors import SettingsError
-from ..handlers.machine import cgroup
 from ..handlers.torchserve.frontend import DEFAULT_REPLY_LIMIT
-from ..handlers.values import nearest, quoted
 
 IMAGE = "SageMaker's PyTorch 2.6 image"
 RAY_IMAGE = "SageMaker's Ray Serve image"
@@ -63,5 +63,5 @@ def target_named(key: str, workers: int, memory_mb: int | None, gpu: bool) -> Ta
     target = known[key]
     if not target.on_sagemaker and memory_mb is None:
         physical = psutil.virtual_memory().total
-        memory_mb = min(physical, cgroup.memory_limit() or physical) // 2**20
+        memory_mb = min(physical, machine.memory_limit() or physical) // 2**20
     return replace(target, workers=workers, memory_mb=memory_mb or target.memory_mb, gpu=gpu)

@@ -1,4 +1,4 @@
-"""Judges a trial: which failures are the archive's faults, and which only a wrong guess of ours."""
+"""Sorts a dry run's failures into the archive's faults and our own wrong guesses at its input."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..handlers.machine.processes import describe_exit
+from ..handlers.core.machine import describe_exit
 from . import causes
 from .causes import Explanation
 from .contents import MANIFEST, SCRIPT, Contents
 from .dependencies import Dependencies
+from .dry_run import DryRun
 from .findings import Finding
 from .probes import DEFAULT_PREDICTOR, OTHER_SIZE, SAMPLE
 from .targets import Target
-from .trial import Trial
 
 Event = dict[str, Any]
 
@@ -34,18 +34,18 @@ _GIVE_A_SAMPLE = "Give a real request with `--sample FILE --content-type TYPE`."
 
 @dataclass
 class Verdict:
-    trial: Trial
+    run: DryRun
     contents: Contents
     target: Target
     dependencies: Dependencies
     takes_photos: bool
 
     def findings(self) -> list[Finding]:
-        judged = (self._judge(fault) for fault in self.trial.all("fault"))
+        judged = (self._judge(fault) for fault in self.run.all("fault"))
         found = [*self._trespasses(), *filter(None, judged), *self._death()]
         unexplained = all(finding.severity != "error" for finding in found)
-        if self.trial.all("loaded") and not self.trial.all("answer") and unexplained:
-            faults = [fault for fault in self.trial.all("fault") if not fault["guess"]]
+        if self.run.all("loaded") and not self.run.all("answer") and unexplained:
+            faults = [fault for fault in self.run.all("fault") if not fault["guess"]]
             last = f" To {faults[-1]['probe']}: {self._explain(faults[-1]).cause}" if faults else ""
             cause = f"It loads, but took none of the test requests.{last}"
             found.append(Finding("warning", "untried", self.entry, None, cause, _GIVE_A_SAMPLE))
@@ -75,7 +75,7 @@ class Verdict:
         return finding if fault["probe"] == SAMPLE else self._judge_request(fault, finding)
 
     def _judge_request(self, fault: Event, finding: Finding) -> Finding | None:
-        answers = self.trial.all("answer")
+        answers = self.run.all("answer")
         undecodable = _UNDECODABLE.search(f"{fault['type']} {fault['message']}")
         if fault["guess"] or fault["refused"]:
             return None
@@ -124,11 +124,11 @@ class Verdict:
         return self.entry, None
 
     def _trespasses(self) -> Iterator[Finding]:
-        for event in self.trial.all("outside"):
+        for event in self.run.all("outside"):
             file, line = event["place"]
             yield causes.wrong_path(event["path"], self.contents).at(file, line)
-        fatal = any(fault["blocked"] for fault in self.trial.all("fault"))
-        for event in self.trial.all("network"):
+        fatal = any(fault["blocked"] for fault in self.run.all("fault"))
+        for event in self.run.all("network"):
             file, line = event["place"] or (self.entry, None)
             when = "downloads at load" if event["step"] == "load" else "downloads for a request"
             cause = f"It {when} ({event['address']}), which fails on a server with no network."
@@ -136,22 +136,22 @@ class Verdict:
             yield Finding("error" if fatal else "warning", "download", file, line, cause, fix)
 
     def _death(self) -> Iterator[Finding]:
-        trial = self.trial
-        if trial.all("done"):
+        run = self.run
+        if run.all("done"):
             return
-        step = (trial.all("step") or [{"step": "load"}])[-1]
+        step = (run.all("step") or [{"step": "load"}])[-1]
         doing = "Loading" if step["step"] == "load" else f"The request with {step['probe']}"
         dump = re.search(
-            r"(?s).*(?:Current thread|Stack) [^\n]*most recent call first(.*)", trial.output
+            r"(?s).*(?:Current thread|Stack) [^\n]*most recent call first(.*)", run.output
         )
         file, line = self._place_named_in(dump[1] if dump else "")
-        if trial.waited is not None:
-            cause = f"{doing} hung, or is too slow: it was still here after {trial.waited:g} s."
+        if run.waited is not None:
+            cause = f"{doing} hung, or is too slow: it was still here after {run.waited:g} s."
             fix = "Remove what it waits for, or do the slow work before packing."
             yield Finding("error", "hang", file, line, cause, fix)
             return
-        cause = f"{doing} took the worker down with {describe_exit(trial.status)}."
-        if not dump and (last_words := trial.output.strip().rpartition("\n")[2][:200]):
+        cause = f"{doing} took the worker down with {describe_exit(run.status)}."
+        if not dump and (last_words := run.output.strip().rpartition("\n")[2][:200]):
             cause += f" Its last output: {last_words}"
         fix = "Check the native library that is called here, and its version. -v shows the output."
         yield Finding("error", "crash", file, line, cause, fix)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from ..handlers import sniff
+from ..handlers.core import sniff
 from .child.paths import is_weights
 from .contents import Contents
 from .findings import Finding

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..archiver.model import PathLike
-from ..handlers import decode, sniff
+from ..handlers.core import sniff
 from ..handlers.errors import FileError
+from ..handlers.images import decode
 from ..handlers.wire.options import Options, parse_options
 from .journal import Journal, stamp
 from .s3 import SCHEME, S3Journal, S3Object

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..handlers.atomic import write_atomically
+from ..handlers.core.files import write_atomically
 from ..handlers.errors import PixserveError
 from .jobs import Job, JobPlan, Place
 from .journal import Journal, stamp
@@ -73,7 +73,7 @@ class Ledger:
         self._bar.update()
 
     def fail(self, job: Job, error: Exception) -> None:
-        from ..handlers.answering import as_our_error  # with torch, which Ray's launcher spares
+        from ..handlers.core.failures import as_our_error
 
         failure = as_our_error(error)
         # A fresh error, since the old one's traceback holds the whole image.

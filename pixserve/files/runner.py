@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
-from ..handlers.results import Result, encoded, notes_of
+from ..handlers.worker.results import Result, encoded, notes_of
 from .jobs import JobPlan
 from .ledger import Ledger, Report
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from ..handlers import decode
-from ..handlers.encode import MEDIA_TYPES
 from ..handlers.errors import FileError, PixserveError
+from ..handlers.images import decode
+from ..handlers.images.encode import MEDIA_TYPES
 
 SCHEME = "s3://"
 
@@ -32,7 +32,7 @@ class S3Object:
 
     @classmethod
     def parse(cls, uri: str) -> S3Object:
-        from ..sagemaker.aws import boto3
+        from ..aws import boto3
 
         bucket, _, key = uri.removeprefix(SCHEME).partition("/")
         with _explained(f"open {uri}"):
@@ -113,7 +113,7 @@ class S3Journal:
 
 @contextmanager
 def _explained(purpose: str) -> Iterator[None]:
-    from ..sagemaker.aws import explained
+    from ..aws import explained
 
     try:
         with explained(purpose):

@@ -16,14 +16,12 @@ from typing import Any
 import yaml
 
 from .. import api
-from ..archiver.layout import CONFIG
+from ..archiver.layout import CONFIG, SERVE_CONFIG, makes_pictures
 from ..archiver.model import PathLike
-from ..archiver.ray_layout import SERVE_CONFIG
-from ..archiver.task_file import makes_pictures
 from ..archiver.unpacking import unpack
 from ..handlers.errors import ModelError, SettingsError
 from ..handlers.loading import source
-from .hosting import Hosting
+from .hosting import EndpointOptions
 
 logger = logging.getLogger("pixserve")
 
@@ -61,7 +59,7 @@ def prepare(
     return archives
 
 
-def check(archive: Archive, hosting: Hosting, sample: PathLike | None) -> None:
+def check(archive: Archive, hosting: EndpointOptions, sample: PathLike | None) -> None:
     from ..checking import checker
 
     logger.info("Checking %s, which runs its code here...", archive.name)

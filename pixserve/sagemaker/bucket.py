@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from ..aws import Aws, ClientError, Denied, error_code, explained, if_present
 from ..handlers.errors import SettingsError
-from .aws import Aws, ClientError, Denied, error_code, explained, if_present
 
 _MADE_BY_US = {"Key": "pixserve:created", "Value": "true"}
 

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from ..archiver.model import PathLike
+from ..handlers.core.values import quoted
 from ..handlers.errors import SettingsError
-from ..handlers.values import quoted
 from . import archives as archiving
 from .archives import Archive
-from .hosting import Hosting
+from .hosting import EndpointOptions
 from .local import LocalEndpoint
 from .predictor import Predictor
-from .trial import Sample, read_sample, try_out
+from .smoke_test import Sample, read_sample, try_out
 
 if TYPE_CHECKING:
     from .removal import Removal
@@ -49,11 +49,13 @@ def deploy(
 ) -> Predictor | None:
     """Builds, checks, uploads, creates, waits, sends a test image, and returns a predictor.
 
-    `options` are the fields of `Hosting`, of which `instance_type` or `serverless` is required,
+    `options` are the fields of `EndpointOptions` (`instance_type` or `serverless` is required),
     and the model's, as `build` takes them. A dry run prints the plan and returns None.
     """
     listed = [models] if isinstance(models, str | os.PathLike) else list(models)
-    hosting = Hosting(**{f.name: options.pop(f.name) for f in fields(Hosting) if f.name in options})
+    hosting = EndpointOptions(
+        **{f.name: options.pop(f.name) for f in fields(EndpointOptions) if f.name in options}
+    )
     if not listed:
         raise SettingsError("There is no model to deploy. Give at least one.")
     if len(listed) > 1:
@@ -100,7 +102,7 @@ def deploy(
 
 def delete(name: str, *, region: str | None = None, bucket: str | None = None) -> Removal:
     """Removes all that a deploy made. `bucket` helps once nothing is left of it in SageMaker."""
-    from .aws import Aws
+    from ..aws import Aws
     from .removal import find_record, remove
 
     _admit_name(name)
@@ -118,7 +120,11 @@ def _admit_name(name: str) -> None:
 
 
 def _serve_here(
-    archives: Sequence[Archive], hosting: Hosting, port: int, sample: Sample | None, scratch: Path
+    archives: Sequence[Archive],
+    hosting: EndpointOptions,
+    port: int,
+    sample: Sample | None,
+    scratch: Path,
 ) -> Predictor:
     if hosting.instance_count or hosting.max_instances or hosting.data_capture:
         logger.warning("A local endpoint is one instance, and neither scales nor captures data.")

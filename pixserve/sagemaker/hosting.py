@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from ..handlers import values
+from ..handlers.core import values
+from ..handlers.core.endpoint import ENDPOINTS
 from ..handlers.errors import SettingsError
-from ..handlers.sagemaker.endpoint import ENDPOINTS
-from ..ray import is_ray
+from ..serving.ray import is_ray
 from . import instances
 
 LARGEST_BODY = {kind: limits.reply_bytes for kind, limits in ENDPOINTS.items()}
@@ -40,7 +40,7 @@ _CONFLICTS = [
 
 
 @dataclass(frozen=True)
-class Hosting:
+class EndpointOptions:
     instance_type: str | None = None
     instance_count: int | None = None
     max_instances: int | None = None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..handlers.core.values import nearest, quoted
 from ..handlers.errors import SettingsError
-from ..handlers.values import nearest, quoted
 
 _MAIN_REGISTRY_REGIONS = (
     *("ap-northeast-1", "ap-northeast-2", "ap-south-1", "ap-southeast-1", "ap-southeast-2"),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ..handlers.core.values import quoted
 from ..handlers.errors import SettingsError
-from ..handlers.values import quoted
 
 _GPU_INSTEAD = "Use a GPU such as ml.g4dn.xlarge, or a CPU such as ml.c7i.xlarge."
 ELASTIC_INFERENCE = f"AWS has retired Elastic Inference. {_GPU_INSTEAD}"

@@ -9,28 +9,28 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from ..archiver.model import resolve
+from ..handlers.core.endpoint import VARIABLE
 from ..handlers.errors import BadRequest, ServerError
-from ..handlers.sagemaker.endpoint import VARIABLE
-from ..ray.server import RayServer
-from ..server.hosting import Hosting as Listening
-from ..server.launcher import Server
+from ..serving.hosting import Hosting
+from ..serving.ray.server import RayServer
+from ..serving.server import Server
 from .archives import SUFFIX, Archive
 from .endpoint import Invocation, error_from
-from .hosting import Hosting
+from .hosting import EndpointOptions
 
 _HOST = "127.0.0.1"
 
 
 class LocalEndpoint:
     def __init__(
-        self, archives: Sequence[Archive], hosting: Hosting, port: int, scratch: Path
+        self, archives: Sequence[Archive], hosting: EndpointOptions, port: int, scratch: Path
     ) -> None:
         self.name = "local"
         self.kind = hosting.kind
         models = [resolve(archive.path, scratch, name=archive.name) for archive in archives]
         start = RayServer if hosting.on_ray else Server
         with _variable(VARIABLE, hosting.kind):
-            self.server: Server | RayServer = start(models, Listening(_HOST, port))
+            self.server: Server | RayServer = start(models, Hosting(_HOST, port))
 
     def invoke(self, invocation: Invocation) -> bytes:
         headers = {"Content-Type": invocation.content_type, "Accept": invocation.accept}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .archives import SUFFIX, Archive
-from .hosting import LARGEST_BODY, Hosting
+from .hosting import LARGEST_BODY, EndpointOptions
 from .record import Record, record_key
 
 _DEFAULT_CONCURRENCY = 5
@@ -28,7 +28,7 @@ class Call:
 @dataclass(frozen=True)
 class Plan:
     record: Record
-    hosting: Hosting
+    hosting: EndpointOptions
     archives: Sequence[Archive]
     role: str
     image: str

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from ..aws import Aws, Denied, NoCredentials, explained
+from ..checking.cloudwatch import log_group
+from ..handlers.core.values import nearest
 from ..handlers.errors import SettingsError
-from ..handlers.values import nearest
 from . import bucket as buckets
 from . import images
 from .archives import SUFFIX, Archive
-from .aws import Aws, Denied, NoCredentials, explained
-from .cloudwatch import log_group
-from .hosting import Hosting
+from .hosting import EndpointOptions
 from .plan import Plan
 from .record import ID_TAG, Record, name_taken, read_record
 from .resources import RESOURCES
@@ -38,7 +38,11 @@ class Destination:
 
 
 def find_destination(
-    hosting: Hosting, region: str | None, role: str | None, bucket: str | None, dry_run: bool
+    hosting: EndpointOptions,
+    region: str | None,
+    role: str | None,
+    bucket: str | None,
+    dry_run: bool,
 ) -> Destination:
     aws = Aws(region)
     image = hosting.image_uri or images.image_uri(aws.region, hosting.has_gpu, hosting.on_ray)
@@ -64,7 +68,10 @@ def find_destination(
 
 
 def draw_up(
-    destination: Destination, hosting: Hosting, archives: Sequence[Archive], name: str | None
+    destination: Destination,
+    hosting: EndpointOptions,
+    archives: Sequence[Archive],
+    name: str | None,
 ) -> Plan:
     name = name or _name_after(archives)
     files = tuple(archive.name + SUFFIX for archive in archives)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from ..handlers import sniff
-from ..handlers.encode import MEDIA_TYPES
+from ..client.payloads import ANY_IMAGE, ImageLike, as_body, as_image, image_options, media_type
+from ..handlers.core import sniff
 from ..handlers.errors import SettingsError
-from ..payloads import ANY_IMAGE, ImageLike, as_body, as_image, image_options, media_type
+from ..handlers.images.encode import MEDIA_TYPES
 from .endpoint import Endpoint, Invocation, admit_body
 from .hosting import LARGEST_BODY
 
@@ -37,7 +37,7 @@ class Predictor:
         region: str | None = None,
         component_name: str | None = None,
     ) -> None:
-        from .aws import Aws
+        from ..aws import Aws
         from .remote import RemoteEndpoint
 
         aws = Aws(region, sagemaker_session.boto_session if sagemaker_session else None)

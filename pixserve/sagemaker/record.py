@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, fields
 
+from ..aws import Aws, ClientError, error_code, explained, if_present
 from ..handlers.errors import ServerError, SettingsError
-from .aws import Aws, ClientError, error_code, explained, if_present
 
 FORMAT_VERSION = 1
 ID_TAG = "pixserve:deployment"

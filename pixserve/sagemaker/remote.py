@@ -9,9 +9,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from ..aws import Aws, ClientError, Denied, error_code, explained, if_present
 from ..handlers.errors import BadRequest, ModelUnavailable, SettingsError
 from . import removal
-from .aws import Aws, ClientError, Denied, error_code, explained, if_present
 from .bucket import split_uri
 from .endpoint import Invocation, NoAnswer, error_from
 from .resources import CONFIGURATION, ENDPOINT, MODEL

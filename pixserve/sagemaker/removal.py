@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from ..aws import Aws, Denied, explained, if_present
+from ..checking.cloudwatch import log_group
 from ..handlers.errors import SettingsError
 from . import bucket as buckets
-from .aws import Aws, Denied, explained, if_present
-from .cloudwatch import log_group
 from .record import BUCKET_TAG, ID_TAG, Record, read_record, record_key
 from .resources import ENDPOINT, IN_PROGRESS, RESOURCES, settled_endpoint
 

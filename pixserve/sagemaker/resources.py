@@ -7,14 +7,14 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from ..aws import Aws, explained, if_present
 from ..handlers.errors import ServerError
-from .aws import Aws, explained, if_present
 
 logger = logging.getLogger("pixserve")
 
 POLL_SECONDS = 10.0
 _PROGRESS_SECONDS = 60
-_PATIENCE_MINUTES = 75
+_TIMEOUT_MINUTES = 75
 IN_PROGRESS = {"Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting"}
 
 
@@ -58,9 +58,9 @@ def settled_endpoint(aws: Aws, name: str) -> dict[str, Any] | None:
     started, reports = time.monotonic(), 0
     while (found := ENDPOINT.describe(aws, name)) and found["EndpointStatus"] in IN_PROGRESS:
         waited, status = time.monotonic() - started, found["EndpointStatus"]
-        if waited > 60 * _PATIENCE_MINUTES:
+        if waited > 60 * _TIMEOUT_MINUTES:
             raise ServerError(
-                f"The endpoint {name} is still {status} after {_PATIENCE_MINUTES} minutes. "
+                f"The endpoint {name} is still {status} after {_TIMEOUT_MINUTES} minutes. "
                 "Look at it in the SageMaker console."
             )
         if waited >= reports * _PROGRESS_SECONDS:

@@ -6,9 +6,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from ..aws import Aws, Denied, explained, if_present
+from ..handlers.core.values import quoted
 from ..handlers.errors import SettingsError
-from ..handlers.values import quoted
-from .aws import Aws, Denied, explained, if_present
 
 
 def execution_role(aws: Aws, role: str | None) -> str:

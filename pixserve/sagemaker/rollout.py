@@ -7,17 +7,17 @@ import re
 import tempfile
 from contextlib import suppress
 
+from ..aws import Aws, explained
+from ..checking.cloudwatch import read_log
 from ..handlers.errors import PixserveError, ServerError
 from . import bucket as buckets
-from .aws import Aws, explained
-from .cloudwatch import read_log
 from .plan import Call, Plan
 from .predictor import Predictor
 from .record import Record, write_record
 from .remote import RemoteEndpoint
 from .removal import remove
 from .resources import settled_endpoint
-from .trial import Sample, try_out
+from .smoke_test import Sample, try_out
 
 logger = logging.getLogger("pixserve")
 

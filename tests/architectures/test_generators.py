@@ -9,9 +9,9 @@ from PIL import Image, ImageCms
 
 from pixserve.archiver.architecture_code import is_plainly_built_in
 from pixserve.handlers.architectures.channels import Colouriser
+from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import ModelError, SettingsError
-from pixserve.handlers.loading.matching import built_in
-from pixserve.handlers.settings import Settings
+from pixserve.handlers.loading.recognition import recognise
 from tests.architectures.generators import Reference, resnet, style, unet
 from tests.support import by_hand, decibels, photo, quickly
 
@@ -24,7 +24,7 @@ KINDS = {
 
 
 def assert_recognised(reference, image, tmp_path):
-    module = built_in([reference.weights], tmp_path / "net.pth", Settings())[0].eval()
+    module = recognise([reference.weights], tmp_path / "net.pth", Settings()).module.eval()
     expected = reference(image)[:, :, : image.shape[2], : image.shape[3]]
     torch.testing.assert_close(module(image), expected, atol=1e-4, rtol=1e-4)
 
@@ -126,4 +126,4 @@ def test_weights_with_a_layer_missing_or_to_spare_are_refused(name, tmp_path):
     broken = [{k: v for k, v in weights.items() if k != gone} for gone in convs]
     for candidate in [*broken, weights | {"extra.weight": torch.ones(1)}]:
         with pytest.raises(ModelError, match="--model-file"):
-            built_in([candidate], tmp_path / "net.pth", Settings())
+            recognise([candidate], tmp_path / "net.pth", Settings())

@@ -7,8 +7,8 @@ import zlib
 import numpy as np
 from PIL import Image
 
-from pixserve.handlers.decode import decode
-from pixserve.handlers.picture import to_8_bits
+from pixserve.handlers.images.decode import decode
+from pixserve.handlers.images.picture import to_8_bits
 
 
 def read(data):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
-from pixserve.handlers.decode import decode, from_pil
 from pixserve.handlers.errors import BadRequest, CorruptImage, TooLarge, UnsupportedMedia
+from pixserve.handlers.images.decode import decode, from_pil
 from tests.codec.files import (
     distance,
     exif,

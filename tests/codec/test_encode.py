@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pixserve.handlers import sniff
-from pixserve.handlers.encode import MEDIA_TYPES, deflate, encode
+from pixserve.handlers.core import sniff
 from pixserve.handlers.errors import BadRequest, TooLarge
-from pixserve.handlers.picture import Picture
+from pixserve.handlers.images.encode import MEDIA_TYPES, deflate, encode
+from pixserve.handlers.images.picture import Picture
 from tests.codec.files import distance, noise, read, saved
 from tests.viewer import DATA, needs_data
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pixserve.handlers.decode import from_array
 from pixserve.handlers.errors import BadRequest, CorruptImage, UnsupportedMedia
+from pixserve.handlers.images.decode import from_array
 from tests.codec.files import distance, noise, npy, read, saved
 
 RGB = noise(6, 7, 3)

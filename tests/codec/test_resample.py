@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pixserve.handlers.picture import Picture
-from pixserve.handlers.resample import fill_transparent, scale_alpha, shrink
+from pixserve.handlers.images.picture import Picture
+from pixserve.handlers.images.resample import fill_transparent, scale_alpha, shrink
 from tests.codec.files import distance, noise
 
 both_depths = pytest.mark.parametrize("dtype", [np.uint8, np.uint16])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pixserve.handlers.decode import SUFFIXES, decode, from_pil
 from pixserve.handlers.errors import CorruptImage, UnsupportedMedia
+from pixserve.handlers.images.decode import SUFFIXES, decode, from_pil
 from tests.codec.files import distance, read, rgba
 from tests.viewer import DATA, assert_looks_like, needs_data, valid_images
 

@@ -28,7 +28,7 @@ SCRIPT = """
 
 
 def archive(path, model=UPSCALER, settings=QUICK, **files):
-    """Packed without a rehearsal, which is slow and would refuse the broken ones."""
+    """Packed without a dry run, which is slow and would refuse the broken ones."""
     scratch = Path(mkdtemp(dir=path.parent))
     name = path.name.partition(".")[0]
     lay_out(resolve(model, scratch, name=name, settings=settings, **files), scratch / "model")

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from pixserve.handlers.answering import answer
 from pixserve.handlers.wire.messages import Request
+from pixserve.handlers.worker.answering import answer
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3) - 5
 
@@ -16,7 +16,7 @@ WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3) - 5
 def graph(path, nodes, inputs, outputs, constants=None, opsets=None, **saving):
     """Ports are `{name: (dtype, shape)}`, and nodes `(operator, inputs, output[, attributes])`."""
 
-    def ports(given):
+    def specs(given):
         return [
             helper.make_tensor_value_info(
                 name, helper.np_dtype_to_tensor_dtype(np.dtype(kind)), shape
@@ -28,7 +28,7 @@ def graph(path, nodes, inputs, outputs, constants=None, opsets=None, **saving):
         helper.make_node(op, ins.split(), [out], **dict(*rest)) for op, ins, out, *rest in nodes
     ]
     values = [numpy_helper.from_array(np.asarray(v), k) for k, v in (constants or {}).items()]
-    body = helper.make_graph(made, "test", ports(inputs), ports(outputs), values)
+    body = helper.make_graph(made, "test", specs(inputs), specs(outputs), values)
     sets = [helper.make_opsetid(*entry) for entry in ({"": 17} | (opsets or {})).items()]
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(helper.make_model(body, opset_imports=sets, ir_version=8), path, **saving)
@@ -36,8 +36,8 @@ def graph(path, nodes, inputs, outputs, constants=None, opsets=None, **saving):
 
 
 def linear(path, batch="N", **saving):
-    ports = {"x": ("float32", [batch, 4])}, {"y": ("float32", [batch, 3])}
-    return graph(path, [("MatMul", "x w", "y")], *ports, {"w": WEIGHTS}, **saving)
+    specs = {"x": ("float32", [batch, 4])}, {"y": ("float32", [batch, 3])}
+    return graph(path, [("MatMul", "x w", "y")], *specs, {"w": WEIGHTS}, **saving)
 
 
 def echo(path, dtype="float32", shape=("N", 2)):
@@ -45,8 +45,8 @@ def echo(path, dtype="float32", shape=("N", 2)):
 
 
 def sum_and_difference(path):
-    nodes, port = [("Add", "a b", "sum"), ("Sub", "a b", "difference")], ("int64", ["N", 2])
-    return graph(path, nodes, {"a": port, "b": port}, {"sum": port, "difference": port})
+    nodes, spec = [("Add", "a b", "sum"), ("Sub", "a b", "difference")], ("int64", ["N", 2])
+    return graph(path, nodes, {"a": spec, "b": spec}, {"sum": spec, "difference": spec})
 
 
 def doubler(path, dtype, axes, channels=3, side=None):
@@ -57,8 +57,8 @@ def doubler(path, dtype, axes, channels=3, side=None):
     ]
     scales = np.float32([2 if axis in "HW" else 1 for axis in axes])
     constants = {"scales": scales, "roi": np.float32([])}
-    ports = {"x": (dtype, shapes[0])}, {"y": (dtype, shapes[1])}
-    return graph(path, [("Resize", "x roi scales", "y")], *ports, constants)
+    specs = {"x": (dtype, shapes[0])}, {"y": (dtype, shapes[1])}
+    return graph(path, [("Resize", "x roi scales", "y")], *specs, constants)
 
 
 def colour_classifier(path):

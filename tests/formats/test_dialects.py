@@ -18,8 +18,8 @@ from ovmsclient.tfs_compat.protos.tensorflow_serving.apis.predict_pb2 import Pre
 from tritonclient.utils import np_to_triton_dtype
 
 import pixserve
-from pixserve.handlers.answering import answer
 from pixserve.handlers.wire.messages import Request
+from pixserve.handlers.worker.answering import answer
 from tests.formats import graphs
 from tests.formats.graphs import ask, npy, parsed
 from tests.support import photo, pixels_of, quickly, saved

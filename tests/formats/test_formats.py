@@ -12,11 +12,11 @@ from PIL import Image
 
 import pixserve
 from pixserve.archiver.model import resolve
+from pixserve.handlers.backends.choice import BACKENDS
+from pixserve.handlers.backends.open_vino import core
 from pixserve.handlers.errors import BadRequest, ModelError, SettingsError
-from pixserve.handlers.executors.choice import EXECUTORS
-from pixserve.handlers.executors.open_vino import core
+from pixserve.handlers.models.labels import read_labels
 from pixserve.handlers.runtimes.onnx_export import onnx_model
-from pixserve.handlers.tensors.labels import read_labels
 from tests.formats import graphs
 from tests.support import (
     by_hand,
@@ -164,8 +164,8 @@ def test_the_fall_back_works_the_other_way_and_says_when_there_is_none(tmp_path)
 
 
 def test_operators_left_to_the_cpu_can_be_listed(tmp_path):
-    executor = pixserve.load(graphs.sum_and_difference(tmp_path / "m.onnx")).executor
-    assert executor.operators_on_cpu() == ["Add", "Sub"]
+    backend = pixserve.load(graphs.sum_and_difference(tmp_path / "m.onnx")).backend
+    assert backend.operators_on_cpu() == ["Add", "Sub"]
 
 
 @pytest.mark.parametrize(
@@ -178,8 +178,8 @@ def test_operators_left_to_the_cpu_can_be_listed(tmp_path):
 )
 def test_a_missing_extra_names_its_pip_command(tmp_path, monkeypatch, kind, head, pip):
     (tmp_path / "model").write_bytes(head)
-    for executor in EXECUTORS[kind]:
-        monkeypatch.setattr(executor, "module", "not_installed_anywhere")
+    for backend in BACKENDS[kind]:
+        monkeypatch.setattr(backend, "module", "not_installed_anywhere")
     with pytest.raises(ModelError, match=f"`pip install {pip}`"):
         pixserve.load(tmp_path / "model")
 
@@ -313,7 +313,7 @@ def test_a_torch_model_of_tensors(tmp_path, kind):
         model.infer(np.ones((1, 5), np.float32))
 
 
-def test_bench_compares_the_executors(tmp_path):
+def test_bench_compares_the_backends(tmp_path):
     report = pixserve.bench(graphs.linear(tmp_path / "m.onnx"))
     assert {trial["runtime"] for trial in report["trials"]} == {"onnxruntime", "openvino"}
     assert all(trial["milliseconds"] > 0 and trial["decibels"] > 60 for trial in report["trials"])

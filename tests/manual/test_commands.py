@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 import boto3
 import pytest
 
-from pixserve.server.ports import reserve
+from pixserve.serving.ports import reserve
 from tests.manual.pages import PAGES, name_of, steps_of
 from tests.manual.user_files import provide
 from tests.sagemaker.conftest import cloud  # noqa: F401

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from pixserve import cli
-from pixserve.model_flags import model_options
+from pixserve.cli.flags import model_options
 from tests.manual.pages import PAGES, name_of, steps_of
 from tests.support import ROOT
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from pixserve.ray.driver import ON_LOOPBACK
+from pixserve.serving.process import ON_LOOPBACK
 from tests.servers import is_alive
 from tests.support import eventually
 from tests.toolkit import NOT_BORROWED, venv_with

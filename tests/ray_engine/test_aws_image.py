@@ -7,10 +7,10 @@ import requests
 from werkzeug import Response
 
 import pixserve
-from pixserve.archiver.ray_layout import add_ray_files
+from pixserve.archiver.layout import add_ray_files
 from pixserve.archiver.unpacking import unpack
 from pixserve.handlers import errors
-from pixserve.server.ports import reserve
+from pixserve.serving.ports import reserve
 from tests.contract.gates import QUICK, gated
 from tests.ray_engine.nodes import ray_nodes
 from tests.sagemaker.cloud import ROLE, refusal

@@ -13,8 +13,8 @@ from urllib3 import encode_multipart_formdata
 
 import pixserve
 from pixserve.handlers import errors
-from pixserve.handlers.ray.forms import fields_of
-from pixserve.server.ports import reserve
+from pixserve.handlers.wire.forms import fields_of
+from pixserve.serving.ports import reserve
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.ray_engine.nodes import outside_addresses
 from tests.servers import is_alive, post, serve_command

@@ -8,7 +8,7 @@ import requests
 
 import pixserve
 from pixserve.files.journal import NAME
-from pixserve.server.ports import reserve
+from pixserve.serving.ports import reserve
 from tests.contract.gates import Gate, gated
 from tests.ray_engine.nodes import kill_family, outside_addresses, ray_nodes
 from tests.servers import ping, post

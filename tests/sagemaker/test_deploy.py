@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 from werkzeug import Response
 
+from pixserve.checking.cloudwatch import endpoint_log
 from pixserve.cli import main
 from pixserve.handlers import errors
 from pixserve.sagemaker import rollout
-from pixserve.sagemaker.cloudwatch import endpoint_log
 from pixserve.sagemaker.deployment import delete, deploy
 from pixserve.sagemaker.predictor import Predictor
 from tests.sagemaker.cloud import BUCKET, REGION, ROLE, refusal

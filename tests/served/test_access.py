@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.serialization import (
 import pixserve
 from pixserve import cli
 from pixserve.handlers.errors import SettingsError
-from pixserve.server.hosting import checked_hosting
+from pixserve.serving.hosting import checked_hosting
 from tests.support import write
 
 KEYS = {
@@ -134,7 +134,7 @@ def test_wrong_tls_files_get_cause_and_fix(tmp_path):
 )
 def test_a_mistake_is_refused_before_anything_starts(monkeypatch, capsys, words, said):
     monkeypatch.setenv("PIXSERVE_TOKEN", "")
-    monkeypatch.setattr("pixserve.serving.Server", None)
+    monkeypatch.setattr("pixserve.api.Server", None)
     assert cli.main(["serve", *words.split()]) == 1
     assert said in capsys.readouterr().err
 

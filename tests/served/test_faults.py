@@ -12,7 +12,7 @@ import pytest
 
 from pixserve import cli
 from pixserve.archiver.requirements import install_missing
-from pixserve.server import request_log
+from pixserve.serving.gateway import log
 from tests.contract.gates import archive
 from tests.served.test_scripts import tiny_wheel
 from tests.servers import ping, post, serve_command, worker_processes
@@ -113,11 +113,11 @@ def test_a_server_outlives_a_disk_that_fills(disk, tmp_path):
 
 
 def test_the_log_is_bounded(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(request_log, "FILE_BYTES", 2000)
+    monkeypatch.setattr(log, "FILE_BYTES", 2000)
     caplog.set_level(logging.INFO, "pixserve")
-    with request_log.logging_to(tmp_path / "log"):
+    with log.logging_to(tmp_path / "log"):
         for number in range(200):
-            request_log.log_request("::1", "GET", f"/{number}?a", 400, 0, 1, "E", "a\nb" * 9999)
+            log.log_request("::1", "GET", f"/{number}?a", 400, 0, 1, "E", "a\nb" * 9999)
     sizes = [path.stat().st_size for path in tmp_path.iterdir()]
     assert len(sizes) == 5 and max(sizes) <= 2000
     assert " GET /199 400 0B 1ms E: a\\nb" in (tmp_path / "log").read_text().splitlines()[-1]

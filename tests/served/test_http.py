@@ -12,8 +12,8 @@ import requests
 from PIL import Image
 
 from pixserve.archiver.model import resolve
-from pixserve.handlers.machine.cpu import usable_cores
-from pixserve.server.launcher import Server
+from pixserve.handlers.core.machine import usable_cores
+from pixserve.serving.server import Server
 from tests.servers import metric, ping, post, workers
 from tests.support import eventually, noise, photo, pixels_of, saved, zoo
 from tests.viewer import DATA, assert_looks_like, needs_data, valid_images

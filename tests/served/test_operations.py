@@ -15,7 +15,7 @@ import psutil
 import pytest
 import requests
 
-from pixserve.server.ports import reserve
+from pixserve.serving.ports import reserve
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.servers import is_alive, metric, ping, post, serve_command, worker_processes
 from tests.support import command, eventually, photo, pixels_of, saved

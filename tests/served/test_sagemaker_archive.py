@@ -15,7 +15,7 @@ import requests
 import pixserve
 from pixserve.archiver.packing import pack
 from pixserve.archiver.unpacking import unpack
-from pixserve.server.ports import reserve
+from pixserve.serving.ports import reserve
 from tests.servers import is_alive
 from tests.support import decibels, eventually, noise, photo, pixels_of, quickly, saved, write
 from tests.toolkit import real_toolkit

@@ -10,7 +10,7 @@ from PIL import ImageOps
 import pixserve
 from pixserve.archiver.model import resolve
 from pixserve.handlers.errors import ModelError
-from pixserve.server.launcher import Server
+from pixserve.serving.server import Server
 from tests import fake_gpu
 from tests.servers import metric, ping, plain_torchserve, post
 from tests.support import UPSCALER, decibels, eventually, photo, pixels_of, quickly, saved, write

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from pixserve.archiver.model import resolve
-from pixserve.handlers import telemetry
-from pixserve.server.hosting import Hosting
-from pixserve.server.launcher import Server
+from pixserve.handlers.core import telemetry
+from pixserve.serving.hosting import Hosting
+from pixserve.serving.server import Server
 from tests.soak import judge
 from tests.soak.cases import MAX_PIXELS, MODELS, make_cases
 from tests.soak.load import CLIENTS, WORKERS, Load
@@ -36,7 +36,7 @@ def start(engine, folder):
         model(MODELS[1], *negative, runtime="torch", range="0..1"),
     ]
     if engine == "ray":
-        from pixserve.ray.server import RayServer
+        from pixserve.api.ray.server import RayServer
 
         return RayServer(models, Hosting(port=0))
     return Server(models, Hosting(port=0))

@@ -22,7 +22,7 @@ WORKERS = dict(zip(MODELS, (2, 1), strict=True))
 """One model has a worker to fall back on. The other loses its only one."""
 KILLS = 8
 WARM_UP = 0.2
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 
 class Load:
@@ -63,7 +63,7 @@ class Load:
                 self.memory.append(self._long_lived.memory_info().rss if alive else None)
             # The last victim's successor is awaited a little early, so that a kill meets traffic.
             if case.number % self._step == int(0.8 * self._step):
-                eventually(self._all_are_back, PATIENCE_SECONDS)
+                eventually(self._all_are_back, TIMEOUT_SECONDS)
             elif case.number and case.number % self._step == 0:
                 self._kill(next(self._victims))
             return case
@@ -88,7 +88,7 @@ class Load:
 
 
 def _raw(url):
-    pool = urllib3.PoolManager(retries=False, timeout=PATIENCE_SECONDS)
+    pool = urllib3.PoolManager(retries=False, timeout=TIMEOUT_SECONDS)
 
     def send(case):
         body, headers = wrapped(case)
@@ -105,7 +105,7 @@ def _raw(url):
 
 
 def _through_client(url):
-    kept = {model: Client(url, model, timeout=PATIENCE_SECONDS) for model in MODELS}
+    kept = {model: Client(url, model, timeout=TIMEOUT_SECONDS) for model in MODELS}
 
     def send(case):
         try:

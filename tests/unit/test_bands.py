@@ -11,13 +11,13 @@ import pixserve
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.architectures.compact import Compact
 from pixserve.handlers.errors import OutOfMemory
-from pixserve.handlers.fit import store
-from pixserve.handlers.fit.bands import BandRun, Plan, plan_bands
-from pixserve.handlers.fit.packer import Packer
-from pixserve.handlers.fit.schedule import Schedule
-from pixserve.handlers.fit.tiles import blended_tiles
+from pixserve.handlers.graph import store
+from pixserve.handlers.graph.bands import BandRun, Plan, plan_bands
 from pixserve.handlers.graph.capture import capture
 from pixserve.handlers.graph.nodes import Opaque
+from pixserve.handlers.graph.packer import Packer
+from pixserve.handlers.graph.schedule import Schedule
+from pixserve.handlers.tiling.tiles import blended_tiles
 from tests import networks
 from tests.support import (
     ANIMEGAN,

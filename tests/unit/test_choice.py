@@ -11,12 +11,12 @@ from torch._dynamo.utils import counters
 import pixserve
 from pixserve.cli import main
 from pixserve.handlers.architectures.animegan import AnimeGANv2
+from pixserve.handlers.core.machine import cpu_flags
+from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import ModelError
-from pixserve.handlers.machine.cpu import cpu_flags
 from pixserve.handlers.runtimes.choice import list_candidates
+from pixserve.handlers.runtimes.cuda_graphs import WideNorm, widen_norms
 from pixserve.handlers.runtimes.registry import RUNTIMES
-from pixserve.handlers.runtimes.wide_norms import WideNorm, widen_norms
-from pixserve.handlers.settings import Settings
 from tests import networks
 from tests.support import decibels, one_weight_model, photo, quickly
 
@@ -31,7 +31,7 @@ def outcomes(pipeline):
 
 def test_the_fastest_is_chosen_remembered_and_measured_again_if_damaged(empty_cache, caplog):
     first = pixserve.load(**TIMED)
-    timed = [trial for trial in first.choice.trials if trial.milliseconds]
+    timed = [trial for trial in first.choice.measurements if trial.milliseconds]
     assert {"torch", "onnxruntime"} <= {trial.runtime for trial in timed}
     assert first.choice.runtime.name == min(timed, key=lambda trial: trial.milliseconds).runtime
     assert not first.choice.cached
@@ -51,7 +51,7 @@ def test_the_fastest_is_chosen_remembered_and_measured_again_if_damaged(empty_ca
     assert f"{stored} in the cache is damaged" in caplog.text
 
 
-def test_workers_that_start_together_hold_one_contest(empty_cache):
+def test_workers_that_start_together_autotune_once(empty_cache):
     program = "import pixserve; print(pixserve.load(tune_seconds=100).choice.cached)"
     workers = [subprocess.Popen([sys.executable, "-c", program], stdout=-1) for _ in range(2)]
     assert sorted(worker.communicate()[0].strip() for worker in workers) == [b"False", b"True"]

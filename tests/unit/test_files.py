@@ -8,7 +8,7 @@ from PIL import Image
 
 import pixserve
 from pixserve.cli import main
-from pixserve.handlers import atomic
+from pixserve.handlers.core import files
 from pixserve.handlers.errors import FileError
 from tests.support import photo, pixels_of, quickly, saved
 
@@ -105,7 +105,7 @@ def test_a_full_disk_leaves_the_old_file_whole(photos, tmp_path, monkeypatch):
     target = tmp_path / "out/one.png"
     target.parent.mkdir()
     target.write_bytes(b"old")
-    monkeypatch.setattr(atomic.os, "fsync", full)
+    monkeypatch.setattr(files.os, "fsync", full)
     report = pixserve.run("upscale-x2", photos / "a.png", target, **QUICK)
     assert "No space left" in str(report.failed[photos / "a.png"])
     assert list(target.parent.iterdir()) == [target] and target.read_bytes() == b"old"

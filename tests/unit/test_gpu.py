@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import pixserve
-from pixserve.handlers.answering import answer
 from pixserve.handlers.wire.messages import Request
+from pixserve.handlers.worker.answering import answer
 from tests.support import ANIMEGAN, EXPECTED, decibels, noise, photo, quickly, saved
 from tests.viewer import DATA, needs_data
 

@@ -17,12 +17,12 @@ from torch.nn import functional
 import pixserve
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.architectures.compact import Compact
-from pixserve.handlers.fit.bands import BandRun, Plan
-from pixserve.handlers.fit.packer import Packer
-from pixserve.handlers.fit.schedule import Schedule
-from pixserve.handlers.fit.tensors import NotFinite
+from pixserve.handlers.core.memory import Arena
+from pixserve.handlers.graph.bands import BandRun, Plan
 from pixserve.handlers.graph.capture import capture
-from pixserve.handlers.machine.arena import Arena
+from pixserve.handlers.graph.packer import Packer
+from pixserve.handlers.graph.schedule import Schedule
+from pixserve.handlers.images.tensors import NotFinite
 from pixserve.handlers.native import compiler, library
 from pixserve.handlers.native.engine import Engine
 from pixserve.handlers.native.fused import Fused
@@ -131,7 +131,7 @@ def test_fused_convolutions_of_random_shapes(kernels, data, height, width, rows)
     graph = assert_close(kernels, module, torch.randn(1, 3, height, width), rows, 4e-3)
     assert any(
         isinstance(p, Fused) and p.conv and p.conv.weight is module.conv.weight
-        for p in graph.planes
+        for p in graph.feature_maps
     )
 
 
@@ -149,7 +149,11 @@ def test_whole_networks(kernels, build, rows, narrow):
 def test_animegan_leaves_only_tanh_to_torch():
     engine = Engine(Kernels(load_library(), 1))
     graph = fuse(capture(AnimeGANv2(), 32, 32, torch.device("cpu")), engine)
-    others = [type(plane).__name__ for plane in graph.planes if not isinstance(plane, Fused)]
+    others = [
+        type(feature_map).__name__
+        for feature_map in graph.feature_maps
+        if not isinstance(feature_map, Fused)
+    ]
     assert others == ["Input", "PerPixel"]
 
 

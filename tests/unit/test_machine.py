@@ -4,11 +4,11 @@ import sys
 import pytest
 import torch
 
+from pixserve.handlers.core import device, machine
 from pixserve.handlers.errors import ModelError, ServerError
-from pixserve.handlers.machine import cgroup, cpu, device, memory
 from pixserve.handlers.torchserve.frontend import parse_properties
-from pixserve.server.gpus import gpus_for_frontend
-from pixserve.server.java import find_java
+from pixserve.serving.torchserve.gpus import gpus_for_frontend
+from pixserve.serving.torchserve.java import find_java
 from tests import fake_gpu
 from tests.support import photo, quickly, write
 
@@ -20,9 +20,9 @@ def container(tmp_path, monkeypatch):
     def make(membership, files):
         for name, text in files.items():
             write(tmp_path / name, text)
-        monkeypatch.setattr(cgroup, "MEMBERSHIP", write(tmp_path / "self", membership))
+        monkeypatch.setattr(machine, "MEMBERSHIP", write(tmp_path / "self", membership))
 
-    monkeypatch.setattr(cgroup, "ROOT", tmp_path)
+    monkeypatch.setattr(machine, "ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     return make
 
@@ -43,8 +43,8 @@ V1 = "3:cpu,cpuacct:/docker/a\n2:memory:/docker/a"
 )
 def test_workers_times_threads_stay_within_the_quota(container, membership, files, cores):
     container(membership, files)
-    assert cpu.threads_per_worker(1) == cores
-    assert all(n * cpu.threads_per_worker(n) <= cores for n in range(1, cores + 1))
+    assert machine.threads_per_worker(1) == cores
+    assert all(n * machine.threads_per_worker(n) <= cores for n in range(1, cores + 1))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_workers_times_threads_stay_within_the_quota(container, membership, file
 )
 def test_memory_comes_from_the_containers_limit(container, membership, name):
     container(membership, {name: str(3 * 2**30)})
-    alone, shared = (memory.worker_memory(device.CPU, workers) for workers in (1, 2))
+    alone, shared = (device.worker_memory(device.CPU, workers) for workers in (1, 2))
     assert 2**30 < alone < 2 * 2**30 and 2 * (shared + 500 * 2**20) < 3 * 2**30
 
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import pixserve
-from pixserve.handlers.answering import answer
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.errors import InferenceError, OutOfMemory, TooLarge
 from pixserve.handlers.graph.filters import Conv
 from pixserve.handlers.runtimes.eager import EagerRuntime
 from pixserve.handlers.wire.messages import Request
+from pixserve.handlers.worker.answering import answer
 from tests.support import (
     ROOT,
     by_hand,
@@ -209,7 +209,7 @@ def test_nan_is_an_error_and_never_a_black_picture(tmp_path):
 def test_fp16_overflow_is_retried_in_fp32(tmp_path):
     weights, code = one_weight_model(tmp_path, "return image * 1e5 / 1e5")
     pipeline = quickly(weights, model_file=code, range="0..1")
-    pipeline.fitter.runtime = EagerRuntime(pipeline.network, "fp16", None)
+    pipeline.tiler.runtime = EagerRuntime(pipeline.network, "fp16", None)
     dim, bright = (pipeline.process(pipeline.decode(p)) for p in (photo() // 4, photo()))
     assert ["fp16" in result.notes["Runtime"] for result in (dim, bright)] == [True, False]
     assert np.array_equal(bright.rgb, photo())

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pixserve.archiver.config_file import read_settings
+from pixserve.handlers.backends.choice import BACKENDS
+from pixserve.handlers.core.settings import RUNTIME_NAMES, Settings
 from pixserve.handlers.errors import SettingsError
-from pixserve.handlers.executors.choice import EXECUTORS
 from pixserve.handlers.runtimes.registry import RUNTIMES
-from pixserve.handlers.settings import RUNTIME_NAMES, Settings
 from tests.support import ROOT
 
 KEYS = [field.name for field in dataclasses.fields(Settings)]
@@ -111,5 +111,5 @@ def test_the_manual_lists_every_setting():
 
 
 def test_every_runtime_can_be_asked_for():
-    executors = {executor.name for able in EXECUTORS.values() for executor in able}
-    assert set(RUNTIME_NAMES) == {*RUNTIMES, *executors}
+    backends = {backend.name for able in BACKENDS.values() for backend in able}
+    assert set(RUNTIME_NAMES) == {*RUNTIMES, *backends}

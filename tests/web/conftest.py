@@ -6,8 +6,8 @@ import pytest
 
 from pixserve.archiver.model import resolve
 from pixserve.client import Client
-from pixserve.server.hosting import Hosting
-from pixserve.server.launcher import Server
+from pixserve.serving.hosting import Hosting
+from pixserve.serving.server import Server
 from tests import fake_gpu
 from tests.certificates import self_signed
 from tests.support import one_weight_model

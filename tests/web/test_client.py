@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pixserve.client.payloads import as_image
 from pixserve.handlers import errors
-from pixserve.payloads import as_image
 from tests.support import noise, photo, pixels_of, saved
 from tests.web.models import LABELS, TOKEN, twice
 

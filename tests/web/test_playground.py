@@ -15,7 +15,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on PATH")
 
 PNG = saved(photo())
-PATIENCE_MS = 240_000
+TIMEOUT_MS = 240_000
 GIVE = """([type, bytes]) => {
     const data = new DataTransfer();
     data.items.add(new File([new Uint8Array(bytes)], `${type}.png`));
@@ -30,7 +30,7 @@ INSTEAD_OF_THE_DIALOG = """(input) => {
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with chromium() as running:
         yield running
 
@@ -40,7 +40,7 @@ def locked(browser, server, request):
     """The page before its token is given. It must stay on its server and within its policy."""
     options = getattr(request, "param", {})
     with browser.new_context(ignore_https_errors=True, **options) as context:
-        context.set_default_timeout(PATIENCE_MS)
+        context.set_default_timeout(TIMEOUT_MS)
         page, faults, urls = context.new_page(), [], []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda said: "Security Policy" in said.text and faults.append(said))

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pixserve import transport
-from pixserve.client import Client
+from pixserve.client import Client, transport
 from pixserve.handlers import errors
 
 DONE = (200, {}, b"done")

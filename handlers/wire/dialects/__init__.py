@@ -1,1 +1,1 @@
-"""The tensor dialects. Each reads a body into a `Call`, which answers in the same dialect."""
+"""The tensor dialects. Each reads a `TensorRequest`, and writes the reply in the same dialect."""

@@ -7,14 +7,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ... import sniff
+from ...core import sniff
+from ...core.tensors import BYTES, TensorSpec
+from ...core.values import quoted
 from ...errors import BadRequest, NotAcceptable
-from ...tensors.port import BYTES, Port
-from ...values import quoted
 from ..messages import Request
 from ..options import accept_rank
 from . import json_arrays, open_inference, plain, predict, tf_serving
-from .call import Call, Writer
+from .request import TensorRequest, Writer
 
 ROUTE = "pixserve-route"
 """The header in which our engines say which family of routes a request came by."""
@@ -23,7 +23,7 @@ _ENVELOPE_KEY = re.compile(rb'"(instances|inputs|dtype)"\s*:')
 _NUMBER = re.compile(rb"\"?[-+]?\.?\d[-+.\deE\"]*\s*([,;\t\r\n]|$)")
 
 
-def read_call(request: Request, inputs: Sequence[Port] | None) -> Call | None:
+def read_call(request: Request, inputs: Sequence[TensorSpec] | None) -> TensorRequest | None:
     """None if it should hold a file instead. `inputs` is None for a model of pictures."""
     body, headers = request.payload, request.headers
     if not body:
@@ -68,8 +68,8 @@ def choose_writer(own: Mapping[str, Writer], accept: str) -> Writer:
 
 
 def _read_json(
-    text: bytes, media_type: str, request: Request, inputs: Sequence[Port] | None
-) -> Call | None:
+    text: bytes, media_type: str, request: Request, inputs: Sequence[TensorSpec] | None
+) -> TensorRequest | None:
     json_arrays.check_size(text)
     try:
         content: Any = json_arrays.parse(text)
@@ -91,17 +91,17 @@ def _read_json(
     if not inputs or _holds_a_file(content, inputs):
         return None
     if isinstance(content, list):
-        return Call(
+        return TensorRequest(
             tf_serving.from_rows(content), {tf_serving.JSON: tf_serving.write_rows}, loose=True
         )
-    return Call(
+    return TensorRequest(
         tf_serving.from_columns(content), {tf_serving.JSON: tf_serving.write_columns}, loose=True
     )
 
 
-def _holds_a_file(content: object, inputs: Sequence[Port]) -> bool:
+def _holds_a_file(content: object, inputs: Sequence[TensorSpec]) -> bool:
     """Text for a model of numbers can only be a photo in base64."""
-    if any(port.dtype == BYTES for port in inputs):
+    if any(spec.dtype == BYTES for spec in inputs):
         return False
     values = content.values() if isinstance(content, dict) else [content]
     return any(isinstance(value, str | dict) for value in values)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ...core.tensors import BYTES, Array, bytes_array
+from ...core.values import quoted
 from ...errors import BadRequest, TooLarge
-from ...tensors.port import BYTES, Array, bytes_array
-from ...values import quoted
-from .call import MOST_AXES, MOST_WRITTEN_VALUES
+from .request import MOST_AXES, MOST_WRITTEN_VALUES
 
 _MOST_CONTAINERS = 2**21
 

@@ -8,14 +8,21 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ...core.tensors import BYTES, Array, Tensors, TensorSpec, bytes_array, cast
+from ...core.values import quoted
 from ...errors import BadRequest
-from ...tensors.conform import cast
-from ...tensors.port import BYTES, Array, Port, Tensors, bytes_array
-from ...values import quoted
 from ..messages import Reply, json_reply
 from . import json_arrays
-from .call import MOST_WRITTEN_VALUES, Call, check_count, checked_shape, chosen, from_buffer, shaped
 from .datatypes import BY_OPEN_INFERENCE_NAME, DATATYPES
+from .request import (
+    MOST_WRITTEN_VALUES,
+    TensorRequest,
+    check_count,
+    checked_shape,
+    chosen,
+    from_buffer,
+    shaped,
+)
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _FORM = 'Send {"inputs": [{"name": …, "shape": […], "datatype": …, "data": […]}]}.'
@@ -27,7 +34,7 @@ def is_call(content: object) -> bool:
     return isinstance(first, dict) and not json_arrays.is_b64(first)
 
 
-def read_binary(body: bytes, length: str, model: str) -> Call:
+def read_binary(body: bytes, length: str, model: str) -> TensorRequest:
     if not (length.isascii() and length.isdecimal() and len(length) < 12) or int(length) > len(
         body
     ):
@@ -39,7 +46,7 @@ def read_binary(body: bytes, length: str, model: str) -> Call:
     return read(json_arrays.parse(head), model, body[int(length) :])
 
 
-def read(content: Any, model: str, binary: bytes = b"") -> Call:
+def read(content: Any, model: str, binary: bytes = b"") -> TensorRequest:
     if not isinstance(content, dict) or not content.get("inputs"):
         raise BadRequest(f"The request has no inputs. {_FORM}")
     tensors, rest = {}, io.BytesIO(binary)
@@ -64,7 +71,7 @@ def read(content: Any, model: str, binary: bytes = b"") -> Call:
                     f"{quoted(name)} has the shape {list(shape)}, but its data is nested as "
                     f"{list(array.shape)}. Make them agree, or send it flat."
                 )
-            array = cast(array, Port(name, dtype, shape))
+            array = cast(array, TensorSpec(name, dtype, shape))
         else:
             raise BadRequest(f"{quoted(name)} has no data, or less than it says. {_FORM}")
         tensors[name] = shaped(array, shape, name)
@@ -80,17 +87,17 @@ def read(content: Any, model: str, binary: bytes = b"") -> Call:
     )
     write = partial(_write, head, wanted, as_binary)
     writers = {"application/json": write, "application/octet-stream": write}
-    return Call(tensors, writers, _parameters(content))
+    return TensorRequest(tensors, writers, _parameters(content))
 
 
-def metadata(model: str, inputs: Sequence[Port], outputs: Sequence[Port]) -> Reply:
-    def entry(port: Port) -> dict[str, Any]:
-        sides = (None,) if port.shape is None else port.shape
+def metadata(model: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Reply:
+    def entry(spec: TensorSpec) -> dict[str, Any]:
+        sides = (None,) if spec.shape is None else spec.shape
         shape = [-1 if side is None else side for side in sides]
-        return {"name": port.name, "datatype": DATATYPES[port.dtype].open_inference, "shape": shape}
+        return {"name": spec.name, "datatype": DATATYPES[spec.dtype].open_inference, "shape": shape}
 
-    ports = {"inputs": list(map(entry, inputs)), "outputs": list(map(entry, outputs))}
-    return json_reply({"name": model, "versions": ["1"], "platform": "pixserve", **ports})
+    specs = {"inputs": list(map(entry, inputs)), "outputs": list(map(entry, outputs))}
+    return json_reply({"name": model, "versions": ["1"], "platform": "pixserve", **specs})
 
 
 def _named(entries: object, kind: str) -> dict[str, dict[str, Any]]:

@@ -9,20 +9,20 @@ import re
 
 import numpy as np
 
-from ...decode import npy
-from ...decode.raster import CutShort, Damaged
+from ...core.tensors import BYTES, UNNAMED, Array, Tensors, bytes_array
+from ...core.values import quoted
 from ...errors import BadRequest, NotAcceptable
-from ...tensors.port import BYTES, UNNAMED, Array, Tensors, bytes_array
-from ...values import quoted
+from ...images.decode import npy
+from ...images.decode.raster import CutShort, Damaged
 from ..messages import Reply
 from . import json_arrays, tf_serving
-from .call import Call, Writer, checked_shape
+from .request import TensorRequest, Writer, checked_shape
 
 NPY, CSV = "application/x-npy", "text/csv"
 LINES = ("application/jsonlines", "application/jsons", "application/jsonl", "application/x-ndjson")
 
 
-def read_npy(body: bytes) -> Call | None:
+def read_npy(body: bytes) -> TensorRequest | None:
     """None if it wraps a file, as SageMaker's default serializer does with bytes."""
     try:
         array = npy.view(body)
@@ -35,10 +35,10 @@ def read_npy(body: bytes) -> Call | None:
     if array.dtype.kind == "S":
         raise BadRequest("The npy holds strings. Send text as JSON.")
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    return Call({UNNAMED: array}, {NPY: write_npy}, loose=True)
+    return TensorRequest({UNNAMED: array}, {NPY: write_npy}, loose=True)
 
 
-def read_csv(body: bytes, as_text: bool) -> Call:
+def read_csv(body: bytes, as_text: bool) -> TensorRequest:
     json_arrays.check_size(body)
     try:
         text = body.decode("utf-8-sig")
@@ -55,13 +55,13 @@ def read_csv(body: bytes, as_text: bool) -> Call:
     array = bytes_array(cells) if as_text else _numbers(cells)
     # One column is a list of single values, as in TF Serving's container.
     array = array if len(rows[0]) == 1 else array.reshape(len(rows), -1)
-    return Call({UNNAMED: array}, {CSV: write_csv}, loose=True)
+    return TensorRequest({UNNAMED: array}, {CSV: write_csv}, loose=True)
 
 
-def read_lines(body: bytes, media_type: str) -> Call:
+def read_lines(body: bytes, media_type: str) -> TensorRequest:
     rows = [json_arrays.parse(line) for line in body.splitlines() if line.strip()]
     own = media_type if media_type in LINES else LINES[0]
-    return Call(tf_serving.from_rows(rows), {own: WRITERS[own]}, loose=True)
+    return TensorRequest(tf_serving.from_rows(rows), {own: WRITERS[own]}, loose=True)
 
 
 def write_npy(outputs: Tensors) -> Reply:

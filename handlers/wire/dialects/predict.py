@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from ...errors import BadRequest, TooLarge, summarise
-from ...tensors.conform import cast
-from ...tensors.port import BYTES, UNNAMED, Array, Port, Tensors, bytes_array
-from ...values import quoted
+from ...core.tensors import BYTES, UNNAMED, Array, Tensors, TensorSpec, bytes_array, cast
+from ...core.values import quoted
+from ...errors import BadRequest, TooLarge, UnsupportedMedia, summarise
 from ..messages import Reply, json_reply
-from .call import MOST_WRITTEN_VALUES, Call, check_count, checked_shape, chosen, from_buffer, shaped
 from .datatypes import BY_TENSORFLOW_NUMBER, DATATYPES
-from .predict_schema import message_class
+from .request import (
+    MOST_WRITTEN_VALUES,
+    TensorRequest,
+    check_count,
+    checked_shape,
+    chosen,
+    from_buffer,
+    shaped,
+)
 from .tf_serving import JSON, check_signature
 
 BINARY = ("application/octet-stream", "application/x-protobuf", "application/protobuf")
@@ -32,7 +38,7 @@ def is_json(content: object) -> bool:
     return any(isinstance(tensor, dict) and "dtype" in tensor for tensor in tensors)
 
 
-def read_json(content: dict[str, Any], model: str) -> Call:
+def read_json(content: dict[str, Any], model: str) -> TensorRequest:
     request = message_class("PredictRequest")()
     from google.protobuf import json_format
 
@@ -47,7 +53,7 @@ def read_json(content: dict[str, Any], model: str) -> Call:
     return _call(request, model, (JSON, *BINARY))
 
 
-def read_binary(body: bytes, model: str) -> Call | None:
+def read_binary(body: bytes, model: str) -> TensorRequest | None:
     """None if it is not protobuf."""
     request = message_class("PredictRequest")()
     from google.protobuf.message import DecodeError
@@ -61,7 +67,7 @@ def read_binary(body: bytes, model: str) -> Call | None:
     return _call(request, model, (*BINARY, JSON)) if request.inputs else None
 
 
-def _call(request: Any, model: str, media_types: tuple[str, ...]) -> Call:
+def _call(request: Any, model: str, media_types: tuple[str, ...]) -> TensorRequest:
     check_signature(request.model_spec.signature_name)
     check_count(max(len(request.inputs), len(request.output_filter)))
     # One value may stand for a whole tensor, so a small request could fill the memory.
@@ -70,7 +76,7 @@ def _call(request: Any, model: str, media_types: tuple[str, ...]) -> Call:
         name: _array(request.inputs[name], name, most_filled) for name in sorted(request.inputs)
     }
     write = partial(_write, model, list(request.output_filter))
-    return Call(tensors, {kind: partial(write, kind) for kind in media_types})
+    return TensorRequest(tensors, {kind: partial(write, kind) for kind in media_types})
 
 
 def _array(tensor: Any, name: str, most_filled: int) -> Array:
@@ -91,7 +97,7 @@ def _array(tensor: Any, name: str, most_filled: int) -> Array:
     if dtype == np.float16:  # their bits
         values = np.fromiter(given, np.int64).astype(np.uint16).view(dtype)
     elif DATATYPES[dtype].field == "int_val":
-        values = cast(np.fromiter(given, np.int32), Port(name, dtype, shape))
+        values = cast(np.fromiter(given, np.int32), TensorSpec(name, dtype, shape))
     else:
         values = np.fromiter(given, dtype)
     if len(values) == 1 and np.prod(shape) <= most_filled:
@@ -113,3 +119,64 @@ def _write(model: str, wanted: list[str], media_type: str, outputs: Tensors) -> 
     if media_type == JSON:
         return json_reply(json_format.MessageToDict(response))
     return Reply(response.SerializeToString(), media_type)
+
+
+# Name, number and type. A star marks a repeated field.
+_MESSAGES = {
+    "Dim": "size 1 int64, name 2 string",
+    "Shape": "dim 2 *Dim, unknown_rank 3 bool",
+    "TensorProto": "dtype 1 DataType, tensor_shape 2 Shape, version_number 3 int32, "
+    "tensor_content 4 bytes, float_val 5 *float, double_val 6 *double, int_val 7 *int32, "
+    "string_val 8 *bytes, int64_val 10 *int64, bool_val 11 *bool, half_val 13 *int32, "
+    "uint32_val 16 *uint32, uint64_val 17 *uint64",
+    "ModelSpec": "name 1 string, signature_name 3 string",
+    "PredictRequest": "model_spec 1 ModelSpec, inputs 2 map, output_filter 3 *string",
+    "PredictResponse": "outputs 1 map, model_spec 2 ModelSpec",
+}
+
+
+@cache
+def message_class(name: str) -> Any:
+    try:
+        from google.protobuf import message_factory
+    except ImportError:
+        raise UnsupportedMedia(
+            "This server cannot read TensorProto. Run `pip install protobuf` there, or send JSON "
+            "with `instances`."
+        ) from None
+    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"tf.{name}"))
+
+
+@cache
+def _pool() -> Any:
+    """One of our own, so that it cannot clash with TensorFlow's."""
+    from google.protobuf import descriptor_pb2, descriptor_pool
+
+    file = descriptor_pb2.FileDescriptorProto(name="predict.proto", package="tf", syntax="proto3")
+    enum = file.enum_type.add(name="DataType")
+    enum.value.add(name="DT_INVALID", number=0)
+    for datatype in DATATYPES.values():
+        enum.value.add(name=datatype.tensorflow, number=datatype.number)
+    for name, fields in _MESSAGES.items():
+        _fill(file.message_type.add(name=name), fields)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return pool
+
+
+def _fill(message: Any, fields: str) -> None:
+    for name, number, kind in map(str.split, fields.split(",")):
+        if kind == "map":
+            entry = message.nested_type.add(
+                name=f"{name.title()}Entry", options={"map_entry": True}
+            )
+            _fill(entry, "key 1 string, value 2 TensorProto")
+            kind = f"*{message.name}.{entry.name}"
+        field = message.field.add(name=name, number=int(number))
+        field.label = field.LABEL_REPEATED if kind[0] == "*" else field.LABEL_OPTIONAL
+        kind = kind.lstrip("*")
+        if kind.islower():
+            field.type = getattr(field, f"TYPE_{kind.upper()}")
+        else:
+            field.type = field.TYPE_ENUM if kind == "DataType" else field.TYPE_MESSAGE
+            field.type_name = f".tf.{kind}"

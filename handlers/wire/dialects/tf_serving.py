@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ...core.tensors import UNNAMED, Tensors, TensorSpec
+from ...core.values import quoted
 from ...errors import BadRequest, NotAcceptable
-from ...tensors.port import UNNAMED, Port, Tensors
-from ...values import quoted
 from ..messages import Reply, json_reply
 from . import json_arrays
-from .call import Call, check_count
 from .datatypes import DATATYPES
+from .request import TensorRequest, check_count
 
 JSON = "application/json"
 _SIGNATURE = "serving_default"
 
 
-def read(content: dict[str, Any]) -> Call:
+def read(content: dict[str, Any]) -> TensorRequest:
     if "instances" in content and "inputs" in content:
         raise BadRequest("The request has both `instances` and `inputs`. Send one.")
     if "inputs" in content:
-        return Call(from_columns(content["inputs"]), {JSON: write_columns}, content)
-    return Call(from_rows(content["instances"]), {JSON: write_rows}, content)
+        return TensorRequest(from_columns(content["inputs"]), {JSON: write_columns}, content)
+    return TensorRequest(from_rows(content["instances"]), {JSON: write_rows}, content)
 
 
 def check_signature(name: object) -> None:
@@ -67,16 +67,16 @@ def write_columns(outputs: Tensors) -> Reply:
     return json_reply({"outputs": next(iter(columns.values())) if len(columns) == 1 else columns})
 
 
-def metadata(model: str, inputs: Sequence[Port], outputs: Sequence[Port]) -> Reply:
-    def entry(port: Port) -> dict[str, Any]:
-        sides = [{"size": str(-1 if side is None else side)} for side in port.shape or ()]
-        shape = {"dim": sides, "unknown_rank": port.shape is None}
+def metadata(model: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Reply:
+    def entry(spec: TensorSpec) -> dict[str, Any]:
+        sides = [{"size": str(-1 if side is None else side)} for side in spec.shape or ()]
+        shape = {"dim": sides, "unknown_rank": spec.shape is None}
         # TF Serving spells these with underscores, and OpenVINO Model Server in camel case.
         both = {"tensor_shape": shape, "tensorShape": shape}
-        return {"name": port.name, "dtype": DATATYPES[port.dtype].tensorflow, **both}
+        return {"name": spec.name, "dtype": DATATYPES[spec.dtype].tensorflow, **both}
 
     sides = {"inputs": inputs, "outputs": outputs}
-    signature = {_SIGNATURE: {k: {p.name: entry(p) for p in ports} for k, ports in sides.items()}}
+    signature = {_SIGNATURE: {k: {p.name: entry(p) for p in specs} for k, specs in sides.items()}}
     spec = {"name": model, "version": "1"}
     definitions = {"signature_def": signature, "signatureDef": signature}
     return json_reply(

@@ -1,0 +1,131 @@
+"""What every backend provides."""
+
+from __future__ import annotations
+
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from ..core.failures import is_out_of_memory
+from ..core.tensors import (
+    BYTES,
+    Array,
+    Tensors,
+    TensorSpec,
+    by_spec,
+    bytes_array,
+    conform,
+    what_came,
+)
+from ..errors import BadRequest, ModelError, OutOfMemory, summarise
+
+_FREE_SIDES = (64, 224, 1)
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    """As the setting `runtime` has it."""
+    module: ClassVar[str]
+    package: ClassVar[str]
+    extra: ClassVar[str]
+    names_missing_operator: ClassVar[str]
+    """A pattern for its errors, whose groups are operators that it lacks."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+    def __init__(self, path: Path, kind: str, threads: int, gpu: int | None = None) -> None:
+        self.path, self.kind, self.threads, self.gpu = path, kind, threads, gpu
+        self.device = "cpu"
+        self.warnings: list[str] = []
+        self.open()
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        return importlib.util.find_spec(cls.module) is not None
+
+    @abstractmethod
+    def open(self) -> None:
+        """Loads the model for `threads`, and sets `inputs` and `outputs`."""
+
+    @abstractmethod
+    def run(self, tensors: Tensors) -> Tensors:
+        """Takes arrays that fit `inputs`."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} on {self.device}"
+
+    @property
+    def takes_one_at_a_time(self) -> bool:
+        """Whether it was exported for a batch of one. Larger ones are then run row by row."""
+        specs = [*self.inputs, *self.outputs]
+        return all(spec.shape and spec.shape[0] == 1 for spec in specs)
+
+    def use_threads(self, threads: int) -> None:
+        if threads != self.threads:
+            self.threads = threads
+            self.open()
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        """Quantised outputs come back as the real numbers that they stand for."""
+        if self.takes_one_at_a_time and (rows := len(next(iter(tensors.values())))) > 1:
+            parts = [self({k: v[i : i + 1] for k, v in tensors.items()}) for i in range(rows)]
+            return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        results = self.run(tensors)
+        for spec in self.outputs:
+            array = np.asarray(results[spec.name])
+            is_text = array.dtype.kind in "OSU"
+            results[spec.name] = (
+                bytes_array(array.flat, array.shape) if is_text else spec.to_real(array)
+            )
+        return results
+
+    @cached_property
+    def sample_run(self) -> tuple[Tensors, Tensors]:
+        """Made-up inputs that the model takes, and its outputs. Raises the first failure."""
+        failures = []
+        for side in _FREE_SIDES:
+            try:
+                sample = {spec.name: _made_up(spec, side) for spec in self.inputs}
+                return sample, self(sample)
+            except Exception as error:
+                failures.append(error)
+        raise failures[0]
+
+
+def _made_up(spec: TensorSpec, side: int) -> Array:
+    if spec.shape is None:
+        raise ModelError(f"the file does not record the shape of {spec.name!r}")
+    shape = [1 if axis == 0 else side for axis in range(len(spec.shape))]
+    shape = [free if due is None else due for free, due in zip(shape, spec.shape, strict=True)]
+    if spec.dtype.kind == "f":
+        return np.random.default_rng(0).random(shape).astype(spec.dtype)
+    return np.full(shape, b"a" if spec.dtype == BYTES else 0, spec.dtype)
+
+
+def run_tensors(
+    backend: Backend,
+    tensors: Tensors,
+    loose: bool,
+    computing: Callable[[], AbstractContextManager[object]],
+) -> Tensors:
+    tensors = by_spec(tensors, backend.inputs)
+    fitted = conform(tensors, backend.inputs, backend.takes_one_at_a_time, loose)
+    try:
+        with computing():
+            return backend(fitted)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise OutOfMemory(f"Memory ran out on {what_came(tensors)}. Send less.") from None
+        # It has run other inputs, or could not be tried: these are the likeliest cause.
+        raise BadRequest(
+            f"The model expected {' and '.join(map(str, backend.inputs))}, and failed on "
+            f"{what_came(tensors)} ({summarise(error).rstrip('.')}). Check their shapes and values."
+        ) from error

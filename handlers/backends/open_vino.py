@@ -1,0 +1,78 @@
+"""OpenVINO on the CPU. It reads its own IR, ONNX, TFLite, and a SavedModel without TensorFlow."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..core import telemetry
+from ..core.tensors import BYTES, Tensors, TensorSpec, shape_of
+from .interface import Backend
+from .lite_rt import read_specs
+
+_FRONT_ENDS = {"onnx": "onnx", "tflite": "tflite", "saved_model": "tf"}
+
+
+def compile_for_cpu(model: Any, threads: int, precision: str = "f32") -> Any:
+    options = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": precision,
+        "ENABLE_CPU_PINNING": False,  # or every worker would take the same cores
+    }
+    return core().compile_model(model, "CPU", options)
+
+
+def core() -> Any:
+    telemetry.switch_off()
+    import openvino
+
+    return openvino.Core()
+
+
+class OpenVinoBackend(Backend):
+    name = module = package = extra = "openvino"
+    names_missing_operator = (
+        r"No conversion rule found for operations: (.+)|No translator found for (\w+)|"
+        r"Unsupported operation of type: (\w+)|Cannot create (\w+) layer"
+    )
+
+    def open(self) -> None:
+        self._model = compile_for_cpu(self._read(), self.threads)
+        self.inputs = [_spec(spec, f"input_{i}") for i, spec in enumerate(self._model.inputs)]
+        self.outputs = [_spec(spec, f"output_{i}") for i, spec in enumerate(self._model.outputs)]
+        if self.kind == "tflite":  # OpenVINO does not say how a spec is quantised
+            self.inputs, self.outputs = (
+                [replace(known, shape=ours.shape) for known, ours in zip(*pair, strict=True)]
+                for pair in zip(read_specs(self.path), (self.inputs, self.outputs), strict=True)
+            )
+
+    def run(self, tensors: Tensors) -> Tensors:
+        arrays = (tensors[spec.name] for spec in self.inputs)
+        results = self._model([a.astype(bytes) if a.dtype == BYTES else a for a in arrays])
+        return {spec.name: results[index] for index, spec in enumerate(self.outputs)}
+
+    def _read(self) -> Any:
+        reader = core()
+        if self.kind == "openvino":
+            weights = self.path.with_suffix(".bin")
+            return reader.read_model(self.path, weights if weights.is_file() else "")
+        from openvino.frontend import FrontEndManager
+
+        # Not `read_model`, which goes by the file's suffix.
+        self._front_end = FrontEndManager().load_by_framework(_FRONT_ENDS[self.kind])
+        return self._front_end.convert(self._front_end.load(str(self.path)))
+
+
+def _spec(spec: Any, unnamed: str) -> TensorSpec:
+    # Beside a signature's name for a tensor there are the graph's own, such as "Identity:0".
+    name = min(sorted(spec.get_names()), key=lambda name: ":" in name, default=unnamed)
+    shape, kind = spec.get_partial_shape(), spec.get_element_type()
+    dtype = BYTES if kind.get_type_name() == "string" else np.dtype(kind.to_dtype())
+    if shape.rank.is_dynamic:
+        return TensorSpec(name, dtype)
+    return TensorSpec(
+        name, dtype, shape_of(side.get_length() if side.is_static else -1 for side in shape)
+    )

@@ -1,0 +1,86 @@
+"""A torch module that gives no picture. What it takes is read from its file where that says."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..core.tensors import Shape, Tensors, TensorSpec, shape_of
+from ..errors import ModelError
+from ..loading.network import Loaded
+from .interface import Backend
+
+_USUAL_SIZES = ((224, 224), (32, 32), (28, 28))
+
+
+class TorchBackend(Backend):
+    name = module = package = extra = "torch"
+
+    def __init__(
+        self, loaded: Loaded, threads: int, device: torch.device, size: tuple[int, int] | None
+    ) -> None:
+        """`size` is the height and width of its photos, if the user has said."""
+        self._module = loaded.module
+        super().__init__(loaded.path, loaded.name, threads)
+        self.device, self.outputs = str(device), []
+        self.inputs = loaded.inputs or _arguments(loaded.module)
+        if [(spec.shape, spec.dtype.kind) for spec in self.inputs] == [(None, "f")]:
+            self.inputs = [replace(self.inputs[0], shape=self._photo_shape(size))]
+        with suppress(Exception):
+            self.outputs = [
+                TensorSpec(name, array.dtype, shape_of([None, *array.shape[1:]][: array.ndim]))
+                for name, array in self.sample_run[1].items()
+            ]
+
+    def open(self) -> None:
+        torch.set_num_threads(self.threads)
+
+    @property
+    def takes_one_at_a_time(self) -> bool:
+        return all(spec.shape and spec.shape[0] == 1 for spec in self.inputs) and all(
+            spec.shape for spec in self.outputs
+        )
+
+    def run(self, tensors: Tensors) -> Tensors:
+        arguments = [torch.tensor(tensors[spec.name], device=self.device) for spec in self.inputs]
+        with torch.inference_mode():
+            result = self._module(*arguments)
+        if isinstance(result, list | tuple):
+            result = {f"output_{index}": part for index, part in enumerate(result)}
+        named = result if isinstance(result, dict) else {"output": result}
+        arrays = {str(k): v.cpu().numpy() for k, v in named.items() if isinstance(v, Tensor)}
+        if not arrays:
+            raise ModelError(f"it returns a {type(result).__name__} with no tensor in it")
+        return arrays
+
+    def _photo_shape(self, size: tuple[int, int] | None) -> Shape | None:
+        def takes(*sides: int) -> bool:
+            with suppress(Exception):
+                return bool(self.run({self.inputs[0].name: np.zeros((1, *sides), np.float32)}))
+            return False
+
+        for height, width in [size] if size else _USUAL_SIZES:
+            for channels in (3, 1):
+                if takes(channels, height, width):
+                    is_free = takes(channels, height + 32, width + 64)
+                    return (
+                        (None, channels, None, None) if is_free else (None, channels, height, width)
+                    )
+        return None
+
+
+def _arguments(module: nn.Module) -> list[TensorSpec]:
+    """Floats, unless it has an embedding table and no convolution, as a model of tokens does."""
+    if schema := getattr(module.forward, "schema", None):
+        names = [given.name for given in schema.arguments[1:] if not given.has_default_value()]
+    else:
+        parameters = inspect.signature(module.forward).parameters.values()
+        names = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    layers = {getattr(part, "original_name", type(part).__name__) for part in module.modules()}
+    dtype = np.int64 if "Embedding" in layers and "Conv2d" not in layers else np.float32
+    return [TensorSpec(name, np.dtype(dtype)) for name in names or ["input"]]

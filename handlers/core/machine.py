@@ -1,0 +1,100 @@
+"""The cores and the memory that this process may really use, in a container too."""
+
+from __future__ import annotations
+
+import os
+import platform
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def cpu_quota() -> float | None:
+    """How many cores' worth of time this process may use, if that is limited."""
+    quotas = []
+    for folder in _folders("cpu"):
+        words = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def memory_limit() -> int | None:
+    limits = [
+        int(word)
+        for folder in _folders("memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+        for word in _words(folder / name)
+        if word.isdigit()
+    ]
+    return min(limits, default=None)
+
+
+def _folders(controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors, in both cgroup versions: any may hold the limit."""
+    for line in _text(MEMBERSHIP).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(group.lstrip("/"))
+            for level in (relative, *relative.parents):
+                yield ROOT / (controller if controllers else "") / level
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, int(cpu_quota() or cores or 1)))
+
+
+def threads_per_worker(workers: int) -> int:
+    return max(1, usable_cores() // workers)
+
+
+def cpu_name() -> str:
+    facts = _cpuinfo()
+    name = facts.get("model name") or platform.processor() or platform.machine()
+    # Virtual machines often report only the brand.
+    if "cpu family" in facts:
+        name += f" (family {facts['cpu family']}, model {facts.get('model')})"
+    return name
+
+
+def cpu_flags() -> frozenset[str]:
+    facts = _cpuinfo()
+    return frozenset((facts.get("flags") or facts.get("Features", "")).split())
+
+
+def _cpuinfo() -> dict[str, str]:
+    with suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+        pairs = (line.partition(":") for line in first.splitlines())
+        return {key.strip(): value.strip() for key, _, value in pairs}
+    return {}
+
+
+def host_memory() -> int:
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(physical, memory_limit() or physical)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exit status {status}"
+    hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
+    return f"{signal.strsignal(-status)} (signal {-status}){hint}"

@@ -1,0 +1,113 @@
+"""Runs a graph band by band within a memory budget, with the result of a whole-image run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .nodes import BandMoments, Derived, FeatureMap, Graph, Input, Moments, Summary, Window
+from .packer import Packer
+from .schedule import Schedule
+from .store import Allowance, RowStore
+
+_CPU_BAND_BYTES = 16 * 2**20
+"""Large enough to hide Python and keep all cores busy, small enough to stay near the cache."""
+_BYTES_A_THREAD = 4 * 2**20
+_SMALLEST_BAND_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedule: Schedule
+    held_bytes: int
+    """The memory that held feature maps may take."""
+    narrowed: frozenset[FeatureMap] = frozenset()
+
+
+def plan_bands(graph: Graph, budget: int, cpu_threads: int | None) -> Plan:
+    """`cpu_threads` is None on a GPU, where the largest bands that fit are the fastest."""
+    best = max(_CPU_BAND_BYTES, cpu_threads * _BYTES_A_THREAD) if cpu_threads else budget
+    band_bytes = min(budget // 24, best)
+    while True:
+        schedule = Schedule(graph, band_bytes)
+        passing, held_peaks = schedule.peak_bytes()
+        fits = passing + max(held_peaks.values(), default=0) <= budget
+        if fits or passing <= budget // 3 or band_bytes <= _SMALLEST_BAND_BYTES:
+            break
+        band_bytes //= 2
+    held_bytes = max(budget - passing, 0)
+    narrowed = frozenset(
+        feature_map for feature_map, peak in held_peaks.items() if peak > held_bytes
+    )
+    return Plan(schedule, held_bytes, narrowed)
+
+
+class BandRun:
+    """Iterating gives the output's bands, each with its first row."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        read_input: Callable[[int, int], Tensor],
+        packer: Packer,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._schedule, self._read_input, self._on_progress = plan.schedule, read_input, on_progress
+        self.allowance = Allowance(plan.held_bytes)
+        self._stores = {
+            feature_map: RowStore(
+                packer,
+                self.allowance if feature_map in plan.schedule.held else None,
+                narrow=feature_map in plan.narrowed,
+            )
+            for feature_map in plan.schedule.kept
+        }
+        self._moments: dict[FeatureMap, BandMoments] = {}
+        self._values: dict[Summary, Any] = {}
+
+    def __iter__(self) -> Iterator[tuple[int, Tensor]]:
+        graph = self._schedule.graph
+        measured = {moments.feature_map for moments in graph.moments}
+        try:
+            for step in self._schedule.steps:
+                feature_map = step.feature_map
+                band = self._compute(feature_map, step.top, step.bottom)
+                if feature_map in measured:
+                    moments = feature_map.moments_of(band)
+                    self._moments[feature_map] = (
+                        self._moments[feature_map].merged(moments) if step.top else moments
+                    )
+                if feature_map is graph.output:
+                    yield step.top, band
+                else:
+                    self._stores[feature_map].append(step.top, band)
+                del band
+                for finished, row in step.frees:
+                    self._stores[finished].free_above(row)
+                self._on_progress()
+        finally:
+            for store in self._stores.values():
+                store.close()
+
+    def _compute(self, feature_map: FeatureMap, top: int, bottom: int) -> Tensor:
+        if isinstance(feature_map, Input):
+            return self._read_input(top, bottom)
+        windows = [
+            self._stores[source].window(*span)
+            if source in self._stores
+            else Window(span[0], [self._compute(source, *span)])
+            for source, span in zip(feature_map.inputs, feature_map.needs(top, bottom), strict=True)
+        ]
+        return feature_map.compute(windows, top, bottom, self._value)
+
+    def _value(self, summary: Summary) -> Any:
+        if summary not in self._values:
+            if isinstance(summary, Moments):
+                moments = self._moments[summary.feature_map]
+                self._values[summary] = moments.mean, moments.squares / moments.count
+            elif isinstance(summary, Derived):
+                self._values[summary] = summary.function(*map(self._value, summary.summaries))
+        return self._values[summary]

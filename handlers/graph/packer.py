@@ -1,0 +1,48 @@
+"""The conversions around a band run, in torch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..core.memory import Arena
+from ..images.picture import Pixels
+from ..images.tensors import write_pixels
+
+Narrowed = tuple[Tensor, Tensor]
+"""16-bit levels, and the scales that turn them back into values."""
+
+_LEVELS = 32_000
+_STRIP_ROWS = 256
+
+
+class Packer:
+    """Converts rows to 16 bits and back, and to pixels. A runtime may bring a faster one."""
+
+    def __init__(self) -> None:
+        self.arena = Arena()
+
+    def hold(self, rows: Tensor) -> Tensor:
+        """Rows that are kept for long. Among the heap's temporaries they would fragment it."""
+        return self.arena.empty(rows.shape, rows.dtype).copy_(rows) if rows.is_cpu else rows
+
+    def narrow(self, rows: Tensor) -> Narrowed:
+        """Fixed point over each channel's own span.
+
+        fp16 would overflow, or lose the faint texture of a flat sky, which a norm then magnifies.
+        """
+        pixels = rows.reshape(-1, rows.shape[2])
+        low, high = pixels.amin(0), pixels.amax(0)
+        centre, step = (low + high) / 2, ((high - low) / (2 * _LEVELS)).clamp_(min=1e-35)
+        return (rows - centre).div_(step).round_().short(), torch.stack([centre, step])
+
+    def widen(self, levels: Tensor, scales: Tensor, first_row: int) -> Tensor:
+        """`levels` are the rows from `first_row` on of what `narrow` gave."""
+        return levels.float().mul_(scales[1]).add_(scales[0])
+
+    def write_pixels(self, band: Tensor, shuffle: int, value_range: str, target: Pixels) -> None:
+        """A 1×C×h×W band, pixel-shuffled, into as much of the contiguous `target` as it covers."""
+        band = torch.pixel_shuffle(band, shuffle) if shuffle > 1 else band
+        for top in range(0, min(band.shape[2], len(target)), _STRIP_ROWS):
+            strip = band[:, :, top : top + _STRIP_ROWS]
+            write_pixels(strip, value_range, target[top : top + strip.shape[2]])

@@ -1,0 +1,1 @@
+"""Decodes, resamples and encodes pictures, and turns them into tensors."""

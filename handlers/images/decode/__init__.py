@@ -1,0 +1,109 @@
+"""Bytes, a PIL image or an array in; an upright sRGB `Picture` out.
+
+Each format's reader gives a `Raster`, the samples as stored, and `develop` does the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from ...core import sniff
+from ...errors import CorruptImage, PixserveError, UnsupportedMedia
+from ..picture import Picture
+from . import bmp, gif, heif, jpeg, npy, pillow, png, tiff, webp
+from .develop import develop
+from .raster import Admit, Damaged, Raster
+
+__all__ = ["SUFFIXES", "decode", "from_array", "from_pil"]
+
+SUFFIXES = frozenset(
+    {".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".avifs"}
+    | {".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif", ".hif", ".npy"}
+)
+
+_READERS: dict[str, Callable[[bytes, Admit], Raster]] = {
+    "png": png.read,
+    "jpeg": jpeg.read,
+    "webp": webp.read,
+    "avif": heif.read_avif,
+    "gif": gif.read,
+    "bmp": bmp.read,
+    "tiff": tiff.read,
+    "heic": heif.read_heic,
+    "npy": npy.read,
+}
+
+
+class _Refused(Exception):
+    """Carries the caller's own error past the handler of decoder errors."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def decode(data: bytes | bytearray, admit: Admit) -> Picture:
+    """Decodes an image file. `admit(width, height)` may raise before pixels are allocated."""
+
+    def checked_admit(width: int, height: int) -> None:
+        if width < 1 or height < 1:
+            raise Damaged("its header gives it no pixels")
+        try:
+            admit(width, height)
+        except Exception as error:
+            raise _Refused(error) from None
+
+    body = bytes(data)
+    try:
+        if sniff.image_format(body) == "npy":
+            body = npy.unwrap_file(body)
+        return develop(_reader_for(body)(body, checked_admit))
+    except _Refused as refusal:
+        raise refusal.error from None
+    except (PixserveError, MemoryError):
+        raise
+    except Exception as error:  # Decoders raise nearly every built-in type on bad bytes.
+        raise _corrupt(sniff.describe(body), error) from error
+
+
+def from_pil(image: Image.Image) -> Picture:
+    """The current frame of a PIL image of any mode, by the rules that `decode` applies."""
+    if 0 in image.size:
+        raise CorruptImage("The image has no pixels. Give one of at least 1x1.")
+    try:
+        image.load()
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise _corrupt("an image", error) from error
+    return develop(pillow.to_raster(image))
+
+
+def from_array(array: ArrayLike) -> Picture:
+    """A picture from an array, by the rules for npy files. The array is copied."""
+    samples = np.asarray(array)
+    if npy.holds_file(samples):
+        return decode(samples.tobytes(), lambda width, height: None)
+    return develop(npy.to_raster(samples))
+
+
+def _reader_for(body: bytes) -> Callable[[bytes, Admit], Raster]:
+    name = sniff.image_format(body)
+    if name is None:
+        fix = f"{sniff.advice(body)} Send PNG, JPEG, WebP, AVIF, GIF, BMP, TIFF, HEIC or npy."
+        raise UnsupportedMedia(f"The file is {sniff.describe(body)}. {fix.lstrip()}")
+    return _READERS[name]
+
+
+def _corrupt(kind: str, error: Exception) -> CorruptImage:
+    # A library's own message may quote the file, so it is never passed on.
+    if isinstance(error, Damaged):
+        cause = str(error)
+    elif "truncated" in str(error).lower():
+        cause = "it is cut short"
+    else:
+        cause = "its data is damaged or cut short"
+    return CorruptImage(
+        f"The file is {kind}, but {cause}. Send the whole file again, or export it anew."
+    )

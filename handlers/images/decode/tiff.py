@@ -1,0 +1,59 @@
+"""Reads the first page of a TIFF."""
+
+from __future__ import annotations
+
+import io
+
+import numpy as np
+from PIL import TiffImagePlugin
+
+from ...errors import UnsupportedMedia
+from . import levels, orientation, pillow, tiff_deep
+from .raster import Admit, Damaged, Raster
+from .tiff_tags import Directory, Tag
+
+_SENSOR_DATA = (32803, 34892)
+_MAX_SPARE_TILE_PIXELS = 4096 * 4096
+
+
+def read(data: bytes, admit: Admit) -> Raster:
+    page = Directory(data)
+    if _is_camera_raw(page):
+        raise UnsupportedMedia("The file is a camera RAW. Export it as PNG or JPEG.")
+    width, height, turn = page.get(Tag.WIDTH), page.get(Tag.HEIGHT), page.get(Tag.ORIENTATION, 1)
+    size = orientation.upright_size(width, height, turn)
+    admit(*size)
+    # A tile is allocated whole, however small the image that was admitted.
+    tile_pixels = page.get(Tag.TILE_WIDTH, 0) * page.get(Tag.TILE_HEIGHT, 0)
+    if tile_pixels > max(2 * width * height, _MAX_SPARE_TILE_PIXELS):
+        raise Damaged("its tiles are far larger than the image")
+    segments = page.segments()
+    if page.get(Tag.BITS, 1) >= 16:
+        raster = tiff_deep.read(page, segments)
+        raster.orientation = turn
+    else:
+        raster = _read_with_pillow(data, size, page.get(Tag.BITS, 1))
+    raster.frames = page.pages
+    return raster
+
+
+def _is_camera_raw(page: Directory) -> bool:
+    """Most RAW formats are TIFFs whose first page is a thumbnail of the sensor data below it."""
+    is_thumbnail = page.get(Tag.SUBFILE_TYPE, 0) & 1 and Tag.SUB_DIRECTORIES in page.tags
+    is_sensor_data = page.get(Tag.PHOTOMETRIC, 0) in _SENSOR_DATA
+    return bool(is_thumbnail or is_sensor_data or Tag.DNG_VERSION in page.tags)
+
+
+def _read_with_pillow(data: bytes, size: tuple[int, int], bits: int) -> Raster:
+    try:
+        image = TiffImagePlugin.TiffImageFile(io.BytesIO(data))
+    except SyntaxError as error:
+        raise tiff_deep.unsupported() from error
+    if sorted(image.size) != sorted(size):
+        raise Damaged("its tags disagree about its size")
+    with pillow.allowing(size[0] * size[1]):
+        image.load()  # This turns it upright and un-premultiplies RGB.
+    raster = pillow.to_raster(image)
+    if bits == 12:
+        raster.colour = levels.scaled(raster.colour, 0, 4095, np.uint16)
+    return raster

@@ -1,0 +1,30 @@
+"""A `Picture` in, a file's bytes out. The files carry no metadata, which viewers take as sRGB."""
+
+from __future__ import annotations
+
+from ...errors import BadRequest
+from ..picture import Picture
+from . import lossy, npy, png
+
+__all__ = ["MEDIA_TYPES", "encode"]
+
+MEDIA_TYPES = {
+    "png": "image/png",
+    "jpeg": "image/jpeg",
+    "webp": "image/webp",
+    "npy": "application/x-npy",
+}
+
+
+def encode(picture: Picture, format: str, quality: int | None = None, threads: int = 1) -> bytes:
+    """`quality` (1 to 100) is for JPEG and WebP. `threads` is for PNG, and changes no byte."""
+    if format not in MEDIA_TYPES:
+        raise BadRequest(f"That output format is unknown. Ask for {', '.join(MEDIA_TYPES)}.")
+    if quality is not None and not 1 <= quality <= 100:
+        raise BadRequest(f"The quality is {quality}. Ask for 1 to 100.")
+    if format == "png":
+        return png.write(picture, threads)
+    if format == "npy":
+        return npy.write(picture)
+    write = lossy.write_jpeg if format == "jpeg" else lossy.write_webp
+    return write(picture, quality or lossy.DEFAULT_QUALITY)

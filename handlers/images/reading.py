@@ -1,0 +1,61 @@
+"""Whatever a caller has for an image, as a picture within the limits."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+from PIL import Image
+
+from ..core.limits import Limits
+from ..errors import FileError, InferenceError
+from . import decode, resample
+from .picture import Picture, Pixels
+
+ImageLike = Image.Image | Picture | Pixels | bytes | bytearray | str | os.PathLike[str]
+
+
+def read_picture(image: ImageLike, limits: Limits, max_side: int | None = None) -> Picture:
+    """An upright sRGB picture within the limits, shrunk to `max_side` if there is one."""
+    max_side = limits.max_side(max_side)
+
+    def admit(width: int, height: int) -> None:
+        limits.admit(width, height, max_side)
+
+    if isinstance(image, str | os.PathLike):
+        image = read_file(image, limits)
+    if isinstance(image, bytes | bytearray):
+        limits.admit_bytes(len(image))
+        picture = decode.decode(image, admit)
+    else:
+        if isinstance(image, Image.Image):
+            admit(*image.size)
+        picture = as_picture(image)
+        admit(picture.width, picture.height)
+    small = resample.shrink(picture, max_side) if max_side else picture
+    if small is picture:
+        return picture
+    sizes = f"{picture.width}x{picture.height} to {small.width}x{small.height}"
+    return small.noting({"Resized": f"{sizes} by max_side={max_side}"})
+
+
+def read_file(path: str | os.PathLike[str], limits: Limits) -> bytes:
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123
+            limits.admit_bytes(os.fstat(file.fileno()).st_size)
+            return file.read()
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def as_picture(image: object) -> Picture:
+    if isinstance(image, Picture):
+        return image
+    if isinstance(image, Image.Image):
+        return decode.from_pil(image)
+    if isinstance(image, np.ndarray):
+        return decode.from_array(image)
+    raise InferenceError(
+        f"Got a {type(image).__name__} where an image was due. "
+        "Give a PIL image, a Picture or an H×W×3 array."
+    )

@@ -1,1 +1,0 @@
-"""What this machine offers a worker: cores, memory, a device and a cache."""

@@ -1,0 +1,1 @@
+"""The kinds of model. Each implements `core.model.Model`, and `opening` picks the right one."""

@@ -1,0 +1,111 @@
+"""Times candidates in a child process, so that one that crashes or hangs costs only itself."""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.machine import describe_exit
+from ..core.memory import reuse_freed_memory
+from ..core.settings import Settings
+from ..loading.network import Network, load_network
+from ..loading.source import Code, Source
+from .fidelity import FidelityCheck, Measurement
+
+Candidate = tuple[str, str]
+"""A runtime's name and a precision."""
+
+OUT_OF_TIME = "not finished within `tune_seconds`"
+
+
+def autotune(
+    network: Network, settings: Settings, threads: int, candidates: Sequence[Candidate], side: int
+) -> list[Measurement]:
+    source, measurements = network.source, list[Measurement]()
+    job = {
+        "weights": str(source.weights),
+        "model_file": source.model_file and str(source.model_file),
+        "settings": settings.to_stored() | {"range": network.traits.range},
+        "device": str(network.device),
+        "threads": threads,
+        "side": side,
+    }
+    deadline = time.monotonic() + settings.tune_seconds
+    while waiting := candidates[len(measurements) :]:
+        if time.monotonic() < deadline:
+            measurements += _in_one_child(job, waiting, deadline)
+        else:
+            measurements += [Measurement(*candidate, skipped=OUT_OF_TIME) for candidate in waiting]
+    return measurements
+
+
+def _in_one_child(
+    job: dict[str, Any], candidates: Sequence[Candidate], deadline: float
+) -> Iterator[Measurement]:
+    """Ends after the first candidate that takes the child down."""
+    home = Path(__file__).parents[__name__.count(".")]
+    child = subprocess.Popen(
+        [sys.executable, "-m", __name__, json.dumps(job | {"candidates": candidates})],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        # A stray queue.py in the working folder must not pass for the stdlib's.
+        env=os.environ
+        | {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join([*sys.path, str(home)])},
+    )
+    lines: queue.Queue[bytes] = queue.Queue()
+
+    def read() -> None:
+        for line in child.stdout or ():
+            lines.put(line)
+        lines.put(b"")
+
+    reader = threading.Thread(target=read, daemon=True)
+    with child:
+        reader.start()
+        try:
+            for candidate in candidates:
+                try:
+                    line = lines.get(timeout=max(0, deadline - time.monotonic()))
+                except queue.Empty:
+                    yield Measurement(*candidate, skipped=OUT_OF_TIME)
+                    return
+                if not line:
+                    yield Measurement(*candidate, skipped=f"crashes: {describe_exit(child.wait())}")
+                    return
+                yield Measurement(**json.loads(line))
+        finally:
+            child.kill()
+            reader.join(5)
+
+
+def _child_main(job: dict[str, Any]) -> None:
+    # Results get their own descriptor: models and libraries print what they like.
+    results = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    # The parent never writes, so the read returns when it is gone.
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    reuse_freed_memory()
+    torch.set_num_threads(job["threads"])
+    source = Source(Path(job["weights"]), job["model_file"] and Code.parse(job["model_file"]))
+    network = load_network(
+        source, Settings.from_stored(job["settings"]), torch.device(job["device"])
+    )
+    fidelity = FidelityCheck(network, job["threads"])
+    for name, precision in job["candidates"]:
+        print(json.dumps(asdict(fidelity.time(name, precision, job["side"]))), file=results)
+
+
+if __name__ == "__main__":
+    _child_main(json.loads(sys.argv[1]))

@@ -1,1 +1,0 @@
-"""`--script`: a user's own `load_model` and `predict`, or SageMaker's hooks, run unchanged."""

@@ -1,0 +1,222 @@
+"""Runs a picture of any size through a network: whole, in exact bands, or in blended tiles."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.device import CPU
+from ..core.failures import is_out_of_memory
+from ..core.memory import HeapLimit, release_freed_memory
+from ..core.traits import RANGES
+from ..errors import InferenceError, OutOfMemory, summarise
+from ..graph.bands import BandRun, Plan, plan_bands
+from ..graph.capture import capture
+from ..graph.geometry import Shuffle
+from ..graph.nodes import Graph, Opaque
+from ..images.picture import Pixels
+from ..images.tensors import psnr, to_tensor, write_pixels
+from ..loading.network import Network
+from ..runtimes.eager import EagerRuntime
+from ..runtimes.interface import Runtime
+from ..samples import COFFEE, PORTRAIT, sample
+from .exactness import why_not_exact
+from .tiles import Footprint, blended_tiles
+
+logger = logging.getLogger("pixserve")
+
+_RETRIES = 5
+_SMALLEST_TILE = 32
+_RELEASE_ABOVE_PIXELS = 2_200_000
+Strips = Iterable[tuple[int, Tensor]]
+
+
+class Tiler:
+    def __init__(self, network: Network, runtime: Runtime, band_runtime: Runtime) -> None:
+        self.network, self.runtime, self.band_runtime = network, runtime, band_runtime
+        self.on_progress: Callable[[], None] = lambda: None
+        self.while_computing: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.inexact_because = why_not_exact(network)
+        """Why images too large for memory get tiles, or None if they get exact bands."""
+        self._reference = EagerRuntime(network, "fp32", threads=None)
+        self._heap = HeapLimit()
+        self._graph = lru_cache(16)(self._capture)
+        self._plan = lru_cache(16)(self._plan_bands)
+
+    def run(self, pixels: Pixels, budget: int) -> tuple[Pixels, dict[str, str]]:
+        """H×W×3 in, scale times that out, in the same type, with notes on how it was made."""
+        scale, (height, width) = self.network.traits.scale, pixels.shape[:2]
+        output = np.empty((height * scale, width * scale, 3), pixels.dtype)
+        budget = max(budget - pixels.nbytes - output.nbytes, budget // 4)
+        padded, runtimes = self.padded(pixels), (self.runtime, self.band_runtime)
+        try:
+            for _ in range(_RETRIES):
+                try:
+                    with torch.inference_mode():
+                        return output, self._fill(output, padded, budget, *runtimes)
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        budget = min(budget, self.whole_bytes(padded, runtimes[0])) // 2
+                        logger.warning("Out of memory; retrying within %d MB.", budget >> 20)
+                    elif isinstance(error, OutOfMemory) or all(r.is_reference for r in runtimes):
+                        raise
+                    else:
+                        logger.warning("Retrying in torch fp32 after %s", summarise(error))
+                        runtimes = (self._reference, self._reference)
+                # Here the failed attempt's tensors are no longer held by its traceback.
+                self.runtime.release_memory()
+                if self.network.device.type == "cuda":
+                    torch.cuda.empty_cache()
+        finally:
+            self._heap.keep_within(budget)
+            if height * width > _RELEASE_ABOVE_PIXELS:
+                self.runtime.release_memory()
+                self.band_runtime.release_memory()
+                release_freed_memory()
+        raise OutOfMemory(
+            f"A {width}x{height} image does not fit in the memory of {self.network.device}, even "
+            "in small parts. Free memory there, use fewer workers, or set `max_side`."
+        )
+
+    def _fill(
+        self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime, band_runtime: Runtime
+    ) -> dict[str, str]:
+        traits, size = self.network.traits, (pixels.shape[0], pixels.shape[1])
+        graph = self._graph(*size)
+        fits = traits.fixed_size in (None, size) and self.whole_bytes(pixels, runtime) <= budget
+        strips: Strips
+        shuffle = 1
+        if isinstance(graph, Graph) and (runtime.always_in_bands or not fits):
+            runtime, fit = band_runtime, "bands"
+            plan, shuffle = self._plan(runtime, *size, budget)
+
+            def after_each_band() -> None:
+                self._heap.keep_within(budget)
+                self.on_progress()
+
+            strips = BandRun(
+                plan, lambda a, b: self._tensor(pixels[a:b]), runtime.packer, after_each_band
+            )
+        elif fits or size == (tile := self._tile(size, budget)):
+            fit, strips = "whole", [(0, self.forward(runtime, pixels))]
+        else:
+            fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {graph}"
+            strips = blended_tiles(pixels, tile, traits.scale, lambda p: self.forward(runtime, p))
+        for top, strip in strips:
+            runtime.packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
+        return {"Runtime": runtime.label, "Fit": fit}
+
+    def forward(self, runtime: Runtime, *batch: Pixels) -> Tensor:
+        """Padded pictures of one size, run whole."""
+        images = [self._tensor(pixels) for pixels in batch]
+        with self.while_computing():
+            output = runtime(torch.cat(images) if len(images) > 1 else images[0])
+        height, width = (side * self.network.traits.scale for side in batch[0].shape[:2])
+        if output.shape != (due := (len(batch), 3, height, width)):
+            raise InferenceError(
+                f"{self.network.name} returned {tuple(output.shape)} where {due} "
+                "was due. If it takes one size only, set `input_size`."
+            )
+        return output
+
+    def _tensor(self, pixels: Pixels) -> Tensor:
+        return to_tensor(pixels, self.network.traits.range, self.network.device)
+
+    def padded(self, pixels: Pixels) -> Pixels:
+        height, width = self.network.traits.padded(*pixels.shape[:2])
+        missing = ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0))
+        return np.pad(pixels, missing, "reflect") if np.any(missing) else pixels
+
+    def _capture(self, height: int, width: int) -> Graph | str:
+        """The graph at this size, or why there is none."""
+        if self.network.traits.fixed_size not in (None, (height, width)):
+            return "the model takes one size only"
+        try:
+            graph = self.inexact_because or capture(
+                self.network.module, height, width, self.network.device
+            )
+        except Opaque as reason:
+            return str(reason)
+        scale = self.network.traits.scale
+        if isinstance(graph, Graph) and graph.output.shape != (3, height * scale, width * scale):
+            return "its output has an unexpected size"
+        return graph
+
+    def _plan_bands(
+        self, runtime: Runtime, height: int, width: int, budget: int
+    ) -> tuple[Plan, int]:
+        """A final pixel shuffle is left out, to be done on integers: its factor comes second."""
+        graph = runtime.rewrite(capture(self.network.module, height, width, self.network.device))
+        shuffle = 1
+        if isinstance(graph.output, Shuffle):
+            shuffle, graph = graph.output.factor, Graph(graph.output.inputs[0])
+        threads = runtime.threads if self.network.device == CPU else None
+        return plan_bands(graph, budget, threads), shuffle
+
+    def whole_bytes(self, pixels: Pixels, runtime: Runtime) -> int:
+        if self.network.traits.fixed_size:
+            return 0
+        graph = self._graph(*pixels.shape[:2])
+        if isinstance(graph, Graph):
+            return int(graph.live_bytes() * runtime.memory_factor)
+        return self._footprint.bytes_for(pixels.shape[0] * pixels.shape[1])
+
+    @cached_property
+    def _footprint(self) -> Footprint:
+        return Footprint(self.network)
+
+    def _tile(self, size: tuple[int, int], budget: int) -> tuple[int, int]:
+        traits = self.network.traits
+        if traits.fixed_size:
+            return traits.fixed_size
+        side = math.isqrt(self._footprint.pixels_within(budget * 3 // 4))
+        side = max(side // traits.multiple * traits.multiple, _SMALLEST_TILE)
+        height, width = traits.padded(side, side)
+        return min(height, size[0]), min(width, size[1])
+
+
+_UNMIXED_DB = 50.0
+
+
+class Batcher:
+    def __init__(self, tiler: Tiler) -> None:
+        self._tiler = tiler
+
+    def most_together(self, pixels: Pixels, budget: int) -> int:
+        """How many pictures of this size one run may take."""
+        tiler = self._tiler
+        if tiler.runtime.always_in_bands or tiler.network.traits.fixed_size:
+            return 1
+        if not self._keeps_pictures_apart:
+            return 1
+        return max(1, budget // tiler.whole_bytes(tiler.padded(pixels), tiler.runtime))
+
+    def run(self, batch: Sequence[Pixels]) -> tuple[list[Pixels], dict[str, str]]:
+        tiler, traits = self._tiler, self._tiler.network.traits
+        height, width = (side * traits.scale for side in batch[0].shape[:2])
+        outputs = [np.empty((height, width, 3), pixels.dtype) for pixels in batch]
+        with torch.inference_mode():
+            results = tiler.forward(tiler.runtime, *map(tiler.padded, batch))
+            for result, output in zip(results.split(1), outputs, strict=True):
+                write_pixels(result, traits.range, output)
+        return outputs, {"Runtime": tiler.runtime.label, "Fit": "whole", "Batch": str(len(batch))}
+
+    @cached_property
+    def _keeps_pictures_apart(self) -> bool:
+        """A network that takes a mean over everything would mix callers' photos."""
+        tiler, traits = self._tiler, self._tiler.network.traits
+        size = traits.padded(48, 64)
+        photos = sample(PORTRAIT, *size) // 2 + 127, sample(COFFEE, *size) // 3
+        try:
+            together = tiler.forward(tiler.runtime, *photos)
+            apart = torch.cat([tiler.forward(tiler.runtime, photo) for photo in photos])
+        except Exception:
+            return False
+        return psnr(together, apart, RANGES[traits.range]) >= _UNMIXED_DB

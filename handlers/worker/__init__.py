@@ -1,0 +1,1 @@
+"""The `Worker`, which answers requests with one model and knows no server."""

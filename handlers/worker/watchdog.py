@@ -1,0 +1,55 @@
+"""Ends a worker that is stuck, so that TorchServe restarts it. A long job that moves lives on.
+
+TorchServe's own `responseTimeout` cannot tell the two apart, so archives set it out of the way.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_STDERR = 2
+_BUSY_SHARE = 0.05
+_REARM_SECONDS = 0.25
+
+
+class Watchdog:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._armed_at = float("-inf")
+
+    def __enter__(self) -> Watchdog:
+        self.progress()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        faulthandler.cancel_dump_traceback_later()
+
+    def progress(self) -> None:
+        if time.monotonic() - self._armed_at > _REARM_SECONDS:  # arming starts a thread
+            self._armed_at = time.monotonic()
+            faulthandler.dump_traceback_later(self._timeout, file=_STDERR, exit=True)
+
+    @contextmanager
+    def while_computing(self) -> Iterator[None]:
+        """One forward pass cannot report its progress, so using the CPU counts as progress."""
+        finished, interval = threading.Event(), self._timeout / 4
+
+        def watch() -> None:
+            used = time.process_time()
+            while not finished.wait(interval):
+                before, used = used, time.process_time()
+                if used - before > _BUSY_SHARE * interval:
+                    self.progress()
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            watcher.join()
+        self.progress()

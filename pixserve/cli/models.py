@@ -1,0 +1,95 @@
+"""The commands that run, build and time a model."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+
+from .. import api
+from ..handlers.errors import SettingsError
+from .flags import MODEL_HELP, NAME_HELP, Commands, add_command, add_model_command, model_options
+
+
+def register(commands: Commands) -> None:
+    run = add_model_command(
+        commands, "run", "run files and folders through a model, with no server"
+    )
+    run.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    run.add_argument("inputs", nargs="+", metavar="INPUT", help="an image or a folder of them")
+    run.add_argument("-o", "--output", required=True, help="a file for one image, else a folder")
+    run.add_argument("--format", help="png, jpeg, webp, npy or json (default: by suffix, else png)")
+    run.add_argument("--quality", type=int, help="1 to 100, for JPEG and WebP")
+    ray = run.add_argument_group("more than one process, and s3:// folders")
+    ray.add_argument("--engine", choices=["local", "ray"], default="local")
+    ray.add_argument("--address", help="a Ray cluster to join (default: start a local one)")
+    ray.add_argument("--workers", metavar="N", help="on Ray (default: 1 a core, or 1 a GPU)")
+    run.set_defaults(action=_run)
+
+    build = add_model_command(commands, "build", "write a self-contained archive")
+    build.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    build.add_argument("-o", "--output", required=True, help="a .mar, or a .tar.gz for SageMaker")
+    build.add_argument("--name", help=NAME_HELP)
+    build.add_argument(
+        "--engine",
+        choices=["torchserve", "ray"],
+        default="torchserve",
+        help="ray writes a .tar.gz for AWS's Ray Serve image",
+    )
+    build.set_defaults(action=_build)
+
+    bench = add_model_command(commands, "bench", "compare the runtimes on this machine")
+    bench.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    bench.add_argument("--size", type=int, default=512, help="the image's side (default: 512)")
+    bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    bench.set_defaults(action=_bench)
+
+    config = add_command(commands, "config", "print a config.properties for plain TorchServe")
+    config.set_defaults(action=_config)
+
+
+def _run(arguments: Namespace) -> int:
+    options = model_options(arguments)
+    if arguments.workers is not None:
+        if arguments.engine != "ray":
+            raise SettingsError("`--workers` is for Ray. Add `--engine ray`.")
+        options["workers"] = arguments.workers
+    report = api.run(
+        arguments.model,
+        arguments.inputs,
+        arguments.output,
+        format=arguments.format,
+        quality=arguments.quality,
+        progress=True,
+        engine=arguments.engine,
+        address=arguments.address,
+        **options,
+    )
+    for path, error in sorted(report.failed.items(), key=lambda failure: str(failure[0])):
+        print(f"error: {str(path)!r}: {error}", file=sys.stderr)
+    counts = {"written": report.written, "already done": report.skipped, "failed": report.failed}
+    summary = ", ".join(f"{len(files)} {label}" for label, files in counts.items() if files)
+    print(f"{arguments.output}: {summary}")
+    return 1 if report.failed else 0
+
+
+def _build(arguments: Namespace) -> int:
+    options = model_options(arguments) | {"engine": arguments.engine}
+    archive = api.build(arguments.model, arguments.output, name=arguments.name, **options)
+    print(f"Wrote {archive} ({archive.stat().st_size / 1e6:.1f} MB).")
+    return 0
+
+
+def _bench(arguments: Namespace) -> int:
+    from ..runtime_table import as_table
+
+    report = api.bench(arguments.model, size=arguments.size, **model_options(arguments))
+    print(json.dumps(report, indent=2) if arguments.json else as_table(report))
+    return 0
+
+
+def _config(arguments: Namespace) -> int:
+    from ..serving.torchserve.properties import PLUGIN_FOLDER, properties_text
+
+    print(properties_text({"plugins_path": PLUGIN_FOLDER}), end="")
+    return 0

@@ -1,0 +1,174 @@
+"""`pixserve.Client`: calls a running server, on either engine. It never imports torch."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+
+from ..handlers.core import sniff
+from ..handlers.errors import BadRequest, PixserveError, UnsupportedMedia
+from ..handlers.images.encode import MEDIA_TYPES
+from ..handlers.wire.dialects.datatypes import BY_OPEN_INFERENCE_NAME, DATATYPES
+from .payloads import ImageLike, as_body, as_image, image_options, media_type
+from .transport import Transport
+
+_NUMBER_TYPES = {t.name: names.open_inference for t, names in DATATYPES.items() if t.kind != "O"}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str
+    index: int
+    score: float
+
+
+class Client:
+    """One model of one server. Any number of threads may share it.
+
+    `model` may be left out if the server has only one. `timeout` bounds a call with its retries,
+    which go on for `retry_seconds` after the first 503 or dropped connection.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8080",
+        model: str | None = None,
+        token: str | None = None,
+        *,
+        ca_file: str | os.PathLike[str] | None = None,
+        timeout: float = 600,
+        retry_seconds: float = 30,
+    ) -> None:
+        self._transport = Transport(url, token, ca_file, timeout, retry_seconds)
+        self.url, self.model = self._transport.url, model
+
+    def __repr__(self) -> str:
+        return f"Client({self.url!r}, {self.model!r})"
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the kept connections. A later call opens a new one."""
+        self._transport.close()
+
+    def predict(
+        self,
+        image: ImageLike,
+        *,
+        format: str | None = None,
+        quality: int | None = None,
+        max_side: int | None = None,
+    ) -> Image.Image:
+        """Takes a PIL image, an array, or a file as a path, bytes or an open file.
+
+        `format` and `quality` say how the reply travels. `max_side` shrinks the input.
+        """
+        options = image_options({"format": format, "quality": quality, "max_side": max_side})
+        numbers = {"X-Pixserve-Quality": options.quality, "X-Pixserve-Max-Side": options.max_side}
+        headers = {name: str(value) for name, value in numbers.items() if value}
+        # With JSON allowed, a classifier gives its answer, and the error below can name the fix.
+        headers["Accept"] = f"{MEDIA_TYPES[options.format]}, application/json;q=0.1"
+        reply = self._send_image(image, headers)
+        if reply.startswith(b'{"predictions"'):
+            raise UnsupportedMedia("The model gives predictions, not an image. Use `classify`.")
+        return as_image(reply)
+
+    __call__ = predict
+
+    def classify(self, image: ImageLike) -> list[Prediction]:
+        """A classifier's predictions, best first."""
+        reply = self._send_image(image, {"Accept": "application/json"})
+        with _expecting("a list of predictions", reply, "For an image, use `predict`."):
+            found = json.loads(reply)["predictions"]
+            return [Prediction(each["label"], each["index"], each["score"]) for each in found]
+
+    def infer(self, arrays: ArrayLike | Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """A tensor model's outputs by name. A model's only input needs no name."""
+        path = f"/v2/models/{quote(self.model or self._only_model(), safe='')}"
+        if not isinstance(arrays, Mapping):
+            arrays = {self._only_input(path): arrays}
+        body = json.dumps({"inputs": [_tensor(*named) for named in arrays.items()]}).encode()
+        reply = self._transport.request(f"{path}/infer", body, {"Content-Type": "application/json"})
+        with _expecting("a list of tensors", reply, "Use `invoke`, which returns its bytes."):
+            return {tensor["name"]: _array(tensor) for tensor in json.loads(reply)["outputs"]}
+
+    def invoke(
+        self, body: bytes, *, content_type: str = "application/octet-stream", accept: str = "*/*"
+    ) -> bytes:
+        """Bytes in and out, for a script's own payloads or a reply's exact file."""
+        return self._post(body, {"Content-Type": content_type, "Accept": accept})
+
+    def ping(self) -> bool:
+        """Whether every model is ready now. It neither retries nor raises."""
+        try:
+            self._transport.request("/ping", retry=False)
+        except PixserveError:
+            return False
+        return True
+
+    def models(self) -> list[str]:
+        reply = self._transport.request("/ui/models")
+        with _expecting("a list of models", reply, "Check that the URL is a pixserve server's."):
+            return [model["name"] for model in json.loads(reply)["models"]]
+
+    def _send_image(self, image: ImageLike, headers: Mapping[str, str]) -> bytes:
+        body = as_body(image)
+        return self._post(body, {"Content-Type": media_type(body), **headers})
+
+    def _post(self, body: bytes, headers: Mapping[str, str]) -> bytes:
+        path = f"/predictions/{quote(self.model, safe='')}" if self.model else "/invocations"
+        return self._transport.request(path, body, headers)
+
+    def _only_model(self) -> str:
+        names = self.models()
+        if len(names) != 1:
+            raise BadRequest(f"The server has the models {', '.join(names)}. Give one as `model`.")
+        return names[0]
+
+    def _only_input(self, path: str) -> str:
+        reply = self._transport.request(path)
+        with _expecting("a model's metadata", reply, "Give a dict of arrays by name."):
+            names = [tensor["name"] for tensor in json.loads(reply)["inputs"]]
+        if len(names) != 1:
+            raise BadRequest(f"The model takes {', '.join(names)}. Give a dict of arrays by name.")
+        return names[0]
+
+
+@contextmanager
+def _expecting(what: str, reply: bytes, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError):
+        found = sniff.describe(reply[:4096])
+        raise UnsupportedMedia(f"The reply is {found}, not {what}. {fix}") from None
+
+
+def _tensor(name: str, values: ArrayLike) -> dict[str, object]:
+    try:
+        array = np.asarray(values)
+        data = array.ravel().tolist()
+        is_text = array.dtype.kind in "OU" and all(isinstance(value, str) for value in data)
+        datatype = "BYTES" if is_text else _NUMBER_TYPES[array.dtype.name]
+    except (ValueError, KeyError):
+        raise BadRequest(
+            f"The input {name!r} must be a rectangular array of booleans, real numbers or text."
+        ) from None
+    return {"name": name, "datatype": datatype, "shape": array.shape, "data": data}
+
+
+def _array(tensor: Mapping[str, Any]) -> NDArray[Any]:
+    dtype = BY_OPEN_INFERENCE_NAME[tensor["datatype"]]
+    return np.array(tensor["data"], dtype).reshape(tensor["shape"])

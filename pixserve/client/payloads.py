@@ -1,0 +1,83 @@
+"""Images as request bodies, and replies as images, for `Client` and `Predictor`."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from pathlib import Path
+from typing import IO
+
+from PIL import Image, ImageFile
+
+from ..handlers.core import sniff
+from ..handlers.errors import BadRequest, FileError, UnsupportedMedia
+from ..handlers.images import decode, resample
+from ..handlers.images.decode.pillow import allowing
+from ..handlers.images.encode import MEDIA_TYPES, encode
+from ..handlers.images.picture import Pixels
+from ..handlers.wire.options import Options, parse_options
+
+ImageLike = Image.Image | Pixels | bytes | bytearray | str | os.PathLike[str] | IO[bytes]
+
+ANY_IMAGE = "application/x-image"
+
+
+def image_options(given: dict[str, object]) -> Options:
+    options = parse_options(given)
+    if options.format not in MEDIA_TYPES:
+        raise BadRequest(f"`predict` returns an image. Ask for {', '.join(MEDIA_TYPES)}.")
+    return options
+
+
+def as_body(image: ImageLike, max_side: int | None = None, limit: int | None = None) -> bytes:
+    """A file goes as it is, unless it is over `limit` and `max_side` allows shrinking it."""
+    if isinstance(image, ImageFile.ImageFile):
+        image = _deep_file(image) or image
+    if isinstance(image, str | os.PathLike):
+        path = Path(image).expanduser()
+        try:
+            image = path.read_bytes()
+        except OSError as error:
+            raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    elif hasattr(image, "read"):
+        image = image.read()
+    if isinstance(image, bytes | bytearray):
+        if not (max_side and limit and len(image) > limit):
+            return bytes(image)
+        picture = decode.decode(image, lambda width, height: None)
+    elif isinstance(image, Image.Image):
+        # Saving it as it is would fail on CMYK, and lose its orientation and colour profile.
+        picture = decode.from_pil(image)
+    else:
+        picture = decode.from_array(image)  # type: ignore[arg-type]
+    return encode(resample.shrink(picture, max_side) if max_side else picture, "png")
+
+
+def media_type(body: bytes) -> str:
+    return MEDIA_TYPES.get(sniff.image_format(body[:4096]) or "", ANY_IMAGE)
+
+
+def as_image(reply: bytes) -> Image.Image:
+    kind = sniff.image_format(reply[:4096])
+    if not kind:
+        raise UnsupportedMedia(
+            f"The reply is {sniff.describe(reply[:4096])}, not an image. "
+            "Use `invoke`, which returns its bytes."
+        )
+    # Pillow would cut 16-bit colour down to 8 bits, where `pixserve.load` rounds it.
+    if kind == "npy" or (kind == "png" and reply[24:26] in (b"\x10\x02", b"\x10\x06")):
+        return decode.decode(reply, lambda width, height: None).to_pil()
+    with allowing(sys.maxsize):  # an enlarged photo is easily over Pillow's limit
+        image = Image.open(io.BytesIO(reply))
+    image.load()
+    return image
+
+
+def _deep_file(image: ImageFile.ImageFile) -> bytes | None:
+    """The file of an image that is not loaded yet, if loading would drop half of its 16 bits."""
+    is_deep = image.format in ("PNG", "TIFF") and any(";16" in str(t.args) for t in image.tile)
+    if not (is_deep and image.fp and image.tell() == 0):
+        return None
+    image.fp.seek(0)
+    return image.fp.read()

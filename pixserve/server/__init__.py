@@ -1,1 +1,0 @@
-"""Starts, watches and stops a TorchServe of our own."""

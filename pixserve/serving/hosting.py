@@ -1,0 +1,138 @@
+"""Where and how a server listens: its address, token and certificate, checked before it starts."""
+
+from __future__ import annotations
+
+import os
+import re
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..archiver.model import ForeignArchive, ModelSpec, PathLike
+from ..handlers.errors import SettingsError
+from .ports import ipv4_address, reserve
+
+TOKEN_VARIABLE = "PIXSERVE_TOKEN"
+
+
+@dataclass(frozen=True)
+class Hosting:
+    host: str = "127.0.0.1"
+    port: int = 8080
+    token: str | None = field(default=None, repr=False)
+    """What `Authorization: Bearer` must carry, on every route but health and the playground's."""
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    drain_seconds: int = 25
+    """How long a stop waits for accepted requests. SageMaker kills a container after 30 s."""
+    metrics_port: int = 0
+    """On loopback. 0 is any free one."""
+
+    def url(self, port: int) -> str:
+        """Where this machine reaches the server, given the port that it took."""
+        host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
+        return f"{'https' if self.tls_cert else 'http'}://{host}:{port}"
+
+
+def checked_hosting(
+    host: str,
+    port: int,
+    no_auth: bool,
+    token: str | None,
+    tls_cert: PathLike | None,
+    tls_key: PathLike | None,
+    drain_seconds: int,
+    metrics_port: int = 0,
+) -> Hosting:
+    address = ipv4_address(host)
+    if no_auth and token is not None:
+        raise SettingsError("`--no-auth` serves without a token. Leave out one of the two.")
+    if token is None and not no_auth:
+        token = os.environ.get(TOKEN_VARIABLE) or None
+    if token is None and not no_auth and not address.is_loopback:
+        raise SettingsError(
+            f"On {host}, anyone who can reach this machine could use the server. Give it a token, "
+            f"in {TOKEN_VARIABLE} or with `--token-file`; `openssl rand -hex 32` makes one. "
+            "If your network or a proxy in front keeps strangers out, add `--no-auth`."
+        )
+    if token is not None and not re.fullmatch(r"[!-~]{1,1000}", token := token.strip()):
+        raise SettingsError(
+            "The token cannot be sent in a header. Use 1 to 1,000 ASCII letters, digits and "
+            "signs, with no spaces; `openssl rand -hex 32` makes one."
+        )
+    if drain_seconds < 0:
+        raise SettingsError(f"`--drain-seconds` is {drain_seconds}, but must be 0 or more.")
+    if metrics_port:
+        if metrics_port == port:
+            raise SettingsError("`--metrics-port` and `--port` are the same. Change one.")
+        reserve("127.0.0.1", metrics_port, others=0, flag="--metrics-port")
+    cert, key = checked_pem_files(tls_cert, tls_key)
+    return Hosting(str(address), port, token, cert, key, drain_seconds, metrics_port)
+
+
+def distinct_names(models: Sequence[ModelSpec | ForeignArchive]) -> list[str]:
+    names = [model.name for model in models]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise SettingsError(f"Two models have the same name, {twice}. Write one as NAME=PATH.")
+    return names
+
+
+_LARGEST_FILE = 2**20
+
+
+def checked_pem_files(
+    cert: PathLike | None, key: PathLike | None
+) -> tuple[Path, Path] | tuple[None, None]:
+    """Both as absolute paths. One file may hold both."""
+    if cert is None:
+        if key is not None:
+            raise SettingsError("`--tls-key` needs its certificate. Add `--tls-cert`.")
+        return None, None
+    cert_path, key_path = (Path(path).expanduser().absolute() for path in (cert, key or cert))
+    cert_text, key_text = _read(cert_path), _read(key_path)
+    if b"-----BEGIN CERTIFICATE-----" not in cert_text:
+        if b"-----BEGIN CERTIFICATE-----" in key_text:
+            raise SettingsError("`--tls-cert` and `--tls-key` are the wrong way round. Swap them.")
+        raise SettingsError(
+            f"{cert_path} holds no PEM certificate. Give the file with BEGIN CERTIFICATE in it; "
+            "`openssl x509 -inform der` and `openssl pkcs12 -nodes` convert other kinds."
+        )
+    if b"PRIVATE KEY-----" not in key_text or b"OPENSSH PRIVATE" in key_text:
+        raise SettingsError(
+            f"{key_path} holds no PEM private key. Give `--tls-key` the certificate's key: the "
+            "file with BEGIN PRIVATE KEY, RSA PRIVATE KEY or EC PRIVATE KEY in it."
+        )
+
+    def refuse_passphrase() -> str:
+        raise SettingsError(
+            f"The key in {key_path} has a passphrase. Save it without one: "
+            "`openssl pkey -in KEY -out NEW_KEY`."
+        )
+
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(cert_path, key_path, refuse_passphrase)
+    except ssl.SSLError as error:
+        raise SettingsError(_explain(error, cert_path, key_path)) from None
+    return cert_path, key_path
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(_LARGEST_FILE)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _explain(error: ssl.SSLError, cert: Path, key: Path) -> str:
+    reason = error.reason or ""
+    if "MISMATCH" in reason or reason == "NO_CERTIFICATE_ASSIGNED":
+        return (
+            f"The key in {key} does not belong to the first certificate in {cert}. Give the key "
+            "that it was issued for, and put the server's own certificate first in a chain."
+        )
+    if reason.endswith(("TOO_SMALL", "TOO_WEAK")):
+        return f"The certificate in {cert} is too weak ({reason}). Use RSA of 2,048 bits, or EC."
+    return f"{cert} or {key} is cut off or damaged. Copy them again."

@@ -1,0 +1,1 @@
+"""The default engine, in which TorchServe's Java process starts and restarts the workers."""
