@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..handlers.core import settings as stored
+from ..handlers.core.text import as_text
 from ..handlers.core.values import key_name, quoted
 from ..handlers.errors import SettingsError
 from ..handlers.loading import source
@@ -52,7 +52,7 @@ def read_yaml(path: Path) -> Any:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     try:
         # Editors and web pages slip in tabs and no-break spaces, and YAML takes neither.
-        text = _as_text(content).replace("\xa0", " ").expandtabs(4).rstrip("\x1a\0")
+        text = as_text(content).replace("\xa0", " ").expandtabs(4).rstrip("\x1a\0")
         documents = [found for found in yaml.load_all(text, _NoRepeats) if found is not None]
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -83,12 +83,3 @@ def read_settings(path: Path) -> dict[str, Any]:
     if isinstance(labels, str):  # relative to the file that names it
         changes["labels"] = str(path.absolute().parent / Path(labels).expanduser())
     return changes
-
-
-def _as_text(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")

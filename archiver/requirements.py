@@ -20,6 +20,7 @@ from typing import Any
 
 from ..handlers.backends.formats import weights_format
 from ..handlers.core.files import cache_folder, report_damage, write_atomically
+from ..handlers.core.text import as_text
 from ..handlers.errors import FileError, ModelError
 from .download import sha256_of
 from .finding import ModelSpec
@@ -108,9 +109,7 @@ def with_runtime(model: ModelSpec, runtime: str, scratch: Path) -> Path:
     """The requirements, with the releases that the dry run ran on unless they name their own."""
     from ..handlers.backends.choice import needed_by
 
-    content = model.requirements.read_bytes() if model.requirements else b""
-    is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    lines = content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()
+    lines = as_text(model.requirements.read_bytes()).splitlines() if model.requirements else []
     for backend in needed_by(runtime, weights_format(model.source.weights)):
         named = rf"\s*{backend.package.replace('-', '[-_.]')}([-_](cpu|gpu))?(?![\w-])"
         if not any(re.match(named, line, re.IGNORECASE) for line in lines):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import sniff
+from ..core.text import as_text
 from ..errors import SettingsError
 
 _LARGEST_FILE = 2 * 2**20
@@ -26,7 +27,7 @@ def read_labels(path: Path) -> tuple[str, ...]:
         ) from None
     if len(content) > _LARGEST_FILE:
         raise SettingsError(f"{path.name} is over 2 MiB, too large to be labels. {_FORMS}")
-    return _parsed(content, path.name)
+    return _parsed(as_text(content).strip(), content, path.name)
 
 
 def labels_inside(model: Path) -> tuple[str, ...] | None:
@@ -34,15 +35,14 @@ def labels_inside(model: Path) -> tuple[str, ...] | None:
     with suppress(zipfile.BadZipFile, OSError, SettingsError), zipfile.ZipFile(model) as archive:
         entries = [e for e in archive.infolist() if "label" in e.filename.lower()]
         if entries and entries[0].file_size <= _LARGEST_FILE:
-            return _parsed(archive.read(entries[0]), entries[0].filename)
+            # This runs where pixserve may be absent, so it keeps to the standard library.
+            content = archive.read(entries[0])
+            text = content.decode(json.detect_encoding(content), "replace").strip()
+            return _parsed(text, content, entries[0].filename)
     return None
 
 
-def _parsed(content: bytes, name: str) -> tuple[str, ...]:
-    try:
-        text = content.decode(json.detect_encoding(content)).strip()
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace").strip()
+def _parsed(text: str, content: bytes, name: str) -> tuple[str, ...]:
     if not text or "\0" in text or sniff.advice(content):
         raise SettingsError(f"{name} is {sniff.describe(content)}, not labels. {_FORMS}")
     if name.lower().endswith(".json") or re.match(r'\{|\[\s*"', text):

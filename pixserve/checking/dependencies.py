@@ -14,6 +14,7 @@ from pathlib import PurePosixPath
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from ..handlers.core.text import as_text
 from .causes import package_of
 from .contents import BUNDLE, Contents
 from .findings import Finding, Severity
@@ -94,9 +95,7 @@ class Dependencies:
         )
 
     def _read(self, file: str) -> None:
-        raw = (self._contents.root / file).read_bytes()
-        wide = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-        lines = raw.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
+        lines = as_text((self._contents.root / file).read_bytes()).splitlines()
         for number, line in enumerate(lines, 1):
             line = re.sub(r"(^|\s)(#|--).*|\\$", "", line).strip()
             try:

@@ -12,6 +12,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from ..handlers.core.text import as_text
 from ..handlers.errors import FileError
 
 _ENDPOINT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,62}")
@@ -32,9 +33,7 @@ def read_log(target: str, region: str | None = None) -> list[str]:
         raise FileError(
             f"Cannot read {target}: {reason}. Give a log file, - for stdin, or an endpoint's name."
         ) from None
-    wide = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = raw.decode("utf-16" if wide else "utf-8-sig", "replace")
-    return [line for message in _messages(text) for line in message.splitlines()]
+    return [line for message in _messages(as_text(raw)) for line in message.splitlines()]
 
 
 def _messages(text: str) -> list[str]:
