@@ -6,11 +6,10 @@ import hashlib
 import logging
 import os
 from pathlib import Path
-from typing import BinaryIO
 
 from ..handlers.core import sniff
 from ..handlers.core.files import cache_folder
-from .download import DownloadError, opened
+from .download import DownloadError, download
 
 logger = logging.getLogger("pixserve")
 
@@ -43,8 +42,8 @@ def weights_of(name: str) -> Path:
     url = f"{(os.environ.get('PIXSERVE_MIRROR') or _ANIMEGAN_HOME).rstrip('/')}/{name}.pt"
     by_hand = f"Try again, or fetch it another way and save it as {path}."
 
-    def check(file: BinaryIO) -> tuple[str, str] | None:
-        if git_blob_id(content := file.read()) == blob:
+    def check(file: Path) -> tuple[str, str] | None:
+        if git_blob_id(content := file.read_bytes()) == blob:
             return None
         return (
             f"what came is not {name}: its checksum differs, and it has "
@@ -52,11 +51,9 @@ def weights_of(name: str) -> Path:
         ), by_hand
 
     try:
-        with opened(url) as download:
-            download.save(path, check, name, _LARGEST_DOWNLOAD)
+        return download(url, path, check, label=name, most_bytes=_LARGEST_DOWNLOAD)
     except DownloadError as error:
         raise DownloadError(url, error.cause, by_hand) from None
-    return path
 
 
 def git_blob_id(content: bytes) -> str:

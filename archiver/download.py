@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import http.client
+import logging
 import re
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
-from urllib.parse import quote, unquote_to_bytes, urlsplit, urlunsplit
+from contextlib import ExitStack, contextmanager
+from email.message import Message
+from http.client import responses
+from pathlib import Path, PurePosixPath
+from string import punctuation
+from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass, url2pathname
 
+import urllib3
 from tqdm import tqdm
+from urllib3.exceptions import HTTPError
 
 from ..handlers.core.files import write_atomically
 from ..handlers.errors import ModelError
 
-Check = Callable[[BinaryIO], tuple[str, str] | None]
+Check = Callable[[Path], tuple[str, str] | None]
 """Reads what has arrived, and says what is wrong with it and what to do."""
 
-_TIMEOUT_SECONDS = 120
+TIMEOUT_SECONDS = 120
+_STREAMED = {"timeout": TIMEOUT_SECONDS, "retries": False, "preload_content": False}
+_MOST_REDIRECTS = 10
 _CHUNK_BYTES = 2**18
 _HOST_AND_PATH = re.compile(
     r"(?:[^/?#]*@)?((?:[^/?#@:]+|\[[\w:.]+\])(?::\d+)?(?:/[^?#]*)?)([?#]|$)"
@@ -32,9 +37,14 @@ _REMEDIES = {401: _DENIED, 403: _DENIED, 404: "Check the address.", 410: "Check 
 
 
 class DownloadError(ModelError):
-    def __init__(self, url: str, cause: str, remedy: str = "Try again.", status: int = 0) -> None:
+    def __init__(self, url: str, cause: str, remedy: str = "Try again.") -> None:
         super().__init__(f"Cannot download {shown(url)}: {cause}. {remedy}")
-        self.url, self.cause, self.http_status = url, cause, status
+        self.cause = cause
+
+
+def refusal(url: str, status: int, remedy: str | None = None) -> DownloadError:
+    cause = f"the server says {status} {responses.get(status, '')}".strip()
+    return DownloadError(url, cause, remedy or _REMEDIES.get(status, "Try again."))
 
 
 def shown(url: str) -> str:
@@ -48,103 +58,97 @@ def shown(url: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text[:300])
 
 
-class Download:
-    def __init__(self, url: str, response: Any) -> None:
-        self._url, self._response = url, response
-        self.suggested_name: str | None = response.headers.get_filename()
-
-    def chunks(self) -> Iterator[bytes]:
-        received, due = 0, self._length()
-        with _explained(self._url):
-            while chunk := self._response.read(_CHUNK_BYTES):
-                received += len(chunk)
-                yield chunk
-        if due and received < due:
-            raise DownloadError(self._url, f"it was cut off after {received:,} of {due:,} bytes")
-
-    def save(self, path: Path, check: Check, label: str, most_bytes: int | None = None) -> None:
-        """`check` can still keep the file from appearing. It gets no more than `most_bytes`."""
-        bar = tqdm(desc=label, total=self._length(), unit="B", unit_scale=True)
+def download(
+    url: str, path: Path, check: Check, label: str = "", most_bytes: int = 0, rename: bool = False
+) -> Path:
+    """`check` gets no more than `most_bytes`. With `rename`, the server may name the file."""
+    with ExitStack() as stack, unlogged("urllib3.connection", "urllib3.connectionpool"):
+        try:
+            reply = _follow(url, stack)
+        except ValueError:  # its text quotes the URL
+            remedy = "Check it, and write special characters of a password as %XX."
+            raise DownloadError(url, "that is not a valid address", remedy) from None
+        except (HTTPError, OSError) as error:
+            raise unreachable(url, error) from None
+        headers, due = Message(), reply.length_remaining
+        headers["Content-Disposition"] = reply.headers.get("Content-Disposition", "")
+        path = path.with_name(safe_name(headers.get_filename() or path.name)) if rename else path
+        bar = tqdm(desc=label or safe_name(path.name), total=due, unit="B", unit_scale=True)
         with write_atomically(path) as file, bar:
-            for chunk in self.chunks():
-                bar.update(file.write(chunk))
-                if most_bytes and file.tell() > most_bytes:
-                    break
+            try:
+                for chunk in reply.stream(_CHUNK_BYTES, decode_content=False):
+                    bar.update(file.write(chunk))
+                    if 0 < most_bytes < file.tell():
+                        break
+            except HTTPError:
+                how_far = f"{file.tell():,} of {due:,}" if due else f"{file.tell():,}"
+                raise DownloadError(url, f"it was cut off after {how_far} bytes") from None
             file.flush()
-            with Path(file.name).open("rb") as arrived:
-                if fault := check(arrived):
-                    raise DownloadError(self._url, *fault)
+            if fault := check(Path(file.name)):
+                raise DownloadError(url, *fault)
+    return path
 
-    def _length(self) -> int | None:
-        length = self._response.headers.get("Content-Length", "")
-        return int(length) if length.isdecimal() else None
+
+def safe_name(name: str) -> str:
+    name = PurePosixPath(name.replace("\\", "/")).name
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", name)[-100:].lstrip(".-") or "model"
 
 
 @contextmanager
-def opened(url: str, token: str | None = None) -> Iterator[Download]:
-    with _explained(url):
-        response = urllib.request.build_opener(_Redirects).open(
-            _request(url, token), timeout=_TIMEOUT_SECONDS
-        )
-    with response:
-        yield Download(url, response)
+def unlogged(*loggers: str) -> Iterator[None]:
+    """Silences a library that logs whole addresses, with their secrets."""
+    with ExitStack() as stack:
+        for log in map(logging.getLogger, loggers):
+            log.addFilter(nothing := lambda record: False)
+            stack.callback(log.removeFilter, nothing)
+        yield
 
 
-def sha256_of(file: BinaryIO) -> str:
+def unreachable(url: str, error: BaseException) -> DownloadError:
+    """Quotes the system's error beneath `error`, since a library's own text may hold a secret."""
+    inner: BaseException | None = error
+    while inner and type(inner).__module__ not in {"builtins", "socket", "ssl"}:
+        inner = inner.__cause__ or inner.__context__
+    cause = inner if isinstance(inner, OSError) else f"no usable answer ({type(error).__name__})"
+    return DownloadError(url, str(cause), "Check the address and the network, and try again.")
+
+
+def sha256_of(path: Path) -> str:
     digest = hashlib.sha256()
-    file.seek(0)
-    while chunk := file.read(_CHUNK_BYTES):
-        digest.update(chunk)
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
     return digest.hexdigest()
 
 
-def _request(url: str, token: str | None) -> urllib.request.Request:
+def _follow(url: str, stack: ExitStack) -> urllib3.BaseHTTPResponse:
+    """Follows redirects itself, because each host may need another proxy."""
+    first = place = urlsplit(url)
+    if first.scheme == "file":
+        file = stack.enter_context(Path(url2pathname(first.path)).open("rb"))  # noqa: SIM115
+        return urllib3.HTTPResponse(file, preload_content=False)
+    for _ in range(_MOST_REDIRECTS):
+        host = place.netloc.rpartition("@")[2]
+        at_home = (place.scheme, host) == (first.scheme, first.netloc.rpartition("@")[2])
+        headers = {"User-Agent": "pixserve"} | (_login(url, "Authorization") if at_home else {})
+        pool = urllib3.PoolManager()
+        if (proxy := getproxies().get(place.scheme)) and not proxy_bypass(host):
+            proxy = proxy if "://" in proxy else f"http://{proxy}"
+            pool = urllib3.ProxyManager(proxy, proxy_headers=_login(proxy, "Proxy-Authorization"))
+        target = place._replace(netloc=host).geturl()
+        reply = pool.urlopen("GET", target, redirect=False, headers=headers, **_STREAMED)
+        stack.callback(reply.close)
+        if not (location := reply.get_redirect_location()):
+            if reply.status >= 300:
+                raise refusal(url, reply.status)
+            return reply
+        before, place = place, urlsplit(urljoin(target, quote(location, punctuation, "latin-1")))
+        if place.scheme not in {"https", before.scheme}:
+            raise DownloadError(url, f"it redirects from {before.scheme} to {place.scheme}")
+    raise DownloadError(url, "its redirects lead nowhere")
+
+
+def _login(url: str, header: str) -> dict[str, str]:
     parts = urlsplit(url)
-    if parts.scheme != "file" and (not parts.hostname or parts.port == 0):
-        raise ValueError
-    user, _, host = parts.netloc.rpartition("@")
-    path, query = (quote(part, safe="%/:@!$&'()*+,;=?[]") for part in (parts.path, parts.query))
-    request = urllib.request.Request(urlunsplit((parts.scheme, host, path, query, "")))
-    request.add_header("User-Agent", "pixserve")
-    if user:
-        pair = base64.b64encode(unquote_to_bytes(user if ":" in user else f"{user}:")).decode()
-        request.add_unredirected_header("Authorization", f"Basic {pair}")
-    elif token:
-        request.add_unredirected_header("Authorization", f"Bearer {token}")
-    return request
-
-
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    http_error_308 = urllib.request.HTTPRedirectHandler.http_error_302  # Python 3.10 lacks it
-
-    def redirect_request(self, req: Any, fp: Any, code: int, *rest: Any) -> Any:  # type: ignore[override]
-        before, after = urlsplit(req.full_url), urlsplit(rest[-1])
-        if after.scheme not in {"https", before.scheme}:
-            raise urllib.error.URLError(f"it redirects from {before.scheme} to {after.scheme}")
-        following = super().redirect_request(req, fp, 302, *rest)
-        if following and before[:2] == after[:2] and req.has_header("Authorization"):
-            following.add_unredirected_header("Authorization", req.get_header("Authorization"))
-        return following
-
-
-@contextmanager
-def _explained(url: str) -> Iterator[None]:
-    try:
-        yield
-    except urllib.error.HTTPError as error:
-        error.close()
-        status = f"{error.code} {http.client.responses.get(error.code, '')}".strip()
-        cause = "its redirects lead nowhere" if error.code < 400 else f"the server says {status}"
-        raise DownloadError(
-            url, cause, _REMEDIES.get(error.code, "Try again."), error.code
-        ) from None
-    except http.client.IncompleteRead:
-        raise DownloadError(url, "it was cut off") from None
-    except (ValueError, http.client.InvalidURL):  # their text quotes the URL or the token
-        remedy = "Check it, and write special characters of a password as %XX."
-        raise DownloadError(url, "that is not a valid address or token", remedy) from None
-    except http.client.HTTPException as error:
-        raise DownloadError(url, f"the answer is not HTTP ({type(error).__name__})") from None
-    except OSError as error:
-        remedy = "Check the address and the network, and try again."
-        raise DownloadError(url, str(getattr(error, "reason", None) or error), remedy) from None
+    pair = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return {header: f"Basic {base64.b64encode(pair).decode()}"} if "@" in parts.netloc else {}

@@ -10,8 +10,7 @@ import re
 import zipfile
 from contextlib import suppress
 from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from pathlib import Path
 from urllib.parse import quote, unquote
 
 from ..handlers.backends.formats import places_of
@@ -19,7 +18,7 @@ from ..handlers.core import sniff
 from ..handlers.core.files import cache_folder, write_atomically
 from ..handlers.errors import ModelError
 from . import hub
-from .download import DownloadError, opened, sha256_of, shown
+from .download import Check, DownloadError, download, safe_name, sha256_of, shown
 
 __all__ = ["fetch", "is_remote", "shown"]
 
@@ -47,19 +46,12 @@ def fetch(text: str) -> Path:
     if path := entry.intact():
         logger.info("Using the copy of %s in %s", shown(text), entry.folder)
         return path
-    if not address:
-        return entry.finish(_fetch_file(url, None, option, entry))
-    try:
-        if not whole:
-            return entry.finish(_fetch_file(address.url(), hub.token(), option, entry))
-        name = _safe_name(address.repo.partition("/")[2])
-        for file in hub.files_of(address, option.split(",") if option else []):
-            _fetch_beside(file.url(), hub.token(), f"{name}/{file.file}", entry)
-        return entry.finish(name)
-    except DownloadError as error:
-        if error.http_status not in {401, 403, 404}:
-            raise
-        raise DownloadError(error.url, error.cause, hub.DENIED) from None
+    if not address or address.file:
+        return entry.finish(_fetch_file(url, option, entry))
+    name = safe_name(address.repo.partition("/")[2])
+    for file, source in hub.files_of(address, option.split(",") if option else []).items():
+        entry.add(source, f"{name}/{file}")
+    return entry.finish(name)
 
 
 class _Entry:
@@ -68,32 +60,35 @@ class _Entry:
     def __init__(self, key: str) -> None:
         digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
         self.folder = cache_folder().absolute() / "downloads" / digest[:24]
-        self.names: list[str] = []
-        self._record = self.folder / "record.json"
+        self._files, self._record = self.folder / "files", self.folder / "record.json"
+        self._digests: dict[str, str] = {}
 
-    def path(self, name: str) -> Path:
-        return self.folder / "files" / name
+    def add(self, url: str, place: str, check: Check | None = None, rename: bool = False) -> Path:
+        check = check or (lambda path: None)
+        if re.search(r"(^|/)\.{0,2}(/|$)|[\\\0]", place):
+            raise DownloadError(url, "its path leaves the model's folder", "Use another source.")
+        if address := hub.parse(url):
+            path = address.download(self._files / place, check)
+        else:
+            path = download(url, self._files / place, check, rename=rename)
+        self._digests[path.relative_to(self._files).as_posix()] = sha256_of(path)
+        return path
 
     def intact(self) -> Path | None:
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             record = json.loads(self._record.read_bytes())
-            same = all(self._digest(name) == digest for name, digest in record["files"].items())
+            same = all(sha256_of(self._files / name) == d for name, d in record["files"].items())
             if same and record["version"] == _RECORD_VERSION:
-                return self.path(record["model"])
+                return self._files / record["model"]
         if self._record.exists():
             logger.warning("%s in the cache is damaged, and is being fetched again.", self.folder)
         return None
 
     def finish(self, model: str) -> Path:
-        files = {name: self._digest(name) for name in self.names}
-        record = {"version": _RECORD_VERSION, "model": model, "files": files}
+        record = {"version": _RECORD_VERSION, "model": model, "files": self._digests}
         with write_atomically(self._record) as file:
             file.write(json.dumps(record, indent=1).encode())
-        return self.path(model)
-
-    def _digest(self, name: str) -> str:
-        with self.path(name).open("rb") as file:
-            return sha256_of(file)
+        return self._files / model
 
 
 def _option(text: str, fragment: str, pattern: str) -> str:
@@ -107,17 +102,15 @@ def _option(text: str, fragment: str, pattern: str) -> str:
     )
 
 
-def _fetch_file(url: str, token: str | None, sha256: str, entry: _Entry) -> str:
+def _fetch_file(url: str, sha256: str, entry: _Entry) -> str:
     location, mark, query = url.partition("?")
     folder, _, last = location.rpartition("/")
-    with opened(url, token) as download:
-        name = unquote(last) if not folder.endswith("/") else ""
-        name = _safe_name(name if "." in name and not query else download.suggested_name or name)
-        download.save(entry.path(name), partial(_fault, sha256.lower()), name)
-    entry.names.append(name)
-    for address, place in _companions(entry.path(name), last):
-        _fetch_beside(f"{folder}/{address}{mark}{query}", token, place, entry)
-    return name
+    name = unquote(last) if not folder.endswith("/") else ""
+    rename = bool(query) or "." not in name
+    model = entry.add(url, safe_name(name), partial(_fault, sha256.lower()), rename)
+    for address, place in _companions(model, last):
+        entry.add(f"{folder}/{address}{mark}{query}", place)
+    return model.name
 
 
 def _companions(model: Path, address: str) -> list[tuple[str, str]]:
@@ -130,33 +123,20 @@ def _companions(model: Path, address: str) -> list[tuple[str, str]]:
     return []
 
 
-def _fetch_beside(url: str, token: str | None, place: str, entry: _Entry) -> None:
-    if re.search(r"(^|/)\.{0,2}(/|$)|[\\\0]", place):
-        raise DownloadError(url, "its path leaves the model's folder", "Use another source.")
-    with opened(url, token) as download:
-        download.save(entry.path(place), lambda file: None, _safe_name(place))
-    entry.names.append(place)
-
-
-def _fault(sha256: str, file: BinaryIO) -> tuple[str, str] | None:
-    head = file.read(4096)
+def _fault(sha256: str, path: Path) -> tuple[str, str] | None:
+    with path.open("rb") as file:
+        head = file.read(4096)
     if _NO_MODEL.match(head.removeprefix(b"\xef\xbb\xbf")):
         return (
             f"what came is {sniff.describe(head)}, not a model",
             "Give the address of the file itself, which often has `raw` or `download` in it.",
         )
     # A server that states no length can only be caught out by what it sent.
-    if head.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(file):
+    if head.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(path):
         return "it was cut off", "Try again."
-    if sha256 and (found := sha256_of(file)) != sha256:
+    if sha256 and (found := sha256_of(path)) != sha256:
         return (
             f"its SHA-256 is {found}, not {sha256}",
             "Try again; if it stays so, the file has been replaced or the checksum is wrong.",
         )
     return None
-
-
-def _safe_name(name: str) -> str:
-    name = PurePosixPath(name.replace("\\", "/")).name
-    name = re.sub(r"[^A-Za-z0-9_.-]+", "_", name)[-100:].lstrip(".-")
-    return name or "model"

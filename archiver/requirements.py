@@ -62,7 +62,7 @@ def install_missing(requirements: Path) -> Path | None:
         try:
             _pip(requirements, "--no-deps", "--target", str(partial), *wanted)
             files = [path.relative_to(partial) for path in partial.rglob("*") if path.is_file()]
-            digests = {str(name): _digest(partial / name) for name in files}
+            digests = {str(name): sha256_of(partial / name) for name in files}
             with write_atomically(partial / _RECORD) as file:
                 file.write(json.dumps({"version": 1, "files": digests}).encode())
             with suppress(OSError):  # another process was first
@@ -75,13 +75,8 @@ def install_missing(requirements: Path) -> Path | None:
 def _is_intact(folder: Path) -> bool:
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         digests = json.loads((folder / _RECORD).read_bytes())["files"]
-        return all(_digest(folder / name) == digest for name, digest in digests.items())
+        return all(sha256_of(folder / name) == digest for name, digest in digests.items())
     return False
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return sha256_of(file)
 
 
 def _pinned(item: dict[str, Any]) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import http.client
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+
+import urllib3
 
 from ..archiver.model import resolve
 from ..handlers.core.endpoint import VARIABLE
@@ -38,15 +39,13 @@ class LocalEndpoint:
             headers["X-Amzn-SageMaker-Custom-Attributes"] = invocation.attributes
         path = self._path(invocation.target_model)
         try:
-            with closing(http.client.HTTPConnection(_HOST, self.server.port)) as connection:
-                connection.request("POST", path, invocation.body, headers)
-                reply = connection.getresponse()
-                body = reply.read()
-        except (OSError, http.client.HTTPException) as error:
+            with urllib3.HTTPConnectionPool(_HOST, self.server.port, retries=False) as pool:
+                reply = pool.request("POST", path, body=invocation.body, headers=headers)
+        except urllib3.exceptions.HTTPError as error:
             raise ServerError(f"The local endpoint has stopped ({error}). Deploy again.") from None
         if reply.status != 200:
-            raise error_from(reply.status, body.decode(errors="replace"))
-        return body
+            raise error_from(reply.status, reply.data.decode(errors="replace"))
+        return reply.data
 
     def delete(self) -> None:
         self.server.stop()

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import logging
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,24 +22,29 @@ from tests.support import UPSCALER, photo, quickly
 
 WEIGHTS = UPSCALER.read_bytes()
 SHA256 = hashlib.sha256(WEIGHTS).hexdigest()
+COMMIT = "c0ffee01" * 5
+HUB_HEADERS = {"X-Repo-Commit": COMMIT, "ETag": '"1"'}
 
 
 @contextmanager
 def web_server():
     """`pages` maps a path to a body, or to (status, headers, body). `asked` records requests."""
-    site = SimpleNamespace(pages={}, asked=[])
+    site = SimpleNamespace(pages={}, asked=[], headers=None)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             site.asked.append((self.path, self.headers["Authorization"]))
+            site.headers = self.headers
             page = site.pages.get(self.path, (404, {}, b""))
             if isinstance(page, bytes):
-                page = 200, {"Content-Length": len(page)}, page
+                page = 200, {"Content-Length": len(page), **HUB_HEADERS}, page
             self.send_response(page[0])
             for header in page[1].items():
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(page[2])
+            self.wfile.write(page[2] if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
 
         def log_message(self, *arguments):
             pass
@@ -168,6 +174,17 @@ def test_credentials_go_to_their_own_server_alone_and_are_never_shown(
     assert "s3cret" not in f"{refused.value} {capsys.readouterr()} {caplog.text} {record}"
 
 
+def test_each_host_is_reached_through_the_proxy_unless_no_proxy_names_it(site, monkeypatch):
+    with web_server() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("http://", "me:p%40ss@"))
+        url = site.url.replace("127.0.0.1", "localhost")
+        proxy.pages[f"{url}/a%20b.pt"] = 302, {"Location": f"{site.url}/b"}, b""
+        site.pages["/b"] = WEIGHTS
+        assert remote.fetch(f"{url}/a b.pt").read_bytes() == WEIGHTS
+    assert proxy.headers["Proxy-Authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+    assert site.asked == [("/b", None)] and "Proxy-Authorization" not in site.headers
+
+
 @given(st.text("/?#@:%a1 ", max_size=6))
 def test_no_password_is_shown_however_it_is_spelt(odd):
     assert "s3cret" not in remote.shown(f"https://me:s3cret{odd}@host/a.pt?to=a@b&key=s3cret")
@@ -210,18 +227,62 @@ def test_a_hub_file_by_any_of_its_addresses(site, address, revision):
     assert hub.parse(address).url() == site.url + path
     site.pages[path] = WEIGHTS
     assert remote.fetch(address).read_bytes() == WEIGHTS
-    assert site.asked == [(path, "Bearer hf_dummy")]
+    assert set(site.asked) == {(path, "Bearer hf_dummy")}
+    assert "torch" not in site.headers["User-Agent"]  # as it is with telemetry on
 
 
-def test_a_missing_or_gated_hub_file_points_to_the_token(site):
-    with pytest.raises(ModelError, match=r"404.*HF_TOKEN"):
-        remote.fetch("hf://me/net/a.pt")
+def test_a_hub_file_shows_progress_and_the_token_stays_with_the_hub(site, capsys):
+    with web_server() as store:
+        headers = {"Location": f"{store.url}/blob", **HUB_HEADERS}
+        site.pages["/me/net/resolve/main/a.pt"] = 302, headers, b""
+        store.pages["/blob"] = WEIGHTS
+        assert remote.fetch(f"hf://me/net/a.pt#sha256={SHA256}").read_bytes() == WEIGHTS
+    assert store.asked == [("/blob", None)] and "a.pt: 100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("page", "hint"),
+    [
+        ((404, {}, b""), "404.*HF_TOKEN"),
+        ((401, {"X-Error-Code": "GatedRepo"}, b""), "401.*HF_TOKEN"),
+        ((503, {}, b""), "503.*Try again"),
+        ((200, {}, b"plain file server"), "not a Hub.*HF_ENDPOINT"),
+        (b"<html>Sign in", "web page"),
+        (b"other weights", "SHA-256"),
+    ],
+)
+def test_a_bad_hub_download_is_explained_and_never_kept(site, empty_cache, page, hint):
+    site.pages["/me/net/resolve/main/a.pt"] = page
+    with pytest.raises(ModelError, match=hint):
+        remote.fetch(f"hf://me/net/a.pt#sha256={SHA256}")
+    assert not files_in(empty_cache)
+
+
+@pytest.mark.parametrize("address", ["{url}/a.pt", "hf://me/net/a.pt", "hf://me/net"])
+def test_a_server_that_is_down_is_explained(empty_cache, monkeypatch, address):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", url := f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(ModelError, match=r"refused.*the network"):
+            remote.fetch(address.format(url=url))
+
+
+@pytest.mark.parametrize("file", ["a.pt", ""])
+def test_a_download_of_release_0_1_is_used_without_a_request(site, empty_cache, file):
+    key = hashlib.sha256(f"{site.url}/me/net/resolve/main/{file}#".encode()).hexdigest()
+    folder, name = empty_cache / "downloads" / key[:24], file or "net/a.pt"
+    (folder / "files" / name).parent.mkdir(parents=True)
+    (folder / "files" / name).write_bytes(WEIGHTS)
+    record = {"version": 1, "model": file or "net", "files": {name: SHA256}}
+    (folder / "record.json").write_text(json.dumps(record))
+    assert remote.fetch(f"hf://me/net/{file}") == folder / "files" / record["model"]
+    assert not site.asked
 
 
 def repository(site, *names):
-    listing = {"sha": "c0ffee", "siblings": [{"rfilename": name} for name in names]}
+    listing = {"id": "me/net", "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]}
     site.pages["/api/models/me/net/revision/main"] = json.dumps(listing).encode()
-    site.pages |= {f"/me/net/resolve/c0ffee/{name}": name.encode() for name in names}
+    site.pages |= {f"/me/net/resolve/{COMMIT}/{name}": name.encode() for name in names}
 
 
 def test_a_repository_comes_as_a_folder_with_one_copy_of_its_weights(site):

@@ -33,6 +33,14 @@ def test_a_named_model_is_downloaded_with_progress_and_then_cached(mirror, capsy
     assert catalogue.weights_of("paprika").read_bytes() == UPSCALER.read_bytes()
 
 
+def test_a_mirror_may_be_a_folder(mirror, monkeypatch):
+    monkeypatch.setenv("PIXSERVE_MIRROR", mirror.as_uri())
+    with pytest.raises(ModelError, match=r"No such file.*save it as"):
+        catalogue.weights_of("paprika")
+    (mirror / "paprika.pt").write_bytes(UPSCALER.read_bytes())
+    assert catalogue.weights_of("paprika").read_bytes() == UPSCALER.read_bytes()
+
+
 def test_a_damaged_cached_copy_is_replaced(mirror, caplog):
     (mirror / "paprika.pt").write_bytes(UPSCALER.read_bytes())
     catalogue.weights_of("paprika").write_bytes(b"damaged")
