@@ -1,10 +1,14 @@
 """Files read the same in every encoding in which people save them."""
 
+import sys
+import zipfile
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pixserve.handlers.core.text import as_text
+from pixserve.handlers.models.labels import labels_inside
 
 # Windows-1252 bytes that are also valid UTF-8, such as those of "Ã©", are read as UTF-8.
 WORDS = st.lists(st.from_regex("[a-z]?[à-öÀ-ÖßœŠ€£°µ“”][a-z]?", fullmatch=True)).map("\r\n".join)
@@ -26,3 +30,10 @@ def test_empty_or_damaged_text_is_read_quietly(caplog):
     assert as_text(b"") == ""
     assert as_text(b"\x81\x00 OSError: no space\n").endswith(" OSError: no space\n")
     assert not caplog.records
+
+
+def test_labels_inside_a_model_are_read_where_the_library_is_absent(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bs4", None)
+    with zipfile.ZipFile(tmp_path / "m.tflite", "w") as model:
+        model.writestr("labels.txt", "\ufeffred\r\ngrün")
+    assert labels_inside(tmp_path / "m.tflite") == ("red", "grün")
