@@ -7,6 +7,8 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,14 +18,22 @@ from ..handlers.core import endpoint
 from ..handlers.core.machine import describe_exit
 from ..handlers.core.settings import OVERRIDES
 from ..handlers.errors import FileError, ModelError
-from ..handlers.torchserve.health import explain_deaths
+from ..handlers.worker.startup import explain_deaths
 from . import dry_run
 from .layout import ENTRY, add_ray_files, lay_out, note_task
-from .model import ModelSpec
+from .model import ModelSpec, PathLike, resolve_ours, sorted_out
 from .packing import is_for_sagemaker, pack
 from .requirements import with_requirements, with_runtime
 
 logger = logging.getLogger("pixserve")
+
+
+def build_model(model: PathLike, output: Path, for_ray: bool, options: Mapping[str, Any]) -> Path:
+    """Builds what a user calls MODEL. `options` are the keywords of the Python API."""
+    with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
+        found = resolve_ours(model, Path(scratch), **sorted_out(dict(options)))
+        build_archive(found, output, Path(scratch), for_ray)
+    return output
 
 
 def build_archive(

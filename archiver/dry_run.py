@@ -13,13 +13,15 @@ from pathlib import Path
 
 
 def dry_run(folder: Path, name: str, entry: str, report: Path) -> None:
+    from ts.context import RequestProcessor
     from ts.model_loader import TsModelLoader
 
     sys.path[0] = str(folder)
-    TsModelLoader().load(name, str(folder), entry, None, 1)
-    loaded = sys.modules[import_module(Path(entry).stem).handle.__module__]._loaded
-    failed = isinstance(loaded, Exception)
-    report.write_text(json.dumps({"error": str(loaded)} if failed else loaded.describe()))
+    context = TsModelLoader().load(name, str(folder), entry, None, 1).context
+    context.request_processor = [RequestProcessor({"describe": "True"})]
+    facts = json.loads(import_module(Path(entry).stem).handle([{}], context)[0])
+    failed = context.get_response_status(0)[0] != 200
+    report.write_text(json.dumps({"error": facts["message"]} if failed else facts))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,6 @@ class ModelSpec:
     name: str
     source: Source
     settings: Settings
-    extra_files: tuple[Path, ...] = ()
     requirements: Path | None = None
 
 
@@ -100,11 +99,11 @@ def _in_archive(folder: Path) -> ModelSpec | ForeignArchive:
     config = read_yaml(folder / config_name) if config_name else None
     if not isinstance(config, dict) or files.SECTION not in config:
         return ForeignArchive(_name_from(str(name)), folder)
+    extra_files = (folder / USER_FILES,) if (folder / USER_FILES).is_dir() else ()
     return ModelSpec(
         _name_from(str(name)),
-        Source.in_archive(folder, manifest, config),
+        replace(Source.in_archive(folder, manifest, config), extra_files=extra_files),
         Settings.from_stored(config.get(stored.SECTION)),
-        (folder / USER_FILES,) if (folder / USER_FILES).is_dir() else (),
         _requirements_in(folder),
     )
 
@@ -115,10 +114,8 @@ def _in_folder(folder: Path, name: str) -> ModelSpec:
     config, script = folder / "model-config.yaml", folder / "code/inference.py"
     settings = Settings().updated(read_settings(config) if config.is_file() else {})
     if script.is_file():
-        source = Source(folder, script=script.resolve())
-        return ModelSpec(
-            name, source, settings, (script.resolve().parent,), _requirements_in(folder)
-        )
+        source = Source(folder, script=script.resolve(), extra_files=(script.resolve().parent,))
+        return ModelSpec(name, source, settings, _requirements_in(folder))
     if not settings.labels and (folder / "labels.txt").is_file():
         settings = replace(settings, labels=str(folder / "labels.txt"))
     visible = sorted(path for path in folder.iterdir() if path.name[0] != ".")

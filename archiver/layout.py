@@ -11,14 +11,14 @@ import yaml
 
 from .. import handlers
 from ..handlers.core import settings as stored
-from ..handlers.core.files import write_atomically
+from ..handlers.core.files import files_in, write_atomically
 from ..handlers.errors import FileError
 from ..handlers.loading import source as files
 from ..handlers.loading.imports import import_root, local_modules
 from ..handlers.loading.source import MANIFEST, Code
 from .architecture_code import add_architecture_code
 from .finding import USER_FILES, ModelSpec
-from .model_files import add_as_it_is, add_weights, copy, files_in
+from .model_files import add_as_it_is, add_weights, copy
 
 BUNDLE = "_pixserve_handlers"
 ENTRY = "pixserve_entry.py"
@@ -93,7 +93,7 @@ def _add_user_files(model: ModelSpec, folder: Path) -> dict[str, str]:
     roles = {"model_file": source.model_file, "handler": source.handler, "script": script}
     code = {role: given for role, given in roles.items() if given}
     paths = [path for given in code.values() for path in local_modules(given.path)]
-    paths += [path for extra in model.extra_files for path in files_in(extra)]
+    paths += [path for extra in source.extra_files for path in files_in(extra)]
     if not paths:
         return {}
     roots = [import_root(given.path) for given in code.values()]

@@ -67,7 +67,8 @@ def resolve(
                 "Give its weights file instead."
             )
         return replace(found, name=name or found.name)
-    source = replace(found.source, **given)
+    extras = (_existing(path, may_be_folder=True) for path in extra_files)
+    source = replace(found.source, **given, extra_files=(*found.source.extra_files, *extras))
     if source.script and (source.model_file or source.handler):
         raise SettingsError(
             "A script loads its own model. Leave out `--model-file` and `--handler`."
@@ -81,7 +82,6 @@ def resolve(
         name or found.name,
         source,
         chosen,
-        (*found.extra_files, *(_existing(path, may_be_folder=True) for path in extra_files)),
         _existing(requirements) if requirements else found.requirements,
     )
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 from ..handlers.backends.formats import files_of, weights_format
+from ..handlers.core.files import files_in
 from .finding import ARCHIVE_SUFFIXES
 
 _WEIGHTS = "model-weights"
-_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", ".venv"}
 
 
 def add_as_it_is(path: Path, folder: Path) -> str:
@@ -56,12 +55,6 @@ def add_weights(path: Path, folder: Path) -> str:
     with (folder / name).open("wb") as converted:
         torch.save({key: t.clone() for key, t in sorted(read_safetensors(path).items())}, converted)
     return name.as_posix()
-
-
-def files_in(path: Path) -> Iterator[Path]:
-    for found in [path] if path.is_file() else sorted(path.rglob("*")):
-        if found.is_file() and not _CLUTTER & set(found.relative_to(path).parts):
-            yield found
 
 
 def copy(source: Path, target: Path) -> None:

@@ -13,7 +13,7 @@ from PIL import Image
 import pixserve
 from benchmarks.harness import MODELS, interleaved, photo_file, seconds
 from pixserve.handlers.wire.messages import Request
-from pixserve.handlers.worker.answering import answer
+from pixserve.handlers.worker.worker import Worker
 from tests.support import decibels
 
 BATCH = 8
@@ -34,7 +34,7 @@ def main(device):
         Image.fromarray(forward()).save(io.BytesIO(), "PNG")
 
     def ours():
-        return answer(pipeline, [Request({"body": photo})] * BATCH, 2**30)
+        return Worker(pipeline).answer([Request({"body": photo})] * BATCH)
 
     print(
         f"{pipeline.choice}\n{decibels([ours(), ours()][-1][0].body, forward()):.1f} dB from fp32"

@@ -57,8 +57,11 @@ def interleaved(sides, rounds):
 
 
 def peak_megabytes(frontend_pid):
-    """The peak resident memory of a server's worker and of its frontend. Linux only."""
+    """The peak memory of a server's worker, and of its frontend and gateway. Linux only."""
     frontend = psutil.Process(frontend_pid)
     worker = next(p for p in frontend.children() if "model_service_worker" in " ".join(p.cmdline()))
-    statuses = (Path(f"/proc/{p.pid}/status").read_text() for p in (worker, frontend))
-    return [int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6 for status in statuses]
+    statuses = (
+        Path(f"/proc/{p.pid}/status").read_text() for p in (worker, frontend, frontend.parent())
+    )
+    peaks = [int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6 for status in statuses]
+    return peaks[0], sum(peaks[1:])

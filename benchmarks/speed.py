@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import urllib3
 from PIL import Image
 
 import pixserve
@@ -163,17 +164,14 @@ def measure(model, rounds, peak):
             label = f"{model}\n{size[0]}×{size[1]}"
             results[label] = compare(model, size, url, network, settings, rounds, peak)
             print(
-                "  peak memory: worker {:.0f} MB, frontend {:.0f} MB".format(
+                "  peak memory: worker {:.0f} MB, frontend and gateway {:.0f} MB".format(
                     *peak_megabytes(server.pid)
                 )
             )
         print(f"\n{model}\n  start-up: {starts[0]:.1f} s cold, {starts[1]:.1f} s cached")
-        print(
-            "  "
-            + next(line for line in server.output.lines if "runs with" in line).partition(
-                "pixserve: "
-            )[2]
-        )
+        described = f"{server.management_url}/models/{server.names[0]}?customized=true"
+        facts = urllib3.request("GET", described).json()[0]["customizedMetadata"]
+        print("  runs with {runtime} {precision}, of {trials}".format(**facts))
         if model == "AnimeGANv2":
             throughput(url, rounds)
     return results

@@ -1,11 +1,13 @@
 """What runs inside a serving worker. A copy travels in every archive.
 
-A request goes wire → decode → fit → runtime → encode → wire, and `Pipeline` holds those steps.
+An adapter hands requests to the `Worker`, which parses them into calls on a `Model`.
+docs/design.md follows one request through every package.
 """
 
 from __future__ import annotations
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,4 +30,6 @@ def __getattr__(name: str) -> object:
     # Lazy, so that the metrics collector and the launcher never pay for importing torch.
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "ImageHandler" and not find_spec("ts"):  # as on a Ray cluster with no TorchServe
+        return import_module(".worker.handler", __name__).Handler
     return getattr(import_module(_HOMES[name], __name__), name)

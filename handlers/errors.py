@@ -14,6 +14,7 @@ PixserveError                  500
 ├── ModelUnavailable           503
 ├── Overloaded                 503
 ├── WorkerDied                 503
+├── Cancelled                  503
 ├── ModelError                 the model cannot be found, loaded or run
 ├── SettingsError              a setting or flag is wrong
 ├── FileError                  an input or output file cannot be used
@@ -82,6 +83,10 @@ class Overloaded(PixserveError):
 
 
 class WorkerDied(PixserveError):
+    status = 503
+
+
+class Cancelled(PixserveError):
     status = 503
 
 

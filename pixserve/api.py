@@ -17,18 +17,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .archiver.build import build_archive
+from .archiver.build import build_model
 from .archiver.catalogue import DEFAULT_MODEL
 from .archiver.model import ModelSpec, PathLike, listed, resolve, resolve_ours, sorted_out
 from .archiver.requirements import install_missing
-from .handlers.core.values import quoted
-from .handlers.errors import SettingsError
-from .serving.hosting import Hosting, checked_hosting, distinct_names
-from .serving.ray import is_ray
+from .handlers.core.settings import SECTION
+from .handlers.errors import ModelError, PixserveError, SettingsError
+from .serving.hosting import Hosting, checked_hosting, is_ray
 from .serving.server import Server
 
 if TYPE_CHECKING:
     from .files.ledger import Report
+    from .handlers.core.model import Model
 
 _LARGEST_BENCH_SIDE = 2048
 
@@ -59,13 +59,12 @@ def run(
         raise SettingsError("`--address` and s3:// are for Ray. Add `--engine ray`.")
     plan = plan_jobs(listed(inputs), os.fspath(output), format, quality)
     if engine == "local":
-        from .handlers.models.tensors import TensorModel
-        from .handlers.worker.results import check_format
+        from .handlers.wire.messages import check_file_format
 
         loaded = load(model, **options)
-        if isinstance(loaded, TensorModel) and plan.journal and not format:
+        if loaded.signature.gives_tensors and plan.journal and not format:
             plan = plan_jobs(listed(inputs), os.fspath(output), "json", quality)
-        check_format(plan.options.format, makes_pictures=not isinstance(loaded, TensorModel))
+        check_file_format(plan.options.format, loaded.signature)
         return run_jobs(loaded, plan, progress)
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = resolve_ours(model, Path(scratch), **sorted_out(options))
@@ -77,33 +76,17 @@ def build(model: PathLike, output: PathLike, *, engine: str = "torchserve", **op
 
     With `engine="ray"`, it is a model.tar.gz that AWS's Ray Serve image can start too.
     """
-    for_ray = is_ray(engine, "torchserve")
-    with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
-        found = resolve_ours(model, Path(scratch), **sorted_out(options))
-        build_archive(found, Path(output), Path(scratch), for_ray)
-    return Path(output)
+    return build_model(model, Path(output), is_ray(engine, "torchserve"), options)
 
 
 def bench(model: PathLike = DEFAULT_MODEL, *, size: int = 512, **options: Any) -> dict[str, Any]:
     """Times every runtime on a `size`×`size` image, as `pixserve bench --json` prints it."""
-    from .runtime_table import measure
-    from .scripted import ScriptedModel
-
     if not 1 <= size <= _LARGEST_BENCH_SIDE:
         raise SettingsError(f"The size is {size}, but must be from 1 to {_LARGEST_BENCH_SIDE}.")
-    loaded = load(model, **options)
-    if isinstance(loaded, ScriptedModel):
-        raise SettingsError("A script runs its own way, so there are no runtimes to compare.")
-    return measure(loaded, size)
+    return load(model, **options).benchmark(size)
 
 
-if TYPE_CHECKING:
-    from .handlers.models.pipeline import Pipeline
-    from .handlers.models.tensors import TensorModel
-    from .scripted import ScriptedModel
-
-
-def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Pipeline | TensorModel | ScriptedModel:
+def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Any:
     """Loads a model into this process. Call the result with an image to get a PIL image."""
     scratch = Path(tempfile.mkdtemp(prefix="pixserve-"))
     try:
@@ -116,43 +99,30 @@ def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Pipeline | TensorMo
     return loaded
 
 
-def _in_this_process(model: ModelSpec) -> Pipeline | TensorModel | ScriptedModel:
-    from .handlers.models.opening import open_model
-    from .handlers.models.pipeline import Pipeline
-    from .scripted import ScriptedModel
+def _in_this_process(model: ModelSpec) -> Model:
+    from .handlers.core.failures import explain
+    from .handlers.worker.context import Context, Setup
+    from .handlers.worker.handler import Handler
 
     if model.requirements and (packages := install_missing(model.requirements)):
         sys.path.insert(0, str(packages))
-    if model.source.script:
-        return ScriptedModel(model)
-    loaded = open_model(model.source, model.settings)
-    if model.source.handler and isinstance(loaded, Pipeline):
-        _attach_handler(loaded, model)
-    return loaded
-
-
-def _attach_handler(pipeline: Pipeline, model: ModelSpec) -> None:
-    from ts.context import Context
-
-    from .handlers.core.failures import explain
-    from .handlers.core.settings import SECTION
-    from .handlers.errors import ModelError, PixserveError
-    from .handlers.torchserve.custom import create_handler
-
+    weights, working_folder = model.source.weights, Path.cwd()
     config = {SECTION: model.settings.to_stored()}
-    folder = str(model.source.weights.parent)
+    context = Context(model.name, weights if weights.is_dir() else weights.parent, config)
+    context.setup = Setup(model.source, model.settings)
     try:
-        handler = create_handler(model.source.handler)
-        handler.pipeline, handler.guarding = pipeline, False
-        handler.initialize(Context(model.name, folder, {}, 1, None, "", model_yaml_config=config))
-    except PixserveError:
-        raise
+        handler = Handler.create(model.source.handler)
+        handler.guarding = False
+        handler.initialize(context)
+        handler.check_initialized()
     except Exception as error:
+        if isinstance(error, PixserveError) or not model.source.handler:
+            raise
         raise ModelError(f"The handler failed to start: {explain(error)}. Correct it.") from error
+    finally:
+        os.chdir(working_folder)  # a script loads in its own
+    return handler.served
 
-
-if TYPE_CHECKING:
-    from .serving.ray.server import RayServer
 
 Models = PathLike | Sequence[PathLike] | Mapping[str, PathLike]
 
@@ -172,7 +142,7 @@ def serve(
     address: str | None = None,
     max_workers: int | None = None,
     **options: Any,
-) -> Server | RayServer:
+) -> Server:
     """Starts a server in the background, and returns once every model has answered an image.
 
     To name several models, give a mapping from names, or write each as "NAME=PATH".
@@ -180,19 +150,12 @@ def serve(
     hosting = checked_hosting(
         host, port, no_auth, token, tls_cert, tls_key, drain_seconds, metrics_port
     )
-    if engine not in {"torchserve", "ray"}:
-        raise SettingsError(f"The engine is {quoted(engine)}, but must be torchserve or ray.")
-    if engine != "ray" and (address is not None or max_workers is not None):
+    if not is_ray(engine, "torchserve") and (address is not None or max_workers is not None):
         raise SettingsError("`--address` and `--max-workers` are for Ray. Add `--engine ray`.")
     named = _named(models, options.pop("name", None))
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = [resolve(m, Path(scratch), name=name, **sorted_out(options)) for name, m in named]
-        distinct_names(found)
-        if engine == "ray":
-            from .serving.ray.server import RayServer
-
-            return RayServer(found, hosting, address=address, max_workers=max_workers)
-        return Server(found, hosting)
+        return Server(found, hosting, engine=engine, address=address, max_workers=max_workers)
 
 
 def _named(models: Models, name: str | None) -> list[tuple[str | None, PathLike]]:

@@ -69,7 +69,7 @@ class Aws:
 
 
 def error_code(error: ClientError) -> str:
-    return error.response.get("Error", {}).get("Code", "")
+    return str(error.response.get("Error", {}).get("Code", ""))
 
 
 def if_present(call: Callable[..., T], **request: Any) -> T | None:

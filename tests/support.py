@@ -13,6 +13,8 @@ from PIL import Image
 
 import pixserve
 from pixserve.handlers.samples import COFFEE, sample
+from pixserve.handlers.wire.exchange import ReplyLimit
+from pixserve.handlers.worker.worker import Worker
 from tests import networks
 from tests.viewer import DATA
 
@@ -86,6 +88,10 @@ def load_zoo(name, folder, **settings):
 def quickly(model=UPSCALER, **options):
     """Loads without timing the runtimes."""
     return pixserve.load(model, **{"runtime": "torch", "precision": "fp32", **options})
+
+
+def answer(model, requests, limit):
+    return Worker(model, ReplyLimit(limit)).answer(requests)
 
 
 def by_hand(module, pixels, low=0.0, high=1.0):

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from ..core.traits import RANGES, Traits
 from ..errors import ModelError
+from ..images.layout import LUMA
 
-_LUMA = (0.299, 0.587, 0.114)
 _RGB_TO_XYZ = (
     (0.412453, 0.357580, 0.180423),
     (0.212671, 0.715160, 0.072169),
@@ -35,7 +35,7 @@ def as_rgb(
 def _mixer(rows: Tensor) -> nn.Conv2d:
     """A fixed matrix over the channels, in the form that every runtime knows."""
     layer = nn.Conv2d(rows.shape[1], len(rows), 1, bias=False)
-    layer.weight = nn.Parameter(rows[..., None, None].contiguous())
+    layer.weight = nn.Parameter(rows[..., None, None].contiguous(), requires_grad=False)
     return layer
 
 
@@ -47,7 +47,7 @@ class _OtherChannels(nn.Module):
         self.network, self.inputs, self.outputs = network, inputs, outputs
         self.keeps_colour, self.scale = keeps_colour, traits.scale
         self.opaque = RANGES[traits.range][1]
-        self.luma = _mixer(torch.tensor([_LUMA]))
+        self.luma = _mixer(torch.tensor(LUMA[None]))
 
     def forward(self, image: Tensor) -> Tensor:
         given = self.luma(image) if self.inputs == 1 else image

@@ -29,7 +29,7 @@ def open_backend(
     path: Path, kind: str, settings: Settings, threads: int, gpu_id: int | None = None
 ) -> Backend:
     gpu = _gpu(settings.device, gpu_id)
-    faults, untried, lacks_operators = [], None, False
+    faults, passed_over, untried, lacks_operators = [], [], None, False
     for candidate in _candidates(path, kind, settings):
         if not candidate.is_installed():
             faults.append(f"{candidate.name} is missing. {_hint(candidate)}")
@@ -45,8 +45,9 @@ def open_backend(
                 untried = untried or backend  # made-up inputs may be what it refuses
             cause = f"lacks the operator {lacking}" if lacking else f"fails ({_cause(error)})"
             faults.append(f"{candidate.name} {cause}.")
+            passed_over.append(faults[-1])
             continue
-        if passed_over := [fault for fault in faults if " is missing. " not in fault]:
+        if passed_over:
             backend.warnings.append(f"{' '.join(passed_over)} {backend.name} is used instead.")
         return _on_the_device_asked_for(backend, settings)
     if untried:

@@ -6,10 +6,12 @@ import os
 import re
 import zipfile
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 from ..core import sniff
+from ..core.files import stamp
 from ..errors import ModelError, summarise
 
 WEIGHT_SUFFIXES = {
@@ -115,7 +117,7 @@ def places_of(path: Path) -> list[str]:
     kind = weights_format(path)
     if kind == "openvino" and b'type="Const"' in path.read_bytes():
         return [path.with_suffix(".bin").name]
-    places = sorted(set(_external_data(_graph_of(path)))) if kind == "onnx" else []
+    places = _onnx_places(path.absolute(), tuple(stamp(path) or ())) if kind == "onnx" else []
     for place in places:
         if Path(place).is_absolute() or ".." in Path(os.path.normpath(place)).parts:
             raise ModelError(
@@ -125,11 +127,13 @@ def places_of(path: Path) -> list[str]:
     return places
 
 
-def _graph_of(path: Path) -> Any:
+@lru_cache(16)
+def _onnx_places(path: Path, version: object) -> list[str]:
+    """Parsing a large file takes seconds, so it is done once for each version of the file."""
     import onnx
 
     try:
-        return onnx.ModelProto.FromString(path.read_bytes())
+        return sorted(set(_external_data(onnx.ModelProto.FromString(path.read_bytes()))))
     except Exception as error:
         raise ModelError(
             f"{path.name} is cut off or damaged ({summarise(error, 120)}). "

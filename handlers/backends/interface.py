@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -40,8 +38,18 @@ class Backend(ABC):
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
 
-    def __init__(self, path: Path, kind: str, threads: int, gpu: int | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        kind: str,
+        threads: int,
+        gpu: int | None = None,
+        export: bytes | None = None,
+        precision: str = "fp32",
+    ) -> None:
+        """`export` is an ONNX export of the torch model at `path`, to be run in its place."""
         self.path, self.kind, self.threads, self.gpu = path, kind, threads, gpu
+        self.export, self.precision = export, precision
         self.device = "cpu"
         self.warnings: list[str] = []
         self.open()
@@ -72,6 +80,26 @@ class Backend(ABC):
         if threads != self.threads:
             self.threads = threads
             self.open()
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Gives back what an unusually large input made it take."""
+
+    def conform(self, tensors: Tensors, loose: bool = False) -> Tensors:
+        """Fits a caller's arrays to `inputs`, or raises an error that says how they differ."""
+        return conform(by_spec(tensors, self.inputs), self.inputs, self.takes_one_at_a_time, loose)
+
+    def answer(self, tensors: Tensors) -> Tensors:
+        """Runs a caller's arrays. It has run others before, so a failure is blamed on these."""
+        try:
+            return self(tensors)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise OutOfMemory(f"Memory ran out on {what_came(tensors)}. Send less.") from None
+            raise BadRequest(
+                f"The model expected {' and '.join(map(str, self.inputs))}, and failed on "
+                f"{what_came(tensors)} ({summarise(error).rstrip('.')}). "
+                "Check their shapes and values."
+            ) from error
 
     def __call__(self, tensors: Tensors) -> Tensors:
         """Quantised outputs come back as the real numbers that they stand for."""
@@ -108,24 +136,3 @@ def _made_up(spec: TensorSpec, side: int) -> Array:
     if spec.dtype.kind == "f":
         return np.random.default_rng(0).random(shape).astype(spec.dtype)
     return np.full(shape, b"a" if spec.dtype == BYTES else 0, spec.dtype)
-
-
-def run_tensors(
-    backend: Backend,
-    tensors: Tensors,
-    loose: bool,
-    computing: Callable[[], AbstractContextManager[object]],
-) -> Tensors:
-    tensors = by_spec(tensors, backend.inputs)
-    fitted = conform(tensors, backend.inputs, backend.takes_one_at_a_time, loose)
-    try:
-        with computing():
-            return backend(fitted)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise OutOfMemory(f"Memory ran out on {what_came(tensors)}. Send less.") from None
-        # It has run other inputs, or could not be tried: these are the likeliest cause.
-        raise BadRequest(
-            f"The model expected {' and '.join(map(str, backend.inputs))}, and failed on "
-            f"{what_came(tensors)} ({summarise(error).rstrip('.')}). Check their shapes and values."
-        ) from error

@@ -82,7 +82,9 @@ class OnnxBackend(Backend):
 
         on_gpu = self.gpu is not None and _CUDA in onnxruntime.get_available_providers()
         providers = [(_CUDA, {"device_id": self.gpu}), _CPU] if on_gpu else [_CPU]
-        self._session = onnxruntime.InferenceSession(str(self.path), options, providers)
+        self._session = onnxruntime.InferenceSession(
+            self.export or str(self.path), options, providers
+        )
 
 
 def _spec(info: Any) -> TensorSpec:

@@ -13,23 +13,7 @@ from .interface import Backend
 from .lite_rt import read_specs
 
 _FRONT_ENDS = {"onnx": "onnx", "tflite": "tflite", "saved_model": "tf"}
-
-
-def compile_for_cpu(model: Any, threads: int, precision: str = "f32") -> Any:
-    options = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": precision,
-        "ENABLE_CPU_PINNING": False,  # or every worker would take the same cores
-    }
-    return core().compile_model(model, "CPU", options)
-
-
-def core() -> Any:
-    telemetry.switch_off()
-    import openvino
-
-    return openvino.Core()
+_PRECISION_HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 
 
 class OpenVinoBackend(Backend):
@@ -40,7 +24,17 @@ class OpenVinoBackend(Backend):
     )
 
     def open(self) -> None:
-        self._model = compile_for_cpu(self._read(), self.threads)
+        telemetry.switch_off()
+        import openvino
+
+        core = openvino.Core()
+        options = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": self.threads,
+            "INFERENCE_PRECISION_HINT": _PRECISION_HINTS[self.precision],
+            "ENABLE_CPU_PINNING": False,  # or every worker would take the same cores
+        }
+        self._model = core.compile_model(self._read(core), "CPU", options)
         self.inputs = [_spec(spec, f"input_{i}") for i, spec in enumerate(self._model.inputs)]
         self.outputs = [_spec(spec, f"output_{i}") for i, spec in enumerate(self._model.outputs)]
         if self.kind == "tflite":  # OpenVINO does not say how a spec is quantised
@@ -54,11 +48,15 @@ class OpenVinoBackend(Backend):
         results = self._model([a.astype(bytes) if a.dtype == BYTES else a for a in arrays])
         return {spec.name: results[index] for index, spec in enumerate(self.outputs)}
 
-    def _read(self) -> Any:
-        reader = core()
+    def release_memory(self) -> None:
+        self._model.release_memory()
+
+    def _read(self, core: Any) -> Any:
+        if self.export:
+            return core.read_model(self.export)
         if self.kind == "openvino":
             weights = self.path.with_suffix(".bin")
-            return reader.read_model(self.path, weights if weights.is_file() else "")
+            return core.read_model(self.path, weights if weights.is_file() else "")
         from openvino.frontend import FrontEndManager
 
         # Not `read_model`, which goes by the file's suffix.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor, nn
 
 from ..core.tensors import Shape, Tensors, TensorSpec, shape_of
 from ..errors import ModelError
-from ..loading.network import Loaded
 from .interface import Backend
 
 _USUAL_SIZES = ((224, 224), (32, 32), (28, 28))
@@ -22,13 +22,19 @@ class TorchBackend(Backend):
     name = module = package = extra = "torch"
 
     def __init__(
-        self, loaded: Loaded, threads: int, device: torch.device, size: tuple[int, int] | None
+        self,
+        path: Path,
+        module: nn.Module,
+        inputs: list[TensorSpec],
+        threads: int,
+        device: torch.device,
+        size: tuple[int, int] | None,
     ) -> None:
-        """`size` is the height and width of its photos, if the user has said."""
-        self._module = loaded.module
-        super().__init__(loaded.path, loaded.name, threads)
+        """`inputs` is what its file records, and `size` its photos' height and width, if known."""
+        self._module = module
+        super().__init__(path, "torch", threads)
         self.device, self.outputs = str(device), []
-        self.inputs = loaded.inputs or _arguments(loaded.module)
+        self.inputs = inputs or _arguments(module)
         if [(spec.shape, spec.dtype.kind) for spec in self.inputs] == [(None, "f")]:
             self.inputs = [replace(self.inputs[0], shape=self._photo_shape(size))]
         with suppress(Exception):

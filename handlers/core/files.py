@@ -12,6 +12,8 @@ from typing import BinaryIO
 
 from ..errors import FileError
 
+_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", ".venv"}
+
 
 @contextmanager
 def write_atomically(path: Path) -> Iterator[BinaryIO]:
@@ -52,3 +54,18 @@ def report_damage(path: Path) -> None:
         logging.getLogger("pixserve").warning(
             "%s in the cache is damaged, and is being made again.", path
         )
+
+
+def stamp(path: Path) -> list[int] | None:
+    """A file's size and time of writing, which change when it does. None if it is absent."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns]
+
+
+def files_in(path: Path) -> list[Path]:
+    """The file itself, or every file in the folder apart from caches and the like."""
+    found = [path] if path.is_file() else sorted(path.rglob("*"))
+    return [f for f in found if f.is_file() and not _CLUTTER & set(f.relative_to(path).parts)]

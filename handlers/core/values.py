@@ -126,3 +126,9 @@ def quoted(value: object) -> str:
     """A user's value, short and on one line, for a message."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def printable(text: str) -> str:
+    """Other people's text, without anything that a terminal would act on."""
+    text = re.sub(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)", "", text)
+    return "".join(filter(str.isprintable, re.sub(r"[\t\r\n]", " ", text)))

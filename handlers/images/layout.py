@@ -36,6 +36,11 @@ class ImageSpec:
         return self._side("C") or 1
 
     @property
+    def copies(self) -> int:
+        """How many pictures the model needs in a batch."""
+        return self._side("N") or 1
+
+    @property
     def size(self) -> tuple[int, int] | None:
         """Height and width, if they are fixed."""
         height, width = self._side("H"), self._side("W")
@@ -56,7 +61,7 @@ class ImageSpec:
 
     def tensor(self, image: Array) -> Array:
         """From C×H×W real values. A model that needs a larger batch gets copies."""
-        batch = np.broadcast_to(image, (self._side("N") or 1, *image.shape))
+        batch = np.broadcast_to(image, (self.copies, *image.shape))
         return self.spec.from_real(rearranged(batch, "NCHW", self.axes))
 
     def _side(self, axis: str) -> int | None:

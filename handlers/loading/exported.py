@@ -1,4 +1,4 @@
-"""Presents an exported image model as the RGB torch module that the pipeline runs."""
+"""Presents an exported image model as the torch module that the pipeline runs."""
 
 from __future__ import annotations
 
@@ -7,43 +7,34 @@ from contextlib import suppress
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..backends.interface import Backend
 from ..core.settings import Settings
 from ..core.tensors import Array, Tensors
 from ..errors import ModelError
-from ..images.layout import LUMA, ImageSpec, image_axes, rearranged
+from ..images.layout import ImageSpec, image_axes, rearranged
 
 
 class ExportedNetwork(nn.Module):
-    """N×3×H×W in and out, whatever layout, type and channels the model has."""
+    """Takes and gives N×C×H×W floats, whatever layout and type the model has."""
 
     def __init__(self, backend: Backend, image: ImageSpec, output: str) -> None:
         super().__init__()
-        self.backend, self.image, self._output = backend, image, output
+        self.backend, self.image, self.output = backend, image, output
 
     @property
     def output_range(self) -> str | None:
         """Known only for plain integers. A quantised output spans whatever calibration saw."""
-        spec = next(spec for spec in self.backend.outputs if spec.name == self._output)
+        spec = next(spec for spec in self.backend.outputs if spec.name == self.output)
         return "0..255" if spec.dtype.kind in "iu" and not spec.quantisation else None
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.image.channels == 3:
-            return self._run(images).expand(-1, 3, -1, -1)
-        luma = torch.einsum("nchw,c->nhw", images, torch.from_numpy(LUMA))[:, None]
-        result = self._run(luma)
-        if result.shape[1] == 3:
-            return result
-        # The model has made the luma. The chroma is the photo's own, resized.
-        return result + functional.interpolate(images - luma, result.shape[2:], mode="bicubic")
-
-    def _run(self, images: Tensor) -> Tensor:
+        if images.shape[1] != self.image.channels:
+            raise ModelError(f"it takes {self.image.channels} channel, not {images.shape[1]}")
         results = []
         for image in images.numpy():
             outputs = self.backend({self.image.spec.name: self.image.tensor(image)})
-            results.append(_channels_first(outputs[self._output], self.image.axes)[:1])
+            results.append(_channels_first(outputs[self.output], self.image.axes)[:1])
         return torch.from_numpy(np.concatenate(results, dtype=np.float32))
 
 

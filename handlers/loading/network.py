@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import sys
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..backends.formats import EXPORTED, files_of, weights_format
+from ..backends.formats import EXPORTED, weights_format
 from ..backends.interface import Backend
 from ..core.settings import Settings
 from ..core.tensors import TensorSpec
@@ -20,11 +19,10 @@ from ..errors import ModelError, SettingsError
 from ..images.layout import ImageSpec
 from . import checkpoint, matching
 from .exported import ExportedNetwork
-from .imports import local_modules
-from .probing import find_range, find_size_rules
+from .probing import as_rgb_if_grey, find_range, find_size_rules
 from .programs import load_program
 from .recognition import recognise
-from .source import Source
+from .source import Source, digest
 
 
 class ImageOnly(nn.Module):
@@ -75,30 +73,15 @@ class Network:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the weights, the code that runs them, torch, and the settings that count."""
-        ours = Path(__file__).parents[1]
-        files = [
-            *files_of(self.source.weights),
-            *sorted(ours.rglob("*.py")),
-            *sorted(ours.rglob("*.[ch]")),
-        ]
+        """The key of what is cached for this network: its timings and its ONNX export."""
         # Another package's architecture changes with that package.
         classes = {type(part) for part in self.module.modules()}
         homes = {getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in classes}
-        files += sorted(Path(home) for home in homes if home and Path(home).is_file())
-        if self.source.model_file:
-            files += local_modules(self.source.model_file.path.resolve())
-        shaping = (
-            self.name,
-            self.traits,
-            self.settings.align_corners,
-            self.settings.model_args,
-            self.settings.output_range,
-        )
-        digest = hashlib.sha256(repr((shaping, torch.__version__)).encode())
-        for file in files:
-            digest.update(file.read_bytes())
-        return digest.hexdigest()
+        files = sorted(Path(home) for home in homes if home and Path(home).is_file())
+        shaping = ("align_corners", "model_args", "output_range")
+        settings = Settings(**{name: getattr(self.settings, name) for name in shaping})
+        own = Source(self.source.weights, self.source.model_file).fingerprint(settings)
+        return digest((own, self.name, self.traits, torch.__version__), files)
 
 
 @dataclass(frozen=True)
@@ -142,17 +125,19 @@ def load_network(
     source: Source,
     settings: Settings,
     device: torch.device,
-    exported: ExportedNetwork | None = None,
+    loaded: Loaded | ExportedNetwork | None = None,
 ) -> Network:
+    """Finds the size rules and value range of `loaded`, or else of the module in `source`."""
     if settings.mean or settings.std:
         raise SettingsError("`mean` and `std` are for classifiers. For pictures, set `range`.")
     value_range, output_range = settings.range, settings.output_range
+    exported = loaded if isinstance(loaded, ExportedNetwork) else None
     if exported:
         name = EXPORTED[exported.backend.kind].partition(" ")[2]
         loaded = Loaded(source.weights, exported, name, [exported.image.spec])
         value_range = value_range or exported.image.range
         output_range = output_range or exported.output_range
-    else:
+    if not isinstance(loaded, Loaded):
         loaded = load_module(source, settings, device)
     module, name, traits = ImageOnly(loaded.module), loaded.name, loaded.traits
     module.training = False  # .eval() would recurse, and exported programs refuse it
@@ -161,6 +146,7 @@ def load_network(
     size = settings.input_height_and_width or (image.size if image else None)
     only = bool(settings.input_size or (exported and size))
     if traits is None or only:
+        module.inner = as_rgb_if_grey(loaded.module, device, size)
         traits = find_size_rules(module, name, device, size, only)
         value_range = value_range or find_range(module, name, device, traits, output_range)
     traits = replace(traits, range=value_range or traits.range)

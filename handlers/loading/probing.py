@@ -5,6 +5,7 @@ A wrong range raises no error and only makes the picture worse, so a doubt ends 
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ..architectures.channels import as_rgb
 from ..core.failures import explain
 from ..core.traits import RANGES, Traits
 from ..errors import ModelError
@@ -84,6 +86,25 @@ def find_size_rules(
             "Give it as `--set input_size=WIDTHxHEIGHT`."
         )
     return fixed
+
+
+def as_rgb_if_grey(module: nn.Module, device: torch.device, size: Size | None) -> nn.Module:
+    """Wraps a network that takes or gives one channel as RGB to RGB, and returns any other."""
+    sizes = [size] if size else [(side, side) for side in _USUAL_SIDES]
+    for (height, width), inputs in itertools.product(sizes, (3, 1)):
+        try:
+            with torch.inference_mode():
+                output = module(torch.full((1, inputs, height, width), 0.5, device=device))
+        except Exception:
+            continue
+        if not (isinstance(output, Tensor) and output.is_floating_point() and output.ndim == 4):
+            break
+        scale, outputs = output.shape[2] // height, output.shape[1]
+        if scale and outputs in (1, 3) and output.shape[2:] == (scale * height, scale * width):
+            wrapped = as_rgb(module, Traits("0..1", scale), inputs, outputs, restores=True)
+            return module if wrapped is module else wrapped.to(device)
+        break
+    return module
 
 
 def _smallest_side(prober: _Prober, scale: int, multiple: int, working: int) -> int:

@@ -54,7 +54,7 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def classes_in(code: Code, base: type) -> list[Any]:
+def classes_in(code: Code, base: type, base_name: str = "") -> list[Any]:
     """What `code` names, or else the subclasses of `base` that its file defines."""
     module = import_file(code.path)
     members = vars(module)
@@ -70,8 +70,8 @@ def classes_in(code: Code, base: type) -> list[Any]:
     imported = [c for c in classes if _is_users(sys.modules.get(c.__module__))]
     if not (defined or imported):
         raise ModelError(
-            f"{code.path.name} defines no subclass of {base.__name__}. Add one, or name what to "
-            f"use as {code.path.name}:Name."
+            f"{code.path.name} defines no subclass of {base_name or base.__name__}. Add one, or "
+            f"name what to use as {code.path.name}:Name."
         )
     return list(dict.fromkeys(defined or imported))
 

@@ -39,7 +39,7 @@ class Ranking:
     """Names the best classes of the one output that has a score for each."""
 
     def __init__(self, output: str, labels: tuple[str, ...], top_k: int, logits: bool) -> None:
-        self._output, self.labels, self._top_k, self._logits = output, labels, top_k, logits
+        self.output, self.labels, self._top_k, self._logits = output, labels, top_k, logits
 
     @classmethod
     def of(cls, sample: Tensors, labels: tuple[str, ...], top_k: int) -> Ranking:
@@ -65,7 +65,7 @@ class Ranking:
 
     def __call__(self, outputs: Tensors) -> Tensors:
         """`label`, `index` and `score`, each N×k, best first."""
-        scores = outputs[self._output].reshape(-1, len(self.labels)).astype(np.float32)
+        scores = outputs[self.output].reshape(-1, len(self.labels)).astype(np.float32)
         if not np.isfinite(scores).all():
             raise InferenceError("The model's scores are NaN or infinite. Check `range`.")
         if self._logits or _are_logits(scores):

@@ -1,6 +1,8 @@
-"""Loads a model's files into whatever answers its requests."""
+"""Loads a model's files as the right kind of `Model`. Only this file chooses between the kinds."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 
@@ -10,24 +12,33 @@ from ..backends.interface import Backend
 from ..backends.pytorch import TorchBackend
 from ..core import machine
 from ..core.device import load_on_best_device
+from ..core.memory import reuse_freed_memory
 from ..core.settings import Settings
 from ..errors import ModelError, SettingsError
 from ..images.layout import ImageSpec
 from ..loading.exported import as_network
-from ..loading.network import load_module
+from ..loading.network import Loaded, Network, load_module, load_network
 from ..loading.probing import NotPictures
 from ..loading.source import Source
+from .base import BatchedModel
 from .pipeline import Pipeline
+from .script import ScriptModel
 from .tensors import TensorModel
 
 
 def open_model(
-    source: Source, settings: Settings, gpu_id: int | None = None, workers: int = 1
-) -> Pipeline | TensorModel:
+    source: Source,
+    settings: Settings,
+    gpu_id: int | None = None,
+    workers: int = 1,
+    context: Any = None,
+) -> BatchedModel:
+    """`workers` share this machine, and `context` is what a script's hooks may ask for."""
+    threads = settings.threads or machine.threads_per_worker(workers)
+    if source.script:
+        return ScriptModel(source, settings, gpu_id, threads, context)
     if settings.labels and settings.task == "pictures":
         raise SettingsError("`labels` is for a classifier, and `task` is pictures. Leave one out.")
-    threads = settings.threads or machine.threads_per_worker(workers)
-    wants_tensors = settings.task == "tensors" or bool(settings.labels)
     if (kind := weights_format(source.weights)) in EXPORTED:
         if source.model_file:
             raise ModelError(
@@ -35,17 +46,23 @@ def open_model(
                 "Leave out `--model-file`."
             )
         backend = open_backend(source.weights, kind, settings, threads, gpu_id)
-        if not wants_tensors and (network := as_network(backend, settings)):
+        if not _wants_tensors(settings) and (network := as_network(backend, settings)):
             return Pipeline(source, settings, gpu_id, workers, network)
-    elif wants_tensors:
-        backend = _in_torch(source, settings, threads, gpu_id)
     else:
-        try:
-            return Pipeline(source, settings, gpu_id, workers)
-        except NotPictures:
-            backend = _in_torch(source, settings, threads, gpu_id)
-            if settings.task == "pictures" or not _is_plainly_about_tensors(backend):
-                raise
+        reuse_freed_memory()
+        torch.set_num_threads(threads)
+        found, warning = load_on_best_device(
+            settings.device, gpu_id, lambda device: _in_torch(source, settings, threads, device)
+        )
+        if isinstance(found, Network):
+            return Pipeline(source, settings, gpu_id, workers, loaded=(found, warning))
+        if settings.runtime not in {"auto", "torch"} or settings.precision not in {"auto", "fp32"}:
+            raise SettingsError(
+                "A torch model that makes no pictures runs in torch fp32. Leave `runtime` and "
+                "`precision` at auto, or export it to ONNX."
+            )
+        backend = found
+        backend.warnings += [warning] if warning else []
     if source.handler:
         raise ModelError(
             f"{source.weights.name} makes no pictures, so a handler's hooks would get none. "
@@ -54,23 +71,28 @@ def open_model(
     return TensorModel(backend, source, settings)
 
 
-def _in_torch(source: Source, settings: Settings, threads: int, gpu_id: int | None) -> Backend:
-    def load(device: torch.device) -> Backend:
-        loaded = load_module(source, settings, device)
-        return TorchBackend(loaded, threads, device, settings.input_height_and_width)
-
-    backend, warning = load_on_best_device(settings.device, gpu_id, load)
-    backend.warnings += [warning] if warning else []
-    if settings.runtime not in {"auto", "torch"} or settings.precision not in {"auto", "fp32"}:
-        raise SettingsError(
-            "A torch model that makes no pictures runs in torch fp32. Leave `runtime` and "
-            "`precision` at auto, or export it to ONNX."
-        )
-    return backend
+def _wants_tensors(settings: Settings) -> bool:
+    return settings.task == "tensors" or bool(settings.labels)
 
 
-def _is_plainly_about_tensors(backend: Backend) -> bool:
-    """Otherwise it is likelier to be a generator with a fault."""
-    takes_photos = any(map(ImageSpec.of, backend.inputs))
-    gives_images = any(len(spec.shape or ()) > 2 for spec in backend.outputs)
-    return bool(backend.outputs) and not (takes_photos and gives_images)
+def _in_torch(
+    source: Source, settings: Settings, threads: int, device: torch.device
+) -> Network | Backend:
+    loaded = load_module(source, settings, device)
+    if _wants_tensors(settings):
+        return _as_backend(loaded, settings, threads, device)
+    try:
+        return load_network(source, settings, device, loaded)
+    except NotPictures:
+        backend = _as_backend(loaded, settings, threads, device)
+        takes_photos = any(map(ImageSpec.of, backend.inputs))
+        gives_images = any(len(spec.shape or ()) > 2 for spec in backend.outputs)
+        # One that maps photos to images, or gives nothing, is likelier a generator with a fault.
+        if settings.task == "pictures" or not backend.outputs or (takes_photos and gives_images):
+            raise
+        return backend
+
+
+def _as_backend(loaded: Loaded, settings: Settings, threads: int, device: torch.device) -> Backend:
+    size = settings.input_height_and_width
+    return TorchBackend(loaded.path, loaded.module, loaded.inputs, threads, device, size)

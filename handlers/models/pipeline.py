@@ -1,14 +1,14 @@
-"""A model's whole path from an image file to a finished picture. It knows no server."""
+"""A generator, which is a model that turns a picture into a picture."""
 
 from __future__ import annotations
 
-import hashlib
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import timeit
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -16,19 +16,25 @@ from ..core import machine
 from ..core.device import load_on_best_device, worker_memory
 from ..core.limits import Limits
 from ..core.memory import reuse_freed_memory
+from ..core.model import Call, Control, Field, Kind, Outcome, Signature, Values
 from ..core.settings import Settings
+from ..errors import BadRequest, TooLarge
 from ..images import resample
 from ..images.picture import Picture, Pixels
-from ..images.reading import ImageLike, as_picture, read_picture
+from ..images.reading import ImageLike, as_picture
 from ..loading.exported import ExportedNetwork
-from ..loading.imports import local_modules
 from ..loading.network import Network, load_network
 from ..loading.source import Source
+from ..runtimes.benchmark import time_runtimes
 from ..runtimes.choice import Choice, choose_runtime
+from ..samples import PORTRAIT, sample
 from ..tiling.tiler import Batcher, Tiler
+from ..tiling.tiles import Footprint
+from .base import BatchedModel, attempt
 
 logger = logging.getLogger("pixserve")
 
+_PACE_SIDE = 320
 _CPU_BAND_BUDGET = 2200 * 2**20
 """Exact bands are as fast as a whole run, so by default a CPU worker takes no more than this."""
 
@@ -41,7 +47,11 @@ class Hooks(Protocol):
     def postprocess(self, picture: Picture, /) -> Picture | Image.Image: ...
 
 
-class Pipeline:
+class Pipeline(BatchedModel):
+    """Runs a picture of any size through a network, on the fastest runtime, between two hooks."""
+
+    _stages = ("preprocess", "inference", "postprocess")
+
     def __init__(
         self,
         source: Source,
@@ -49,20 +59,24 @@ class Pipeline:
         gpu_id: int | None = None,
         workers: int = 1,
         exported: ExportedNetwork | None = None,
+        *,
+        loaded: tuple[Network, str | None] | None = None,
     ) -> None:
-        self.settings = settings
+        """`loaded` is a network that is in memory already, and why it is not on the GPU."""
+        super().__init__(source, settings)
         self.hooks: Hooks = self
         self.custom_inference = False
         """Whether `hooks` overrides `inference`, which must then see every picture."""
         reuse_freed_memory()
         torch.set_num_threads(settings.threads or machine.threads_per_worker(workers))
         self.network: Network
-        self.network, self.device_warning = load_on_best_device(
+        self.network, self.device_warning = loaded or load_on_best_device(
             "cpu" if exported else settings.device,  # a backend takes arrays, wherever it runs
             gpu_id,
             lambda device: load_network(source, settings, device, exported),
         )
         self.limits = Limits(settings, self.network.traits)
+        self.signature = _signature(exported)
         self.threads = 0
         self.choice: Choice
         self.share_machine(workers)
@@ -73,16 +87,33 @@ class Pipeline:
         """Runs a PIL image, an array, a file's bytes or a path, and returns an RGB(A) image."""
         return self.process(self.decode(image, max_side)).to_pil()
 
+    def process(self, picture: Picture) -> Picture:
+        """Runs the three hooks on a picture that `decode` returned."""
+        (result,) = self._run_one({self.signature.inputs[0].name: picture}).values()
+        return result
+
+    def run(self, calls: Sequence[Call], control: Control) -> Iterator[tuple[Call, Outcome]]:
+        raw = [call for call in calls if isinstance(next(iter(call.inputs.values())), np.ndarray)]
+        # A hook calls `inference` with a picture alone, so the tiler holds the control meanwhile.
+        self.tiler.control = control
+        try:
+            yield from super().run([call for call in calls if call not in raw], control)
+        finally:
+            self.tiler.control = self.control
+        for call in raw:
+            yield call, attempt(call, "inference", self._run_own_tensors, call, control)
+
+    def attach(self, handler: Any) -> None:
+        self.hooks, self.custom_inference = handler, handler.overrides_inference
+        handler.pipeline = self
+        handler.model, handler.device = self.network.module, self.network.device
+
     @property
-    def fingerprint(self) -> str:
-        """Changes with anything besides the input that a result depends on."""
-        handler, settings = self.network.source.handler, self.settings
-        code = [path.read_bytes() for path in local_modules(handler.path)] if handler else []
-        parts = (self.network.fingerprint, settings.max_side, settings.precision, code)
-        return hashlib.sha256(repr((parts, handler and handler.name)).encode()).hexdigest()
+    def fitter(self) -> Tiler:
+        """An older name for `tiler`."""
+        return self.tiler
 
     def share_machine(self, workers: int) -> None:
-        """Takes this worker's share of the cores and the memory."""
         settings, device = self.settings, self.network.device
         threads = settings.threads or machine.threads_per_worker(workers)
         if threads != self.threads:
@@ -91,6 +122,7 @@ class Pipeline:
             torch.set_num_threads(threads)
             self.choice = choose_runtime(self.network, settings, threads, earlier)
             self.tiler = Tiler(self.network, self.choice.runtime, self.choice.band_runtime)
+            self.tiler.control = self.control
             self._batcher = Batcher(self.tiler)
             traits = self.network.traits
             logger.info(
@@ -101,20 +133,6 @@ class Pipeline:
             self.memory_bytes = settings.memory_mb * 2**20
         elif device.type == "cpu" and not self.tiler.inexact_because:
             self.memory_bytes = min(self.memory_bytes, _CPU_BAND_BUDGET)
-
-    def watch(
-        self, progress: Callable[[], None], computing: Callable[[], AbstractContextManager[object]]
-    ) -> None:
-        """For a watchdog: `progress` is called after each band, and passes run in `computing`."""
-        self.tiler.on_progress, self.tiler.while_computing = progress, computing
-
-    def decode(self, image: ImageLike, max_side: int | None = None) -> Picture:
-        return read_picture(image, self.limits, max_side)
-
-    def process(self, picture: Picture) -> Picture:
-        for hook in (self.hooks.preprocess, self.hooks.inference, self.hooks.postprocess):
-            picture = apply_hook(hook, picture)
-        return picture
 
     def preprocess(self, picture: Picture) -> Picture:
         return picture
@@ -135,6 +153,15 @@ class Pipeline:
 
     def postprocess(self, picture: Picture) -> Picture:
         return picture
+
+    def seconds_a_pixel(self) -> float:
+        size = self.network.traits.fixed_size or (_PACE_SIDE, _PACE_SIDE)
+        picture = Picture(sample(PORTRAIT, *size))
+        seconds = min(timeit.repeat(lambda: self.inference(picture), repeat=2, number=1))
+        return seconds / (picture.width * picture.height)
+
+    def benchmark(self, side: int) -> dict[str, Any]:
+        return time_runtimes(self.network, self.choice, self.threads, side)
 
     def warnings(self) -> list[str]:
         found = [self.device_warning] if self.device_warning else []
@@ -162,12 +189,58 @@ class Pipeline:
             "trials": [asdict(each) for each in self.choice.measurements],
         }
 
+    def _before(self, call: Call) -> Picture:
+        (picture,) = call.inputs.values()
+        return _apply_hook(self.hooks.preprocess, picture)
+
+    def _shape(self, picture: Picture) -> Hashable:
+        return picture.rgb.shape
+
+    def _most_together(self, picture: Picture) -> int:
+        return self.most_together(picture)
+
+    def _compute(self, pictures: list[Picture], control: Control) -> list[Picture]:
+        if len(pictures) > 1:
+            return self.inference_together(pictures)
+        return [_apply_hook(self.hooks.inference, pictures[0])]
+
+    def _after(self, call: Call, picture: Picture) -> Values:
+        name = next(each.name for each in self.signature.outputs if each.kind is Kind.PICTURE)
+        return {name: _apply_hook(self.hooks.postprocess, picture)}
+
+    def _run_own_tensors(self, call: Call, control: Control) -> Values:
+        """Runs an exported model whole, for a caller who knows its own inputs and outputs."""
+        backend = self.network.backend
+        if not backend:
+            raise BadRequest("The model takes pictures, not tensors. Give it a `Picture`.")
+        array = max(call.inputs.values(), key=np.size)
+        pixels = array.size // (3 if 3 in array.shape else 1)
+        most = Footprint(self.network).pixels_within(self.memory_bytes)
+        if pixels > most and not self.network.traits.fixed_size:  # that size has run at load
+            raise TooLarge(
+                f"The tensor has {pixels:,} pixels, and {most:,} fit in `memory_mb` at once. "
+                "Send an image file, which may have any size."
+            )
+        with control.computing():
+            return backend.answer(backend.conform(call.inputs, call.loose))
+
+
+def _signature(exported: ExportedNetwork | None) -> Signature:
+    if not exported:
+        return Signature((Field("image", Kind.PICTURE),), (Field("image", Kind.PICTURE),))
+    spec = exported.image.spec
+    outputs = (
+        Field(o.name, Kind.PICTURE if o.name == exported.output else Kind.TENSOR, o.dequantised())
+        for o in exported.backend.outputs
+    )
+    return Signature((Field(spec.name, Kind.PICTURE, spec),), tuple(outputs))
+
 
 def _with_alpha(source: Picture, rgb: Pixels, notes: dict[str, str]) -> Picture:
     alpha = None if source.alpha is None else resample.scale_alpha(source.alpha, *rgb.shape[:2])
     return Picture(rgb, alpha, {**source.notes, **notes})
 
 
-def apply_hook(hook: Any, picture: Picture) -> Picture:
+def _apply_hook(hook: Any, picture: Picture) -> Picture:
     result = as_picture(hook(picture))
     return result if result is picture else replace(result, notes={**picture.notes, **result.notes})

@@ -1,39 +1,141 @@
-"""Loads a script, and turns one payload into one reply through it."""
+"""A user's script as a model. It takes a payload, and gives a payload or a picture."""
 
 from __future__ import annotations
 
 import inspect
+import logging
 import mimetypes
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 
 from ..core import sniff
 from ..core.failures import explain
-from ..errors import BadRequest, InferenceError, ModelError, NotAcceptable, PixserveError
+from ..core.limits import Limits
+from ..core.model import Call, Control, Field, Kind, Payload, Signature, Values
+from ..core.settings import Settings
+from ..errors import (
+    BadRequest,
+    InferenceError,
+    ModelError,
+    NotAcceptable,
+    PixserveError,
+    SettingsError,
+)
 from ..images import decode
+from ..images.encode import encode
 from ..images.picture import Picture
-from ..images.reading import as_picture
+from ..images.reading import ImageLike, as_picture, read_file
+from ..loading.source import Source
 from ..loading.user_code import import_file
-from ..wire.messages import Reply, image_reply
-from ..wire.options import request_options
+from ..samples import PORTRAIT
 from . import toolkit
+from .base import BatchedModel
+
+logger = logging.getLogger("pixserve")
 
 _STEPS = ("input_fn", "predict_fn", "output_fn")
 _WHATEVER_THE_INPUT = (NameError, ImportError)
 """Errors that no payload can be blamed for."""
 
 
-class Script:
-    def __init__(self, path: Path, model: Path, context: Any) -> None:
-        self._name, self._context = path.name, context
+class ScriptModel(BatchedModel):
+    _stages = ("decode", "script", "encode")
+    signature = Signature((Field("payload", Kind.PAYLOAD),), (Field("payload", Kind.PAYLOAD),))
+
+    def __init__(
+        self, source: Source, settings: Settings, gpu_id: int | None, threads: int, context: Any
+    ) -> None:
+        """Makes the script's folder the working folder, where it opens its extra files."""
+        assert source.script
+        super().__init__(source, settings)
+        self._name, self._context, self.threads = source.script.name, context, threads
+        self._understood, self._warnings = False, list[str]()
+        # `max_bytes` bounds its requests. Given a path in Python, it reads a file of any size.
+        self.limits = Limits(replace(settings, max_bytes=sys.maxsize), self.limits.traits)
+        torch.set_num_threads(threads)
+        if gpu_id is not None and torch.cuda.is_available():
+            torch.cuda.set_device(gpu_id)  # what a script's plain "cuda" then means
+        os.chdir(source.script.parent)
+        self._import(source.script, source.weights)
+
+    def __call__(self, image: ImageLike) -> Image.Image:
+        return self.process(self.decode(image)).to_pil()
+
+    def decode(self, image: ImageLike, max_side: int | None = None) -> bytes:
+        """A script does its own decoding, so this returns a file's bytes."""
+        if isinstance(image, str | os.PathLike):
+            return read_file(image, self.limits)
+        return (
+            bytes(image)
+            if isinstance(image, bytes | bytearray)
+            else encode(as_picture(image), "png")
+        )
+
+    def process(self, payload: bytes) -> Picture:
+        headers = {"content-type": _content_type_of(payload), "accept": "image/png"}
+        try:
+            result = self._run_one({"payload": Payload(payload, headers)})["payload"]
+        except NotAcceptable:
+            result = Payload(b"{}", {})  # it made numbers or records
+        if isinstance(result, Picture):
+            return result
+        if not sniff.image_format(result.body[:4096]):
+            raise InferenceError(
+                f"What {self._name} returned is {sniff.describe(result.body[:4096])}, not an "
+                "image. Use `pixserve serve` to get it as it is."
+            )
+        return decode.decode(result.body, lambda width, height: None)
+
+    def warm_up(self) -> None:
+        """A script that refuses our sample photo may just want other input, so that only warns."""
+        sample = self.source.warm_up or PORTRAIT
+        content = sample.read_bytes()
+        try:
+            self._respond(
+                Payload(content, {"content-type": _content_type_of(content, sample.name)})
+            )
+        except (Exception, SystemExit) as error:
+            if self.source.warm_up or self._understood or isinstance(error, _WHATEVER_THE_INPUT):
+                raise ModelError(f"It failed on its warm-up request: {explain(error)}.") from error
+            self._warnings.append(
+                f"The script loaded, but has answered no request: it refused a sample image "
+                f"({explain(error)}). Give a request that it takes with `--warm-up FILE`."
+            )
+            logger.warning("%s", self._warnings[0])
+
+    def describe(self) -> dict[str, Any]:
+        return {"script": self._name, "warnings": self._warnings}
+
+    def benchmark(self, side: int) -> dict[str, Any]:
+        raise SettingsError("A script runs its own way, so there are no runtimes to compare.")
+
+    def _before(self, call: Call) -> Payload:
+        return call.inputs["payload"]
+
+    def _compute(self, payloads: list[Payload], control: Control) -> list[Payload | Picture]:
+        (payload,), everyones = payloads, self._context.request_processor
+        # Hooks read the context's first request, so each is made the first in turn.
+        self._context.request_processor = everyones[payload.position :][:1]
+        try:
+            with control.computing():
+                return [self._respond(payload)]
+        finally:
+            self._context.request_processor = everyones
+
+    def _after(self, call: Call, result: Payload | Picture) -> Values:
+        return {"payload": result}
+
+    def _import(self, path: Path, model: Path) -> None:
         self._hooks = {k: v for k, v in vars(import_file(path)).items() if callable(v)}
-        self._plain = {
-            "load_model",
-            "predict",
-        } <= self._hooks.keys() and "model_fn" not in self._hooks
-        self._understood = False
+        has_pair = {"load_model", "predict"} <= self._hooks.keys()
+        self._plain = has_pair and "model_fn" not in self._hooks
         steps = [step for step in _STEPS if step in self._hooks]
         if not (self._plain or steps or {"model_fn", "transform_fn"} & self._hooks.keys()):
             raise ModelError(
@@ -58,11 +160,11 @@ class Script:
                 f"The model's folder holds {', '.join(there[:10])}."
             ) from error
 
-    def respond(self, payload: bytes, headers: dict[str, str]) -> Reply:
-        """`headers` has lower-case names."""
+    def _respond(self, given: Payload) -> Payload | Picture:
+        payload, headers = given.body, given.headers
         content_type, accept = headers.get("content-type", ""), headers.get("accept", "")
         if self._plain:
-            return _as_reply(self._hooks["predict"](self._model, payload), None, headers)
+            return _as_output(self._hooks["predict"](self._model, payload), None, headers)
         accept = toolkit.JSON if accept in {"", "*/*"} else accept
         body = self._read(payload, content_type)
         if "transform_fn" in self._hooks:
@@ -70,36 +172,11 @@ class Script:
         else:
             prediction = self._call("predict_fn", body, self._model)
             if "output_fn" not in self._hooks and isinstance(prediction, Image.Image | Picture):
-                return _as_reply(prediction, None, headers)
+                return _as_output(prediction, None, headers)
             result = self._call("output_fn", prediction, accept)
         if isinstance(result, tuple):
-            return _as_reply(result[0], result[1], headers)
-        return _as_reply(result, accept if accept == headers.get("accept") else None, headers)
-
-    def picture(self, payload: bytes) -> Picture:
-        """For callers that have an image file and want one back."""
-        headers = {"content-type": content_type_of(payload), "accept": "image/png"}
-        try:
-            body = self.respond(payload, headers).body
-        except NotAcceptable:
-            body = b"{}"  # it made numbers or records
-        if not sniff.image_format(body[:4096]):
-            raise InferenceError(
-                f"What {self._name} returned is {sniff.describe(body[:4096])}, not an image. "
-                "Use `pixserve serve` to get it as it is."
-            )
-        return decode.decode(body, lambda width, height: None)
-
-    def warm_up(self, sample: Path, is_its_own: bool) -> str | None:
-        """Raises if the script is broken. Returns its refusal if it may just want other input."""
-        payload = sample.read_bytes()
-        try:
-            self.respond(payload, {"content-type": content_type_of(payload, sample.name)})
-        except (Exception, SystemExit) as error:
-            if is_its_own or self._understood or isinstance(error, _WHATEVER_THE_INPUT):
-                raise ModelError(f"It failed on its warm-up request: {explain(error)}.") from error
-            return explain(error)
-        return None
+            return _as_output(result[0], result[1], headers)
+        return _as_output(result, accept if accept == headers.get("accept") else None, headers)
 
     def _load(self, model: Path) -> Any:
         folder = str(model if model.is_dir() else model.parent)
@@ -140,18 +217,21 @@ class Script:
         return hook(*arguments, *[self._context] * wants_context)
 
 
-def content_type_of(content: bytes, name: str = "") -> str:
+def _content_type_of(content: bytes, name: str = "") -> str:
     if known := sniff.image_format(content[:4096]):
         return toolkit.NPY if known.lower() == "npy" else f"image/{known.lower()}"
     return mimetypes.guess_type(name)[0] or "application/octet-stream"
 
 
-def _as_reply(result: Any, content_type: str | None, headers: dict[str, str]) -> Reply:
+def _as_output(result: Any, kind: str | None, headers: Mapping[str, str]) -> Payload | Picture:
+    """`kind` is the content type that the script gave its result, if it gave one."""
     if isinstance(result, Image.Image | Picture):
-        return image_reply(as_picture(result), request_options({}, headers), threads=1)
+        return as_picture(result)
     if isinstance(result, bytes | bytearray):
-        return Reply(bytes(result), content_type or content_type_of(bytes(result[:4096])))
-    if isinstance(result, str):
+        body, kind = bytes(result), kind or _content_type_of(bytes(result[:4096]))
+    elif isinstance(result, str):
         guess = toolkit.JSON if result[:1] in {"{", "["} else "text/plain; charset=utf-8"
-        return Reply(result.encode("utf-8", "replace"), content_type or guess)
-    return Reply(*toolkit.output_fn(result, headers.get("accept") or "*/*"))
+        body, kind = result.encode("utf-8", "replace"), kind or guess
+    else:
+        body, kind = toolkit.output_fn(result, headers.get("accept") or "*/*")
+    return Payload(body, {"content-type": kind})

@@ -1,43 +1,44 @@
-"""A model that gives tensors or, with labels, the best classes. It knows no server."""
+"""A model that gives tensors or, with labels, the best classes."""
 
 from __future__ import annotations
 
-import hashlib
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..backends.formats import files_of
-from ..backends.interface import Backend, run_tensors
+from ..backends.interface import Backend
 from ..core import machine
-from ..core.limits import Limits
+from ..core.model import Call, Control, Field, Kind, Signature, Values
 from ..core.settings import Settings
-from ..core.tensors import BYTES, UNNAMED, Array, Tensors, bytes_array
-from ..core.traits import Traits
+from ..core.tensors import UNNAMED, Tensors, bytes_array
 from ..errors import BadRequest, ModelError, SettingsError, summarise
 from ..images.layout import ImageSpec
-from ..images.reading import ImageLike, read_file, read_picture
-from ..loading.imports import local_modules
+from ..images.picture import Picture
+from ..images.reading import ImageLike, read_file
 from ..loading.source import Source
+from ..runtimes.benchmark import time_backends
 from ..samples import PORTRAIT
-from ..wire.dialects.tf_serving import to_rows
+from ..wire.dialects.tf_serving import predictions
+from .base import BatchedModel
 from .classifier import Ranking, photo_tensor
 from .labels import labels_inside, read_labels
 
 logger = logging.getLogger("pixserve")
 
+_BATCH_BYTES = 64 * 2**20
+"""The most input that several callers' requests are joined into."""
 
-class TensorModel:
+
+class TensorModel(BatchedModel):
     def __init__(self, backend: Backend, source: Source, settings: Settings) -> None:
-        self.backend, self._source, self.settings = backend, source, settings
-        self.limits = Limits(settings, Traits("0..1"))
-        self._computing: Callable[[], AbstractContextManager[object]] = nullcontext
-        specs = backend.inputs
+        super().__init__(source, settings)
+        self.backend, self.threads, specs = backend, backend.threads, backend.inputs
         self.image = ImageSpec.of(specs[0]) if len(specs) == 1 else None
         """The input that a photo can fill, if there is one."""
         for name, numbers in (("mean", settings.mean), ("std", settings.std)):
@@ -46,83 +47,51 @@ class TensorModel:
                     f"The setting {name} has {len(numbers)} numbers, for a model that takes "
                     f"{' and '.join(map(str, specs))}. Give one for each channel of a photo."
                 )
-        self.ranking = self._ranking()
+        self.ranking: Ranking | None = None
+        self.signature = self._signature()
+        self.ranking = self._ranking()  # which runs a sample through the signature above
+        self.signature = self._signature()
         for warning in self.warnings():
             logger.warning("%s", warning)
 
     def __call__(self, image: ImageLike) -> list[dict[str, Any]] | Tensors:
-        """A photo's best classes or, without labels, the model's outputs for it."""
-        outputs = self.run_photo(image)
-        return self._best_classes(outputs) if self.ranking else outputs
-
-    def _best_classes(self, outputs: Tensors) -> list[dict[str, Any]]:
-        """Of a batch of one."""
-        assert self.ranking
-        best = {name: array[0].tolist() for name, array in self.ranking(outputs).items()}
-        return [
-            {"label": label.decode(), "index": index, "score": score}
-            for label, index, score in zip(*best.values(), strict=True)
-        ]
+        """Returns a photo's best classes or, without labels, the model's outputs for it."""
+        outputs = self._run_one({UNNAMED: self.decode(image)})
+        return predictions(outputs, self.signature) if self.ranking else outputs
 
     def infer(self, tensors: Mapping[str, ArrayLike] | ArrayLike) -> Tensors:
         """Takes arrays by name, or one array, and returns the outputs by name."""
         named = tensors if isinstance(tensors, Mapping) else {UNNAMED: tensors}
         arrays = {name: np.asarray(given) for name, given in named.items()}
-        return self.run(
-            {
-                k: bytes_array(a.flat, a.shape) if a.dtype.kind in "OSU" else a
-                for k, a in arrays.items()
-            }
-        )
+        texts = {
+            k: bytes_array(a.flat, a.shape) for k, a in arrays.items() if a.dtype.kind in "OSU"
+        }
+        return self._run_one(arrays | texts)
 
-    def run(self, tensors: Tensors, loose: bool = False) -> Tensors:
-        return run_tensors(self.backend, tensors, loose, self._computing)
-
-    @property
-    def takes_files(self) -> bool:
-        """Whether a photo will do as a request. A model of bytes decodes it itself."""
-        return bool(self.image) or [spec.dtype for spec in self.backend.inputs] == [BYTES]
-
-    def run_photo(self, image: ImageLike) -> Tensors:
-        """The outputs for a batch of this one photo."""
-        if not self.takes_files:
+    def decode(self, image: ImageLike, max_side: int | None = None) -> Picture | bytes:
+        if self.image:
+            return super().decode(image, max_side)
+        if not self.signature.takes_files:
             raise BadRequest(
                 f"The model expected {' and '.join(map(str, self.backend.inputs))}, but got a "
                 "file. Send tensors."
             )
-        if not self.image:
-            return self.run({UNNAMED: self._as_bytes(image)}, loose=True)
-        tensor = photo_tensor(read_picture(image, self.limits), self.image, self.settings)
-        outputs = self.run({UNNAMED: tensor})
-        copies = len(tensor) if self.image.axes[0] == "N" else 1
-        return {k: a[:1] if a.shape[:1] == (copies,) else a[None] for k, a in outputs.items()}
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes with anything besides the input that a result depends on."""
-        code = self._source.model_file
-        digest = hashlib.sha256(repr(self.settings).encode())
-        for file in [*files_of(self._source.weights), *(local_modules(code.path) if code else ())]:
-            digest.update(file.read_bytes())
-        return digest.hexdigest()
-
-    def decode(self, image: ImageLike) -> ImageLike:
-        return read_picture(image, self.limits) if self.image else image
+        if isinstance(image, str | Path):
+            return read_file(image, self.limits)
+        if not isinstance(image, bytes | bytearray):
+            raise BadRequest("The model decodes files itself. Give a path or a file's bytes.")
+        return bytes(image)
 
     def process(self, image: ImageLike) -> dict[str, Any]:
-        """What a server answers to this photo."""
-        return self.predictions(self.run_photo(image))
-
-    def predictions(self, outputs: Tensors) -> dict[str, Any]:
-        return {"predictions": self._best_classes(outputs) if self.ranking else to_rows(outputs)}
+        decoded = image if isinstance(image, Picture) and self.image else self.decode(image)
+        return {"predictions": predictions(self._run_one({UNNAMED: decoded}), self.signature)}
 
     def share_machine(self, workers: int) -> None:
         self.backend.use_threads(self.settings.threads or machine.threads_per_worker(workers))
+        self.threads = self.backend.threads
 
-    def watch(
-        self, progress: Callable[[], None], computing: Callable[[], AbstractContextManager[object]]
-    ) -> None:
-        self._computing = computing
+    def benchmark(self, side: int) -> dict[str, Any]:
+        return time_backends(self.backend, self.settings)
 
     def warnings(self) -> list[str]:
         found = list(self.backend.warnings)
@@ -148,12 +117,72 @@ class TensorModel:
             "warnings": self.warnings(),
         }
 
-    def _as_bytes(self, image: ImageLike) -> Array:
-        if isinstance(image, str | Path):
-            image = read_file(image, self.limits)
-        if not isinstance(image, bytes | bytearray):
-            raise BadRequest("The model decodes files itself. Give a path or a file's bytes.")
-        return bytes_array([bytes(image)], ())
+    def _before(self, call: Call) -> Tensors:
+        call.notes["Runtime"] = self.backend.label
+        if (photo := _photo_in(call)) is None:
+            return self.backend.conform(call.inputs, call.loose)
+        if isinstance(photo, bytes):
+            return self.backend.conform({UNNAMED: bytes_array([photo], ())}, loose=True)
+        assert self.image
+        return self.backend.conform({UNNAMED: photo_tensor(photo, self.image, self.settings)})
+
+    def _shape(self, tensors: Tensors) -> Hashable:
+        return tuple(array.shape for array in tensors.values())
+
+    def _most_together(self, tensors: Tensors) -> int:
+        if len({array.shape[:1] for array in tensors.values()}) > 1 or not self._keeps_rows_apart:
+            return 1
+        return max(1, _BATCH_BYTES // sum(array.nbytes for array in tensors.values()))
+
+    def _compute(self, batch: list[Tensors], control: Control) -> list[Tensors]:
+        with control.computing():
+            if len(batch) == 1:
+                return [self.backend.answer(batch[0])]
+            joined = {name: np.concatenate([each[name] for each in batch]) for name in batch[0]}
+            outputs = self.backend.answer(joined)
+        parts = {name: np.split(array, len(batch)) for name, array in outputs.items()}
+        return [{name: parts[name][index] for name in parts} for index in range(len(batch))]
+
+    def _after(self, call: Call, outputs: Tensors) -> Values:
+        if _photo_in(call) is None or not self.image:
+            return outputs
+        rows = (self.image.copies,)  # a model with a fixed batch was given copies of the photo
+        return {k: a[:1] if a.shape[:1] == rows else a[None] for k, a in outputs.items()}
+
+    @cached_property
+    def _keeps_rows_apart(self) -> bool:
+        """Whether callers may share a batch. A mean over the batch would mix their answers.
+
+        Only floats are tried, since no two made-up rows of tokens are sure to be valid and differ.
+        """
+        if not all(
+            s.shape and s.shape[0] is None and s.dtype.kind == "f" for s in self.backend.inputs
+        ):
+            return False
+        try:
+            first, alone = self.backend.sample_run
+            second = {name: (1 - array) / 3 for name, array in first.items()}
+            other = self.backend(second)
+            both = self.backend({k: np.concatenate([first[k], second[k]]) for k in first})
+            apart = {name: np.concatenate([alone[name], other[name]]) for name in alone}
+            return all(
+                len(array) == 2
+                and array.shape == both[name].shape
+                and np.allclose(array, both[name], rtol=1e-4, atol=1e-5)
+                for name, array in apart.items()
+            )
+        except Exception:
+            return False
+
+    def _signature(self) -> Signature:
+        kind = Kind.PICTURE if self.image else Kind.TENSOR
+        inputs = tuple(Field(spec.name, kind, spec) for spec in self.backend.inputs)
+        specs = {spec.name: spec.dequantised() for spec in self.backend.outputs}
+        outputs = {name: Field(name, Kind.TENSOR, spec) for name, spec in specs.items()}
+        if self.ranking:
+            name = self.ranking.output
+            outputs[name] = Field(name, Kind.CLASSES, specs.get(name), self.ranking)
+        return Signature(inputs, tuple(outputs.values()))
 
     def _ranking(self) -> Ranking | None:
         labels, backend = self.settings.labels, self.backend
@@ -168,9 +197,17 @@ class TensorModel:
 
     def _sample_outputs(self) -> Tensors:
         try:
-            return self.run_photo(PORTRAIT) if self.takes_files else self.backend.sample_run[1]
+            if self.signature.takes_files:
+                return self._run_one({UNNAMED: self.decode(PORTRAIT)})
+            return self.backend.sample_run[1]
         except Exception as error:
             raise ModelError(
                 f"The labels cannot be matched to the model, which failed on a sample: "
                 f"{summarise(error).rstrip('.')}. If it takes photos of one size, set `input_size`."
             ) from error
+
+
+def _photo_in(call: Call) -> Picture | bytes | None:
+    """The call's picture, or its file if the model decodes that itself. None for tensors."""
+    first = next(iter(call.inputs.values()), None)
+    return first if isinstance(first, Picture | bytes) else None

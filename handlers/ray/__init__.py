@@ -1,1 +1,1 @@
-"""The adapter between Ray and the handlers. It needs neither pixserve nor TorchServe installed."""
+"""The adapter between Ray and the `Worker`. It needs neither pixserve nor TorchServe installed."""

@@ -7,9 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..core.failures import as_our_error
+from ..core.model import Options
 from ..errors import FileError, ModelUnavailable, PixserveError, SettingsError, summarise
-from ..worker.results import check_format, encoded, notes_of
-from .worker import Worker
+from ..wire.messages import check_file_format, file_content, notes_of
+from .archive import ArchiveWorker
 
 Row = dict[str, Any]
 """`index`, `content`, and `outcome`: JSON with the result's `notes`, or an `error`."""
@@ -31,24 +33,24 @@ def read(row: Row) -> Row:
 
 class Convert:
     def __init__(self, format: str, quality: int | None) -> None:
-        self._format, self._quality = format, quality
-        self._worker: Worker | PixserveError
+        self._options, self._broken = Options(format, quality), ""
         try:
-            self._worker = Worker()
-            check_format(format, self._worker.makes_pictures)
+            self._handler = ArchiveWorker().handler
+            check_file_format(format, self._handler.served.signature)
         except (ModelUnavailable, SettingsError) as failure:
-            self._worker = failure
+            self._broken = str(failure)
 
     def __call__(self, row: Row) -> Row:
-        from ..core.failures import as_our_error
-
-        if isinstance(self._worker, PixserveError):
-            return _row(row, b"", broken=str(self._worker))
+        if self._broken:
+            return _row(row, b"", broken=self._broken)
         if "error" in json.loads(row["outcome"]):
             return row
         try:
-            result = self._worker.result(row["content"])
-            return _row(row, encoded(result, self._format, self._quality), notes=notes_of(result))
+            model = self._handler.served
+            with self._handler.watchdog() as watchdog:
+                model.watch(watchdog.progress, watchdog.while_computing)
+                result = model.process(model.decode(row["content"]))
+            return _row(row, file_content(result, self._options), notes=notes_of(result))
         except (Exception, SystemExit) as error:
             return _failed(row, as_our_error(error))
 

@@ -10,24 +10,22 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from ..core.settings import Settings
-from ..errors import ModelUnavailable
-from ..torchserve.frontend import NEIGHBOURS
-from .context import Context
+from ..errors import BadRequest, ModelUnavailable
+from ..wire.forms import fields_of, parts_of
+from ..worker.context import NEIGHBOURS, Context
+from .archive import ARCHIVE, SEE_EVERY_GPU
 from .replica import Replica, application
-from .worker import ARCHIVE, SEE_EVERY_GPU
 
 logger = logging.getLogger("pixserve")
 
 
-class Endpoint(Replica):
+class ImageReplica(Replica):
     _failure: ModelUnavailable | None = None
 
-    def __init__(self, batch_size: int, batch_delay_ms: int) -> None:
-        try:
-            super().__init__(batch_size, batch_delay_ms)
-        except ModelUnavailable as failure:
-            # The image's /ping is 200 either way. Staying up at least tells callers the cause.
-            self._failure = failure
+    def give_up(self, failure: ModelUnavailable) -> None:
+        """The image's /ping is 200 either way. Staying up at least tells callers the cause."""
+        logger.error("%s", failure)
+        self._failure = failure
 
     async def __call__(self, request: Request) -> Response:
         if self._failure:
@@ -35,16 +33,20 @@ class Endpoint(Replica):
         headers = {name: request.headers.get(name, "") for name in ("content-type", "accept")}
         # The adapter drops custom attributes, so options come as parameters of Accept.
         headers["x-amzn-sagemaker-custom-attributes"] = headers["accept"]
-        reply = await self.answer(await request.body(), headers)
+        try:
+            fields = fields_of(parts_of(await request.body(), headers["content-type"]))
+        except BadRequest as refusal:
+            return JSONResponse(refusal.as_json(), refusal.status)
+        reply = await self.answer(fields, headers)
         error, spent = reply["error"], sum(reply["milliseconds"].values())
         logger.info("%d %s", reply["status"], error["message"] if error else f"in {spent:.0f} ms")
         return Response(reply["body"], reply["status"], reply["headers"])
 
 
 def build(arguments: dict[str, Any]) -> Any:
-    settings = Settings.for_worker(Context(ARCHIVE, None, 1).model_yaml_config)
+    settings = Settings.for_worker(Context.of_archive(ARCHIVE).model_yaml_config)
     gpus = int(ray.cluster_resources().get("GPU", 0)) if settings.device != "cpu" else 0
     workers = settings.workers or gpus or 1
     variables = {NEIGHBOURS: str(workers), **SEE_EVERY_GPU}
     actor = {"num_cpus": 0, "runtime_env": {"env_vars": variables}}
-    return application(Endpoint, settings, bool(gpus), workers, workers, **actor)
+    return application(ImageReplica, settings, bool(gpus), workers, workers, **actor)

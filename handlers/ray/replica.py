@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,8 +12,10 @@ from ray import serve
 from ray.serve._private import replica as serve_replica
 
 from ..core.settings import Settings
-from .worker import Call, Worker
+from ..errors import ModelUnavailable, ServerError
+from .archive import ArchiveWorker, Message
 
+FAILURE_MARK = "pixserve-failure="
 _GPU_BATCH = 8
 _LOAD_ATTEMPTS = 3  # the one after a crash says where it was
 
@@ -25,32 +28,44 @@ class Replica:
         # The model keeps to one thread, as its GPU and thread pools expect, and the event loop
         # stays free for Ray's health checks.
         self._thread = ThreadPoolExecutor(1)
-        loading = self._thread.submit(Worker, getattr(rank, "rank", rank) or 0, batch_size)
-        self._worker = loading.result()
+        loading = self._thread.submit(ArchiveWorker, getattr(rank, "rank", rank) or 0, batch_size)
+        try:
+            self._worker = loading.result()
+        except ModelUnavailable as failure:
+            self.give_up(failure)
         self._batched = batch_size > 1
         self._together.set_max_batch_size(batch_size)  # type: ignore[attr-defined]
         self._together.set_batch_wait_timeout_s(batch_delay_ms / 1000)  # type: ignore[attr-defined]
 
+    def give_up(self, failure: ModelUnavailable) -> None:
+        """Serve passes on only the text of a constructor's error, so the cause is marked in it."""
+        raise RuntimeError(FAILURE_MARK + json.dumps(str(failure))) from None
+
     async def said(self) -> list[tuple[int, str]]:
         return self._worker.said
 
-    async def answer(self, body: bytes, headers: dict[str, str]) -> dict[str, Any]:
+    async def answer(self, fields: dict[str, Any], headers: dict[str, str]) -> dict[str, Any]:
         if self._batched:
-            return await self._together((body, headers))  # type: ignore[arg-type,return-value]
-        return (await self._run([(body, headers)]))[0]
+            return await self._together((fields, headers))  # type: ignore[arg-type,return-value]
+        return (await self._run([(fields, headers)]))[0]
 
     @serve.batch
-    async def _together(self, calls: list[Call]) -> list[dict[str, Any]]:
-        return await self._run(calls)
+    async def _together(self, messages: list[Message]) -> list[dict[str, Any]]:
+        return await self._run(messages)
 
-    async def _run(self, calls: list[Call]) -> list[dict[str, Any]]:
-        return await asyncio.wrap_future(self._thread.submit(self._worker.answer, calls))
+    async def _run(self, messages: list[Message]) -> list[dict[str, Any]]:
+        return await asyncio.wrap_future(self._thread.submit(self._worker.answer, messages))
 
 
 def _listen_on_loopback() -> None:
     """Once constructed, a replica opens a gRPC port on every interface, with no setting for it."""
-    if bind := getattr(serve_replica, "add_port_to_grpc_server", None):
-        vars(serve_replica)[bind.__name__] = lambda server, _: bind(server, "127.0.0.1:0")
+    bind = getattr(serve_replica, "add_port_to_grpc_server", None)
+    if bind is None:
+        raise ServerError(
+            f"Ray {ray.__version__} opens a replica's port in a way that pixserve cannot keep on "
+            "loopback. Install the release of Ray that docs/ray.md names."
+        )
+    vars(serve_replica)["add_port_to_grpc_server"] = lambda server, _: bind(server, "127.0.0.1:0")
 
 
 def batch_size_for(settings: Settings, on_gpu: bool) -> int:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
 from ..backends.interface import Backend
-from ..backends.onnx_runtime import session_options
-from ..backends.open_vino import compile_for_cpu, core
+from ..backends.onnx_runtime import OnnxBackend
+from ..backends.open_vino import OpenVinoBackend
 from ..loading.network import Network
 from .interface import Runtime
 from .onnx_export import onnx_model, quantised
@@ -32,41 +34,36 @@ class ExportedRuntime(Runtime):
         return True
 
 
-class OnnxRuntime(Runtime):
-    name = "onnxruntime"
-    package = "onnxruntime"
+class _OnnxExportRuntime(Runtime):
+    """Exports a torch network to ONNX, and runs the export on a backend."""
+
+    backend: ClassVar[type[Backend]]
+
+    def __init__(self, network: Network, precision: str, threads: int | None) -> None:
+        super().__init__(network, precision, threads)
+        model = onnx_model(network)
+        model = quantised(model, network) if precision == "int8" else model
+        path = network.source.weights
+        self._backend = self.backend(path, "onnx", self.threads, None, model, precision)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        outputs = self._backend.run({self._backend.inputs[0].name: images.contiguous().numpy()})
+        return torch.from_numpy(next(iter(outputs.values())))
+
+    def release_memory(self) -> None:
+        super().release_memory()
+        self._backend.release_memory()
+
+
+class OnnxRuntime(_OnnxExportRuntime):
+    name = package = "onnxruntime"
+    backend = OnnxBackend
     precisions = ("fp32", "int8")
     memory_factor = 4.0
 
-    def __init__(self, network: Network, precision: str, threads: int | None) -> None:
-        super().__init__(network, precision, threads)
-        options = session_options(self.threads)
-        import onnxruntime
 
-        model = onnx_model(network)
-        model = quantised(model, network) if precision == "int8" else model
-        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-    def __call__(self, images: Tensor) -> Tensor:
-        return torch.from_numpy(self._session.run(None, {"image": images.contiguous().numpy()})[0])
-
-
-_PRECISION_HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
-
-
-class OpenVinoRuntime(Runtime):
-    name = "openvino"
-    package = "openvino"
+class OpenVinoRuntime(_OnnxExportRuntime):
+    name = package = "openvino"
+    backend = OpenVinoBackend
     precisions = ("fp32", "bf16", "fp16")
     memory_factor = 3.0
-
-    def __init__(self, network: Network, precision: str, threads: int | None) -> None:
-        super().__init__(network, precision, threads)
-        model = core().read_model(onnx_model(network))
-        self._model = compile_for_cpu(model, self.threads, _PRECISION_HINTS[precision])
-
-    def __call__(self, images: Tensor) -> Tensor:
-        return torch.from_numpy(self._model(images.contiguous().numpy())[0])
-
-    def release_memory(self) -> None:
-        self._model.release_memory()

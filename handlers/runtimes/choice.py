@@ -60,7 +60,7 @@ class Choice:
                 found.append(
                     f"int8 costs quality: on photos it is {each.decibels:.1f} dB from fp32."
                 )
-            if each.runtime == NativeRuntime.name and str(each.skipped).startswith("the kernels"):
+            if each.runtime == NativeRuntime.name and not each.installed:
                 found.append(f"This is slower than it could be, because {each.skipped}.")
         return found
 
@@ -95,7 +95,8 @@ def choose_runtime(
         verdict, runtime = fidelity().admit(each.runtime, each.precision)
         measurements[index] = each if runtime and each.milliseconds else verdict
         chosen += [runtime] if runtime else []
-    if not chosen and (settings.runtime, settings.precision) != ("auto", "auto"):
+    # With no time to measure anything, the reference serves, unless the settings rule it out.
+    if not chosen and (settings.runtime != "auto" or settings.precision not in {"auto", "fp32"}):
         reasons = "; ".join(map(str, measurements))
         raise ModelError(
             f"runtime={settings.runtime} with precision={settings.precision} cannot run "
@@ -127,7 +128,7 @@ def list_candidates(
             else:
                 candidates.append((name, precision))
                 continue
-            skipped.append(Measurement(name, precision, skipped=reason))
+            skipped.append(Measurement(name, precision, skipped=reason, installed=not missing))
     return candidates, skipped
 
 

@@ -33,6 +33,7 @@ class Measurement:
     decibels: float | None = None
     skipped: str | None = None
     """Why it may not be used."""
+    installed: bool = True
 
     def __str__(self) -> str:
         timing = f"{self.milliseconds:.1f} ms, " if self.milliseconds else ""

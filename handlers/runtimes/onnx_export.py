@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core import telemetry
 from ..core.files import cache_folder, report_damage, write_atomically
 from ..errors import FileError
 from ..images.tensors import to_tensor
@@ -79,6 +80,7 @@ def _refuse_frozen_branches(caught: list[warnings.WarningMessage]) -> None:
 
 
 def quantised(model: bytes, network: Network) -> bytes:
+    telemetry.switch_off()
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):

@@ -1,1 +1,1 @@
-"""SageMaker: its limits (`endpoint`), and inference hooks for people's own scripts (`hooks`)."""
+"""The adapter for SageMaker's toolkit: inference hooks for people's own scripts."""

@@ -1,4 +1,4 @@
-"""SageMaker's four inference hooks, over the pipeline. Import those that you do not write.
+"""SageMaker's four inference hooks, over a `Model`. Import those that you do not write.
 
 The toolkit gives its context to a hook with a spare parameter, so these have none.
 """
@@ -6,20 +6,22 @@ The toolkit gives its context to a hook with a spare parameter, so these have no
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
 from ..backends.formats import WEIGHT_SUFFIXES
 from ..core.limits import Limits
+from ..core.model import Kind
 from ..core.settings import Settings
 from ..core.traits import Traits
 from ..errors import ModelError
 from ..images.picture import Picture
 from ..images.reading import ImageLike, as_picture, read_picture
 from ..loading.source import MANIFEST, Source
+from ..models.base import BatchedModel
 from ..models.opening import open_model
-from ..models.pipeline import Pipeline
 from ..wire.body import unwrap
 from ..wire.messages import image_reply
 from ..wire.options import request_options
@@ -27,7 +29,7 @@ from ..wire.options import request_options
 __all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]
 
 
-def model_fn(model_dir: str) -> Pipeline:
+def model_fn(model_dir: str) -> BatchedModel:
     """Loads an unpacked pixserve archive, or the folder's one weights file."""
     folder = Path(model_dir)
     config_file = folder / "model-config.yaml"
@@ -41,8 +43,9 @@ def model_fn(model_dir: str) -> Pipeline:
             there = ", ".join(sorted(path.name for path in folder.iterdir())[:10]) or "nothing"
             raise ModelError(f"{folder} must hold one weights file, and holds {there}.")
         source = Source(weights[0])
-    model = open_model(source, Settings.for_worker(config or {}))
-    if not isinstance(model, Pipeline):
+    # A script that borrows this hook wants the network, not itself.
+    model = open_model(replace(source, script=None), Settings.for_worker(config or {}))
+    if not model.signature.gives(Kind.PICTURE):
         raise ModelError("These hooks are for pictures. Serve the archive with its own handler.")
     return model
 
@@ -52,7 +55,7 @@ def input_fn(body: bytes | bytearray | str, content_type: str) -> Picture:
     return read_picture(unwrap({"body": body})[0], Limits(Settings(), Traits("0..1")))
 
 
-def predict_fn(image: ImageLike, model: Pipeline) -> Picture:
+def predict_fn(image: ImageLike, model: BatchedModel) -> Picture:
     return model.process(model.decode(image))
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -15,8 +14,9 @@ from torch import Tensor
 from ..core.device import CPU
 from ..core.failures import is_out_of_memory
 from ..core.memory import HeapLimit, release_freed_memory
+from ..core.model import Control
 from ..core.traits import RANGES
-from ..errors import InferenceError, OutOfMemory, summarise
+from ..errors import Cancelled, InferenceError, OutOfMemory, summarise
 from ..graph.bands import BandRun, Plan, plan_bands
 from ..graph.capture import capture
 from ..graph.geometry import Shuffle
@@ -41,13 +41,14 @@ Strips = Iterable[tuple[int, Tensor]]
 class Tiler:
     def __init__(self, network: Network, runtime: Runtime, band_runtime: Runtime) -> None:
         self.network, self.runtime, self.band_runtime = network, runtime, band_runtime
-        self.on_progress: Callable[[], None] = lambda: None
-        self.while_computing: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.control = Control()
         self.inexact_because = why_not_exact(network)
         """Why images too large for memory get tiles, or None if they get exact bands."""
         self._reference = EagerRuntime(network, "fp32", threads=None)
         self._heap = HeapLimit()
-        self._graph = lru_cache(16)(self._capture)
+        self._live_bytes = lru_cache(16)(self._measure)
+        self._unused: dict[tuple[int, int], Graph] = {}
+        """The graph that was captured last. Planning uses a graph up, so it serves one plan."""
         self._plan = lru_cache(16)(self._plan_bands)
 
     def run(self, pixels: Pixels, budget: int) -> tuple[Pixels, dict[str, str]]:
@@ -61,6 +62,8 @@ class Tiler:
                 try:
                     with torch.inference_mode():
                         return output, self._fill(output, padded, budget, *runtimes)
+                except Cancelled:
+                    raise
                 except Exception as error:
                     if is_out_of_memory(error):
                         budget = min(budget, self.whole_bytes(padded, runtimes[0])) // 2
@@ -89,17 +92,17 @@ class Tiler:
         self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime, band_runtime: Runtime
     ) -> dict[str, str]:
         traits, size = self.network.traits, (pixels.shape[0], pixels.shape[1])
-        graph = self._graph(*size)
+        obstacle = self._obstacle(*size)
         fits = traits.fixed_size in (None, size) and self.whole_bytes(pixels, runtime) <= budget
         strips: Strips
         shuffle = 1
-        if isinstance(graph, Graph) and (runtime.always_in_bands or not fits):
+        if not obstacle and (runtime.always_in_bands or not fits):
             runtime, fit = band_runtime, "bands"
             plan, shuffle = self._plan(runtime, *size, budget)
 
             def after_each_band() -> None:
                 self._heap.keep_within(budget)
-                self.on_progress()
+                self.control.checkpoint()
 
             strips = BandRun(
                 plan, lambda a, b: self._tensor(pixels[a:b]), runtime.packer, after_each_band
@@ -107,16 +110,18 @@ class Tiler:
         elif fits or size == (tile := self._tile(size, budget)):
             fit, strips = "whole", [(0, self.forward(runtime, pixels))]
         else:
-            fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {graph}"
+            fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {obstacle}"
             strips = blended_tiles(pixels, tile, traits.scale, lambda p: self.forward(runtime, p))
         for top, strip in strips:
             runtime.packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
+            self.control.checkpoint(min(1, (top + strip.shape[2]) * shuffle / len(output)))
         return {"Runtime": runtime.label, "Fit": fit}
 
     def forward(self, runtime: Runtime, *batch: Pixels) -> Tensor:
         """Padded pictures of one size, run whole."""
         images = [self._tensor(pixels) for pixels in batch]
-        with self.while_computing():
+        self.control.checkpoint()
+        with self.control.computing():
             output = runtime(torch.cat(images) if len(images) > 1 else images[0])
         height, width = (side * self.network.traits.scale for side in batch[0].shape[:2])
         if output.shape != (due := (len(batch), 3, height, width)):
@@ -134,26 +139,34 @@ class Tiler:
         missing = ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0))
         return np.pad(pixels, missing, "reflect") if np.any(missing) else pixels
 
-    def _capture(self, height: int, width: int) -> Graph | str:
-        """The graph at this size, or why there is none."""
+    def _obstacle(self, height: int, width: int) -> str | None:
+        """Why a picture of this size cannot run in bands."""
+        found = self._live_bytes(height, width)
+        return found if isinstance(found, str) else None
+
+    def _measure(self, height: int, width: int) -> int | str:
+        """The peak of the graph's feature maps at this size, or why there is no graph."""
         if self.network.traits.fixed_size not in (None, (height, width)):
             return "the model takes one size only"
+        if self.inexact_because:
+            return self.inexact_because
         try:
-            graph = self.inexact_because or capture(
-                self.network.module, height, width, self.network.device
-            )
+            graph = capture(self.network.module, height, width, self.network.device)
         except Opaque as reason:
             return str(reason)
         scale = self.network.traits.scale
-        if isinstance(graph, Graph) and graph.output.shape != (3, height * scale, width * scale):
+        if graph.output.shape != (3, height * scale, width * scale):
             return "its output has an unexpected size"
-        return graph
+        self._unused = {(height, width): graph}
+        return graph.live_bytes()
 
     def _plan_bands(
         self, runtime: Runtime, height: int, width: int, budget: int
     ) -> tuple[Plan, int]:
         """A final pixel shuffle is left out, to be done on integers: its factor comes second."""
-        graph = runtime.rewrite(capture(self.network.module, height, width, self.network.device))
+        module, device = self.network.module, self.network.device
+        graph = self._unused.pop((height, width), None) or capture(module, height, width, device)
+        graph = runtime.rewrite(graph)
         shuffle = 1
         if isinstance(graph.output, Shuffle):
             shuffle, graph = graph.output.factor, Graph(graph.output.inputs[0])
@@ -163,9 +176,8 @@ class Tiler:
     def whole_bytes(self, pixels: Pixels, runtime: Runtime) -> int:
         if self.network.traits.fixed_size:
             return 0
-        graph = self._graph(*pixels.shape[:2])
-        if isinstance(graph, Graph):
-            return int(graph.live_bytes() * runtime.memory_factor)
+        if isinstance(live := self._live_bytes(*pixels.shape[:2]), int):
+            return int(live * runtime.memory_factor)
         return self._footprint.bytes_for(pixels.shape[0] * pixels.shape[1])
 
     @cached_property

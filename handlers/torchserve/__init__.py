@@ -1,1 +1,1 @@
-"""The adapter between TorchServe and the pipeline."""
+"""The adapter between TorchServe and the `Worker`. Only this package imports `ts`."""

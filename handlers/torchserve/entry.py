@@ -7,10 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..core.settings import Settings
 from ..errors import ModelUnavailable
-from ..loading.source import SECTION, Code
 from ..worker import log
+from ..worker.startup import start_handler
 from . import health
 
 ORIGINAL_DEVICES = "PIXSERVE_CUDA_VISIBLE_DEVICES"
@@ -18,42 +17,33 @@ ORIGINAL_DEVICES = "PIXSERVE_CUDA_VISIBLE_DEVICES"
 
 HOOKS_MARK = "_pixserve_handlers.sagemaker"
 
-_loaded: Any = None
+_handler: Any = None
 
 
 def handle(batch: list[Any] | None, context: Any) -> list[Any] | None:
     """TorchServe calls this once without a batch, to load."""
-    global _loaded
+    global _handler
     if batch is None:
-        _loaded = _load(context)
+        _handler = _load(context)
         return None
-    if isinstance(_loaded, ModelUnavailable):
-        return health.refuse(batch, context, _loaded)
-    return _loaded.handle(batch, context)
+    if isinstance(_handler, ModelUnavailable):
+        return health.refuse(batch, context, _handler)
+    return _handler.handle(batch, context)
 
 
 def _load(context: Any) -> Any:
     log.start()
     if ORIGINAL_DEVICES in os.environ:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ[ORIGINAL_DEVICES]
-    try:
-        config = context.model_yaml_config
-        folder, ours = Path(context.system_properties["model_dir"]), config.get(SECTION, {})
-        settings, record = Settings.for_worker(config), health.LoadRecord(context)
-        # Importing torch from a cold disk is slow, and is no stall of the user's code.
-        with record.loading(settings.load_seconds, last_step=False):
-            from . import custom
-        with record.loading(settings.stall_seconds, last_step=False):
-            if "script" in ours:
-                handler: Any = custom.create_script_handler()
-            else:
-                code = Code.parse(folder / ours["handler"]) if "handler" in ours else None
-                handler = custom.create_handler(code)
-        _notice_replaced_hooks(folder / "code" / "inference.py")
-    except (Exception, SystemExit) as error:
-        return health.record_failure(context, error)
-    handler.initialize(context)
-    return handler.failure or handler
+    started = start_handler(context, _image_handler, health.report)
+    _notice_replaced_hooks(Path(context.system_properties["model_dir"], "code", "inference.py"))
+    return started
+
+
+def _image_handler() -> Any:
+    from .handler import ImageHandler
+
+    return ImageHandler
 
 
 def _notice_replaced_hooks(path: Path) -> None:

@@ -12,8 +12,6 @@ from pathlib import Path
 import psutil
 
 DEFAULT_REPLY_LIMIT = 6_553_500
-NEIGHBOURS = "PIXSERVE_NEIGHBOURS"
-"""Without a frontend to ask, how many workers share the machine."""
 _OUR_MAIN_CLASS = "pixserve.Server"
 _MAIN_CLASSES = {"org.pytorch.serve.ModelServer", _OUR_MAIN_CLASS}
 
@@ -22,7 +20,7 @@ def worker_count() -> int:
     """The server's workers, of every model: they all share one machine."""
     frontend, count = _frontend(), 0
     if frontend is None:
-        return int(os.environ.get(NEIGHBOURS, 1))
+        return 1
     for child in frontend.children():
         with suppress(psutil.Error):
             count += any(word.endswith("model_service_worker.py") for word in child.cmdline())
@@ -47,11 +45,6 @@ def reply_limit() -> int:
 
 
 @cache
-def is_plain() -> bool:
-    """Whether it is TorchServe without our launcher, which logs each request itself."""
-    return _frontend() is not None and not has_our_launcher()
-
-
 def has_our_launcher() -> bool:
     frontend = _frontend()
     return frontend is not None and _OUR_MAIN_CLASS in frontend.cmdline()

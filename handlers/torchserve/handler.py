@@ -1,93 +1,74 @@
-"""The TorchServe handler for models that need no script."""
+"""`ImageHandler`, which puts a `Worker` behind TorchServe's handler interface."""
 
 from __future__ import annotations
 
+import json
+import sys
 import time
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from PIL import Image
+import torch
+from ts.context import RequestProcessor
+from ts.utils.util import PredictionException
 
-from ..core.limits import Pace
-from ..images.picture import Picture
-from ..loading.source import Source
-from ..models.opening import open_model
-from ..models.pipeline import Pipeline
-from ..models.tensors import TensorModel
-from ..samples import PORTRAIT, sample
-from ..wire.messages import Reply, Request
-from ..worker.answering import answer, warm_up
-from ..worker.watchdog import Watchdog
-from . import frontend
-from .guarded import GuardedHandler
+from ..core import telemetry
+from ..errors import ModelUnavailable
+from ..wire.messages import Request
+from ..worker.context import Context, Setup
+from ..worker.handler import Handler
+from . import frontend, health, replies
+
+# BaseHandler's module imports ONNX Runtime, and makes fp32 less exact on newer GPUs.
+telemetry.switch_off()
+_precision = torch.get_float32_matmul_precision()
+# It also registers OpenVINO with torch.compile, which takes seconds and we do not use.
+_unwanted = sys.modules.setdefault("openvino.torch", None) is None  # type: ignore[arg-type]
+from ts.torch_handler.base_handler import BaseHandler  # noqa: E402
+
+if _unwanted:
+    del sys.modules["openvino.torch"]
+torch.set_float32_matmul_precision(_precision)
 
 _RECOUNT_SECONDS = 5.0
-_PACE_SIDE = 320
 
 
-class ImageHandler(GuardedHandler):
-    """Photo in, PNG out. To customise it, subclass it and override one of the three hooks.
+class ImageHandler(Handler, BaseHandler):
+    """Photo in, PNG out. Subclass it and override `preprocess`, `inference` or `postprocess`."""
 
-    A hook is called once for each image, with a `Picture`, and returns a `Picture` or a PIL
-    image. If it raises, that request alone fails; raise `BadRequest` to blame the caller.
-    To load more at start-up, extend `initialize`.
-    """
+    _counted_at = 0.0
 
-    pipeline: Pipeline
-    """Set only for a model of pictures."""
-    served: Pipeline | TensorModel
+    def handle(self, data: list[dict[str, Any]], context: Any) -> list[Any]:
+        self.context = context
+        if self.failure:
+            return health.refuse(data, context, self.failure)
+        # The management API asks with a header, which a client's photo might carry too.
+        if len(data) == 1 and self._is_describe() and not data[0].get("body"):
+            return [self.describe_handle()]
+        started = time.monotonic()
+        requests = [Request(fields, _headers(context, i)) for i, fields in enumerate(data)]
+        with self.watchdog() as watchdog:
+            self._follow_scaling()
+            answers = self.respond(requests, watchdog)
+        context.metrics.add_time("HandlerTime", round(1000 * (time.monotonic() - started), 2))
+        bodies = replies.deliver(context, requests, answers)
+        if len(data) == 1 and answers[0].error and _came_by_grpc(requests[0]):
+            # gRPC drops one item's status. Failing the whole batch, of one, keeps it.
+            text = ascii(str(answers[0].error))[1:-1]
+            if frontend.has_our_launcher():  # JobQueue.java takes it off again
+                text += f"\0{json.dumps(answers[0].account())}"
+            raise PredictionException(text, answers[0].status)
+        return bodies
 
-    def preprocess(self, picture: Picture) -> Picture | Image.Image:
-        """Gets the upright sRGB picture that was sent."""
-        return self.pipeline.preprocess(picture)
-
-    def inference(self, picture: Picture) -> Picture | Image.Image:
-        """Runs the network, at any size."""
-        return self.pipeline.inference(picture)
-
-    def postprocess(self, picture: Picture) -> Picture | Image.Image:
-        """Gets the network's result, before it is encoded."""
-        return self.pipeline.postprocess(picture)
-
-    def initialize(self, context: Any) -> None:
-        super().initialize(context)
-        config, properties = context.model_yaml_config or {}, context.system_properties
+    def find_setup(self, context: Any) -> Setup:
+        if isinstance(context, Context):  # a user's subclass, on Ray or in Python
+            return context.setup
         self._counted_at = time.monotonic()
-        if hasattr(self, "pipeline"):  # without a server, `pixserve.load` brings it
-            self.served = self.pipeline
-        else:
-            source = Source.in_archive(Path(properties["model_dir"]), self.manifest, config)
-            self.served = open_model(source, self.settings, properties.get("gpu_id"), self.workers)
-        if isinstance(self.served, Pipeline):
-            self.pipeline = pipeline = self.served
-            pipeline.hooks = self
-            pipeline.custom_inference = type(self).inference is not ImageHandler.inference
-            self.model, self.device = pipeline.network.module, pipeline.network.device
+        context.request_processor = [RequestProcessor({})]  # for a script's warm-up
+        workers, most = frontend.worker_count(), frontend.reply_limit()
+        return Setup.of_archive(context, workers, reply_bytes=most)
 
-    def warm_up(self) -> None:
-        warm_up(self.served)
-        if self.endpoint and isinstance(self.served, Pipeline):
-            pace = Pace(self._seconds_a_pixel(), self.endpoint.seconds, self.endpoint.remedy)
-            self.pipeline.limits.pace = pace
-
-    def describe(self) -> dict[str, Any]:
-        return self.served.describe()
-
-    def respond(self, requests: list[Request], watchdog: Watchdog) -> list[Reply]:
-        self._follow_scaling()
-        self.served.watch(watchdog.progress, watchdog.while_computing)
-        named = [replace(request, model=self.context.model_name) for request in requests]
-        return answer(self.served, named, self.reply_limit, self.reply_remedy)
-
-    def _seconds_a_pixel(self) -> float:
-        traits, spent = self.pipeline.network.traits, []
-        picture = Picture(sample(PORTRAIT, *(traits.fixed_size or (_PACE_SIDE, _PACE_SIDE))))
-        for _ in range(2):
-            started = time.perf_counter()
-            self.pipeline.inference(picture)
-            spent.append(time.perf_counter() - started)
-        return min(spent) / (picture.width * picture.height)
+    def report_failure(self, failure: ModelUnavailable) -> None:
+        health.report(failure)
 
     def _follow_scaling(self) -> None:
         """Workers come and go through the management API, and each then takes its new share."""
@@ -97,3 +78,13 @@ class ImageHandler(GuardedHandler):
             workers = frontend.worker_count()
             self.served.share_machine(max(workers, self.workers))
             self.workers = workers
+
+
+def _came_by_grpc(request: Request) -> bool:
+    return not request.headers and bool(request.fields) and "body" not in request.fields
+
+
+def _headers(context: Any, index: int) -> dict[str, str]:
+    # TorchServe mixes each form field's own headers in, as dicts.
+    headers = context.get_all_request_header(index).items()
+    return {name.lower(): value for name, value in headers if isinstance(value, str)}

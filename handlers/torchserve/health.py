@@ -1,121 +1,25 @@
-"""Tells the plugin, and this model's later workers, how loading went.
-
-TorchServe counts a worker as loaded once `initialize` returns, and one that raises is restarted
-for minutes while requests hang. So a worker that cannot load stays up to refuse requests, and
-leaves the cause in a file that the plugin's /ping reads. Needs only what TorchServe needs.
-"""
+"""What a worker does once its model has failed to load. It needs only what TorchServe needs."""
 
 from __future__ import annotations
 
-import faulthandler
 import json
 import logging
-import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from ..core.endpoint import is_multi_model, is_serving_on_sagemaker
-from ..errors import ModelError, ModelUnavailable, PixserveError
+from ..errors import ModelUnavailable
 from . import frontend
 
-_SILENT_DEATHS_FORGIVEN = 1
 
-
-class LoadRecord:
-    """Files named `.pixserve-<server pid>-<worker pid>.<state>`, in the model's folder or $TEMP."""
-
-    def __init__(self, context: Any) -> None:
-        folder = Path(context.system_properties["model_dir"])
-        writable = os.access(folder, os.W_OK)
-        self._folder = folder if writable else Path(os.environ.get("TEMP") or "/tmp")
-        self._model = context.model_name
-        self._server = f".pixserve-{os.getppid()}"
-
-    @contextmanager
-    def loading(self, timeout: float, last_step: bool = True) -> Iterator[None]:
-        """Leaves a file behind, with a traceback if Python can write one, if the process dies."""
-        self._remove("failed")
-        if cause := explain_deaths([trace for _, trace in self._deaths()]):
-            raise ModelError(cause)
-        self._remove("loading")
-        try:
-            self._path("loading").write_text(f"{self._model}\n")
-            trace = self._path("loading").open("a")
-        except OSError:  # a full or read-only disk must not keep a model from loading
-            self._remove("loading")
-            yield
-            return
-        with trace:
-            faulthandler.enable(trace, all_threads=False)
-            faulthandler.dump_traceback_later(timeout, file=trace, exit=True)
-            try:
-                yield
-            finally:
-                faulthandler.cancel_dump_traceback_later()
-                faulthandler.enable(2)
-                self._remove("loading")
-        for earlier, _ in self._deaths() if last_step else ():
-            earlier.unlink(missing_ok=True)
-
-    def fail(self, cause: str) -> None:
-        with suppress(OSError), self._path("failed").open("x", encoding="utf-8") as file:
-            file.write(cause)
-
-    def _deaths(self) -> Iterator[tuple[Path, str]]:
-        for path in self._folder.glob(f"{self._server}-*.loading"):
-            with suppress(OSError, ValueError):
-                model, _, trace = path.read_text(errors="replace").partition("\n")
-                if model == self._model and not _is_running(int(path.stem.rpartition("-")[2])):
-                    yield path, trace
-
-    def _path(self, state: str) -> Path:
-        return self._folder / f"{self._server}-{os.getpid()}.{state}"
-
-    def _remove(self, state: str) -> None:
-        with suppress(OSError):
-            self._path(state).unlink()
-
-
-def explain_deaths(traces: list[str]) -> str | None:
-    """Why earlier workers died while loading, if another try would be pointless."""
-    if trace := next(filter(None, map(str.strip, traces)), None):
-        places = re.findall(r'File "([^"]*)", line (\d+)', trace.rpartition("Thread 0x")[2])
-        place = min(places, key=lambda found: "user-files" not in found[0], default=None)
-        where = f" in {Path(place[0]).name} line {place[1]}" if place else ""
-        if trace.startswith("Timeout"):
-            return f"Loading hung{where}. Correct that, or raise `stall_seconds`."
-        return (
-            f"It crashed while loading{where} ({trace.splitlines()[0]}). "
-            "Check the native libraries that this line uses."
-        )
-    if len(traces) > _SILENT_DEATHS_FORGIVEN:
-        return (
-            f"Its worker died {len(traces)} times while loading, without an error. Usually "
-            "memory ran out: use fewer workers, or a machine with more."
-        )
-    return None
-
-
-def record_failure(context: Any, error: BaseException) -> ModelUnavailable:
-    from ..core.failures import explain
-
-    cause = str(error) if isinstance(error, PixserveError) else f"{explain(error)}."
-    if isinstance(error, ModuleNotFoundError):
-        cause += " Install it into the Python environment that TorchServe runs in."
-    failure = ModelUnavailable(f"The model {context.model_name} cannot serve. {cause}")
-    logger = logging.getLogger("pixserve")
-    logger.debug("The traceback of the failed load:", exc_info=error)
-    logger.error("%s", failure)
-    LoadRecord(context).fail(str(failure))
-    if is_serving_on_sagemaker() and not frontend.has_our_launcher():
+def report(failure: ModelUnavailable) -> None:
+    if frontend.has_our_launcher():
+        return  # it reads the worker's load record, and tells the user itself
+    logging.getLogger("pixserve").error("%s", failure)
+    if is_serving_on_sagemaker():
         # AWS's image has no plugin, and its /ping would put a broken model into service.
         if not is_multi_model():
             frontend.stop()
         raise failure
-    return failure
 
 
 def refuse(batch: list[Any], context: Any, failure: ModelUnavailable) -> list[bytes]:
@@ -123,11 +27,3 @@ def refuse(batch: list[Any], context: Any, failure: ModelUnavailable) -> list[by
         context.set_response_status(failure.status, "Service Unavailable", index)
         context.set_response_content_type(index, "application/json")
     return [json.dumps(failure.as_json()).encode()] * len(batch)
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True

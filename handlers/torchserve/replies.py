@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import logging
-import re
 from http import HTTPStatus
 from typing import Any
 
 from ts.handler_utils.utils import send_intermediate_predict_response
 from ts.metrics.dimension import Dimension
 
+from ..wire.headers import ACCOUNT
 from ..wire.messages import Reply, Request
 from . import frontend
 
@@ -22,14 +23,15 @@ def deliver(context: Any, requests: list[Request], replies: list[Reply]) -> list
     bodies = []
     for index, (request, reply) in enumerate(zip(requests, replies, strict=True)):
         context.set_response_status(reply.status, HTTPStatus(reply.status).phrase, index)
-        context.set_response_content_type(index, _header_text(reply.content_type))
-        for name, value in reply.headers.items():
-            context.set_response_header(
-                index, re.sub(r"[^A-Za-z0-9-]", "-", name), _header_text(value)
-            )
-        _count(context, index, reply)
-        if frontend.is_plain():
+        headers = reply.http_headers()
+        context.set_response_content_type(index, headers.pop("Content-Type"))
+        if frontend.has_our_launcher():
+            headers[ACCOUNT] = json.dumps(reply.account())  # the gateway logs and counts it
+        else:
+            _count(context, index, reply)
             _log(reply)
+        for name, value in headers.items():
+            context.set_response_header(index, name, value)
         # The frontend takes quadratic time over a batch of large replies. gRPC, which sends no
         # Host header, cannot take a reply in two parts.
         if len(replies) > 1 and len(reply.body) > _SEND_APART_BYTES and "host" in request.headers:
@@ -39,10 +41,6 @@ def deliver(context: Any, requests: list[Request], replies: list[Reply]) -> list
         else:
             bodies.append(reply.body)
     return bodies
-
-
-def _header_text(value: object) -> str:
-    return re.sub(r"[^ -~]", "?", str(value))[:1000]
 
 
 def _count(context: Any, index: int, reply: Reply) -> None:

@@ -81,8 +81,7 @@ def _opened(body: object) -> object:
     raw = body.encode("utf-8", "replace") if isinstance(body, str) else body
     if not isinstance(raw, bytes | bytearray) or sniff.image_format(bytes(raw[:4096])):
         return body
-    text_start = bytes(raw[:200]).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")
-    if text_start[:1] in (b"{", b"[", b'"'):
+    if raw[:200].decode(json.detect_encoding(raw), "replace").lstrip().startswith(("{", "[", '"')):
         if sum(map(raw.count, (b",", b"[", b"{"))) > _LARGEST_JSON_STRUCTURE:
             raise BadRequest(f"The JSON has over {_LARGEST_JSON_STRUCTURE:,} values. {_HOW}")
         try:

@@ -1,31 +1,76 @@
-"""Takes a multipart form apart, as TorchServe's frontend does for its workers."""
+"""Takes a multipart form apart, so that TorchServe's own decoder never has to."""
 
 from __future__ import annotations
 
-from email.parser import BytesParser
+import re
+from email.message import Message
+from email.parser import HeaderParser
 from email.utils import collapse_rfc2231_value
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 from ..errors import BadRequest
 
 _MOST_PARTS = 100
+_LONGEST_HEAD = 16 * 2**10
+_BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 
 
-def fields_of(body: bytes, content_type: str) -> dict[str, object]:
+class Part(NamedTuple):
+    name: str
+    content_type: str
+    content: bytes
+
+
+def parts_of(body: bytes, content_type: str) -> list[Part]:
+    """Returns a form's fields, or else the whole body as one part called `body`."""
     if not content_type.lower().startswith("multipart/form-data"):
-        return {"body": body}
-    head = f"Content-Type: {content_type}\r\n\r\n".encode("latin-1", "replace")
-    if body.lower().count(b"\ncontent-") > 4 * _MOST_PARTS:  # which also bounds their nesting
-        raise BadRequest(f"The form has over {_MOST_PARTS} fields. Send one image a request.")
-    form = BytesParser().parsebytes(head + body)
-    parts = form.get_payload()
-    if form.defects or not isinstance(parts, list):
-        raise BadRequest(
-            "The multipart form is cut off, or lacks the boundary that Content-Type names. "
-            "Let your HTTP client set that header, or send the image as the body."
-        )
-    fields: dict[str, object] = {}
-    for part in (part for part in form.walk() if not part.is_multipart()):
-        name = collapse_rfc2231_value(part.get_param("name", "", "content-disposition"))
-        # A repeated name must not hide the file before it.
-        fields[f"{name}[{len(fields)}]" if name in fields else name] = part.get_payload(decode=True)
-    return fields
+        return [Part("body", content_type.partition(";")[0].strip(), body)]
+    parts = _split(body, _parsed(f"Content-Type: {content_type}"), "")
+    last = {part.name: index for index, part in enumerate(parts)}
+    # A handler sees fields by name, and a repeated name must not hide the file before it.
+    return [
+        part if last[part.name] == index else part._replace(name=f"{part.name}[{index}]")
+        for index, part in enumerate(parts)
+    ]
+
+
+def fields_of(parts: list[Part]) -> dict[str, bytes]:
+    return {part.name: part.content for part in parts}
+
+
+def _split(body: bytes, head: Message, outer_name: str) -> list[Part]:
+    """The email package reads only the headers: it takes seconds over a large file's lines."""
+    mark = b"--" + (head.get_boundary() or "\0").encode("latin-1", "replace")
+    found = islice(re.finditer(re.escape(mark), body), 10 * _MOST_PARTS)
+    starts = [m.start() for m in found if body[max(0, m.start() - 1) : m.start()] in b"\n"]
+    parts: list[Part] = []
+    for start, end in pairwise([*starts, 0]):
+        if body.startswith(mark + b"--", start):
+            return parts
+        if not (gap := _BLANK_LINE.search(body, start, min(end, start + _LONGEST_HEAD))):
+            break
+        head = _parsed(body[start : gap.start()].partition(b"\n")[2].decode("utf-8", "replace"))
+        name = collapse_rfc2231_value(head.get_param("name", outer_name, "content-disposition"))
+        content = body[gap.end() : end - 1 - body.startswith(b"\r", end - 2)]
+        if head.get_content_maintype() == "multipart" and name and not outer_name:
+            parts += _split(content, head, name)  # how older clients send several files as one
+        else:
+            is_file = head.get_filename() is not None
+            parts.append(
+                Part(
+                    name,
+                    head.get_content_type() if is_file and head["content-type"] else "",
+                    content,
+                )
+            )
+        if len(parts) > _MOST_PARTS:
+            raise BadRequest(f"The form has over {_MOST_PARTS} fields. Send one image a request.")
+    raise BadRequest(
+        "The multipart form is cut off, or lacks the boundary that Content-Type names. "
+        "Let your HTTP client set that header, or send the image as the body."
+    )
+
+
+def _parsed(headers: str) -> Message:
+    return HeaderParser().parsestr(headers)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import base64
 import json
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from ..errors import PixserveError
+from ..core.model import Options, Signature, Usage
+from ..errors import PixserveError, SettingsError
 from ..images.encode import MEDIA_TYPES, encode
 from ..images.picture import Picture
-from .options import Options
+from .headers import cleaned
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     """With lower-case names."""
     model: str = "model"
+    position: int = 0
+    """Its place in the server's batch."""
 
     @property
     def payload(self) -> bytes | bytearray:
@@ -38,24 +41,6 @@ class Request:
 
 
 @dataclass
-class Usage:
-    """What answering one request took."""
-
-    milliseconds: dict[str, float] = field(default_factory=dict)
-    input_pixels: int = 0
-    output_pixels: int = 0
-
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        finally:
-            spent = 1000 * (time.perf_counter() - started)
-            self.milliseconds[stage] = self.milliseconds.get(stage, 0) + spent
-
-
-@dataclass
 class Reply:
     body: bytes
     content_type: str
@@ -64,34 +49,30 @@ class Reply:
     error: PixserveError | None = None
     usage: Usage = field(default_factory=Usage)
 
-    def having_used(self, usage: Usage) -> Reply:
-        timings = (f"{stage};dur={spent:.1f}" for stage, spent in usage.milliseconds.items())
-        self.headers["Server-Timing"], self.usage = ", ".join(timings), usage
+    def note(self, notes: Mapping[str, str]) -> Reply:
+        for name, text in notes.items():
+            self.headers[re.sub(r"[_.]", "-", f"X-Pixserve-{name}")] = str(text)[:1000]
         return self
 
-    def for_tensor_clients(self) -> Reply:
-        """Those of TF Serving and Open Inference look for an error's message under `error`."""
-        if self.error:
-            self.body = json.dumps(self.error.as_json() | {"error": str(self.error)}).encode()
-        return self
+    def http_headers(self) -> dict[str, str]:
+        return cleaned({**self.headers, "Content-Type": self.content_type[:1000]})
 
-
-def note_headers(picture: Picture) -> dict[str, str]:
-    return {f"X-Pixserve-{name}": text for name, text in picture.notes.items()}
+    def account(self) -> dict[str, Any]:
+        """Its usage and its error in plain types, for the gateway's log and metrics."""
+        return {**vars(self.usage), "error": self.error and self.error.as_json()}
 
 
 def image_reply(picture: Picture, options: Options, threads: int) -> Reply:
-    headers = note_headers(picture)
     if options.format != "json":
         body = encode(picture, options.format, options.quality, threads)
-        return Reply(body, MEDIA_TYPES[options.format], headers=headers)
+        return Reply(body, MEDIA_TYPES[options.format]).note(picture.notes)
     envelope = {
         "content_type": MEDIA_TYPES["png"],
         "width": picture.width,
         "height": picture.height,
         "image": base64.b64encode(encode(picture, "png", None, threads)).decode(),
     }
-    return Reply(json.dumps(envelope).encode(), "application/json", headers=headers)
+    return Reply(json.dumps(envelope).encode(), "application/json").note(picture.notes)
 
 
 def json_reply(content: object) -> Reply:
@@ -101,3 +82,21 @@ def json_reply(content: object) -> Reply:
 def error_reply(error: PixserveError) -> Reply:
     body = json.dumps(error.as_json()).encode()
     return Reply(body, "application/json", error.status, error=error)
+
+
+def file_content(result: Picture | dict[str, Any], options: Options) -> bytes:
+    """What `pixserve run` writes for one result: an image file or, from a classifier, JSON."""
+    if isinstance(result, Picture):
+        return encode(result, options.format, options.quality)
+    return json.dumps(result).encode() + b"\n"
+
+
+def notes_of(result: Picture | dict[str, Any]) -> Mapping[str, str]:
+    return result.notes if isinstance(result, Picture) else {}
+
+
+def check_file_format(format: str, signature: Signature) -> None:
+    if not signature.gives_tensors and format == "json":
+        raise SettingsError("This model makes pictures, not JSON. Write png, jpeg, webp or npy.")
+    if signature.gives_tensors and format != "json":
+        raise SettingsError("This model makes no pictures. Write a .json, or add `--format json`.")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 
 from ..core import values
+from ..core.model import Options
 from ..errors import BadRequest, NotAcceptable
 from ..images.encode import MEDIA_TYPES
 
@@ -21,13 +21,6 @@ OPTION_NAMES = frozenset(_PARSERS)
 _HEADER_PREFIX = "x-pixserve-"
 _SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"
 _ALSO_CALLED = {"image/jpg": "image/jpeg", "application/octet-stream": "image/png"}
-
-
-@dataclass(frozen=True)
-class Options:
-    format: str = "png"
-    quality: int | None = None
-    max_side: int | None = None
 
 
 def parse_options(given: Mapping[str, object]) -> Options:

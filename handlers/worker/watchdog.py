@@ -1,4 +1,4 @@
-"""Ends a worker that is stuck, so that TorchServe restarts it. A long job that moves lives on.
+"""Ends a worker that is stuck, so that its server restarts it. A long job that moves lives on.
 
 TorchServe's own `responseTimeout` cannot tell the two apart, so archives set it out of the way.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import faulthandler
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _STDERR = 2
@@ -17,8 +17,10 @@ _REARM_SECONDS = 0.25
 
 
 class Watchdog:
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(
+        self, timeout: float, cpu_seconds: Callable[[], float] = time.process_time
+    ) -> None:
+        self._timeout, self._cpu_seconds = timeout, cpu_seconds
         self._armed_at = float("-inf")
 
     def __enter__(self) -> Watchdog:
@@ -39,10 +41,10 @@ class Watchdog:
         finished, interval = threading.Event(), self._timeout / 4
 
         def watch() -> None:
-            used = time.process_time()
+            used = None  # reading the clock may be slow, so a short pass never does
             while not finished.wait(interval):
-                before, used = used, time.process_time()
-                if used - before > _BUSY_SHARE * interval:
+                before, used = used, self._cpu_seconds()
+                if before is not None and used - before > _BUSY_SHARE * interval:
                     self.progress()
 
         watcher = threading.Thread(target=watch, daemon=True)

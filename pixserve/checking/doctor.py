@@ -13,10 +13,11 @@ from importlib import metadata
 from typing import Any, Literal
 
 from ..handlers.core import machine
+from ..handlers.core.values import printable
 from ..handlers.errors import ServerError
 from ..serving.ports import reserve
 from ..serving.torchserve.java import find_java
-from .findings import counted, printable
+from .findings import counted
 
 _NEEDED = ("torch", "torchserve", "numpy", "Pillow", "PyYAML")
 _OPTIONAL = (

@@ -18,9 +18,9 @@ from typing import Any
 
 from ..handlers.backends.formats import is_exported
 from ..handlers.core import telemetry
+from ..handlers.core.values import printable
 from . import child
 from .contents import Contents
-from .findings import printable
 from .probes import Probe
 from .targets import Target
 

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from ..handlers.core.values import printable
+
 Severity = Literal["error", "warning"]
-
-
-def printable(text: str) -> str:
-    """Other people's text, without anything that a terminal would act on."""
-    text = re.sub(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)", "", text)
-    return "".join(filter(str.isprintable, re.sub(r"[\t\r\n]", " ", text)))
 
 
 def counted(number: int, noun: str) -> str:

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from ..handlers.core.values import printable
 from . import causes
-from .findings import counted, place, printable
+from .findings import counted, place
 
 Role = Literal["root cause", "consequence", "harmless"]
 

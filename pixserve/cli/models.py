@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
+from typing import Any
 
 from .. import api
 from ..handlers.errors import SettingsError
@@ -81,11 +82,25 @@ def _build(arguments: Namespace) -> int:
 
 
 def _bench(arguments: Namespace) -> int:
-    from ..runtime_table import as_table
-
     report = api.bench(arguments.model, size=arguments.size, **model_options(arguments))
-    print(json.dumps(report, indent=2) if arguments.json else as_table(report))
+    print(json.dumps(report, indent=2) if arguments.json else _as_table(report))
     return 0
+
+
+def _as_table(report: dict[str, Any]) -> str:
+    lines = [
+        "{architecture} at {size} on {device}, {threads} threads of {cpu}".format(**report),
+        f"{'runtime':<12} {'precision':<9} {'ms':>9} {'slower':>7} {'dB':>5}",
+    ]
+    best = report["trials"][0]["milliseconds"]
+    for each in report["trials"]:
+        outcome = f"skipped: {each['skipped']}"
+        if spent := each["milliseconds"]:
+            outcome = f"{spent:9.1f} {spent / best:6.2f}x {each['decibels']:5.1f}"
+        chosen = report["chosen"].items() <= each.items()
+        names = f"{each['runtime']:<12} {each['precision']:<9}"
+        lines.append(f"{names} {outcome}{'  chosen' * chosen}")
+    return "\n".join(lines)
 
 
 def _config(arguments: Namespace) -> int:

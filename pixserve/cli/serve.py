@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from .. import api
 from ..archiver.model import resolve, sorted_out
+from ..handlers.core.text import as_text
 from ..handlers.errors import SettingsError
 from ..serving.gateway.log import logging_to
 from ..serving.hosting import TOKEN_VARIABLE, Hosting
@@ -126,6 +127,6 @@ def _replace(arguments: Namespace) -> int:
 
 def _read_token(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        return as_text(path.read_bytes())
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None

@@ -11,12 +11,13 @@ from typing import IO
 from PIL import Image, ImageFile
 
 from ..handlers.core import sniff
+from ..handlers.core.model import Options
 from ..handlers.errors import BadRequest, FileError, UnsupportedMedia
 from ..handlers.images import decode, resample
 from ..handlers.images.decode.pillow import allowing
 from ..handlers.images.encode import MEDIA_TYPES, encode
 from ..handlers.images.picture import Pixels
-from ..handlers.wire.options import Options, parse_options
+from ..handlers.wire.options import parse_options
 
 ImageLike = Image.Image | Pixels | bytes | bytearray | str | os.PathLike[str] | IO[bytes]
 

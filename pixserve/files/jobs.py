@@ -12,9 +12,10 @@ from pathlib import Path
 
 from ..archiver.model import PathLike
 from ..handlers.core import sniff
+from ..handlers.core.model import Options
 from ..handlers.errors import FileError
 from ..handlers.images import decode
-from ..handlers.wire.options import Options, parse_options
+from ..handlers.wire.options import parse_options
 from .journal import Journal, stamp
 from .s3 import SCHEME, S3Journal, S3Object
 

@@ -6,6 +6,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from ..handlers.core.files import stamp
+
 NAME = ".pixserve-run.jsonl"
 FORMAT_VERSION = 1
 
@@ -50,12 +52,3 @@ class Journal:
     def _key(self, path: Path) -> str:
         path, folder = path.resolve(), self._folder.resolve()
         return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else ""
-
-
-def stamp(path: Path) -> list[int] | None:
-    """Changes when the file does."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns]

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..handlers.core.files import write_atomically
+from ..handlers.core.files import stamp, write_atomically
 from ..handlers.errors import PixserveError
 from .jobs import Job, JobPlan, Place
-from .journal import Journal, stamp
+from .journal import Journal
 from .s3 import S3Object
 
 logger = logging.getLogger("pixserve")

@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
-import hashlib
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..archiver.layout import BUNDLE, CONFIG
 from ..archiver.model import ModelSpec
-from ..archiver.model_files import files_in
 from ..handlers import errors
 from ..handlers.core.limits import Limits
-from ..handlers.core.settings import Settings
 from ..handlers.core.traits import Traits
-from ..handlers.loading.source import MANIFEST
-from ..serving.process import Driver
+from ..serving.process import Child
 from ..serving.shipment import Shipment, prepare
 from .jobs import Job, JobPlan
 from .ledger import Ledger, Report
 
 _WRITERS = 8
-_ONLY_SPEED = (
-    *("runtime", "device", "threads", "tune_seconds", "memory_mb", "workers", "batch_size"),
-    *("batch_delay_ms", "max_queue", "stall_seconds", "max_bytes", "max_pixels"),
-    *("max_output_pixels", "max_reply_bytes"),
-)
 
 
 def run_on_ray(model: ModelSpec, plan: JobPlan, address: str | None, progress: bool) -> Report:
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         shipment = prepare(model, Path(scratch), for_cluster=address is not None)
-        with Ledger(plan, _fingerprint(shipment, model), progress) as ledger:
+        with Ledger(plan, model.source.fingerprint(model.settings), progress) as ledger:
             if jobs := [job for job in ledger.waiting if _admitted(job, model, ledger)]:
                 _spread(shipment, jobs, ledger, address)
     return ledger.report
@@ -55,8 +44,9 @@ def _spread(shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | 
         saving.add_done_callback(lambda _: room.release())
 
     with ThreadPoolExecutor(_WRITERS) as writers:
-        driver = Driver("pixserve.serving.ray.spreading:Spreader", address, take)
+        driver = Child(on_ray=True, address=address, on_event=take)
         try:
+            driver.create("pixserve.serving.ray.spreading:Spreader", address)
             sources = [str(job.source.resolve()) for job in jobs]
             driver.call("run", shipment, sources, ledger.options)
         finally:
@@ -68,25 +58,10 @@ def _spread(shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | 
 
 def _admitted(job: Job, model: ModelSpec, ledger: Ledger) -> bool:
     """Refuses a file that is too large before it is read and sent anywhere."""
-    if not model.source.script:
-        try:
+    try:
+        if not model.source.script:
             Limits(model.settings, Traits("0..1")).admit_bytes(job.size)
-        except errors.TooLarge as error:
-            ledger.fail(job, error)
-            return False
+    except errors.TooLarge as error:
+        ledger.fail(job, error)
+        return False
     return True
-
-
-def _fingerprint(shipment: Shipment, model: ModelSpec) -> str:
-    """From the model's files, since this machine may be unable to load it."""
-    neutral = {name: getattr(Settings, name) for name in _ONLY_SPEED}
-    classes = [code and code.name for code in (model.source.model_file, model.source.handler)]
-    digest = hashlib.sha256(repr((replace(model.settings, **neutral), classes)).encode())
-    for path in files_in(shipment.folder):
-        name = path.relative_to(shipment.folder)
-        if name.parts[0] != BUNDLE and name.as_posix() not in {CONFIG, MANIFEST}:
-            digest.update(ascii(name).encode())
-            with path.open("rb") as file:
-                while chunk := file.read(2**20):
-                    digest.update(chunk)
-    return digest.hexdigest()

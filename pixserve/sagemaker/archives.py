@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from .. import api
+from ..archiver.build import build_model
 from ..archiver.layout import CONFIG, SERVE_CONFIG, makes_pictures
 from ..archiver.model import PathLike
 from ..archiver.unpacking import unpack
@@ -88,7 +88,7 @@ def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path, engine: 
         unpack(path, contents)
     if not as_it_is or (engine == "ray" and not (contents / SERVE_CONFIG).is_file()):
         logger.info("Building %s...", os.fspath(model))
-        path = api.build(model, folder / f"model{SUFFIX}", engine=engine, **options)
+        path = build_model(model, folder / f"model{SUFFIX}", engine == "ray", options)
         shutil.rmtree(contents, ignore_errors=True)
         contents.mkdir()
         unpack(path, contents)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..handlers.core import values
 from ..handlers.core.endpoint import ENDPOINTS
 from ..handlers.errors import SettingsError
-from ..serving.ray import is_ray
+from ..serving.hosting import is_ray
 from . import instances
 
 LARGEST_BODY = {kind: limits.reply_bytes for kind, limits in ENDPOINTS.items()}

@@ -12,8 +12,6 @@ import urllib3
 from ..archiver.model import resolve
 from ..handlers.core.endpoint import VARIABLE
 from ..handlers.errors import BadRequest, ServerError
-from ..serving.hosting import Hosting
-from ..serving.ray.server import RayServer
 from ..serving.server import Server
 from .archives import SUFFIX, Archive
 from .endpoint import Invocation, error_from
@@ -29,9 +27,9 @@ class LocalEndpoint:
         self.name = "local"
         self.kind = hosting.kind
         models = [resolve(archive.path, scratch, name=archive.name) for archive in archives]
-        start = RayServer if hosting.on_ray else Server
+        engine = "ray" if hosting.on_ray else "torchserve"
         with _variable(VARIABLE, hosting.kind):
-            self.server: Server | RayServer = start(models, Hosting(_HOST, port))
+            self.server = Server(models, _HOST, port, engine=engine)
 
     def invoke(self, invocation: Invocation) -> bytes:
         headers = {"Content-Type": invocation.content_type, "Accept": invocation.accept}

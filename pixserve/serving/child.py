@@ -1,4 +1,4 @@
-"""The driver process: answers its parent's calls until the parent hangs up or dies."""
+"""The inside of a `Child`. It answers its parent's calls until the parent hangs up or dies."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -16,8 +17,10 @@ from typing import Any
 
 import psutil
 
-from ..checking.findings import printable
+from ..handlers.core.values import printable
 from ..handlers.errors import PixserveError, ServerError, SettingsError, install_hint, summarise
+
+RAY_HINT = install_hint("ray", "'ray[data,serve]==2.61.*'")
 
 
 class Parent(logging.Handler):
@@ -36,57 +39,55 @@ class Parent(logging.Handler):
             self._connection.send((kind, key, value))
 
 
-class _Child:
-    def __init__(self, parent: Parent, service: str, address: str | None) -> None:
-        self._parent, self._name, self._address = parent, service, address
+class _Calls:
+    def __init__(self, parent: Parent, engine: str) -> None:
+        self._parent, self._engine = parent, engine
         self.service: Any = None
 
     def answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
-            self.service = self.service or self._create()
-            self._parent.send("result", number, getattr(self.service, method)(*arguments))
+            action = getattr(self.service, method) if method else self._create
+            self._parent.send("result", number, action(*arguments))
         except PixserveError as error:
             self._parent.send("error", number, error)
         except Exception as error:
             traceback.print_exc()
-            failure = ServerError(f"Ray failed: {summarise(error)}. Use --verbose for its log.")
-            self._parent.send("error", number, failure)
+            cause = f"{self._engine} failed: {summarise(error)}. Use --verbose for its log."
+            self._parent.send("error", number, ServerError(cause))
+        if not method:  # this thread may have started Ray's processes, which would end with it
+            threading.Event().wait()
 
-    def _create(self) -> Any:
+    def _create(self, service: str, *arguments: Any) -> None:
         try:
-            return resolve_name(self._name)(self._address, self._parent)
+            self.service = resolve_name(service)(self._parent, *arguments)
         except ImportError as error:
-            hint = install_hint("ray", "'ray[data,serve]==2.61.*'")
-            raise SettingsError(f"Ray is incomplete: {summarise(error)}. {hint}") from None
+            hint = RAY_HINT if self._engine == "Ray" else "Install pixserve again."
+            raise SettingsError(
+                f"{self._engine} is incomplete: {summarise(error)}. {hint}"
+            ) from None
 
 
 def main() -> None:
-    descriptor, service, address = sys.argv[1:]
+    descriptor, engine = sys.argv[1:]
     os.set_inheritable(int(descriptor), False)
     connection, folder = Connection(int(descriptor)), Path.cwd()
     parent, logger = Parent(connection), logging.getLogger("pixserve")
     logger.addHandler(parent)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG)
     logger.propagate = False
-    child = _Child(parent, service, address or None)
+    calls = _Calls(parent, engine)
     with suppress(EOFError, OSError):
         while True:
-            threading.Thread(target=_stay, args=[child, connection.recv()], daemon=True).start()
+            threading.Thread(target=calls.answer, args=connection.recv(), daemon=True).start()
     try:
-        if child.service and address:
-            child.service.leave()
+        if calls.service:
+            calls.service.leave()
     finally:
         _vanish(folder)
 
 
-def _stay(child: _Child, call: tuple[int, str, tuple[Any, ...]]) -> None:
-    child.answer(*call)
-    if call[0] == 0:  # this thread started Ray's processes, and they would end with it
-        threading.Event().wait()
-
-
 def _vanish(folder: Path) -> None:
-    """A Ray of our own keeps nothing that is worth a slow, orderly shutdown."""
+    """Kills every process below this one. None keeps anything that is worth an orderly end."""
     # Ray ends this process soon after it sees the others dead, so until last they are only paused.
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -96,4 +97,13 @@ def _vanish(folder: Path) -> None:
     for process in reversed(family):
         with suppress(psutil.Error):
             process.kill()
+    deadline = time.monotonic() + 5
+    while any(map(_is_alive, family)) and time.monotonic() < deadline:
+        time.sleep(0.01)
     os._exit(0)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

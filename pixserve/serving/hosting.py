@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..archiver.model import ForeignArchive, ModelSpec, PathLike
+from ..handlers.core.values import quoted
 from ..handlers.errors import SettingsError
 from .ports import ipv4_address, reserve
 
@@ -136,3 +137,9 @@ def _explain(error: ssl.SSLError, cert: Path, key: Path) -> str:
     if reason.endswith(("TOO_SMALL", "TOO_WEAK")):
         return f"The certificate in {cert} is too weak ({reason}). Use RSA of 2,048 bits, or EC."
     return f"{cert} or {key} is cut off or damaged. Copy them again."
+
+
+def is_ray(engine: str, usual: str) -> bool:
+    if engine not in {usual, "ray"}:
+        raise SettingsError(f"The engine is {quoted(engine)}, but must be {usual} or ray.")
+    return engine == "ray"

@@ -16,7 +16,7 @@ def ipv4_address(host: str) -> ipaddress.IPv4Address:
         return ipaddress.IPv4Address("127.0.0.1" if host == "localhost" else host)
     except ValueError:
         raise SettingsError(
-            f"The host is {quoted(host)}, but TorchServe needs an IPv4 address, such as 127.0.0.1."
+            f"The host is {quoted(host)}, but must be an IPv4 address, such as 127.0.0.1."
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""What a server's processes inherit from ours, on either engine."""
+"""Starts the child process that holds a server or a Ray driver, and calls methods in it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from itertools import count
 from multiprocessing.connection import Connection
@@ -25,27 +26,17 @@ from typing import IO, Any
 
 from ..handlers.core import telemetry
 from ..handlers.core.machine import describe_exit
-from ..handlers.errors import ServerError, SettingsError, install_hint
+from ..handlers.errors import FileError, ServerError, SettingsError
+from .child import RAY_HINT
 from .hosting import TOKEN_VARIABLE
-
-
-def inherited_environment() -> dict[str, str]:
-    environment = {k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE}
-    # Relative paths would change their meaning in a child's own folder.
-    for key in {"PIXSERVE_CACHE", "PYTHONPATH"} & environment.keys():
-        paths = filter(None, environment[key].split(os.pathsep))
-        environment[key] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
-    return environment
-
 
 logger = logging.getLogger("pixserve")
 
-_LONGEST_TEMP_FOLDER = 16
-"""Ray's sockets lie deep inside it, and their paths may have about 100 bytes."""
+_LONGEST_TEMP_FOLDER = {"Ray": 16, "TorchServe": 60}
+"""Workers' sockets lie inside it, Ray's deeply, and a socket's path may have about 100 bytes."""
 _CLEAN_UP_SECONDS = 120
-_ALWAYS = {
+_FOR_ANY_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "PYTHONIOENCODING": "utf-8:backslashreplace",
     # A waiting request finds a free replica by polling, by default as slowly as twice a second.
     "RAY_SERVE_ROUTER_RETRY_MAX_BACKOFF_S": "0.05",
     "RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "2",
@@ -53,7 +44,7 @@ _ALWAYS = {
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """On Linux too, this keeps Ray from finding an outside address to listen on, by way of 8.8.8.8.
 A driver that joins a cluster takes its node's address either way."""
-_FOR_OUR_OWN = {
+_FOR_OUR_OWN_RAY = {
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code through it
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # it listens on every interface
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
@@ -65,24 +56,31 @@ _FOR_OUR_OWN = {
 }
 
 
-class Driver:
-    """`call` runs a method of the class `service`, a dotted name, in the child."""
+class Child:
+    """A process with a temp folder of its own. Both go when this is closed, or when we die."""
 
     def __init__(
-        self, service: str, address: str | None, on_event: Callable[..., None] | None = None
+        self, on_ray: bool, address: str | None, on_event: Callable[..., None] | None = None
     ) -> None:
-        if not find_spec("ray"):
-            hint = install_hint("ray", "'ray[data,serve]==2.61.*'")
-            raise SettingsError(f"`--engine ray` needs Ray. {hint}")
-        roomy = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
-        self.folder = Path(tempfile.mkdtemp(prefix="pixserve-", dir=None if roomy else "/tmp"))
+        if on_ray and not find_spec("ray"):
+            raise SettingsError(f"`--engine ray` needs Ray. {RAY_HINT}")
+        self._engine = engine = "Ray" if on_ray else "TorchServe"
+        with needing_room():
+            roomy = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER[engine]
+            self.folder = Path(tempfile.mkdtemp(prefix="pixserve-", dir=None if roomy else "/tmp"))
+            try:
+                environment = telemetry.switched_off(_environment(on_ray, address), self.folder)
+            except OSError:
+                shutil.rmtree(self.folder)
+                raise
         ours, theirs = socket.socketpair()
-        start = f"from {__package__}.child import main; main()"
+        path = [str(Path(entry).absolute()) for entry in sys.path]  # so that it finds this pixserve
+        start = f"import sys; sys.path[:] = {path!a}; from {__package__}.child import main; main()"
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", start, str(theirs.fileno()), service, address or ""],
+                [sys.executable, "-c", start, str(theirs.fileno()), engine],
                 cwd=self.folder,
-                env=telemetry.switched_off(_environment(address), self.folder),
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -97,19 +95,30 @@ class Driver:
         )
         self._reader.start()
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        try:
-            return self._link.send(method, arguments).result()
-        except EOFError:
-            raise self.ended() from None
+    def create(self, service: str, *arguments: Any) -> None:
+        """Makes the child's one object, of the class with this dotted name."""
+        self.call("", service, *arguments)
 
-    def ended(self) -> ServerError:
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        """Runs a method of that object, and returns its result or raises its error."""
+        try:
+            return self._link.send(method, arguments).result(timeout)
+        except EOFError:
+            raise self._ended() from None
+        except futures.TimeoutError:
+            raise ServerError(
+                f"{self._engine} does not answer. Use --verbose for its log."
+            ) from None
+
+    def _ended(self) -> ServerError:
         if not self.close.alive:
             return ServerError("It has been stopped. Start another.")
         status = describe_exit(self.process.wait())
         self._reader.join(5)
         last = next((line for line in reversed(list(self._lines)) if line), "it logged nothing")
-        return ServerError(f"Ray ended with {status}: {last[:500]} Use --verbose for the rest.")
+        return ServerError(
+            f"{self._engine} ended with {status}: {last[:500]} Use --verbose for the rest."
+        )
 
 
 class _Link:
@@ -153,9 +162,29 @@ class _Link:
             self._waiting.pop(key).set_result(value)
 
 
-def _environment(address: str | None) -> dict[str, str]:
-    own = _FOR_OUR_OWN | {"RAY_AUTH_TOKEN": secrets.token_hex(32)} if address is None else {}
-    return inherited_environment() | _ALWAYS | ON_LOOPBACK | own
+@contextmanager
+def needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # shutil.copytree gathers its errors in a list.
+        reason = error.strerror or error.args[0][0][-1]
+        raise FileError(
+            f"Cannot write the server's temp folder: {reason}. "
+            "Make room, or point TMPDIR at a larger disk."
+        ) from None
+
+
+def _environment(on_ray: bool, address: str | None) -> dict[str, str]:
+    environment = {k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE}
+    environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
+    # Relative paths would change their meaning in the child's own folder.
+    for key in {"PIXSERVE_CACHE", "PYTHONPATH"} & environment.keys():
+        paths = filter(None, environment[key].split(os.pathsep))
+        environment[key] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
+    if on_ray and address is None:
+        environment |= _FOR_OUR_OWN_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    return environment | _FOR_ANY_RAY | ON_LOOPBACK if on_ray else environment
 
 
 def _keep_output(stream: IO[bytes], lines: deque[str]) -> None:

@@ -15,14 +15,10 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 from ..archiver.model import ForeignArchive, ModelSpec
 from ..handlers.errors import PixserveError, ServerError, SettingsError, summarise
-
-if TYPE_CHECKING:
-    from .ray.server import RayServer
-    from .server import Server
+from .server import Server
 
 logger = logging.getLogger("pixserve")
 
@@ -31,7 +27,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 @contextmanager
-def taking_replacements(server: Server | RayServer) -> Iterator[None]:
+def taking_replacements(server: Server) -> Iterator[None]:
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             listener.bind(_address(server.port))
@@ -73,14 +69,14 @@ def ask_to_replace(
     return outcome
 
 
-def _accept(listener: socket.socket, server: Server | RayServer) -> None:
+def _accept(listener: socket.socket, server: Server) -> None:
     with suppress(OSError):
         while True:
             connection, _ = listener.accept()
             threading.Thread(target=_answer, args=(connection, server), daemon=True).start()
 
 
-def _answer(connection: socket.socket, server: Server | RayServer) -> None:
+def _answer(connection: socket.socket, server: Server) -> None:
     with suppress(OSError), connection, connection.makefile("rb") as requests:
         if not _is_same_user(connection) or not requests.peek():
             return
@@ -94,9 +90,7 @@ def _answer(connection: socket.socket, server: Server | RayServer) -> None:
         connection.sendall(pickle.dumps(outcome))
 
 
-def _replace(
-    server: Server | RayServer, name: str | None, model: ModelSpec | ForeignArchive
-) -> str:
+def _replace(server: Server, name: str | None, model: ModelSpec | ForeignArchive) -> str:
     name = name or (server.names[0] if len(server.names) == 1 else model.name)
     if name not in server.names:
         raise SettingsError(f"Say which model with `--name`: {', '.join(server.names)}.")

@@ -1,17 +1,19 @@
-"""A model, laid out as an archive for Ray's workers."""
+"""A model that is laid out on disk for an engine's workers, and how Ray's are laid out."""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ..archiver.layout import lay_out
 from ..archiver.model import ForeignArchive, ModelSpec
 from ..archiver.requirements import with_requirements
 from ..handlers.core.settings import OVERRIDES, Settings
-from ..handlers.errors import ModelError
+from ..handlers.errors import ModelError, SettingsError
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,34 @@ class Shipment:
     name: str
     folder: Path
     settings: Settings
-    variables: dict[str, str]
-    """For its workers' environment."""
-    requirements: Path | None
+    variables: dict[str, str] = field(default_factory=dict)
+    """For its workers' environment, on Ray."""
+    requirements: Path | None = None
+    versions: tuple[str, ...] = ("1.0",)
+    """What /predictions/NAME/VERSION may name."""
+    is_ours: bool = True
+    """False for an archive that brings a handler of its own."""
+
+
+@dataclass(frozen=True)
+class RayStore:
+    folder: Path
+    address: str | None
+    max_workers: int | None
+
+    def add(self, model: ModelSpec | ForeignArchive) -> Shipment:
+        shipment = prepare(model, self.folder, for_cluster=self.address is not None)
+        least = shipment.settings.workers or 1
+        if self.max_workers is not None and self.max_workers < least:
+            raise SettingsError(
+                f"`--max-workers` is {self.max_workers}, below the {least} that {model.name} "
+                "starts with. Raise it, or lower `--workers`."
+            )
+        return shipment
+
+    def engine(self, shipments: Sequence[Shipment]) -> tuple[Any, ...]:
+        """Returns the engine's class and arguments."""
+        return f"{__package__}.ray.engine:RayEngine", self.address, self.max_workers, shipments
 
 
 def prepare(model: ModelSpec | ForeignArchive, scratch: Path, for_cluster: bool) -> Shipment:

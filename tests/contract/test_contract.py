@@ -20,12 +20,33 @@ from pixserve.handlers import errors
 from tests.certificates import self_signed
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.servers import is_alive, metric, serve_command
-from tests.support import ROOT, decibels, eventually, photo, pixels_of, quickly, saved
+from tests.support import (
+    ANIMEGAN,
+    EXPECTED,
+    ROOT,
+    decibels,
+    eventually,
+    photo,
+    pixels_of,
+    quickly,
+    saved,
+    write,
+)
+from tests.viewer import DATA, needs_data
 
 TOKEN = "a-token-for-tests"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 MAX_BYTES, MAX_QUEUE = 100_000, 2
 PNG = saved(photo())
+HOOKS = """
+    def model_fn(folder):
+        return None
+
+    def transform_fn(model, body, content_type, accept, context):
+        seen = [context.get_request_header(0, name) for name in ("X-Who", "Authorization")]
+        context.set_response_header(0, "x_seen", f"by {seen[0]}")
+        return seen
+"""
 
 
 @pytest.fixture(scope="module", params=["torchserve", "ray"])
@@ -35,12 +56,15 @@ def engine(request):
 
 @pytest.fixture(scope="module")
 def server(engine, tmp_path_factory):
-    """Two models, behind TLS and a token. `call` sends it a request."""
+    """Several models, behind TLS and a token. `call` sends it a request."""
     folder = tmp_path_factory.mktemp(engine)
     models = [
         archive(folder / "up.mar", settings=QUICK | {"max_bytes": MAX_BYTES}),
         gated(folder / "gated.tar.gz", max_queue=MAX_QUEUE, max_bytes=MAX_BYTES),
+        archive(folder / "hooks.mar", settings={}, script=write(folder / "code/hooks.py", HOOKS)),
     ]
+    if ANIMEGAN.exists():
+        models.append(archive(folder / "anime.mar", ANIMEGAN, {"runtime": "native"}))
     cert, key = self_signed(folder)
     options = {"engine": engine, "port": 0, "token": TOKEN, "tls_cert": cert, "tls_key": key}
     with pixserve.serve(models, **options) as running:
@@ -67,7 +91,15 @@ def ask(server, body="{}"):
 
 @pytest.mark.parametrize("method", ["POST", "PUT"])
 @pytest.mark.parametrize(
-    "path", ["/predictions/up", "/models/up/invoke", "/invocations?model_name=up"]
+    "path",
+    [
+        "/predictions/up",
+        "/predictions/up/",
+        "/predictions/up/1.0",
+        "/models/up/invoke",
+        "/invocations?model_name=up",
+        "/up/predict",
+    ],
 )
 def test_every_plain_route_gives_the_picture(server, method, path):
     reply = server.call(method, path, PNG)
@@ -90,6 +122,7 @@ def test_options_come_from_headers_forms_and_json(server):
     assert post(json={"image": encoded, "format": "webp"}) == ("image/webp", (80, 112))
     as_curl_labels_it = {"Content-Type": "application/x-www-form-urlencoded"}
     assert post(as_curl_labels_it, data=PNG) == ("image/png", (80, 112))
+    assert post(data=PNG, params={"format": "jpg", "max-side": 28}) == ("image/jpeg", small)
     assert post(data=iter([PNG[:100], PNG[100:]])) == ("image/png", (80, 112))
 
 
@@ -125,6 +158,7 @@ def test_a_client_cannot_choose_the_route_by_header(server):
         ("POST", "/predictions/up", bytes(5 * MAX_BYTES), errors.TooLarge, "max_bytes"),
         ("POST", "/predictions/gated", b"no JSON", errors.InferenceError, "gated.py"),
         ("POST", "/predictions/down", PNG, errors.NotFound, "gated"),
+        ("POST", "/predictions/up/2.0", PNG, errors.NotFound, "1.0"),
         ("GET", "/v2/models/down/ready", None, errors.NotFound, "gated"),
         ("GET", "/v2/models/gated", None, errors.NotFound, "script"),
         ("POST", "/invocations", PNG, errors.BadRequest, "model_name"),
@@ -140,6 +174,33 @@ def test_a_client_cannot_choose_the_route_by_header(server):
 def test_a_bad_request_fails_alone_and_says_why(server, method, path, body, error, said):
     assert said in refusal(server.call(method, path, body), error)
     assert server.call("POST", "/predictions/up", PNG).status_code == 200
+
+
+def test_a_wrong_method_is_told_the_right_ones(server):
+    assert server.call("GET", "/predictions/up").headers["Allow"] == "POST, PUT"
+    assert server.call("DELETE", "/ping").headers["Allow"] == "GET, HEAD, POST"
+
+
+@pytest.mark.parametrize("path", ["/v1/models/up:predict", "/v2/models/up/infer", "/v2/nowhere"])
+def test_tensor_clients_find_the_message_under_error(server, path):
+    error = server.call("POST", path, b"text").json()
+    assert error["error"] == error["message"]
+
+
+def test_a_script_reads_and_sets_headers_but_never_sees_the_token(server):
+    reply = server.call("POST", "/predictions/hooks", b"x", BEARER | {"X-Who": "me"})
+    assert reply.json() == ["me", None] and reply.headers["x_seen"] == "by me"
+    assert reply.headers["X-Request-Id"] != ask(server).headers["X-Request-Id"]
+
+
+@needs_data
+def test_animegan_gives_the_expected_picture(server):
+    source, expected, _ = EXPECTED[0]
+    reply = server.call(
+        "POST", "/predictions/anime", (DATA / "images/photos" / source).read_bytes()
+    )
+    assert decibels(reply.content, DATA / "expected" / expected) >= 80
+    assert reply.headers["X-Pixserve-Runtime"].startswith("native fp32")
 
 
 def test_the_openapi_description_is_valid_and_true(server):
@@ -171,7 +232,7 @@ def test_the_openapi_description_is_valid_and_true(server):
 
 def test_health_needs_no_token(server):
     for method in ("GET", "POST"):
-        assert server.call(method, "/ping", headers={}).json() == {"status": "Healthy"}
+        assert server.call(method, "/ping/", headers={}).json() == {"status": "Healthy"}
     for method, path in [
         ("HEAD", "/ping"),
         ("GET", "/v2/health/live"),
@@ -196,7 +257,7 @@ def test_the_playground_needs_no_token(server):
     described = server.call("GET", "/openapi.json", headers={}).json()
     assert described == json.loads((ROOT / "plugin/openapi.json").read_bytes())
     names = [model["name"] for model in server.call("GET", "/ui/models").json()["models"]]
-    assert sorted(names) == sorted(server.names) == ["gated", "up"]
+    assert names == sorted(server.names) and {"gated", "up"} < set(names)
 
 
 @pytest.mark.parametrize("sent", [None, "Bearer wrong", f"Bearer {TOKEN}x", TOKEN, "Bearer \xe9"])
@@ -298,7 +359,8 @@ def test_sigterm_finishes_accepted_requests_and_leaves_nothing(engine, tmp_path)
         family = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
         eventually(lambda: requests.get(f"{process.url}/ping", timeout=60).status_code == 503)
-        refusal(invoke(), errors.ModelUnavailable)
+        refusal(refused := invoke(), errors.ModelUnavailable)
+        assert refused.headers["Retry-After"] == "1"
         gate.open()
         assert held.result().json()["model"] == "first"
         assert process.wait(300) == 0

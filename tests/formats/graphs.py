@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from pixserve.handlers.wire.messages import Request
-from pixserve.handlers.worker.answering import answer
+from tests.support import answer
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3) - 5
 

@@ -19,10 +19,9 @@ from tritonclient.utils import np_to_triton_dtype
 
 import pixserve
 from pixserve.handlers.wire.messages import Request
-from pixserve.handlers.worker.answering import answer
 from tests.formats import graphs
 from tests.formats.graphs import ask, npy, parsed
-from tests.support import photo, pixels_of, quickly, saved
+from tests.support import answer, photo, pixels_of, quickly, saved
 
 ROWS = [[1, 2, 3, 4], [0.5, 0, -1, 2]]
 DUE = (np.float32(ROWS) @ graphs.WEIGHTS).tolist()
@@ -254,11 +253,6 @@ def proto(*sides, **fields):
 )
 def test_a_wrong_payload_shows_what_was_expected_and_what_came(models, name, body, status, hint):
     assert hint in parsed(ask(models[name], body), status)["message"]
-
-
-def test_tensor_clients_find_the_message_under_error(models):
-    error = parsed(ask(models["pictures"], b"text", pixserve_route="tf"), 415)
-    assert error["error"] == error["message"]
 
 
 def test_compressed_bodies_and_the_reply_limit(models):

@@ -13,7 +13,7 @@ from PIL import Image
 import pixserve
 from pixserve.archiver.model import resolve
 from pixserve.handlers.backends.choice import BACKENDS
-from pixserve.handlers.backends.open_vino import core
+from pixserve.handlers.core import telemetry
 from pixserve.handlers.errors import BadRequest, ModelError, SettingsError
 from pixserve.handlers.models.labels import read_labels
 from pixserve.handlers.runtimes.onnx_export import onnx_model
@@ -37,9 +37,10 @@ GREEN = Image.new("RGB", (31, 17), (0, 255, 0))
 
 
 def as_ir(source, path):
+    telemetry.switch_off()
     import openvino
 
-    openvino.save_model(core().read_model(source), path, compress_to_fp16=False)
+    openvino.save_model(openvino.Core().read_model(source), path, compress_to_fp16=False)
     return path
 
 

@@ -28,7 +28,8 @@ from pixserve.handlers.errors import ModelError
 from tests.formats import with_tensorflow
 from tests.formats.graphs import npy
 from tests.sagemaker.test_sdk import SDK_PINS
-from tests.support import ROOT, saved, write
+from tests.servers import metric
+from tests.support import ROOT, eventually, saved, write
 from tests.toolkit import venv_with
 
 WRONG = r"float32 \[\?, 28, 28, 1\], but got .*\[1, 27, 28, 1\]"
@@ -178,7 +179,8 @@ def test_torchserves_grpc_answers_and_keeps_an_errors_status(server, made):
         return BytesValue.FromString(method(request, timeout=120)).value
 
     with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
-        workers = server.worker_pids("digits")
+        workers, labels = server.worker_pids("digits"), {"Type": "BadRequest"}
+        before = metric(server, "PixserveErrors", **labels) or 0
         for wrong, hint in [
             (npy(made.images[:1, 1:]), WRONG),
             ('{"inputs": {"é": 1, "b": 2}}'.encode(), "by its name"),
@@ -186,6 +188,8 @@ def test_torchserves_grpc_answers_and_keeps_an_errors_status(server, made):
             with pytest.raises(grpc.RpcError, match=hint) as raised:
                 predict(wrong)
             assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+            assert "milliseconds" not in raised.value.details()
+        eventually(lambda: metric(server, "PixserveErrors", **labels) == before + 2, 10)
         assert_as_tensorflow(np.load(io.BytesIO(predict(npy(made.images)))), made)
         assert server.worker_pids("digits") == workers
 

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from urllib3 import encode_multipart_formdata
 
 import pixserve
 from pixserve.handlers import errors
-from pixserve.handlers.wire.forms import fields_of
+from pixserve.handlers.wire.forms import fields_of, parts_of
 from pixserve.serving.ports import reserve
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.ray_engine.nodes import outside_addresses
@@ -138,6 +140,20 @@ def test_mistakes_are_named():
 def test_a_form_keeps_every_byte(fields):
     fields = {name: b"\r\n--\n" + content + b"\r" for name, content in fields.items()}
     body, content_type = encode_multipart_formdata(fields)
-    assert fields_of(body, content_type) == fields
+    assert fields_of(parts_of(body, content_type)) == fields
     with pytest.raises(errors.BadRequest, match="cut off"):
-        fields_of(body[:-10], content_type)
+        parts_of(body[:-10], content_type)
+
+
+@pytest.mark.parametrize(
+    ("module", "missing", "patch"),
+    [
+        ("handlers.ray.replica", "serve_replica.add_port_to_grpc_server", "_listen_on_loopback()"),
+        ("serving.ray.cluster", "Node.start_api_server", "_start_local(None)"),
+    ],
+)
+def test_a_patch_that_no_longer_applies_to_ray_fails_loudly(module, missing, patch):
+    # Without `ray.init`, nothing can start even if the check is wrong.
+    program = f"import pixserve.{module} as m; del m.{missing}, m.ray.init; m.{patch}"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "ServerError" in done.stderr and "pixserve cannot keep" in done.stderr

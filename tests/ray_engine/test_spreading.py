@@ -36,6 +36,7 @@ def test_a_folder_gives_what_the_local_run_gives_and_resumes(tmp_path):
     done = command("run", UPSCALER, source, "-o", ours, "--engine", "ray", "--workers", 2,
                    "--set", "precision=fp32")  # fmt: skip
     assert (done.returncode, done.stdout.strip()) == (0, f"{ours}: 4 already done")
+    assert len(pixserve.run(UPSCALER, source, ours, **QUICK).skipped) == 4, "also without Ray"
 
 
 @pytest.mark.slow

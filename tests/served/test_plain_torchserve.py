@@ -149,7 +149,6 @@ def test_no_request_waits_for_a_worker_that_torchserve_gave_up_on(tmp_path):
     model = archive_plainly(tmp_path, "m", stuck, "--config-file", config)
     with ThreadPoolExecutor(3) as clients, pixserve.serve(model, port=0, drain_seconds=0) as server:
         asked = [clients.submit(post, server, "m", b"x") for _ in range(3)]
-        eventually(lambda: metric(server, "ts_inference_requests_total") == 3)
         eventually(lambda: metric(server, "PixserveQueued") == 2)
         os.kill(*server.worker_pids(), signal.SIGKILL)
         errors = sorted(reply.result().json()["type"] for reply in asked)

@@ -14,7 +14,6 @@ import numpy as np
 
 from pixserve.archiver.model import resolve
 from pixserve.handlers.core import telemetry
-from pixserve.serving.hosting import Hosting
 from pixserve.serving.server import Server
 from tests.soak import judge
 from tests.soak.cases import MAX_PIXELS, MODELS, make_cases
@@ -35,11 +34,7 @@ def start(engine, folder):
         model(MODELS[0], UPSCALER),
         model(MODELS[1], *negative, runtime="torch", range="0..1"),
     ]
-    if engine == "ray":
-        from pixserve.api.ray.server import RayServer
-
-        return RayServer(models, Hosting(port=0))
-    return Server(models, Hosting(port=0))
+    return Server(models, port=0, engine=engine)
 
 
 def count_retries():

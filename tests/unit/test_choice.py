@@ -16,6 +16,7 @@ from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import ModelError
 from pixserve.handlers.runtimes.choice import list_candidates
 from pixserve.handlers.runtimes.cuda_graphs import WideNorm, widen_norms
+from pixserve.handlers.runtimes.fidelity import Measurement
 from pixserve.handlers.runtimes.registry import RUNTIMES
 from tests import networks
 from tests.support import decibels, one_weight_model, photo, quickly
@@ -49,6 +50,14 @@ def test_the_fastest_is_chosen_remembered_and_measured_again_if_damaged(empty_ca
     stored.write_text('[{"runtime": 3')
     assert not pixserve.load(**TIMED).choice.cached
     assert f"{stored} in the cache is damaged" in caplog.text
+
+
+def test_fp32_serves_even_with_no_time_to_measure(empty_cache, monkeypatch):
+    def unfinished(network, settings, threads, candidates, side):
+        return [Measurement(*each, skipped="not finished") for each in candidates]
+
+    monkeypatch.setattr("pixserve.handlers.runtimes.choice.autotune", unfinished)
+    assert pixserve.load(**TIMED).choice.runtime.label == "torch fp32"
 
 
 def test_workers_that_start_together_autotune_once(empty_cache):

@@ -5,8 +5,7 @@ import torch
 
 import pixserve
 from pixserve.handlers.wire.messages import Request
-from pixserve.handlers.worker.answering import answer
-from tests.support import ANIMEGAN, EXPECTED, decibels, noise, photo, quickly, saved
+from tests.support import ANIMEGAN, EXPECTED, answer, decibels, noise, photo, quickly, saved
 from tests.viewer import DATA, needs_data
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"), needs_data]

@@ -17,9 +17,9 @@ from pixserve.handlers.errors import InferenceError, OutOfMemory, TooLarge
 from pixserve.handlers.graph.filters import Conv
 from pixserve.handlers.runtimes.eager import EagerRuntime
 from pixserve.handlers.wire.messages import Request
-from pixserve.handlers.worker.answering import answer
 from tests.support import (
     ROOT,
+    answer,
     by_hand,
     decibels,
     load_zoo,

@@ -5,7 +5,7 @@ import pytest
 
 PROGRAM = """
 import time
-from pixserve.handlers.torchserve.watchdog import Watchdog
+from pixserve.handlers.worker.watchdog import Watchdog
 
 with Watchdog(2) as watchdog, watchdog.while_computing():
     until = time.monotonic() + 3

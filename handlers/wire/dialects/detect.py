@@ -5,25 +5,24 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ...core import sniff
 from ...core.tensors import BYTES, TensorSpec
 from ...core.values import quoted
 from ...errors import BadRequest, NotAcceptable
+from ..headers import ROUTE
 from ..messages import Request
 from ..options import accept_rank
 from . import json_arrays, open_inference, plain, predict, tf_serving
 from .request import TensorRequest, Writer
 
-ROUTE = "pixserve-route"
-"""The header in which our engines say which family of routes a request came by."""
-
 _ENVELOPE_KEY = re.compile(rb'"(instances|inputs|dtype)"\s*:')
 _NUMBER = re.compile(rb"\"?[-+]?\.?\d[-+.\deE\"]*\s*([,;\t\r\n]|$)")
 
 
-def read_call(request: Request, inputs: Sequence[TensorSpec] | None) -> TensorRequest | None:
+def read_tensors(request: Request, inputs: Sequence[TensorSpec] | None) -> TensorRequest | None:
     """None if it should hold a file instead. `inputs` is None for a model of pictures."""
     body, headers = request.payload, request.headers
     if not body:
@@ -39,7 +38,9 @@ def read_call(request: Request, inputs: Sequence[TensorSpec] | None) -> TensorRe
             return call
         if inputs:
             raise BadRequest("The body is no whole PredictRequest with inputs. Serialize it again.")
-    text = _as_utf8(body)
+    text = body
+    with suppress(UnicodeError):  # a model that takes bytes may be sent any
+        text = body.decode(json.detect_encoding(body)).encode()
     start = text[:256].lstrip()
     if media_type in plain.LINES and start[:1] not in (b"{", b"["):
         json_arrays.check_size(text)
@@ -105,9 +106,3 @@ def _holds_a_file(content: object, inputs: Sequence[TensorSpec]) -> bool:
         return False
     values = content.values() if isinstance(content, dict) else [content]
     return any(isinstance(value, str | dict) for value in values)
-
-
-def _as_utf8(body: bytes) -> bytes:
-    if body.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return body.decode("utf-16", "replace").encode()
-    return body.removeprefix(b"\xef\xbb\xbf")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ...core.model import Kind, Signature
 from ...core.tensors import UNNAMED, Tensors, TensorSpec
 from ...core.values import quoted
 from ...errors import BadRequest, NotAcceptable
@@ -56,6 +57,14 @@ def to_rows(outputs: Tensors) -> list[Any]:
     if len(columns) == 1:
         return list(*columns.values())
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def predictions(outputs: Tensors, signature: Signature) -> list[Any]:
+    """The answer to one photo: its best classes if the model has labels, else its one row."""
+    if not signature.gives(Kind.CLASSES):
+        return to_rows(outputs)
+    best = zip(*(array[0].tolist() for array in signature.ranked(outputs).values()), strict=True)
+    return [{"label": label.decode(), "index": i, "score": score} for label, i, score in best]
 
 
 def write_rows(outputs: Tensors) -> Reply:

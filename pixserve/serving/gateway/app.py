@@ -1,181 +1,191 @@
-"""The HTTP interface, in front of Ray Serve's handles.
-
-Serve's own proxy has one port and one certificate for a whole cluster, and its own error bodies.
-"""
+"""The ASGI application. It judges each request from its head, before any of its body is kept."""
 
 from __future__ import annotations
 
+import asyncio
 import hmac
-import json
+import re
 import time
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Sequence
 
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ... import plugin
 from ...handlers import errors
-from ...handlers.core.values import quoted
-from ..ray.application import Application
-from .log import log_request
+from ...handlers.core.machine import host_memory
+from ...handlers.core.values import key_name
+from ...handlers.wire.forms import Part, parts_of
+from ...handlers.wire.headers import ROUTE
+from ...handlers.wire.options import OPTION_NAMES
+from ..engine import Answer, Deployment, Engine, Message
+from . import pages
 from .metrics import Metrics
+from .queue import Queue
 from .routes import Route, find_route
+from .visit import Visit
 
-_CLIENT_LEFT = 499
-_FILES = Path(plugin.__file__).parent
-_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; "
-    "frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
-_ERROR_HEADERS: dict[type[errors.PixserveError], dict[str, str]] = {
-    errors.Unauthorized: {"WWW-Authenticate": "Bearer"},
-    errors.Overloaded: {"Retry-After": "1"},
-    errors.WorkerDied: {"Retry-After": "1"},
-}
-_FIXED_ANSWERS = {
-    "live": {"live": True},
-    "server": {"name": "pixserve", "version": "2", "extensions": ["binary_tensor_data"]},
-}
-_STOPPING = "The server is stopping. Send the request to another, or wait for it to restart."
+_MOST_BODY_BYTES = 512 * 2**20
+_STRAY_PERCENT = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 
 
 class Gateway:
-    def __init__(self, models: dict[str, Application], token: str | None) -> None:
-        self.models, self._token = models, token
-        self.metrics = Metrics(models)
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        deployments: Sequence[Deployment],
+        token: str | None,
+        engine: Engine,
+    ) -> None:
+        self.queues: dict[str, Queue] = {}
+        self.metrics = Metrics(self.queues, [each.name for each in deployments], engine)
+        for each in sorted(deployments, key=lambda deployment: deployment.name):
+            self.queues[each.name] = Queue(loop, each, self.metrics.count)
         self.stopping = False
-        self.accepted = 0
+        self.accepted: dict[Visit, int] = {}
+        """The requests for a model that are not yet answered, with their bodies' sizes."""
+        self._token, self._budget = token, min(_MOST_BODY_BYTES, host_memory() // 16)
+        self._held = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, started = Request(scope, receive), time.perf_counter()
-        self.accepted += 1
+        visit = Visit(scope, receive, send)
         try:
-            response = await self._respond(request)
-            log_request(
-                request.client.host if request.client else "-",
-                *(request.method, scope["path"], response.status_code, len(response.body)),
-                1000 * (time.perf_counter() - started),
-                *_error_in(response),
-            )
-            await response(scope, receive, send)
+            try:
+                answer = await self._respond(visit)
+            except ClientDisconnect:
+                visit.log()
+                return
+            except errors.PixserveError as error:
+                answer = self._refuse(error)
+            self.metrics.count_status(answer.status)
+            await visit.reply(answer, closing=self.stopping)
         finally:
-            self.accepted -= 1
+            self._held -= self.accepted.pop(visit, 0)
+            if visit.model:
+                self.metrics.time_request(visit.model, time.monotonic() - visit.arrived)
+        await visit.end()
 
-    def swap(self, new: Application) -> Application:
-        old, self.models[new.name] = self.models[new.name], new
-        return old
-
-    async def _respond(self, request: Request) -> Response:
-        try:
-            route, named = find_route(request.method, request.scope["path"])
-            if not route.is_open:
-                self._admit(request.headers.get("authorization", ""))
-            if route.action != "predict":
-                return self._answer_here(route.action, named or "")
-            name = self._model(named or request.query_params.get("model_name")).name
-            return await self._predict(request, route, name)
-        except ClientDisconnect:
-            return Response(status_code=_CLIENT_LEFT)
-        except errors.PixserveError as error:
-            self.metrics.count_refusal(type(error).__name__)
-            body = error.as_json()
-            if request.scope["path"].startswith(("/v1/", "/v2")):
-                body["error"] = str(error)  # where those protocols' clients look
-            return JSONResponse(body, error.status, _ERROR_HEADERS.get(type(error)))
-
-    def _admit(self, authorization: str) -> None:
-        scheme, _, token = authorization.partition(" ")
-        if self._token and not (
-            scheme.lower() == "bearer"
-            and hmac.compare_digest(token.strip().encode(), self._token.encode())
-        ):
-            raise errors.Unauthorized(
-                "The token is missing or wrong. Send the header `Authorization: Bearer TOKEN`."
-            )
-
-    def _model(self, name: str | None) -> Application:
-        names = ", ".join(self.models)
-        if name is None and len(self.models) > 1:
-            raise errors.BadRequest(f"This server has {names}. Name one with `?model_name=`.")
-        if name is not None and name not in self.models:
-            raise errors.NotFound(f"There is no model {quoted(name)}. This server has {names}.")
-        return self.models[name or next(iter(self.models))]
-
-    def _answer_here(self, action: str, name: str) -> Response:
-        if action in _FIXED_ANSWERS:
-            return JSONResponse(_FIXED_ANSWERS[action])
-        if action == "redirect":
-            return Response(status_code=302, headers={"Location": "ui/"})
-        if action == "playground":
-            return _playground_file(name or "index.html")
-        if action == "openapi":
-            return Response((_FILES / "openapi.json").read_bytes(), media_type="application/json")
-        if action == "models":
-            return JSONResponse({"models": [{"name": name} for name in self.models]})
-        for model in self.models.values() if action == "ping" else [self._model(name)]:
-            if self.stopping or not model.pids:
-                return self._unhealthy(model)
-        if action == "status":
-            fine = {"error_code": "OK", "error_message": ""}
-            version = {"version": "1", "state": "AVAILABLE", "status": fine}
-            return JSONResponse({"model_version_status": [version]})
-        return JSONResponse({"status": "Healthy"})
-
-    def _unhealthy(self, model: Application) -> Response:
-        status, cause = (
-            "Restarting",
-            f"The model {model.name} lost its worker. Ray is replacing it.",
+    def cut_off(self) -> int:
+        """Answers every accepted request that has no reply yet with a 503, and counts them."""
+        error = errors.ModelUnavailable(
+            "The server stopped before it could answer. Send the request again, or raise "
+            "`--drain-seconds`."
         )
-        if self.stopping or model.failure:
-            status, cause = (
-                ("Unhealthy", model.failure) if model.failure else ("Stopping", _STOPPING)
+        return sum(visit.interrupt(error) for visit in self.accepted)
+
+    def _refuse(self, error: errors.PixserveError) -> Answer:
+        self.metrics.count_refusal(type(error).__name__)
+        return pages.refusal(error)
+
+    async def _respond(self, visit: Visit) -> Answer:
+        if _STRAY_PERCENT.search(visit.scope["raw_path"] + b"?" + visit.scope["query_string"]):
+            raise errors.BadRequest("The URL has a stray %. Write it as %25.")
+        route, named = find_route(visit.scope["path"])
+        if not (route and route.is_open):
+            self._check_token(visit.headers.get("authorization", ""))
+        if not route:
+            raise errors.NotFound(
+                "There is no such route. Send images to /predictions/NAME; /openapi.json lists the "
+                "rest."
             )
-        return JSONResponse(errors.ModelUnavailable(cause).as_json() | {"status": status}, 503)
+        if visit.method not in route.methods:
+            allowed = ", ".join(route.methods)
+            answer = self._refuse(errors.MethodNotAllowed(f"This route takes only {allowed}."))
+            answer.headers["Allow"] = allowed
+            return answer
+        if route.action == "predict":
+            with visit.interruptible():
+                return await self._predict(visit, route, named)
+        return self._page(route.action, named.get("name"))
 
-    async def _predict(self, request: Request, route: Route, name: str) -> Response:
+    def _check_token(self, authorization: str) -> None:
+        scheme, _, token = authorization.partition(" ")
+        if self._token and scheme.lower() != "bearer":
+            raise errors.Unauthorized(
+                "This server needs its token. Send `Authorization: Bearer TOKEN`."
+            )
+        if self._token and not hmac.compare_digest(token.strip().encode(), self._token.encode()):
+            raise errors.Unauthorized(
+                "The token is wrong. Send the one that the server was started with."
+            )
+
+    def _page(self, action: str, name: str | None) -> Answer:
+        if action in pages.FIXED:
+            return pages.as_json(pages.FIXED[action])
+        if action in pages.WHEN_HEALTHY:
+            queues = [self._queue(name)] if name else self.queues.values()
+            deployments = (queue.deployment for queue in queues)
+            return pages.health(deployments, self.stopping, pages.WHEN_HEALTHY[action])
+        if action == "models":
+            return pages.as_json({"models": [{"name": name} for name in self.queues]})
+        if action == "redirect":
+            return Answer(302, {"Location": "ui/"})
+        return pages.openapi() if action == "openapi" else pages.playground(name or "index.html")
+
+    def _queue(self, name: str | None) -> Queue:
+        if not name and len(self.queues) > 1:
+            names = ", ".join(self.queues)
+            raise errors.BadRequest(f"Name one model with ?model_name=NAME: {names}.")
+        if name and name not in self.queues:
+            names = ", ".join(self.queues)
+            raise errors.NotFound(f"There is no such model. This server has {names}.")
+        return self.queues[name or next(iter(self.queues))]
+
+    async def _predict(self, visit: Visit, route: Route, named: dict[str, str]) -> Answer:
+        queue = self._queue(named.get("name") or dict(visit.query).get("model_name"))
+        shipment = queue.deployment.shipment
+        if named.get("version", shipment.versions[0]) not in shipment.versions:
+            raise errors.NotFound(
+                f"The model {shipment.name} has only the version {shipment.versions[0]}. "
+                f"Send images to /predictions/{shipment.name}."
+            )
         if self.stopping:
-            raise errors.ModelUnavailable(_STOPPING)
-        body = await _read(request, self.models[name].settings.max_request_bytes)
-        ours = {"authorization", "pixserve-route"}
-        headers = {key: value for key, value in request.headers.items() if key not in ours}
-        if route.dialect:
-            headers["pixserve-route"] = route.dialect
-        started = time.perf_counter()
-        reply = await self.models[name].answer(body, headers)  # it may have been replaced by now
-        self.metrics.count(name, reply, time.perf_counter() - started)
-        return Response(reply["body"], reply["status"], reply["headers"])
+            raise errors.ModelUnavailable(pages.STOPPING)
+        limit = shipment.settings.max_request_bytes
+        self._reserve(visit, int(visit.headers.get("content-length", 0)), limit)
+        queue.check_room()
+        visit.model = shipment.name
+        body = await visit.body(lambda size: self._reserve(visit, size, limit))
+        message = self._message(visit, body, route, named.get("tail", ""), shipment.is_ours)
+        del body  # a form's parts are copies
+        return await visit.unless_the_client_leaves(queue.submit(message))
 
+    def _reserve(self, visit: Visit, size: int, limit: int) -> None:
+        """Accepts a request with a body of this size, or lets an accepted one grow to it."""
+        if size > limit:
+            raise errors.TooLarge(
+                f"The request is over this server's limit of {limit:,} bytes. Send the image as "
+                "JPEG, or raise the setting `max_bytes`."
+            )
+        before = self.accepted.get(visit, 0)
+        others = self._held - before
+        if size > before and others and others + size > self._budget:
+            raise errors.Overloaded(
+                "The server is overloaded: the requests that it has accepted fill the "
+                f"{self._budget >> 20} MiB set aside for them. Try again shortly."
+            )
+        self.accepted[visit] = max(size, before)
+        self._held = others + self.accepted[visit]
 
-def _error_in(response: Response) -> tuple[str, str]:
-    if response.status_code >= 400:
-        with suppress(ValueError, KeyError, TypeError):
-            error = json.loads(bytes(response.body))
-            return error["type"], error["message"]
-    return "", ""
-
-
-async def _read(request: Request, limit: int) -> bytes:
-    chunks, size = [], 0
-    if int(request.headers.get("content-length", 0)) <= limit:
-        async for chunk in request.stream():
-            if (size := size + len(chunk)) > limit:
-                break
-            chunks.append(chunk)
-        else:
-            return b"".join(chunks)
-    raise errors.TooLarge(
-        f"The request is over this server's limit of {limit:,} bytes. Send the image as JPEG, or "
-        "raise the setting `max_bytes`."
-    )
-
-
-def _playground_file(name: str) -> Response:
-    for path in (_FILES / "ui").iterdir():
-        if path.name == name and path.suffix in _MEDIA_TYPES:
-            return Response(path.read_bytes(), 200, _PAGE_HEADERS, _MEDIA_TYPES[path.suffix])
-    raise errors.NotFound(f"The playground has no file {quoted(name)}. Open /ui/.")
+    def _message(
+        self, visit: Visit, body: bytes, route: Route, tail: str, is_ours: bool
+    ) -> Message:
+        """Builds what a worker gets, which is what TorchServe's own port would have given it."""
+        kind = visit.headers.get("content-type", "")
+        changed: dict[str, str | None] = {ROUTE: route.dialect, "url_path": tail}
+        if route.explains or "explain" not in visit.headers:
+            changed["explain"] = str(route.explains)
+        if self._token:
+            changed["authorization"] = None
+        if kind.lower().startswith("application/x-www-form-urlencoded"):
+            changed["content-type"] = kind = "application/octet-stream"  # curl's label for any file
+        parts = parts_of(body, kind)
+        for key, value in visit.query:
+            if is_ours and key_name(key) in OPTION_NAMES:
+                changed[f"x-pixserve-{key_name(key).replace('_', '-')}"] = value
+            elif not is_ours and route.query_is_fields:
+                parts.insert(0, Part(key, "", value.encode()))
+        # Handlers look headers up by their exact spelling, so the client's is kept.
+        spelling = visit.scope["spelling"]
+        merged = {**visit.headers, **changed}.items()
+        headers = {spelling.get(k, k) if k != ROUTE else k: v for k, v in merged if v is not None}
+        return Message(visit.id, parts, headers, visit.arrived)

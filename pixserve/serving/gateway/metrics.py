@@ -1,67 +1,114 @@
-"""Prometheus metrics, under the names that TorchServe gives ours, so one dashboard serves both."""
+"""Prometheus metrics, with the names and labels of TorchServe's, so one dashboard serves both."""
 
 from __future__ import annotations
 
+import asyncio
+import re
+import socket
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Histogram, Metric, start_http_server
+from prometheus_client import (
+    CollectorRegistry,
+    Histogram,
+    Metric,
+    disable_created_metrics,
+    generate_latest,
+)
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from ...handlers import errors
-from ..ray.application import Application
+from ...handlers.errors import ServerError
+from ..engine import Engine
+from .queue import Queue
 
-_REFUSALS = (errors.Overloaded, errors.WorkerDied, errors.ModelUnavailable, errors.Unauthorized)
+_REFUSALS = (
+    *("BadRequest", "Unauthorized", "NotFound", "MethodNotAllowed", "TooLarge", "InferenceError"),
+    *("ModelUnavailable", "Overloaded", "WorkerDied", "OutOfMemory"),
+)
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_GAUGES = {"PixserveReadyWorkers", "PixserveQueued"}
+_FAMILY = re.compile(rb"(?:# \w+ )?([\w:]*)")
+
+Labels = tuple[tuple[str, str], ...]
 
 
 class Metrics:
-    def __init__(self, models: Mapping[str, Application]) -> None:
-        self._models, self._registry = models, CollectorRegistry()
-        self._counts: dict[tuple[str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
-        for error in _REFUSALS:  # a rate needs the zero before the first event
-            self._add("Refusals", 0, Type=error.__name__)
+    """Counts what the gateway sees. As an ASGI application, it serves /metrics."""
+
+    def __init__(self, queues: Mapping[str, Queue], names: Sequence[str], engine: Engine) -> None:
+        self._queues, self._engine, self._registry = queues, engine, CollectorRegistry()
+        self._host = ("Hostname", socket.gethostname())
+        self._counts: dict[tuple[str, Labels], float] = defaultdict(float)
+        disable_created_metrics()
         self._seconds = Histogram(
             "PixserveRequestSeconds",
-            "Waiting for a worker, and its work",
+            "From a request's first byte to its reply's last",
             ["ModelName"],
             registry=self._registry,
             buckets=_SECONDS,
         )
+        # A rate needs the zero before the first event.
+        for error_type in _REFUSALS:
+            self.count_refusal(error_type, 0)
+        for name in names:
+            self._seconds.labels(name)
         self._registry.register(self)  # type: ignore[arg-type]
+        engine.on_outside_call = self.count
 
-    def listen(self, port: int) -> int:
-        """On loopback. Returns the port, which for 0 is a free one."""
-        return start_http_server(port, "127.0.0.1", self._registry)[0].server_port
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        theirs = b""
+        with suppress(ServerError):  # ours then show that there is no worker
+            theirs = await asyncio.to_thread(self._engine.metrics)
+        # The library would add `_total` to a counter's name, so it is given ours as untyped.
+        lines = generate_latest(self._registry).replace(b" untyped\n", b" counter\n").splitlines()
+        lines += [
+            line for line in theirs.splitlines() if not re.fullmatch(r"Requests\dXX", _family(line))
+        ]
+        if wanted := Request(scope).query_params.getlist("name[]"):
+            lines = [line for line in lines if _family(line) in wanted]
+        media_type = "text/plain; version=0.0.4; charset=utf-8"
+        await Response(b"\n".join([*lines, b""]), media_type=media_type)(scope, receive, send)
 
-    def count(self, model: str, reply: Mapping[str, Any], seconds: float) -> None:
-        add = partial(self._add, ModelName=model)
-        self._seconds.labels(model).observe(seconds)
-        for stage, spent in reply["milliseconds"].items():
-            add("StageTime", spent, Stage=stage)
-        if reply["error"]:
-            add("Errors", 1, Type=reply["error"]["type"])
+    def count(self, model: str, account: Mapping[str, Any]) -> None:
+        """Counts a request that a worker of ours answered."""
+        counts, labels = self._counts, (("ModelName", model), ("Level", "Model"), self._host)
+        for stage, spent in account["milliseconds"].items():
+            counts["PixserveStageTime", (("Stage", stage), *labels)] += spent
+        if account["error"]:
+            counts["PixserveErrors", (("Type", account["error"]["type"]), *labels)] += 1
             return
-        add("Images", 1)
-        add("InputPixels", reply["input_pixels"])
-        add("OutputPixels", reply["output_pixels"])
+        counts["PixserveImages", labels] += 1
+        counts["PixserveInputPixels", labels] += account["input_pixels"]
+        counts["PixserveOutputPixels", labels] += account["output_pixels"]
 
-    def count_refusal(self, error_type: str) -> None:
-        """For a request that no worker answered."""
-        self._add("Refusals", 1, Type=error_type)
+    def count_refusal(self, error_type: str, number: int = 1) -> None:
+        """Counts a request that no worker answered."""
+        self._counts["PixserveRefusals", (("Type", error_type),)] += number
+
+    def count_status(self, status: int) -> None:
+        name = "Requests2XX" if status < 400 else "Requests4XX" if status < 500 else "Requests5XX"
+        self._counts[name, (("Level", "Host"), self._host)] += 1
+
+    def time_request(self, model: str, seconds: float) -> None:
+        self._seconds.labels(model).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         samples = dict(self._counts)
-        for name, model in list(self._models.items()):
-            samples["ReadyWorkers", (("ModelName", name),)] = len(model.pids)
-            samples["Queued", (("ModelName", name),)] = model.queued
+        for name, queue in self._queues.items():
+            samples["PixserveReadyWorkers", (("ModelName", name),)] = len(queue.deployment.pids)
+            samples["PixserveQueued", (("ModelName", name),)] = queue.length
         families: dict[str, Metric] = {}
         for (name, labels), value in samples.items():
-            # Untyped, since the library would add `_total` to a counter's name.
-            family = families.setdefault(name, Metric(f"Pixserve{name}", name, "unknown"))
-            family.add_sample(family.name, dict(labels), value)
+            kind = "gauge" if name in _GAUGES else "unknown"
+            families.setdefault(name, Metric(name, name, kind)).add_sample(
+                name, dict(labels), value
+            )
         yield from families.values()
 
-    def _add(self, name: str, value: float, **labels: str) -> None:
-        self._counts[name, tuple(labels.items())] += value
+
+def _family(line: bytes) -> str:
+    return _FAMILY.match(line)[1].decode()  # type: ignore[index]

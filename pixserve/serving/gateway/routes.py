@@ -1,59 +1,60 @@
-"""Which paths exist. TorchServe's plugin has the same."""
+"""Which paths exist, which methods they take, and which need the token."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 
-from ...handlers.core.values import quoted
-from ...handlers.errors import MethodNotAllowed, NotFound
-
 _READ, _SEND = ("GET", "HEAD"), ("POST", "PUT")
 _NAME = r"(?P<name>[^/:]+)"
-_VERSIONED = rf"models/{_NAME}(?:/versions/[^/:]+)?"
+_V1, _V2 = (rf"/{api}/models/{_NAME}(?:/versions/[^/:]+)?" for api in ("v1", "v2"))
+_TAIL = r"(?:/(?P<version>[^/]+)(?:/(?P<tail>.+))?)?"
 
 
 @dataclass(frozen=True)
 class Route:
     pattern: str
     methods: tuple[str, ...]
-    action: str
-    dialect: str | None = None
-    """The header Pixserve-Route, for the model."""
+    action: str = "predict"
     is_open: bool = False
+    """Whether it needs no token."""
+    dialect: str | None = None
+    """The family of routes, which tells the worker how to read the body."""
+    explains: bool = False
+    query_is_fields: bool = False
+    """Whether TorchServe gives this route's query to a handler as further form fields."""
 
 
 _ROUTES = (
+    Route(rf"/predictions/{_NAME}{_TAIL}", _SEND),
+    Route(r"/invocations", _SEND, query_is_fields=True),
+    Route(rf"/models/{_NAME}/invoke", _SEND, query_is_fields=True),
     Route(r"/ping", (*_READ, "POST"), "ping", is_open=True),
     Route(r"/v2/health/ready", _READ, "ping", is_open=True),
     Route(r"/v2/health/live", _READ, "live", is_open=True),
-    Route(r"/|/ui", _READ, "redirect", is_open=True),
+    Route(r"", _READ, "redirect", is_open=True),
     Route(r"/ui/models", _READ, "models"),
-    Route(r"/ui/(?P<name>.*)", _READ, "playground", is_open=True),
+    Route(r"/ui(?:/(?P<name>.*))?", _READ, "playground", is_open=True),
     Route(r"/openapi\.json", _READ, "openapi", is_open=True),
+    Route(rf"{_V1}:predict", _SEND, dialect="tf"),
+    Route(rf"{_V1}/metadata", _READ, dialect="tf-metadata"),
+    Route(_V1, _READ, "status"),
     Route(r"/v2", _READ, "server"),
-    Route(rf"/v2/{_VERSIONED}/ready", _READ, "ready"),
-    Route(rf"/v1/{_VERSIONED}", _READ, "status"),
-    Route(rf"/predictions/{_NAME}/?", _SEND, "predict"),
-    Route(r"/invocations", _SEND, "predict"),
-    Route(rf"/models/{_NAME}/invoke", _SEND, "predict"),
-    Route(rf"/v1/{_VERSIONED}:predict", _SEND, "predict", "tf"),
-    Route(rf"/v2/{_VERSIONED}/infer", _SEND, "predict", "oip"),
-    Route(rf"/v1/{_VERSIONED}/metadata", _READ, "predict", "tf-metadata"),
-    Route(rf"/v2/{_VERSIONED}", _READ, "predict", "oip-metadata"),
+    Route(rf"{_V2}/infer", _SEND, dialect="oip"),
+    Route(rf"{_V2}/ready", _READ, "ready"),
+    Route(_V2, _READ, dialect="oip-metadata"),
+    # TorchServe's own, which archives with a handler of their own may rely on.
+    Route(rf"/explanations/{_NAME}{_TAIL}", _SEND, explains=True),
+    Route(rf"{_V1}:explain", _SEND, explains=True),
+    Route(rf"{_V2}/explain", _SEND, explains=True),
+    Route(rf"/{_NAME}(?:/(?P<version>[^/]+))?/predict", _SEND, query_is_fields=True),
+    Route(r"/api-description", _READ, "openapi"),
 )
 
 
-def find_route(method: str, path: str) -> tuple[Route, str | None]:
-    """The route, and the model or file that the path names."""
+def find_route(path: str) -> tuple[Route | None, dict[str, str]]:
+    """Returns the route and the parts that the path names. A final slash changes nothing."""
     for route in _ROUTES:
-        if match := re.fullmatch(route.pattern, path):
-            if method not in route.methods:
-                raise MethodNotAllowed(
-                    f"{quoted(path)} does not take {method}. Use {' or '.join(route.methods)}."
-                )
-            return route, match.groupdict().get("name")
-    raise NotFound(
-        f"There is no route {quoted(path)}. Send images to /predictions/NAME; /openapi.json "
-        "lists the rest."
-    )
+        if match := re.fullmatch(route.pattern, path.removesuffix("/")):
+            return route, {key: text for key, text in match.groupdict().items() if text}
+    return None, {}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
+import json
 import logging
-import re
 import secrets
 import shutil
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -14,111 +14,87 @@ from ray import serve
 from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
 
-from ...handlers.errors import InferenceError, ModelUnavailable, Overloaded, WorkerDied, summarise
+from ...handlers.errors import InferenceError, ModelUnavailable, WorkerDied, summarise
+from ...handlers.wire.forms import fields_of
+from ..engine import WORKER_DIED, Answer, Deployment, Message, State
 from ..shipment import Shipment
 from .cluster import Cluster, bundled
 
 logger = logging.getLogger("pixserve")
 
 
-class Application:
+class Application(Deployment):
     def __init__(self, cluster: Cluster, shipment: Shipment, least: int, most: int) -> None:
-        self.name, self.settings, self.least = shipment.name, shipment.settings, least
+        """Starts from `least` replicas, and returns at once. `update` then follows them."""
+        super().__init__(shipment)
         self.key = f"pixserve-{shipment.name}-{secrets.token_hex(4)}"
-        self.pids: list[int] = []
-        self.failure: str | None = None
-        """Why it has no replica, once waiting for one is pointless."""
-        self.message = ""
-        self.calls = 0
-        self._given_up: str | None = None
-        self._cluster, self._shipment, self._most = cluster, shipment, most
-        self._package: str | None = None
-
-    def deploy(self) -> None:
-        """Returns at once. `update` then follows the replicas."""
-        module, actor = bundled("ray.replica"), self._cluster.actor_options(self._shipment)
+        self._cluster, self._least, self._most = cluster, least, max(least, most)
+        self._deployed_at, self._said_it_waits = time.monotonic(), False
+        self._message = ""
+        self._failure: str | None = None
+        """Why it lacks replicas, once waiting for them is pointless."""
+        self._module, actor = bundled("ray.replica"), cluster.actor_options(shipment)
         self._package = actor["runtime_env"].get("working_dir")
-        on_gpu = self._cluster.gpus_for(self._shipment) > 0
-        self._batch_size: int = module.batch_size_for(self.settings, on_gpu)
-        # Serve polls the replicas for each request that waits in it, which costs a quarter of a
-        # core. So it gets only as many as the most replicas can take: enough to scale up to them.
-        self._room = asyncio.Semaphore(max(self.least, self._most) * self._batch_size)
-        # `answer` bounds the queue. Serve would count requests on their way to a free replica too.
-        unbounded = replace(self.settings, max_queue=-1)
-        bound = module.application(
-            module.Replica, unbounded, on_gpu, self.least, self._most, **actor
+        on_gpu = cluster.gpus_for(shipment) > 0
+        self.batch_size = self._module.batch_size_for(shipment.settings, on_gpu)
+        # The gateway bounds the queue. Serve would count requests on their way to a replica too.
+        unbounded = replace(shipment.settings, max_queue=-1)
+        bound = self._module.application(
+            self._module.Replica, unbounded, on_gpu, least, most, **actor
         )
         target = serve.RunTarget(bound, self.key, route_prefix=None)
         (self._handle,) = serve.run_many([target], wait_for_applications_running=False)
 
+    @property
+    def slots(self) -> int:
+        # Serve polls the replicas for each request that waits in it, which costs a quarter of a
+        # core. So it gets only as many as the most replicas can take: enough to scale up to them.
+        return self._most * self.batch_size
+
     def update(self, details: dict[str, Any] | None) -> None:
         """`details` is what Serve's controller says of this application."""
-        if details is None:
-            self.pids, self.failure = [], self._cannot_serve("It was deleted from the cluster.")
-            return
-        deployment: dict[str, Any] = next(iter(details["deployments"].values()), {})
+        deployment: dict[str, Any] = (
+            next(iter(details["deployments"].values()), {}) if details else {}
+        )
         self.pids = [r["pid"] for r in deployment.get("replicas", ()) if r["state"] == "RUNNING"]
-        self.message = deployment.get("message") or details["message"]
-        if len(self.pids) >= self.least:
-            self.failure = None
-        elif cause := re.search(
-            r"ModelUnavailable: (The model \S+ cannot serve\..*)", self.message
-        ):
-            self.failure = cause[1]
-        elif details["status"] == "DEPLOY_FAILED" and "ActorDiedError" in self.message:
-            self.failure = self._cannot_serve(
-                "Its worker kept dying while loading. Check the memory, and use --verbose."
+        self._message = deployment.get("message") or (details or {}).get("message", "")
+        if len(self.pids) >= self._least:
+            self._failure = None
+        else:
+            self._failure = self._why_it_failed(details) or self._failure
+        if self.pids:
+            self.state, self.accepts = State.Healthy, True
+        elif self._failure:
+            self.state, self.cause, self.accepts = State.Unhealthy, self._failure, False
+        elif self.accepts:
+            self.state = State.Restarting
+            self.cause = f"The model {self.name} lost its worker. Ray is replacing it."
+        self.on_change()
+
+    def has_started(self, is_replacement: bool) -> bool:
+        settings = self.shipment.settings
+        if self._failure:
+            raise ModelUnavailable(self._failure)
+        # On a full cluster, a replacement's other replicas have room only once the old ones go.
+        if len(self.pids) >= (1 if is_replacement and not self._cluster.is_ours else self._least):
+            for level, text in self._handle.said.remote().result():
+                logger.log(level, "%s", text)
+            return True
+        if time.monotonic() - self._deployed_at > settings.load_seconds + settings.stall_seconds:
+            raise ModelUnavailable(
+                f"The model {self.name} has {len(self.pids)} of its {self._least} workers, "
+                f"and no more are starting. Ray says: {self._last_words()}"
             )
-        elif details["status"] == "DEPLOY_FAILED":
-            self.failure = self._cannot_serve(f"Ray says: {self.last_words()}")
+        if "to be scheduled" in self._message and not self._said_it_waits:
+            self._said_it_waits = True
+            logger.warning("%s is waiting for room: %s", self.name, self._last_words())
+        return False
 
-    def last_words(self) -> str:
-        return "".join(self.message.strip().splitlines()[-1:])[-500:] or "nothing."
-
-    def repeat_log(self) -> None:
-        for level, text in self._handle.said.remote().result():
-            logger.log(level, "%s", text)
-
-    async def answer(self, body: bytes, headers: dict[str, str]) -> dict[str, Any]:
-        if self.queued >= self.settings.max_queue:
-            raise Overloaded(
-                f"{self.settings.max_queue} requests are already waiting for {self.name}. Try "
-                "again shortly, or raise `--workers` or the setting `max_queue`."
-            )
-        self.calls += 1
-        call = asyncio.ensure_future(self._call(body, headers))
+    async def answer(self, message: Message) -> Answer:
         try:
-            while not call.done():
-                if cause := self._given_up or (not self.pids and self.failure):
-                    raise ModelUnavailable(cause)
-                await asyncio.wait([call], timeout=0.5)
-            return call.result()
-        finally:
-            call.cancel()
-            self.calls -= 1
-
-    @property
-    def queued(self) -> int:
-        return max(0, self.calls - len(self.pids) * self._batch_size)
-
-    def give_up(self, cause: str) -> None:
-        """Answers every open call with this."""
-        self._given_up = cause
-
-    def delete(self) -> None:
-        serve.delete(self.key)
-        self._cluster.packages.discard(self._package or "")
-        shutil.rmtree(self._shipment.folder, ignore_errors=True)
-
-    async def _call(self, body: bytes, headers: dict[str, str]) -> dict[str, Any]:
-        try:
-            async with self._room:
-                return await self._handle.answer.remote(body, headers)
+            reply = await self._handle.answer.remote(fields_of(message.parts), message.headers)
         except RayActorError:
-            raise WorkerDied(
-                f"The worker of {self.name} died during this request, and is being replaced. Try "
-                "again. If this input does it every time, send a smaller one."
-            ) from None
+            raise WorkerDied(WORKER_DIED) from None
         except RayServeException as error:
             raise ModelUnavailable(self._cannot_serve(f"{summarise(error)}.")) from None
         except RayError as error:
@@ -126,6 +102,29 @@ class Application:
             raise InferenceError(
                 f"Ray lost this request ({type(error).__name__}). Try again."
             ) from None
+        return Answer(reply.pop("status"), reply.pop("headers"), reply.pop("body"), reply)
+
+    def delete(self) -> None:
+        serve.delete(self.key)
+        self._cluster.packages.discard(self._package or "")
+        shutil.rmtree(self.shipment.folder, ignore_errors=True)
+
+    def _why_it_failed(self, details: dict[str, Any] | None) -> str | None:
+        if details is None:
+            return self._cannot_serve("It was deleted from the cluster.")
+        _, marked, cause = self._message.rpartition(self._module.FAILURE_MARK)
+        if marked:
+            return str(json.JSONDecoder().raw_decode(cause)[0])
+        if details["status"] != "DEPLOY_FAILED":
+            return None
+        if "ActorDiedError" in self._message:
+            return self._cannot_serve(
+                "Its worker kept dying while loading. Check the memory, and use --verbose."
+            )
+        return self._cannot_serve(f"Ray says: {self._last_words()}")
+
+    def _last_words(self) -> str:
+        return "".join(self._message.strip().splitlines()[-1:])[-500:] or "nothing."
 
     def _cannot_serve(self, cause: str) -> str:
         return f"The model {self.name} cannot serve. {cause}"

@@ -13,11 +13,10 @@ from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import ray
+from ray._private import parameter
 from ray._private.node import Node
-from ray._private.parameter import RayParams
 from ray._private.runtime_env import packaging
 
 from ... import handlers
@@ -25,6 +24,7 @@ from ...archiver.layout import BUNDLE
 from ...archiver.packing import pack
 from ...handlers.core.values import quoted
 from ...handlers.errors import ModelError, ServerError, SettingsError, summarise
+from ..child import RAY_HINT
 from ..shipment import Shipment
 
 _PIN_SECONDS = 600
@@ -91,17 +91,20 @@ class Cluster:
 def _start_local(folder: Path) -> None:
     # Even with no dashboard and no usage statistics, the API server asks the clouds' metadata
     # addresses where it runs. Nothing here needs it, and `ray.init` cannot leave it out.
-    with (
-        mock.patch.object(Node, "start_api_server"),
-        mock.patch("ray._private.parameter.RayParams", partial(RayParams, **_LEAN)),
-    ):
-        ray.init(
-            "local",
-            resources={"TPU": 0},  # detecting them also asks a metadata address
-            include_dashboard=False,
-            log_to_driver=False,
-            _temp_dir=str(folder),
+    # This process exists only to drive this Ray, so the two changes are never undone.
+    if not (hasattr(Node, "start_api_server") and hasattr(parameter, "RayParams")):
+        raise ServerError(
+            f"pixserve cannot keep Ray {ray.__version__} from asking outside addresses. {RAY_HINT}"
         )
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    vars(parameter)["RayParams"] = partial(parameter.RayParams, **_LEAN)
+    ray.init(
+        "local",
+        resources={"TPU": 0},  # detecting them also asks a metadata address
+        include_dashboard=False,
+        log_to_driver=False,
+        _temp_dir=str(folder),
+    )
 
 
 def _join(address: str) -> None:

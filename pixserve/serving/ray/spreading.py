@@ -13,9 +13,9 @@ import ray.data
 from ray.exceptions import RayError
 
 from ...handlers.core.machine import usable_cores
+from ...handlers.core.model import Options
 from ...handlers.errors import ModelUnavailable, summarise
-from ...handlers.torchserve.frontend import NEIGHBOURS
-from ...handlers.wire.options import Options
+from ...handlers.worker.context import NEIGHBOURS
 from ..child import Parent
 from ..shipment import Shipment
 from .cluster import Cluster, bundled
@@ -27,7 +27,7 @@ _WORKERS_A_READER = 8
 
 
 class Spreader:
-    def __init__(self, address: str | None, parent: Parent) -> None:
+    def __init__(self, parent: Parent, address: str | None) -> None:
         self._cluster, self._parent = Cluster(address), parent
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = False
@@ -68,7 +68,8 @@ class Spreader:
         return None
 
     def leave(self) -> None:
-        ray.shutdown()
+        if not self._cluster.is_ours:
+            ray.shutdown()
 
     def _workers(self, shipment: Shipment, files: int) -> tuple[int, dict[str, Any]]:
         """How many, by default as many as fit, and what each asks of Ray."""

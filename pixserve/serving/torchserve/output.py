@@ -38,7 +38,7 @@ class ServerOutput:
         self.lines.append(line)
         self.listening |= line == "Model server started."
         ours = re.fullmatch(rf"\w+ (?:MODEL_LOG|MetricCollector) {PREFIX}(.*)", line)
-        if ours and " cannot serve. " not in ours[1]:  # the launcher raises that one
+        if ours:
             logger.info("%s", ours[1])
         elif _DEATH.fullmatch(line):
             logger.warning("A worker died and is being restarted.")

@@ -6,31 +6,27 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import pixserve
-
 from ... import plugin
-from ...archiver.model import ForeignArchive, ModelSpec
-from ...handlers.core.settings import Settings
+from ..shipment import Shipment
 
 PLUGIN_FOLDER = Path(plugin.__file__).parent
 
 
 def properties_text(changes: Mapping[str, object]) -> str:
-    shipped = (Path(folder, "config.properties") for folder in pixserve.__path__)
-    lines = next(path for path in shipped if path.is_file()).read_text().splitlines()
+    lines = PLUGIN_FOLDER.with_name("config.properties").read_text().splitlines()
     changed = {key: f"{key}={_escaped(value)}" for key, value in changes.items()}
     lines = [changed.pop(line.partition("=")[0], line) for line in lines]
     return "\n".join([*lines, *changed.values(), ""])
 
 
-def limits_for(models: Sequence[ModelSpec | ForeignArchive]) -> dict[str, object]:
+def limits_for(shipments: Sequence[Shipment]) -> dict[str, object]:
     """What TorchServe takes once for all its models."""
-    limits = [model.settings if isinstance(model, ModelSpec) else Settings() for model in models]
+    limits = [shipment.settings for shipment in shipments]
     return {
         "max_request_size": max(s.max_request_bytes for s in limits),
         "max_response_size": max(s.max_reply_bytes for s in limits) + 2**20,
         # Another's handler may count on getting its JSON parsed.
-        "decode_input_request": str(not all(isinstance(m, ModelSpec) for m in models)).lower(),
+        "decode_input_request": str(not all(shipment.is_ours for shipment in shipments)).lower(),
         # Matches nothing. Even with the model API off, POST /workflows?url= would fetch any URL.
         "allowed_urls": "(?!)",
     }

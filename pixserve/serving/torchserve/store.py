@@ -1,92 +1,98 @@
-"""A server's private folder: its configuration, and a folder for each version of each model."""
+"""Prepares TorchServe's folder: its configuration, and a subfolder for each version of a model."""
 
 from __future__ import annotations
 
 import itertools
 import json
-import os
+import logging
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...archiver.layout import lay_out
 from ...archiver.model import ForeignArchive, ModelSpec
 from ...archiver.requirements import install_missing
-from ...handlers.errors import FileError
+from ...handlers.core.machine import usable_cores
+from ...handlers.core.settings import Settings
 from ...handlers.loading.source import MANIFEST
-from .properties import properties_text
+from ..process import needing_room
+from ..shipment import Shipment
+from .gpus import gpus_for_frontend
+from .java import find_java
+from .properties import limits_for, properties_text
 
-_LONGEST_SOCKET_FOLDER = 60
-"""Workers' sockets live in the temp folder, and their paths may have about 100 bytes."""
+logger = logging.getLogger("pixserve")
+
 _GPU_BATCH = 8
 
 
-class Store:
-    def __init__(self, gpu_count: int) -> None:
-        self._gpu_count = gpu_count
-        self._numbers = itertools.count(1)
-        with _needing_room():
-            roomy = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
-            self.folder = Path(tempfile.mkdtemp(prefix="pixserve-", dir=None if roomy else "/tmp"))
+class TorchServeStore:
+    def __init__(self, folder: Path, ports: Sequence[int]) -> None:
+        """`ports` are free ones for management, gRPC, gRPC management and the workers."""
+        self._folder, self._ports, self._java = folder, ports, find_java()
+        self._gpu_count, self._gpu_variables = gpus_for_frontend()
+        self._numbers, self._names = itertools.count(1), set[str]()
+        self.management_url = f"http://127.0.0.1:{ports[0]}"
 
-    def configure(self, changes: Mapping[str, object]) -> None:
-        with _needing_room():
-            (self.folder / "config.properties").write_text(properties_text(changes))
-
-    def workers_of(self, model: ModelSpec) -> int:
-        return model.settings.workers or self._gpus_for(model) or 1
-
-    def add(self, model: ModelSpec | ForeignArchive, as_new_version: bool = False) -> str:
-        """Returns the name of its folder in the store."""
+    def add(self, model: ModelSpec | ForeignArchive) -> Shipment:
+        """Lays a model out in the store. If its name is taken, it becomes a further version."""
         number = next(self._numbers)
-        target = self.folder / "store" / f"{number}.d"  # no suffix that TorchServe unpacks
+        target = self._folder / "store" / f"{number}.d"  # no suffix that TorchServe unpacks
         try:
-            with _needing_room():
+            with needing_room():
                 if isinstance(model, ForeignArchive):
                     shutil.copytree(model.folder, target)
-                else:
-                    self._lay_out(model, target)
+                settings = self._lay_out(model, target) if isinstance(model, ModelSpec) else None
                 manifest = json.loads((target / MANIFEST).read_bytes())
+                versions = [str(manifest["model"].get("modelVersion") or "1.0")]
                 manifest["model"]["modelName"] = model.name
-                if as_new_version:
-                    manifest["model"]["modelVersion"] = f"r{number}"
+                if model.name in self._names:
+                    versions.append(f"r{number}")
+                    manifest["model"]["modelVersion"] = versions[-1]
                 (target / MANIFEST).write_text(json.dumps(manifest))
         except BaseException:
-            self.remove(target.name)
+            shutil.rmtree(target, ignore_errors=True)
             raise
-        return target.name
+        self._names.add(model.name)
+        return Shipment(
+            model.name,
+            target,
+            settings or Settings(),
+            versions=tuple(versions),
+            is_ours=bool(settings),
+        )
 
-    def remove(self, name: str) -> None:
-        shutil.rmtree(self.folder / "store" / name, ignore_errors=True)
+    def engine(self, shipments: Sequence[Shipment]) -> tuple[Any, ...]:
+        """Writes TorchServe's configuration, and returns the engine's class and arguments."""
+        workers = sum(shipment.settings.workers or 0 for shipment in shipments)
+        if workers > usable_cores() and not self._gpu_count:
+            logger.warning("%d workers will compete for %d cores.", workers, usable_cores())
+        changes = {
+            "inference_address": "http://127.0.0.1:1",  # never opened, but it must be distinct
+            "management_address": self.management_url,
+            "enable_metrics_api": "false",  # the gateway serves TorchServe's metrics with its own
+            "grpc_inference_port": self._ports[1],
+            "grpc_management_port": self._ports[2],
+            "initial_worker_port": self._ports[3],
+            "number_of_gpu": self._gpu_count,
+        }
+        with needing_room():
+            text = properties_text(changes | limits_for(shipments))
+            (self._folder / "config.properties").write_text(text)
+        return f"{__package__}.engine:TorchServeEngine", self._java, self._gpu_variables
 
-    def delete(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def _lay_out(self, model: ModelSpec, target: Path) -> None:
-        batch_size = model.settings.batch_size or (_GPU_BATCH if self._gpus_for(model) else 1)
-        settings = replace(model.settings, workers=self.workers_of(model), batch_size=batch_size)
+    def _lay_out(self, model: ModelSpec, target: Path) -> Settings:
+        settings = model.settings
+        gpus = self._gpu_count if settings.device in {"auto", "cuda"} else 0
+        batch_size = settings.batch_size or (_GPU_BATCH if gpus else 1)
+        settings = replace(settings, workers=settings.workers or gpus or 1, batch_size=batch_size)
         lay_out(replace(model, settings=settings), target)
         # The folder is on its own workers' path, so each model and version gets its own packages.
         packages = model.requirements and install_missing(model.requirements)
         for package in packages.iterdir() if packages else ():
             with suppress(FileExistsError):
                 (target / package.name).symlink_to(package)
-
-    def _gpus_for(self, model: ModelSpec) -> int:
-        return self._gpu_count if model.settings.device in {"auto", "cuda"} else 0
-
-
-@contextmanager
-def _needing_room() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        # shutil.copytree gathers its errors in a list.
-        reason = error.strerror or error.args[0][0][-1]
-        raise FileError(
-            f"Cannot write the server's temp folder: {reason}. "
-            "Make room, or point TMPDIR at a larger disk."
-        ) from None
+        return settings

@@ -1,6 +1,5 @@
 package pixserve;
 
-import com.google.gson.JsonObject;
 import java.io.File;
 import java.io.IOException;
 import java.nio.charset.StandardCharsets;
@@ -19,17 +18,11 @@ import org.pytorch.serve.wlm.WorkerThread;
 
 /**
  * Works out whether every model can answer. A pixserve worker finishes loading only after its
- * warm-up image, and leaves a file with the cause if that failed: see handlers/torchserve/health.py.
+ * warm-up image, and leaves a file with the cause if that failed: see handlers/worker/startup.py.
  */
 final class Health {
     /** From best to worst. The names are what /ping shows. */
-    enum State {
-        Healthy,
-        Loading,
-        Restarting,
-        Unhealthy,
-        Stopping
-    }
+    enum State { Healthy, Loading, Restarting, Unhealthy }
 
     static final class Verdict {
         final State state;
@@ -38,13 +31,6 @@ final class Health {
         Verdict(State state, String cause) {
             this.state = state;
             this.cause = cause;
-        }
-
-        Reply reply() {
-            boolean healthy = state == State.Healthy;
-            JsonObject body = healthy ? new JsonObject() : Refusal.Type.ModelUnavailable.because(cause).json();
-            body.addProperty("status", state.name());
-            return Reply.json(healthy ? 200 : 503, body);
         }
     }
 
@@ -112,7 +98,10 @@ final class Health {
     }
 
     static List<WorkerThread> workersOf(Model model) {
-        return ModelManager.getInstance().getWorkers(model.getModelVersionName());
+        // A copy, because TorchServe adds and removes workers meanwhile.
+        List<WorkerThread> workers = new ArrayList<>(ModelManager.getInstance().getWorkers(model.getModelVersionName()));
+        workers.removeIf(worker -> worker == null);
+        return workers;
     }
 
     private static Verdict unopened(String archive) {

@@ -1,57 +1,29 @@
 package pixserve;
 
-import static pixserve.Refusal.Type.ModelUnavailable;
-import static pixserve.Refusal.Type.Overloaded;
-
+import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.LinkedBlockingDeque;
 import java.util.concurrent.TimeUnit;
 import org.pytorch.serve.job.Job;
 import org.pytorch.serve.job.RestJob;
+import org.pytorch.serve.util.messages.RequestInput;
 import org.pytorch.serve.wlm.Model;
-import org.pytorch.serve.wlm.WorkerState;
 
-/** Takes the place of a model's queue in TorchServe, and sees that each job gets an answer. */
+/** Takes the place of a model's queue in TorchServe, to follow the gRPC jobs that the gateway cannot see. */
 final class JobQueue extends LinkedBlockingDeque<Job> {
     private static final long serialVersionUID = 1;
 
+    static volatile boolean stopping;
+
     final Model model;
-
-    private final int limit;
-    /** Waiting, or with a worker. */
-    private final Set<OwedJob> owed = ConcurrentHashMap.newKeySet();
-
-    private volatile boolean hasLoaded;
-    private JobQueue successor;
+    final int limit;
+    /** The gRPC jobs that wait here or are with a worker. */
+    final Set<Job> unanswered = ConcurrentHashMap.newKeySet();
 
     JobQueue(Model model) {
         this.model = model;
         limit = model.getJobQueueRemainingCapacity();
-    }
-
-    void checkRoom() throws Refusal {
-        if (!canServe() || remainingCapacity() == 0) {
-            throw whyNoRoom();
-        }
-    }
-
-    Refusal whyNoRoom() {
-        return canServe()
-                ? Overloaded.because("The server is overloaded: " + limit + " requests already wait for "
-                        + model.getModelName() + ". Try again shortly, add workers, or raise `max_queue`.")
-                : ModelUnavailable.because(Health.check(model, Integer.MAX_VALUE).cause);
-    }
-
-    /** Requests wait through a restart, but not for a worker that TorchServe has given up on. */
-    private boolean canServe() {
-        hasLoaded = hasLoaded || readyWorkers() > 0;
-        return hasLoaded && Health.workersOf(model).stream()
-                .anyMatch(worker -> worker.isHealthy() || worker.getState() != WorkerState.WORKER_STOPPED);
-    }
-
-    long readyWorkers() {
-        return Health.workersOf(model).stream().filter(w -> w.getState() == WorkerState.WORKER_MODEL_LOADED).count();
     }
 
     @Override
@@ -60,26 +32,15 @@ final class JobQueue extends LinkedBlockingDeque<Job> {
     }
 
     @Override
-    public synchronized boolean offer(Job job) {
-        if (successor != null) {
-            return successor.offer(job);
+    public boolean offer(Job job) {
+        if (job instanceof RestJob) { // the gateway has its own limit
+            return super.offer(job);
         }
-        // Over HTTP, a request that was accepted before the stop may only now have arrived whole.
-        if (remainingCapacity() == 0 || Admission.isStopping() && !(job instanceof RestJob)) {
-            return false;
-        }
-        return owe(job);
-    }
-
-    private synchronized boolean owe(Job job) {
-        OwedJob tracked = new OwedJob(job, owed);
-        owed.add(tracked);
-        return super.offer(tracked);
+        return !stopping && remainingCapacity() > 0 && super.offer(new GrpcJob(job));
     }
 
     @Override
     public Job poll(long timeout, TimeUnit unit) throws InterruptedException {
-        hasLoaded = true;
         try {
             return super.poll(timeout, unit);
         } catch (InterruptedException workerDied) {
@@ -92,45 +53,45 @@ final class JobQueue extends LinkedBlockingDeque<Job> {
         }
     }
 
-    /** Jobs that wait, and any that are still on their way here, go to the model's replacement. */
-    synchronized void handOver(JobQueue next) {
-        successor = next;
-        for (Job job = poll(); job != null; job = poll()) {
-            owed.remove(job);
-            next.owe(((OwedJob) job).job);
-        }
-    }
+    /** Tells the gateway how the job ended, for its log and metrics. */
+    private final class GrpcJob extends Job {
+        private final Job job;
 
-    /** A client that has left needs no answer. */
-    void dropAbandoned() {
-        for (Job job : this) {
-            if (((OwedJob) job).isAbandoned() && remove(job)) {
-                owed.remove(job);
+        GrpcJob(Job job) {
+            super(job.getModelName(), job.getModelVersion(), job.getCmd(), job.getPayload());
+            this.job = job;
+            unanswered.add(this);
+        }
+
+        @Override
+        public void response(byte[] body, CharSequence type, int status, String phrase, Map<String, String> headers) {
+            job.response(body, type, status, phrase, headers);
+            if (headers == null || !"true".equals(headers.get(RequestInput.TS_STREAM_NEXT))) {
+                settle(status, body.length, headers == null ? Map.of() : headers);
             }
         }
-    }
 
-    /** Answers the jobs that TorchServe never would. */
-    void sweep() {
-        dropAbandoned();
-        if (!isEmpty() && !canServe()) {
-            for (Job job = poll(); job != null; job = poll()) {
-                ((OwedJob) job).fail(whyNoRoom());
-            }
+        @Override
+        public void sendError(int status, String message) {
+            String[] parts = String.valueOf(message).split("\0", 2); // our workers add their account
+            job.sendError(status, parts[0]);
+            settle(status, 0, parts.length > 1 ? Map.of("pixserve-account", parts[1]) : Map.of());
         }
-        for (OwedJob job : owed) {
-            if (job.getPayload().getClientExpireTS() < System.currentTimeMillis()) {
-                job.fail(Overloaded.because("The request outlasted the archive's clientTimeoutInMills."));
-            }
+
+        private void settle(int status, int bytes, Map<String, String> headers) {
+            unanswered.remove(this);
+            Link.send(Map.of("grpc", getModelName(), "status", status, "bytes", bytes, "headers", headers,
+                    "milliseconds", (System.nanoTime() - getBegin()) / 1e6));
         }
-    }
 
-    void failAll(Refusal refusal) {
-        clear();
-        owed.forEach(job -> job.fail(refusal));
-    }
+        @Override
+        public boolean isOpen() {
+            return job.isOpen();
+        }
 
-    boolean isIdle() {
-        return owed.stream().allMatch(OwedJob::isAbandoned);
+        @Override
+        public void setScheduled() {
+            job.setScheduled();
+        }
     }
 }

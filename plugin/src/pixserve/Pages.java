@@ -1,10 +1,7 @@
 package pixserve;
 
-import com.google.gson.JsonArray;
-import com.google.gson.JsonObject;
 import java.io.IOException;
 import java.io.InputStream;
-import java.io.UncheckedIOException;
 import java.util.Map;
 import java.util.TreeSet;
 import java.util.regex.Matcher;
@@ -17,7 +14,7 @@ import org.pytorch.serve.servingsdk.http.Request;
 import org.pytorch.serve.servingsdk.http.Response;
 import org.pytorch.serve.wlm.ModelManager;
 
-/** The playground and the OpenAPI description, which scripts/build-plugin packs into the jar. */
+/** Under plain TorchServe, serves the playground and the OpenAPI description from the jar. */
 public abstract class Pages extends ModelServerEndpoint {
     private static final Pattern FILE = Pattern.compile("/(?:ui/[\\w-]+|openapi)\\.(\\w+)");
     private static final Map<String, String> TYPES = Map.of(
@@ -35,39 +32,25 @@ public abstract class Pages extends ModelServerEndpoint {
     @Endpoint(urlPattern = "openapi.json", endpointType = EndpointTypes.INFERENCE, description = "The API")
     public static final class Description extends Pages {}
 
-    /** Under plain TorchServe. With our launcher, {@link Routes} calls the methods below. */
     @Override
     public void doGet(Request request, Response response, Context context) throws IOException {
         String path = request.getRequestURI().replaceFirst("/?(\\?.*)?$", "");
-        try {
-            (path.equals("/ui/models") ? models() : file(path)).writeTo(response);
-        } catch (Refusal refusal) {
-            refusal.reply().writeTo(response);
+        if (path.equals("/ui/models")) {
+            Object[] models = new TreeSet<>(ModelManager.getInstance().getDefaultModels().keySet())
+                    .stream().map(name -> Map.of("name", name)).toArray();
+            Reply.json(response, 200, Map.of("models", models));
+            return;
         }
-    }
-
-    static Reply file(String path) throws Refusal {
         Matcher name = FILE.matcher(path.equals("/ui") ? "/ui/index.html" : path);
         String type = name.matches() ? TYPES.get(name.group(1)) : null;
         try (InputStream file = type == null ? null : Pages.class.getResourceAsStream("pages" + name.group())) {
             if (file == null) {
-                throw Refusal.Type.NotFound.because("The playground has no such file. It is at /ui.");
+                String message = "The playground has no such file. It is at /ui.";
+                Reply.json(response, 404, Map.of("code", 404, "type", "NotFound", "message", message));
+            } else {
+                response.setHeader("Content-Security-Policy", POLICY);
+                Reply.write(response, 200, type, file.readAllBytes());
             }
-            return new Reply(200, type, file.readAllBytes()).with("Content-Security-Policy", POLICY);
-        } catch (IOException error) {
-            throw new UncheckedIOException(error);
         }
-    }
-
-    static Reply models() {
-        JsonArray models = new JsonArray();
-        for (String name : new TreeSet<>(ModelManager.getInstance().getDefaultModels().keySet())) {
-            JsonObject model = new JsonObject();
-            model.addProperty("name", name);
-            models.add(model);
-        }
-        JsonObject body = new JsonObject();
-        body.add("models", models);
-        return Reply.json(200, body);
     }
 }

@@ -1,6 +1,7 @@
 package pixserve;
 
 import java.io.IOException;
+import java.util.Map;
 import org.pytorch.serve.servingsdk.Context;
 import org.pytorch.serve.servingsdk.ModelServerEndpoint;
 import org.pytorch.serve.servingsdk.annotations.Endpoint;
@@ -16,7 +17,12 @@ import org.pytorch.serve.servingsdk.http.Response;
 public final class Ping extends ModelServerEndpoint {
     @Override
     public void doGet(Request request, Response response, Context context) throws IOException {
-        Health.check().reply().writeTo(response);
+        Health.Verdict verdict = Health.check();
+        if (verdict.state == Health.State.Healthy) {
+            Reply.json(response, 200, Map.of("status", verdict.state));
+        } else {
+            Reply.json(response, 503, Map.of("code", 503, "type", "ModelUnavailable", "message", verdict.cause, "status", verdict.state));
+        }
     }
 
     @Override

@@ -1,57 +1,23 @@
 package pixserve;
 
-import com.google.gson.JsonObject;
-import io.netty.buffer.Unpooled;
-import io.netty.handler.codec.http.DefaultFullHttpResponse;
-import io.netty.handler.codec.http.FullHttpResponse;
-import io.netty.handler.codec.http.HttpResponseStatus;
-import io.netty.handler.codec.http.HttpUtil;
-import io.netty.handler.codec.http.HttpVersion;
+import com.google.gson.Gson;
 import java.io.IOException;
 import java.nio.charset.StandardCharsets;
-import java.util.LinkedHashMap;
-import java.util.Map;
 import org.pytorch.serve.servingsdk.http.Response;
 
-/** An answer of the plugin's own, for Netty or for TorchServe's endpoint interface. */
+/** Writes the answers of the plugin's endpoints. */
 final class Reply {
-    final int status;
-    final byte[] body;
-    final Map<String, String> headers = new LinkedHashMap<>();
+    private Reply() {}
 
-    Reply(int status, String contentType, byte[] body) {
-        this.status = status;
-        this.body = body;
-        with("Content-Type", contentType).with("Cache-Control", "no-cache");
-        with("X-Content-Type-Options", "nosniff");
+    static void json(Response response, int status, Object content) throws IOException {
+        write(response, status, "application/json", new Gson().toJson(content).getBytes(StandardCharsets.UTF_8));
     }
 
-    static Reply json(int status, Object json) {
-        return new Reply(status, "application/json", json.toString().getBytes(StandardCharsets.UTF_8));
-    }
-
-    static Reply object(String key, boolean value) {
-        JsonObject json = new JsonObject();
-        json.addProperty(key, value);
-        return json(200, json);
-    }
-
-    Reply with(String header, String value) {
-        headers.put(header, value);
-        return this;
-    }
-
-    FullHttpResponse forNetty() {
-        FullHttpResponse response = new DefaultFullHttpResponse(
-                HttpVersion.HTTP_1_1, HttpResponseStatus.valueOf(status), Unpooled.wrappedBuffer(body));
-        headers.forEach(response.headers()::set);
-        HttpUtil.setContentLength(response, body.length);
-        return response;
-    }
-
-    void writeTo(Response response) throws IOException {
+    static void write(Response response, int status, String contentType, byte[] body) throws IOException {
         response.setStatus(status);
-        headers.forEach(response::setHeader);
+        response.setHeader("Content-Type", contentType);
+        response.setHeader("Cache-Control", "no-cache");
+        response.setHeader("X-Content-Type-Options", "nosniff");
         response.getOutputStream().write(body);
     }
 }

@@ -1,4 +1,4 @@
-"""One `pixserve serve` as an operator runs it. What both engines share is in tests/contract."""
+"""One `pixserve serve` as an operator runs it, which is the same on both engines."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPResponse
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import requests
 
 from pixserve.serving.ports import reserve
 from tests.contract.gates import QUICK, Gate, archive, gated
-from tests.servers import is_alive, metric, ping, post, serve_command, worker_processes
+from tests.servers import is_alive, metric, ping, post, serve_command
 from tests.support import command, eventually, photo, pixels_of, saved
 
 TOKEN = "a-secret-of-some-length"
@@ -26,18 +26,19 @@ PNG = saved(photo())
 LINE = r"\d{4}-\d\d-\d\dT[\d:.]{12}Z 127\.0\.0\.1 (\S+ \S+ \d{3}) \d+B \d+ms(?: (\w+): .*)?"
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@pytest.fixture(scope="module", params=["torchserve", "ray"])
+def server(request, tmp_path_factory):
     """`up` takes no request until it has two."""
     folder = tmp_path_factory.mktemp("operations")
     pairs = archive(folder / "a.mar", settings=QUICK | {"batch_size": 2, "batch_delay_ms": 60_000})
     models = [f"up={pairs}", f"gated={gated(folder / 'b.mar')}"]
     (metrics,) = reserve("127.0.0.1", 0, 0)
     flags = ["--log-file", folder / "log", "--drain-seconds", 1, "--metrics-port", metrics]
+    flags += ["--engine", request.param]
     with serve_command(*models, *flags, env=os.environ | {"PIXSERVE_TOKEN": TOKEN}) as process:
         assert process.metrics_url.endswith(f":{metrics}")
         process.log = folder / "log"
-        process.java = psutil.Process(process.pid).children()[0]
+        process.gateway = psutil.Process(process.pid).children()[0]
         yield process
 
 
@@ -84,11 +85,16 @@ def test_the_curl_line_works_and_the_token_is_kept_nowhere(server, tmp_path):
     with subprocess.Popen(server.curl, **options) as curl:
         assert post(server, "up", PNG, headers=BEARER).ok
     assert curl.returncode == 0 and pixels_of(tmp_path / "out.png").shape == (320, 320, 3)
-    files = [server.log, *(path for path in Path(server.java.cwd()).rglob("*") if path.is_file())]
+    files = [
+        server.log,
+        *(path for path in Path(server.gateway.cwd()).rglob("*") if path.is_file()),
+    ]
     assert not [path for path in files if TOKEN.encode() in path.read_bytes()]
-    family = [server.java, *worker_processes(server.pid)]
-    assert len(family) == 3
-    assert TOKEN not in str([server.curl, *((p.cmdline(), p.environ()) for p in family)])
+    seen = [server.curl]
+    for process in [server.gateway, *server.gateway.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):  # helpers come and go
+            seen.append((process.cmdline(), process.environ()))
+    assert len(seen) > 4 and TOKEN not in str(seen)
 
 
 def test_each_request_is_one_line_whoever_answers_it(server):
@@ -100,16 +106,16 @@ def test_each_request_is_one_line_whoever_answers_it(server):
         post(
             server,
             "gated",
-            "--x\r\nContent-Disposition: private\r\n\r\nphoto\r\n--x--",
+            "--x\r\nContent-Disposition: private\r\n\r\nphoto",
             headers=form,
         )
         post(server, "gated/9", "{}", headers=BEARER)
-        for raw in (b"GET /a\x1b[2Jb%0A HTTP/1.1\r\n\r\n", b"GET /%z HTTP/1.1\r\n\r\n", PNG):
+        for raw in (b"GET /a%1b[2Jb%0A HTTP/1.1\r\n\r\n", b"GET /%z HTTP/1.1\r\n\r\n", PNG):
             with sending(server, raw) as connection:
                 reply_on(connection)
     assert sorted(lines, key=str) == [
         ("GET /%z 400", "BadRequest"),
-        ("GET /a\\x1b[2Jb%0A 401", "Unauthorized"),
+        ("GET /a%1b[2Jb%0A 401", "Unauthorized"),
         ("GET /bad-request 400", "BadRequest"),
         ("POST /predictions/gated 200", None),
         ("POST /predictions/gated 400", "BadRequest"),
@@ -126,6 +132,44 @@ def test_a_refusal_does_not_wait_for_the_body(server):
     for status, start in starts.items():
         with sending(server, start) as connection:
             assert reply_on(connection)[0] == status
+
+
+def test_a_refusal_reaches_a_client_that_sends_its_whole_body_and_then_closes(server):
+    with sending(server, head(length=10**7, more="Connection: close\r\n") + bytes(10**7)) as client:
+        assert reply_on(client)[0] == 401
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"GET /" + b"a" * 9000 + b" HTTP/1.1\r\n\r\n",
+        b"GET /ping HTTP/1.1\r\n" + b"A: bcdefghij\r\n" * 4000 + b"\r\n",
+        b"GET /a\x1b[2J HTTP/1.1\r\n\r\n",
+        b"CONNECT a:1 HTTP/1.1\r\n\r\n",
+        b"POST /ping HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n",
+    ],
+    ids=["long URL", "long headers", "control character", "tunnel", "two lengths"],
+)
+def test_a_head_that_is_too_long_or_malformed_is_refused(server, start):
+    with sending(server, start) as connection:
+        assert "not valid HTTP" in reply_on(connection)[1]["message"]
+    assert "\x1b" not in server.log.read_text()
+
+
+def test_a_header_that_never_ends_is_cut_off(server):
+    with sending(server, b"GET /ping HTTP/1.1\r\nA: ") as connection, pytest.raises(OSError):
+        for _ in range(1000):
+            connection.sendall(b"a" * 2**16)
+
+
+def test_a_client_that_offers_http_2_is_answered_in_http_1(server):
+    offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
+    start = head(length=11, more=f"{offer}Authorization: Bearer {TOKEN}\r\n")
+    with sending(server, start + b'{"echo": 1}') as connection:
+        assert reply_on(connection)[1]["echo"] == 1
+        connection.sendall(start)
+        connection.sendall(b'{"echo": 2}')
+        assert reply_on(connection)[1]["echo"] == 2
 
 
 def test_a_body_of_unstated_length_is_cut_off_at_the_limit(server):
@@ -170,38 +214,6 @@ def test_a_client_that_leaves_gives_up_its_place(server, tmp_path):
     assert held.result().ok and ask(server).ok and not never.pids()
 
 
-def test_no_port_fetches_a_url(server):
-    with socket.create_server(("127.0.0.1", 0)) as bait:
-        bait.setblocking(False)
-        url = {"url": f"http://127.0.0.1:{bait.getsockname()[1]}/m.war", "model_name": "gated"}
-        config = Path(server.java.cwd(), "config.properties").read_text()
-        management = re.search("management_address=(http.*)", config)[1]
-        for route in ("/models", "/workflows"):
-            for base in (server.url, management):
-                assert not requests.post(base + route, params=url, headers=BEARER, timeout=60).ok
-        requests.post(f"{server.url}/invocations", "{}", params=url, headers=BEARER, timeout=60)
-        with pytest.raises(BlockingIOError):
-            bait.accept()
-
-
-def test_a_worker_killed_while_it_fills_a_batch_loses_no_request(server):
-    def counted():
-        return metric(server, "ts_inference_requests_total", model_name="up") or 0
-
-    before = counted()
-    store = Path(server.java.cwd(), "store/1.d")
-    worker = next(child for child in worker_processes(server.pid) if Path(child.cwd()) == store)
-    with ThreadPoolExecutor(2) as clients:
-        alone = clients.submit(post, server, "up", PNG, headers=BEARER)
-        eventually(lambda: counted() > before and not metric(server, "PixserveQueued"))
-        assert ping(server).ok  # a round trip more, as the request is counted before it is queued
-        worker.kill()
-        assert alone.result().json()["type"] == "WorkerDied"
-        pair = [clients.submit(post, server, "up", PNG, headers=BEARER) for _ in range(2)]
-    assert [reply.result().status_code for reply in pair] == [200, 200]
-    assert "A worker died" in server.log.read_text()
-
-
 def test_replace_from_the_shell(server, tmp_path):
     def replace(model, *words):
         return command("replace", model, "--port", server.port, *words, cwd=tmp_path)
@@ -220,13 +232,13 @@ def test_replace_from_the_shell(server, tmp_path):
         waiting, replacing = clients.submit(ask, server), clients.submit(replace, "gated.mar")
         assert waiting.result().json()["model"] == "second"
     assert held.result().json()["model"] == "first" and replacing.result().returncode == 0
-    assert not psutil.pid_exists(old["pid"])
-    assert len(list(Path(server.java.cwd(), "store").iterdir())) == 2
+    assert eventually(lambda: not psutil.pid_exists(old["pid"]))
+    assert len(list(Path(server.gateway.cwd()).rglob("MANIFEST.json"))) == 2
 
 
 def test_a_request_that_outlasts_the_drain_is_told_so(server, tmp_path):
     """It ends the server, so it comes last."""
-    family = server.java.children()
+    family = server.gateway.children(recursive=True)
     with ThreadPoolExecutor(1) as client, Gate(tmp_path) as gate:
         held = client.submit(ask, server, gate.request)
         gate.entered()

@@ -9,35 +9,32 @@ from typing import Any
 
 import torch
 
-from .handlers.backends.choice import BACKENDS, open_backend
-from .handlers.backends.interface import Backend
-from .handlers.core.machine import cpu_name
-from .handlers.core.settings import Settings
-from .handlers.core.tensors import BYTES, Tensors, what_came
-from .handlers.errors import ModelError, summarise
-from .handlers.images.tensors import psnr
-from .handlers.models.pipeline import Pipeline
-from .handlers.models.tensors import TensorModel
-from .handlers.runtimes.autotune import autotune
-from .handlers.runtimes.choice import list_candidates
-from .handlers.runtimes.fidelity import Measurement
+from ..backends.choice import BACKENDS, open_backend
+from ..backends.interface import Backend
+from ..core.machine import cpu_name
+from ..core.settings import Settings
+from ..core.tensors import BYTES, Tensors, what_came
+from ..errors import ModelError, summarise
+from ..images.tensors import psnr
+from ..loading.network import Network
+from .autotune import autotune
+from .choice import Choice, list_candidates
+from .fidelity import Measurement
 
 _MINUTES_FOR_LARGE_IMAGES = 2.5
 _AS_EXPORTED = "exported"
 
 
-def measure(pipeline: Pipeline | TensorModel, side: int) -> dict[str, Any]:
-    """Times afresh, at this size. `chosen` is what a server with the same settings uses."""
-    if isinstance(pipeline, TensorModel):
-        return _time_backends(pipeline.backend, pipeline.settings)
-    if pipeline.network.backend:
-        return _time_backends(pipeline.network.backend, pipeline.settings)
-    network, settings = pipeline.network, pipeline.settings
+def time_runtimes(network: Network, choice: Choice, threads: int, side: int) -> dict[str, Any]:
+    """Times them afresh, at this size. `chosen` is what a server with the same settings uses."""
+    settings = network.settings
+    if network.backend:
+        return time_backends(network.backend, settings)
     candidates, skipped = list_candidates(network, settings)
     patient = replace(
         settings, tune_seconds=settings.tune_seconds + int(60 * _MINUTES_FOR_LARGE_IMAGES)
     )
-    measurements = autotune(network, patient, pipeline.threads, candidates, side)
+    measurements = autotune(network, patient, threads, candidates, side)
     measurements.sort(key=lambda each: each.milliseconds or float("inf"))
     height, width = network.traits.fixed_size or network.traits.padded(side, side)
     return {
@@ -45,16 +42,13 @@ def measure(pipeline: Pipeline | TensorModel, side: int) -> dict[str, Any]:
         "size": f"{width}x{height}",
         "cpu": cpu_name(),
         "device": str(network.device),
-        "threads": pipeline.threads,
-        "chosen": {
-            "runtime": pipeline.choice.runtime.name,
-            "precision": pipeline.choice.runtime.precision,
-        },
+        "threads": threads,
+        "chosen": {"runtime": choice.runtime.name, "precision": choice.runtime.precision},
         "trials": [asdict(each) for each in measurements + skipped],
     }
 
 
-def _time_backends(backend: Backend, settings: Settings) -> dict[str, Any]:
+def time_backends(backend: Backend, settings: Settings) -> dict[str, Any]:
     """On made-up inputs of the model's own shapes. Decibels are from the one in use."""
     try:
         sample, expected = backend.sample_run
@@ -101,19 +95,3 @@ def _agreement(outputs: Tensors, expected: Tensors) -> float:
             peak = float(theirs.abs().max()) or 1
             scores.append(psnr(ours, theirs, (-peak, peak)))
     return min(scores, default=0.0)
-
-
-def as_table(report: dict[str, Any]) -> str:
-    lines = [
-        "{architecture} at {size} on {device}, {threads} threads of {cpu}".format(**report),
-        f"{'runtime':<12} {'precision':<9} {'ms':>9} {'slower':>7} {'dB':>5}",
-    ]
-    best = report["trials"][0]["milliseconds"]
-    for each in report["trials"]:
-        outcome = f"skipped: {each['skipped']}"
-        if spent := each["milliseconds"]:
-            outcome = f"{spent:9.1f} {spent / best:6.2f}x {each['decibels']:5.1f}"
-        chosen = report["chosen"].items() <= each.items()
-        names = f"{each['runtime']:<12} {each['precision']:<9}"
-        lines.append(f"{names} {outcome}{'  chosen' * chosen}")
-    return "\n".join(lines)

@@ -1,0 +1,84 @@
+"""This checkout's time for a request against an earlier commit's, both served at once.
+
+scripts/bench release [--commit 37e1369] [--engine ray]
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import urllib3
+
+from benchmarks.harness import MODELS, ROOT, interleaved, photo_file, seconds
+from pixserve.handlers.core.machine import cpu_name, usable_cores
+
+# A model, the side of its photo, the numbers of clients, and the requests in a turn.
+CASES = [("upscale-x2", 32, (1, 16), 320), (MODELS["AnimeGANv2"][0], 512, (1,), 3)]
+
+
+@contextmanager
+def served(tree, model, engine):
+    """Yields the URL of `pixserve serve`, run from this source tree with the same runtime."""
+    words = ["serve", model, "--port", "0", "--engine", engine, "--set", "runtime=native"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "pixserve", *words],
+        cwd=tree,
+        env=os.environ | {"PYTHONPATH": str(tree)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+    ) as server:
+        try:
+            yield re.match(r"Ready at (\S+),", server.stdout.readline())[1] + "/invocations"
+        finally:
+            server.terminate()
+
+
+def turn(url, body, clients, requests):
+    """The seconds that a request takes, over connections that are kept open."""
+
+    def send(_):
+        with urllib3.PoolManager(retries=False) as pool:
+            for _ in range(requests // clients):
+                if (reply := pool.request("POST", url, body=body)).status != 200:
+                    raise RuntimeError(reply.data)
+
+    with ThreadPoolExecutor(clients) as threads:
+        return seconds(lambda: list(threads.map(send, range(clients)))) * clients / requests
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--commit", default="37e1369")
+    parser.add_argument("--engine", default="torchserve")
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    print(f"{usable_cores()} cores of {cpu_name()}; medians of {arguments.rounds} turns")
+    with TemporaryDirectory() as earlier:
+        files = subprocess.check_output(["git", "archive", arguments.commit], cwd=ROOT)
+        subprocess.run(["tar", "x", "-C", earlier], input=files, check=True)
+        for model, side, counts, requests in CASES:
+            with ExitStack() as stack:
+                trees = (earlier, ROOT)
+                urls = [stack.enter_context(served(t, model, arguments.engine)) for t in trees]
+                for clients in counts:
+                    work = (photo_file(side, side), clients, requests)
+                    sides = {url: partial(turn, url, *work) for url in urls}
+                    interleaved(sides, 3)  # until Java has compiled its code
+                    then, now = interleaved(sides, arguments.rounds).values()
+                    print(
+                        f"{Path(model).stem} at {side}x{side}, {clients} at a time: "
+                        f"{1000 * then:.2f} ms then, {1000 * now:.2f} ms now, {now / then:.3f}x",
+                        flush=True,
+                    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,202 @@
+"""The four types that every layer shares: `Signature`, `Call`, `Control` and `Model`.
+
+A model's signature says what it takes and gives. A request is parsed into calls that fit the
+signature, and `Model.run` turns each call into outputs. Callers look at the signature, and never at
+the class of the model that they hold.
+"""
+
+from __future__ import annotations
+
+import enum
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import Cancelled
+from .limits import Limits
+from .settings import Settings
+from .tensors import BYTES, Tensors, TensorSpec
+
+
+class Kind(enum.Enum):
+    PICTURE = "picture"
+    """A `Picture`. A field that has a tensor spec also takes or gives that tensor."""
+    TENSOR = "tensor"
+    CLASSES = "classes"
+    """A score for each class."""
+    PAYLOAD = "payload"
+    """A `Payload`, which the model reads or writes in its own way."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """One named input or output."""
+
+    name: str
+    kind: Kind
+    spec: TensorSpec | None = None
+    ranking: Callable[[Tensors], Tensors] | None = None
+    """For classes: turns the outputs into the `label`, `index` and `score` of the best ones."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Field, ...]
+    outputs: tuple[Field, ...]
+
+    def takes(self, kind: Kind) -> bool:
+        return any(each.kind is kind for each in self.inputs)
+
+    def gives(self, kind: Kind) -> bool:
+        return any(each.kind is kind for each in self.outputs)
+
+    def ranked(self, outputs: Tensors) -> Tensors:
+        """Returns a classifier's best classes, and any other model's outputs as they are."""
+        return next((each.ranking(outputs) for each in self.outputs if each.ranking), outputs)
+
+    @property
+    def input_specs(self) -> list[TensorSpec]:
+        return [each.spec for each in self.inputs if each.spec]
+
+    @property
+    def output_specs(self) -> list[TensorSpec]:
+        return [each.spec for each in self.outputs if each.spec]
+
+    @property
+    def takes_files(self) -> bool:
+        """Whether one file will do as a request. A model with one input of bytes decodes it."""
+        has_bytes = [spec.dtype for spec in self.input_specs] == [BYTES]
+        return has_bytes or not self.takes(Kind.TENSOR)
+
+    @property
+    def gives_tensors(self) -> bool:
+        """Whether its answer to a file is numbers or classes, and so is sent as JSON."""
+        return not (self.gives(Kind.PICTURE) or self.gives(Kind.PAYLOAD))
+
+
+@dataclass(frozen=True)
+class Payload:
+    """A body that pixserve passes on unread."""
+
+    body: bytes
+    headers: Mapping[str, str]
+    """With lower-case names."""
+    position: int = 0
+    """Its request's place in the server's batch, by which a script's context finds it."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a request may choose about its reply."""
+
+    format: str = "png"
+    quality: int | None = None
+    max_side: int | None = None
+
+
+@dataclass
+class Usage:
+    """What answering one request took."""
+
+    milliseconds: dict[str, float] = field(default_factory=dict)
+    input_pixels: int = 0
+    output_pixels: int = 0
+
+    def add(self, stage: str, seconds: float) -> None:
+        self.milliseconds[stage] = self.milliseconds.get(stage, 0) + 1000 * seconds
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.add(stage, time.perf_counter() - started)
+
+
+Values = dict[str, Any]
+"""Pictures, arrays, files or payloads, by the names of a signature's fields."""
+
+
+@dataclass(eq=False)
+class Call:
+    """One run of a model. A request that holds several images becomes a call for each."""
+
+    inputs: Values
+    options: Options = Options()
+    usage: Usage = field(default_factory=Usage)
+    loose: bool = False
+    """Whether its tensors may lack their batch axis, as they may in CSV and npy."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """What the model tells the caller. `{"Batch": "3"}` becomes the header `X-Pixserve-Batch`."""
+
+
+@dataclass
+class Control:
+    """Carries progress out of a running model, and cancellation and a deadline into it."""
+
+    on_progress: Callable[[], None] = lambda: None
+    """Called at every checkpoint."""
+    computing: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Surrounds work that has no checkpoints, such as one forward pass."""
+    deadline: float | None = None
+    """A time on the clock of `time.monotonic`."""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    done: float = 0.0
+    """How much of the current picture's result is written, from 0 to 1."""
+
+    def checkpoint(self, done: float | None = None) -> None:
+        """Long loops call this between steps. It raises `Cancelled` if they should stop."""
+        self.done = self.done if done is None else done
+        self.on_progress()
+        if self.cancelled.is_set():
+            raise Cancelled("The work was cancelled before it finished. Send it again.")
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            raise Cancelled("The work passed its deadline. Send a smaller input.")
+
+
+Outcome = Values | BaseException
+
+
+class Model(ABC):
+    signature: Signature
+    settings: Settings
+    limits: Limits
+    threads: int
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes with anything besides the input that a result depends on."""
+
+    @abstractmethod
+    def run(self, calls: Sequence[Call], control: Control) -> Iterator[tuple[Call, Outcome]]:
+        """Yields each call with its outputs or its error, as soon as that call is done.
+
+        One call's error never fails another, and the order is the model's to choose.
+        """
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What the management API and `pixserve build` report. It has the key `warnings`."""
+
+    @abstractmethod
+    def benchmark(self, side: int) -> dict[str, Any]:
+        """Times every way to run the model on this machine, for `pixserve bench`."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Tries a model whose signature does not show what to send it. Raises if it is broken."""
+
+    def seconds_a_pixel(self) -> float | None:
+        """Measures the model's pace, if its time grows with the picture."""
+        return None
+
+    def share_machine(self, workers: int) -> None:  # noqa: B027
+        """Takes one worker's share of the cores and the memory."""
+
+    def attach(self, handler: Any) -> None:  # noqa: B027
+        """Lets a handler's three hooks take part, if the model makes pictures."""

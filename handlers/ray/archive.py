@@ -1,0 +1,95 @@
+"""Puts the `Worker` of the archive that this file lies in inside a Ray actor.
+
+Only built-in types go in and out, because the other side knows this package by another name.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..core.machine import usable_cores
+from ..core.settings import Settings
+from ..errors import ModelUnavailable
+from ..wire.messages import Request
+from ..worker import log
+from ..worker.context import NEIGHBOURS, Context, RequestContext, Setup
+from ..worker.startup import start_handler
+
+ARCHIVE = Path(__file__).absolute().parents[2]
+
+Message = tuple[dict[str, Any], dict[str, str]]
+"""A request's form fields, or its `body`, and its headers."""
+
+SEE_EVERY_GPU = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+"""For workers that share out a machine's GPUs by their rank, instead of reserving one."""
+
+
+class ArchiveWorker:
+    def __init__(self, rank: int = 0, batch_size: int = 1) -> None:
+        """Raises `ModelUnavailable` with the cause if the model does not load."""
+        cpu_seconds = _without_rays_threads()
+        self._context = context = Context.of_archive(
+            ARCHIVE, gpu_id=_gpu_for(rank), batch_size=batch_size, server_name="Ray"
+        )
+        if threads := Settings.for_worker(context.model_yaml_config).threads:
+            os.environ.setdefault(NEIGHBOURS, str(max(1, usable_cores() // threads)))
+        context.setup = Setup.of_archive(context, cpu_seconds=cpu_seconds)
+        log.start()
+        logging.getLogger("pixserve").addHandler(kept := BufferingHandler(2**20))
+        try:
+            started = start_handler(context, _plain_handler)
+        finally:
+            logging.getLogger("pixserve").removeHandler(kept)
+        if isinstance(started, ModelUnavailable):
+            raise started
+        self.handler = started
+        self.said = [(r.levelno, r.getMessage()) for r in kept.buffer if r.levelno >= logging.INFO]
+        """What loading logged, such as the runtime that was chosen."""
+
+    def answer(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        contexts = self._context.request_processor = [RequestContext(h) for _, h in messages]
+        requests = [Request(f, {k.lower(): v for k, v in h.items()}) for f, h in messages]
+        with self.handler.watchdog() as watchdog:
+            replies = self.handler.respond(requests, watchdog)
+        for reply, context in zip(replies, contexts, strict=True):
+            reply.headers = context.reply_headers | reply.headers
+        return [
+            {"status": r.status, "headers": r.http_headers(), "body": bytes(r.body), **r.account()}
+            for r in replies
+        ]
+
+
+def _plain_handler() -> Any:
+    from ..worker.handler import Handler
+
+    return Handler
+
+
+def _gpu_for(rank: int) -> int | None:
+    """Chooses among those that Ray left visible: one on a cluster, else all of the machine's."""
+    import torch
+
+    count = torch.cuda.device_count()
+    return rank % count if count else None
+
+
+def _without_rays_threads() -> Callable[[], float]:
+    """Returns a CPU clock that leaves out today's other threads, which are busy enough to fool
+    the watchdog. It leaves out none where psutil has no real thread ids."""
+    ids, own = {thread.id for thread in psutil.Process().threads()}, threading.get_native_id()
+    rays = ids - {own} if own in ids else set()
+
+    def cpu_seconds() -> float:
+        threads = (each for each in psutil.Process().threads() if each.id in rays)
+        return time.process_time() - sum(each.user_time + each.system_time for each in threads)
+
+    return cpu_seconds

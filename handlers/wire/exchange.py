@@ -1,0 +1,286 @@
+"""Turns a request into calls that fit a model's signature, and their outputs into the reply.
+
+An exchange is a generator. It yields a `Call`, is sent that call's outputs, and finally returns
+the `Reply`. So each way to ask reads from top to bottom here, while the worker decides when the
+calls run and which of them share a batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core import sniff
+from ..core.model import Call, Kind, Model, Options, Payload, Usage, Values
+from ..core.tensors import (
+    BYTES,
+    UNNAMED,
+    Array,
+    Tensors,
+    TensorSpec,
+    by_spec,
+    bytes_array,
+    what_came,
+)
+from ..core.traits import RANGES, Traits
+from ..core.values import key_name
+from ..errors import BadRequest, NotFound, TooLarge
+from ..images.encode import MEDIA_TYPES, encode
+from ..images.layout import rearranged
+from ..images.picture import Picture, to_8_bits
+from ..images.reading import ImageLike, read_picture
+from .body import MOST_IMAGES, files_in, unwrap
+from .compression import inflated
+from .dialects import open_inference, tf_serving
+from .dialects.detect import choose_writer, read_tensors
+from .dialects.request import MOST_WRITTEN_VALUES, TensorRequest
+from .headers import ROUTE
+from .messages import Reply, Request, image_reply, json_reply
+from .options import OPTION_NAMES, accept_rank, request_options
+
+Steps = Generator[Call, Values, Reply]
+
+_FILES = TensorSpec("image_bytes", BYTES, (None,))
+_METADATA = {"tf-metadata": tf_serving.metadata, "oip-metadata": open_inference.metadata}
+_IMAGE_TYPES = [kind for kind in MEDIA_TYPES.values() if kind.startswith("image/")]
+_MOST_PIXEL_VALUES = 4 * MOST_WRITTEN_VALUES
+_RANGE_SLACK = 1e-3
+
+
+@dataclass(frozen=True)
+class ReplyLimit:
+    most_bytes: int = 2**31
+    remedy: str = "raise the setting `max_reply_bytes`"
+    """What lifts the limit, as the end of a sentence."""
+
+    def check(self, reply: Reply, advice: str, subject: str = "The reply") -> Reply:
+        if len(reply.body) > self.most_bytes:
+            raise TooLarge(
+                f"{subject} has {len(reply.body):,} bytes, over this server's limit of "
+                f"{self.most_bytes:,}. {advice}, or {self.remedy}."
+            )
+        return reply
+
+
+class Exchange:
+    def __init__(self, request: Request, model: Model, limit: ReplyLimit) -> None:
+        self.request, self.usage = request, Usage()
+        self._model, self._signature, self._limit = model, model.signature, limit
+        self._accept = request.headers.get("accept", "")
+
+    def steps(self) -> Steps:
+        """Tells what kind of request it is from its route, its bytes and the signature."""
+        signature = self._signature
+        if describe := _METADATA.get(self.request.headers.get(ROUTE, "")):
+            if signature.takes(Kind.PAYLOAD):
+                raise NotFound(
+                    "A script declares no inputs or outputs. Send it the payload that it reads."
+                )
+            if not signature.input_specs:
+                return describe(self.request.model, [_FILES], [_FILES])
+            return describe(self.request.model, signature.input_specs, signature.output_specs)
+        with self.usage.timing("decode"):
+            self.request = inflated(self.request, self._model.settings.max_bytes)
+        if signature.takes(Kind.PAYLOAD):
+            return (yield from self._payload())
+        with self.usage.timing("decode"):
+            specs = signature.input_specs if signature.gives_tensors else None
+            tensors = read_tensors(self.request, specs)
+        if signature.gives_tensors:
+            reply = yield from self._tensors(tensors) if tensors else self._photo_to_json()
+        elif tensors:
+            reply = yield from self._pictures_in_tensors(tensors)
+        else:
+            return (yield from self._photo())
+        return self._limit.check(reply, "Send less at a time, use a binary dialect")
+
+    def _photo(self) -> Steps:
+        """The common case: one image file in, and one out."""
+        with self.usage.timing("decode"):
+            file, in_body = unwrap(self.request.fields)
+            options = request_options(in_body, self.request.headers)
+        picture = self._picture_in((yield self._call_for(file, options)))
+        with self.usage.timing("encode"):
+            reply = image_reply(picture, options, self._model.threads)
+        advice = "Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`"
+        return self._limit.check(reply, advice, f"The {options.format} reply")
+
+    def _pictures_in_tensors(self, given: TensorRequest) -> Steps:
+        """In a tensor dialect, a generator gives files for files and pixels for pixels."""
+        accept, array, threads = self._accept, _the_images(given.tensors), self._model.threads
+        envelope = max(accept_rank(accept, kind) for kind in given.writers)
+        prefers_image = any(accept_rank(accept, kind) > envelope for kind in _IMAGE_TYPES)
+        write = None if prefers_image else choose_writer(given.writers, accept)
+        if write and array.dtype.kind == "f" and self._signature.input_specs:
+            return (yield from self._tensors(given))  # its callers know the model's own tensors
+
+        in_body = {key_name(k): v for k, v in given.options.items() if key_name(k) in OPTION_NAMES}
+        headers = {**self.request.headers, "accept": "" if write else accept}
+        options, traits = request_options(in_body, headers), self._model.limits.traits
+        form = _Files(array, options) if array.dtype == BYTES else _Pixels(array, traits)
+        if not write and len(form.images) > 1:
+            raise BadRequest(
+                "The request holds several images, and Accept asks for one. Leave it out."
+            )
+        for image in form.images:
+            picture = self._picture_in((yield self._call_for(image, options)))
+            with self.usage.timing("encode"):
+                if not write:
+                    return image_reply(picture, options, threads)
+                if form.add(picture, threads) > (limit := self._limit.most_bytes):
+                    raise TooLarge(
+                        f"The results are over this server's {limit:,} bytes. Send fewer."
+                    )
+        assert write
+        with self.usage.timing("encode"):
+            return write(form.outputs()).note(picture.notes)
+
+    def _tensors(self, given: TensorRequest) -> Steps:
+        """Bytes for an input of pixels are image files, as in OpenVINO Model Server."""
+        write, signature = choose_writer(given.writers, self._accept), self._signature
+        files = None
+        if signature.takes(Kind.PICTURE):
+            (files,) = by_spec(given.tensors, signature.input_specs).values()
+        if files is None or files.dtype != BYTES:
+            outputs = yield Call(dict(given.tensors), usage=self.usage, loose=given.loose)
+        else:
+            parts = []
+            for file in files_in(files):
+                parts.append((yield self._call_for(file, Options())))
+            outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            outputs = signature.ranked(outputs)
+        with self.usage.timing("encode"):
+            return write(outputs)
+
+    def _photo_to_json(self) -> Steps:
+        """One file goes to a model that makes no pictures, such as a classifier."""
+        signature, payload = self._signature, self.request.payload
+
+        def as_predictions(outputs: Tensors) -> Reply:
+            return json_reply({"predictions": tf_serving.predictions(outputs, signature)})
+
+        write = choose_writer({tf_serving.JSON: as_predictions}, self._accept)
+        if signature.takes(Kind.PICTURE):
+            outputs = yield self._call_for(unwrap(self.request.fields)[0], Options())
+        elif signature.takes_files and payload:
+            outputs = yield Call({signature.inputs[0].name: bytes(payload)}, usage=self.usage)
+        else:
+            raise BadRequest(
+                f"The model expected {' and '.join(map(str, signature.input_specs))}, but the body "
+                f"is {sniff.describe(bytes(payload[:4096]))}. "
+                "Send JSON with `instances`, CSV or npy."
+            )
+        with self.usage.timing("encode"):
+            return write(outputs)
+
+    def _payload(self) -> Steps:
+        """A script gets the body as it came."""
+        request, most = self.request, self._model.settings.max_bytes
+        if "body" not in request.fields and len(request.fields.keys() - {"model_name"}) != 1:
+            raise BadRequest(
+                "A script takes one payload. Send it as the body, or as one form field."
+            )
+        if len(body := bytes(request.payload)) > most:
+            raise TooLarge(
+                f"The request has {len(body):,} bytes, over the limit of {most:,}. "
+                "Send less, or raise the setting `max_bytes`."
+            )
+        inputs = {self._signature.inputs[0].name: Payload(body, request.headers, request.position)}
+        (result,) = (yield Call(inputs, usage=self.usage)).values()
+        if isinstance(result, Payload):
+            reply = Reply(result.body, result.headers["content-type"])
+        else:
+            with self.usage.timing("encode"):
+                reply = image_reply(result, request_options({}, request.headers), threads=1)
+        return self._limit.check(reply, "Return less")
+
+    def _call_for(self, image: ImageLike, options: Options) -> Call:
+        with self.usage.timing("decode"):
+            picture = read_picture(image, self._model.limits, options.max_side)
+        self.usage.input_pixels += picture.width * picture.height
+        return Call({self._signature.inputs[0].name: picture}, options, self.usage)
+
+    def _picture_in(self, outputs: Values) -> Picture:
+        (picture,) = outputs.values()
+        self.usage.output_pixels += picture.width * picture.height
+        return picture
+
+
+def _the_images(tensors: Tensors) -> Array:
+    """Beside them, an instance often has a key of the caller's."""
+    arrays = list(tensors.values())
+    if len(arrays) > 1:
+        arrays = [array for array in arrays if array.ndim > 2 or _starts_with_a_file(array)]
+    if len(arrays) != 1 or not arrays[0].size:
+        raise BadRequest(
+            f"The model expected one input of images, but got {what_came(tensors)}. "
+            "Send that alone."
+        )
+    return arrays[0]
+
+
+def _starts_with_a_file(array: Array) -> bool:
+    try:
+        return array.dtype == BYTES and bool(sniff.image_format(files_in(array.ravel()[:1])[0]))
+    except BadRequest:
+        return False
+
+
+class _Files:
+    def __init__(self, array: Array, options: Options) -> None:
+        self.images: Sequence[bytes] = files_in(array)
+        self._shape, self._options, self._results = array.shape, options, list[bytes]()
+
+    def add(self, picture: Picture, threads: int) -> int:
+        """Keeps a result, and returns the bytes kept so far."""
+        kind = "png" if self._options.format == "json" else self._options.format
+        self._results.append(encode(picture, kind, self._options.quality, threads))
+        return sum(map(len, self._results))
+
+    def outputs(self) -> Tensors:
+        return {_FILES.name: bytes_array(self._results, self._shape)}
+
+
+class _Pixels:
+    """Integers are levels from 0 to 255. Floats are in the model's own range."""
+
+    def __init__(self, array: Array, traits: Traits) -> None:
+        layouts = [axes[4 - array.ndim :] for axes in ("NHWC", "NCHW") if array.ndim in (3, 4)]
+        fitting = [axes for axes in layouts if array.shape[axes.index("C")] == 3]
+        if not fitting or (array.ndim == 4 and len(array) > MOST_IMAGES):
+            raise BadRequest(
+                "The model expected image files, or RGB pixels as [N, H, W, 3] or [N, 3, H, W] "
+                f"with N up to {MOST_IMAGES}, but got {what_came({UNNAMED: array})}. Send those."
+            )
+        if array.size * traits.scale**2 > _MOST_PIXEL_VALUES:
+            raise TooLarge(f"The answer would have over {_MOST_PIXEL_VALUES:,} values. Send files.")
+        self._axes, self._floats, self._results = fitting[0], array.dtype.kind == "f", list[Array]()
+        self._range = traits.range if self._floats else "0..255"
+        self.images = list(map(Picture, self._levels(rearranged(array, self._axes, "NHWC"))))
+
+    def add(self, picture: Picture, threads: int) -> int:
+        (low, high), values = RANGES[self._range], picture.rgb
+        if self._floats:
+            values = values * np.float32((high - low) / np.iinfo(values.dtype).max) + np.float32(
+                low
+            )
+        self._results.append(values if self._floats else to_8_bits(values))
+        return sum(result.nbytes for result in self._results)
+
+    def outputs(self) -> Tensors:
+        return {"image": rearranged(np.stack(self._results), "NHWC", self._axes)}
+
+    def _levels(self, batch: Array) -> Array:
+        (low, high), least, most = RANGES[self._range], float(batch.min()), float(batch.max())
+        slack = _RANGE_SLACK * (high - low)
+        if not low - slack <= least <= most <= high + slack:
+            raise BadRequest(
+                f"The model expected {batch.dtype.name} pixels in {self._range}, but got values "
+                f"from {least:.6g} to {most:.6g}. Send integers in 0..255, or floats in its range."
+            )
+        if not self._floats:
+            return batch.astype(np.uint8, order="C")
+        levels = np.rint((batch.astype(np.float32) - low) * (65535 / (high - low)))
+        return levels.clip(0, 65535).astype(np.uint16, order="C")

@@ -1,0 +1,19 @@
+"""The headers by which the gateway and a worker talk, and the cleaning of users' headers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+ROUTE = "pixserve-route"
+"""Tells the worker which family of routes a request came by."""
+ACCOUNT = "pixserve-account"
+"""Carries `Reply.account` from a TorchServe worker to the gateway."""
+
+
+def cleaned(headers: Mapping[str, object]) -> dict[str, str]:
+    """Returns them in plain ASCII. Hooks and scripts may put anything in a header."""
+    return {
+        re.sub(r"[^A-Za-z0-9_.-]", "-", name) or "-": re.sub(r"[^ -~]", "?", str(text)).strip()
+        for name, text in headers.items()
+    }

@@ -1,0 +1,159 @@
+"""The object that users subclass to add a hook. It loads a model and gives it to a `Worker`."""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import replace
+from typing import Any
+
+from PIL import Image
+
+from ..core.endpoint import current_endpoint
+from ..core.model import Control
+from ..core.settings import Settings
+from ..errors import ModelError, ModelUnavailable
+from ..images.picture import Picture
+from ..loading.source import Code
+from ..loading.user_code import answer_to_public_name, classes_in
+from ..models.base import BatchedModel
+from ..models.opening import open_model
+from ..models.pipeline import Pipeline
+from ..wire.exchange import ReplyLimit
+from ..wire.messages import Reply, Request
+from . import log, startup
+from .context import Setup
+from .watchdog import Watchdog
+from .worker import Worker
+
+_RAISE_BOTH_LIMITS = "raise the setting `max_reply_bytes` and TorchServe's `max_response_size`"
+
+
+def _guarded(initialize: Any) -> Any:
+    """Makes the outermost `initialize` end with a warm-up, and keep any error in `failure`."""
+
+    @functools.wraps(initialize)
+    def guarded(self: Handler, context: Any) -> None:
+        if not self.guarding:
+            initialize(self, context)
+            return
+        log.start()
+        self.guarding = False
+        try:
+            timeout = Settings.for_worker(context.model_yaml_config or {}).load_seconds
+            with startup.LoadRecord(context).loading(timeout):
+                initialize(self, context)
+                self.check_initialized()
+                self.warm_up()
+        except (Exception, SystemExit) as error:
+            self.failure = startup.record_failure(context, error)
+            self.report_failure(self.failure)
+        finally:
+            self.guarding = True
+
+    return guarded
+
+
+class Handler:
+    """Photo in, PNG out. To customise it, subclass it and override one of the three hooks.
+
+    A hook is called once for each image, with a `Picture`, and returns a `Picture` or a PIL
+    image. If it raises, that request alone fails; raise `BadRequest` to blame the caller.
+    To load more at start-up, extend `initialize`.
+    """
+
+    served: BatchedModel
+    pipeline: Pipeline
+    """The same model, set only if it makes pictures."""
+    failure: ModelUnavailable | None = None
+    guarding = True
+    """Off while `initialize` runs, and without a server. Errors are then simply raised."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "initialize" in vars(cls):
+            cls.initialize = _guarded(vars(cls)["initialize"])  # type: ignore[method-assign]
+
+    def preprocess(self, picture: Picture) -> Picture | Image.Image:
+        """Gets the upright sRGB picture that was sent."""
+        return self.pipeline.preprocess(picture)
+
+    def inference(self, picture: Picture) -> Picture | Image.Image:
+        """Runs the network, at any size."""
+        return self.pipeline.inference(picture)
+
+    def postprocess(self, picture: Picture) -> Picture | Image.Image:
+        """Gets the network's result, before it is encoded."""
+        return self.pipeline.postprocess(picture)
+
+    @_guarded
+    def initialize(self, context: Any) -> None:
+        self.context, self.manifest = context, context.manifest or {}
+        self.setup = setup = self.find_setup(context)
+        self.settings, self.workers = setup.settings, setup.workers
+        self.endpoint = current_endpoint()
+        gpu_id = context.system_properties.get("gpu_id")
+        self.served = open_model(setup.source, self.settings, gpu_id, self.workers, context)
+        self.served.attach(self)
+        self.worker = Worker(self.served, self._reply_limit())
+        self.initialized = True
+
+    def warm_up(self) -> None:
+        """Raises if the model cannot answer."""
+        self.worker.warm_up(self.endpoint)
+
+    def describe(self) -> dict[str, Any]:
+        return self.served.describe()
+
+    def describe_handle(self) -> str:
+        return json.dumps(self.describe())
+
+    def respond(self, requests: list[Request], watchdog: Watchdog) -> list[Reply]:
+        """Returns one reply for each request. It never raises."""
+        named = [replace(request, model=self.context.model_name) for request in requests]
+        return self.worker.answer(named, Control(watchdog.progress, watchdog.while_computing))
+
+    def watchdog(self) -> Watchdog:
+        return Watchdog(self.settings.stall_seconds, self.setup.cpu_seconds)
+
+    def find_setup(self, context: Any) -> Setup:
+        return context.setup
+
+    def report_failure(self, failure: ModelUnavailable) -> None:
+        """Lets an adapter tell its server that the model did not load."""
+
+    def check_initialized(self) -> None:
+        if not getattr(self, "initialized", False):
+            raise ModelError("Its `initialize` must call `super().initialize(context)`.")
+
+    @property
+    def overrides_inference(self) -> bool:
+        return type(self).inference is not Handler.inference
+
+    @classmethod
+    def create(cls, code: Code | None) -> Handler:
+        """Returns an instance of the user's subclass in `code`, or else of this class."""
+        answer_to_public_name()
+        if code is None:
+            return cls()
+        classes = classes_in(code, Handler, "ImageHandler")
+        leaves = [c for c in classes if not any(o is not c and c in o.__mro__ for o in classes)]
+        if len(leaves) > 1:
+            raise ModelError(
+                f"{code.path.name} defines {' and '.join(c.__name__ for c in leaves)}. "
+                f"Name one, as in `--handler {code.path.name}:{leaves[-1].__name__}`."
+            )
+        handler = leaves[0]()
+        if not isinstance(handler, Handler):
+            raise ModelError(f"{code} is no handler. Subclass pixserve.handlers.ImageHandler.")
+        return handler
+
+    def _reply_limit(self) -> ReplyLimit:
+        limit = ReplyLimit(self.settings.max_reply_bytes)
+        if self.setup.reply_bytes:
+            limit = ReplyLimit(min(limit.most_bytes, self.setup.reply_bytes), _RAISE_BOTH_LIMITS)
+        if self.endpoint:
+            limit = ReplyLimit(
+                min(limit.most_bytes, self.endpoint.reply_bytes), self.endpoint.remedy
+            )
+        return limit

@@ -1,0 +1,102 @@
+"""Answers a batch of requests with one model. A request that fails, fails alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from ..core.endpoint import EndpointLimits
+from ..core.failures import as_our_error
+from ..core.limits import Limits, Pace
+from ..core.model import Call, Control, Kind, Model, Outcome
+from ..core.settings import Settings
+from ..errors import ModelError
+from ..samples import PORTRAIT
+from ..wire.exchange import Exchange, ReplyLimit
+from ..wire.messages import Reply, Request, error_reply
+
+
+class Worker:
+    def __init__(self, model: Model, limit: ReplyLimit | None = None) -> None:
+        self.model, self.limit = model, limit or ReplyLimit()
+
+    def answer(self, requests: Sequence[Request], control: Control | None = None) -> list[Reply]:
+        """Returns one reply for each request, in order. It never raises.
+
+        Each round takes the next call of every unfinished request, so a request of many images
+        holds only one in memory. In a batch, other threads decode and encode while the model and
+        its hooks run in this one.
+        """
+        control = control or Control()
+        answers = [
+            _Answer(Exchange(replace(request, position=position), self.model, self.limit))
+            for position, request in enumerate(requests)
+        ]
+        if len(answers) == 1:
+            answers[0].advance(None)
+            while call := answers[0].call:
+                for _, outcome in self.model.run([call], control):
+                    answers[0].advance(outcome)
+            return [answers[0].reply]
+        with ThreadPoolExecutor(max(1, min(len(answers), self.model.threads))) as codecs:
+            steps = [codecs.submit(answer.advance, None) for answer in answers]
+            while [step.result() for step in steps]:
+                waiting = {answer.call: answer for answer in answers if answer.call}
+                outcomes = self.model.run(list(waiting), control)
+                steps = [codecs.submit(waiting[call].advance, got) for call, got in outcomes]
+        return [answer.reply for answer in answers]
+
+    def warm_up(self, endpoint: EndpointLimits | None = None) -> None:
+        """Raises if the model cannot answer. Behind `endpoint`, it also measures its pace."""
+        model, limits = self.model, self.model.limits
+        model.warm_up()
+        if model.signature.takes(Kind.PICTURE):
+            model.limits = Limits(
+                Settings(), limits.traits
+            )  # tight ones must not refuse our sample
+            try:
+                (reply,) = Worker(model).answer([Request({"body": PORTRAIT.read_bytes()})])
+            finally:
+                model.limits = limits
+            # A hook that turns the sample away with a 4xx is working as it was written to.
+            if reply.status >= 500:
+                raise ModelError(f"It failed on the warm-up image. {reply.error}")
+        if endpoint and (seconds := model.seconds_a_pixel()):
+            limits.pace = Pace(seconds, endpoint.seconds, endpoint.remedy)
+
+
+class _Answer:
+    """One request on its way. It has a `call` that waits for the model, or else its `reply`."""
+
+    reply: Reply
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange, self._steps = exchange, exchange.steps()
+        self.call: Call | None = None
+
+    def advance(self, outcome: Outcome | None) -> None:
+        """Hands the exchange what became of its call, and takes its next call or its reply."""
+        notes = self.call.notes if self.call else {}
+        if self.call:
+            self.call.inputs.clear()  # so that a large photo is freed before its result is encoded
+        try:
+            if isinstance(outcome, BaseException):
+                raise outcome
+            self.call = next(self._steps) if outcome is None else self._steps.send(outcome)
+            return
+        except StopIteration as finished:
+            # A hook may raise StopIteration too, and that is a failure like any other.
+            reply = self._failed(finished) if finished is outcome else finished.value.note(notes)
+        except (Exception, SystemExit) as error:
+            reply = self._failed(error)
+        usage = self._exchange.usage
+        timings = (f"{stage};dur={spent:.1f}" for stage, spent in usage.milliseconds.items())
+        reply.headers["Server-Timing"], reply.usage = ", ".join(timings), usage
+        self.call, self.reply = None, reply
+
+    def _failed(self, error: BaseException) -> Reply:
+        reply = error_reply(as_our_error(error))
+        error.__traceback__ = None  # it holds the pixels
+        self._steps.close()
+        return reply

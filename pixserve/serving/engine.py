@@ -1,0 +1,125 @@
+"""What the gateway needs of an engine, which is whatever runs the workers: TorchServe or Ray."""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..handlers.wire.forms import Part
+from .shipment import Shipment
+
+WORKER_DIED = (
+    "The worker ended while it held this request, and is being restarted. Try again. If the same "
+    "request ends it again, see the log: memory may have run out."
+)
+
+
+class State(enum.IntEnum):
+    """From best to worst. The names are what /ping shows."""
+
+    Healthy = 0
+    Loading = 1
+    Restarting = 2
+    Unhealthy = 3
+    Stopping = 4
+
+
+@dataclass(frozen=True)
+class Message:
+    """A request on its way from the gateway to a worker."""
+
+    id: str
+    parts: list[Part]
+    headers: dict[str, str]
+    arrived: float
+    """A time on the clock of `time.monotonic`."""
+
+
+@dataclass
+class Answer:
+    """A reply on its way to the client."""
+
+    status: int
+    headers: dict[str, str]
+    body: bytes = b""
+    account: dict[str, Any] | None = None
+    """What the request took, if a worker of ours answered it."""
+    rest: AsyncIterator[bytes] | None = None
+    """The further parts of a body that the worker streams."""
+
+
+class Deployment(ABC):
+    """One version of one model, with its workers. Its engine keeps these attributes current."""
+
+    def __init__(self, shipment: Shipment) -> None:
+        self.shipment, self.name = shipment, shipment.name
+        self.state = State.Loading
+        self.cause = f"The model {self.name} has not answered its warm-up image yet."
+        """Why it is not healthy."""
+        self.accepts = False
+        """Whether a request can expect an answer. It can while a worker restarts."""
+        self.pids: list[int] = []
+        """Its workers that are ready."""
+        self.batch_size, self.max_queue = 1, shipment.settings.max_queue
+        self.calls: set[asyncio.Task[Answer]] = set()
+        """The requests that the engine holds."""
+        self.on_change: Callable[[], object] = lambda: None
+        """The engine calls this, from any thread, once it has changed the attributes above."""
+
+    @property
+    def slots(self) -> int:
+        """How many requests the engine may hold at once. The rest wait in the gateway."""
+        return len(self.pids) * self.batch_size
+
+    @abstractmethod
+    async def answer(self, message: Message) -> Answer:
+        """Raises a `PixserveError` if no worker answered."""
+
+    @abstractmethod
+    def has_started(self, is_replacement: bool) -> bool:
+        """Whether its workers are ready. Raises `ModelUnavailable` if they never will be."""
+
+
+class Engine(ABC):
+    """Its methods block, and are called from any thread but the gateway's."""
+
+    pid: int
+    """The process that the workers descend from."""
+    on_outside_call: Callable[[str, dict[str, Any]], None] = staticmethod(lambda *_: None)
+    """Gets the model's name and the account of a request that came to the engine's own port."""
+
+    @abstractmethod
+    def deploy(self, shipment: Shipment) -> Deployment:
+        """Starts a model's workers, and returns without waiting for them."""
+
+    @abstractmethod
+    def retire(self, deployment: Deployment) -> None:
+        """Ends the workers of a deployment that holds no request of the gateway's."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises `ServerError` if the engine has ended or is lost."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Brings the deployments' attributes up to date, if the engine follows them by polling."""
+
+    def promote(self, deployment: Deployment) -> None:  # noqa: B027
+        """Sends requests to the engine's own ports to this version from now on."""
+
+    def drain(self) -> None:  # noqa: B027
+        """Refuses new requests to the engine's own ports."""
+
+    def is_busy(self) -> bool:
+        """Whether such requests are still being answered."""
+        return False
+
+    def metrics(self) -> bytes:
+        """The engine's own metrics, in Prometheus's text format."""
+        return b""
+
+    def leave(self) -> None:  # noqa: B027
+        """Removes what would otherwise stay once this process and its children have ended."""

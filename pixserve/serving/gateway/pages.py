@@ -1,0 +1,70 @@
+"""The replies that the gateway makes itself: errors, health, descriptions and the playground."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from ... import plugin
+from ...handlers.errors import ModelUnavailable, NotFound, PixserveError, Unauthorized
+from ..engine import Answer, Deployment, State
+
+STOPPING = "The server is stopping. Send the request to another."
+
+_FILES = Path(plugin.__file__).parent
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
+_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"
+_AVAILABLE = {
+    "version": "1",
+    "state": "AVAILABLE",
+    "status": {"error_code": "OK", "error_message": ""},
+}
+FIXED = {
+    "live": {"live": True},
+    "server": {"name": "pixserve", "version": "2", "extensions": ["binary_tensor_data"]},
+}
+WHEN_HEALTHY = {
+    "ping": {"status": "Healthy"},
+    "ready": {"ready": True, "status": "Healthy"},
+    "status": {"model_version_status": [_AVAILABLE]},
+}
+
+
+def page(body: bytes, media_type: str, status: int = 200) -> Answer:
+    headers = {"Content-Type": media_type, "X-Content-Type-Options": "nosniff"}
+    return Answer(status, headers | {"Cache-Control": "no-cache"}, body)
+
+
+def as_json(content: object, status: int = 200) -> Answer:
+    return page(json.dumps(content, separators=(",", ":")).encode(), "application/json", status)
+
+
+def refusal(error: PixserveError) -> Answer:
+    answer = as_json(error.as_json(), error.status)
+    if isinstance(error, Unauthorized):
+        answer.headers["WWW-Authenticate"] = "Bearer"
+    return answer
+
+
+def health(deployments: Iterable[Deployment], stopping: bool, when_healthy: object) -> Answer:
+    """Reports the worst state among `deployments`."""
+    state, cause = (
+        (State.Stopping, STOPPING) if stopping else max((d.state, d.cause) for d in deployments)
+    )
+    if state is State.Healthy:
+        return as_json(when_healthy)
+    return as_json(ModelUnavailable(cause).as_json() | {"status": state.name}, 503)
+
+
+def openapi() -> Answer:
+    return page((_FILES / "openapi.json").read_bytes(), "application/json")
+
+
+def playground(name: str) -> Answer:
+    for path in (_FILES / "ui").iterdir():
+        if path.name == name and path.suffix in _MEDIA_TYPES:
+            answer = page(path.read_bytes(), f"{_MEDIA_TYPES[path.suffix]}; charset=utf-8")
+            answer.headers["Content-Security-Policy"] = _POLICY
+            return answer
+    raise NotFound("The playground has no such file. It is at /ui.")

@@ -1,0 +1,133 @@
+"""One HTTP request and its reply, from the first byte to the line in the log."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from starlette.datastructures import QueryParams
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ...handlers.errors import PixserveError
+from ..engine import Answer
+from .log import log_request
+
+_CLIENT_LEFT = 499
+_LONGEST_ERROR = 2**16
+
+
+class Visit:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope, self._receive, self._send = scope, receive, send
+        self.arrived, self.id, self.method = time.monotonic(), str(uuid.uuid4()), scope["method"]
+        self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        query = scope["query_string"]
+        self.query = QueryParams(query).multi_items() if query else []
+        self.model: str | None = None
+        """Set once the request is accepted for a model."""
+        self._received = False
+        self._waiting: asyncio.Task[Any] | None = None
+        self._interruption: Exception | None = None
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        self._waiting = asyncio.current_task()
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not self._interruption:
+                raise
+            raise self._interruption from None
+        finally:
+            self._waiting = None
+
+    def interrupt(self, error: Exception) -> bool:
+        """Raises `error` in a request that is inside `interruptible`. Returns whether it was."""
+        self._interruption = error
+        return bool(self._waiting and self._waiting.cancel())
+
+    async def body(self, admit: Callable[[int], None]) -> bytes:
+        """`admit` is given the size so far after each piece, and raises if that is too much."""
+        pieces, size = [], 0
+        while not self._received:
+            pieces.append(await self._next_piece())
+            admit(size := size + len(pieces[-1]))
+        return b"".join(pieces)
+
+    async def unless_the_client_leaves(self, answer: asyncio.Future[Answer]) -> Answer:
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            self.interrupt(ClientDisconnect())
+
+        watcher = asyncio.create_task(watch())
+        try:
+            return await answer
+        finally:
+            watcher.cancel()
+
+    async def reply(self, answer: Answer, closing: bool) -> None:
+        """Sends the reply and logs it. With `closing`, the connection takes no further request."""
+        error = _error_in(answer)
+        if error and "error" not in error and self.scope["path"].startswith(("/v1/", "/v2")):
+            # That is where the clients of TF Serving and Open Inference look.
+            answer.body = json.dumps(error | {"error": error.get("message")}).encode()
+        headers = {"x-request-id": self.id, "cache-control": "no-store"}
+        headers |= {"retry-after": "1"} if answer.status == 503 else {}
+        headers |= {name.lower(): value for name, value in answer.headers.items()}
+        headers |= {} if answer.rest else {"content-length": str(len(answer.body))}
+        # A client that asked leave to send its body may now send it or not.
+        if closing or ("expect" in self.headers and not self._received):
+            headers["connection"] = "close"
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": answer.status, "headers": raw})
+        size = await self._write(answer.body)
+        if answer.rest:
+            try:
+                async for piece in answer.rest:
+                    size += await self._write(piece)
+            except PixserveError as failure:
+                self.log(failure.status, size, failure.as_json())
+                raise  # the connection is closed, which tells the client that the body is cut off
+        self.log(answer.status, size, error)
+
+    async def end(self) -> None:
+        """Reads and drops an unwanted body first, since closing now would hide the reply."""
+        with suppress(ClientDisconnect):
+            while not self._received:
+                await self._next_piece()
+        await self._send({"type": "http.response.body"})
+
+    def log(
+        self, status: int = _CLIENT_LEFT, size: int = 0, error: dict[str, Any] | None = None
+    ) -> None:
+        client, path = self.scope.get("client") or ["-"], self.scope["raw_path"].decode("latin-1")
+        cause = (str(error["type"]), str(error.get("message", ""))) if error else ()
+        spent = 1000 * (time.monotonic() - self.arrived)
+        log_request(client[0], self.method, path, status, size, spent, *cause)
+
+    async def _next_piece(self) -> bytes:
+        event = await self._receive()
+        if event["type"] == "http.disconnect":
+            raise ClientDisconnect
+        self._received = not event.get("more_body")
+        return event.get("body", b"")
+
+    async def _write(self, piece: bytes) -> int:
+        await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+        return len(piece)
+
+
+def _error_in(answer: Answer) -> dict[str, Any] | None:
+    """The body of an error that has a type, whoever made it."""
+    if answer.status >= 400 and len(answer.body) <= _LONGEST_ERROR and not answer.rest:
+        with suppress(ValueError, RecursionError):
+            error = json.loads(answer.body)
+            return error if isinstance(error, dict) and error.get("type") else None
+    return None

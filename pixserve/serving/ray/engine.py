@@ -1,0 +1,102 @@
+"""The Ray engine. Each model is a Ray Serve application, whose replicas Ray restarts and scales."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from ray import serve
+from ray.serve.context import _get_global_client
+
+from ...handlers.core.machine import usable_cores
+from ...handlers.errors import ServerError, summarise
+from ...handlers.ray.archive import SEE_EVERY_GPU
+from ...handlers.worker.context import NEIGHBOURS
+from ..engine import Deployment, Engine
+from ..shipment import Shipment
+from .application import Application
+from .cluster import Cluster
+
+logger = logging.getLogger("pixserve")
+
+_POLL_SECONDS = 0.5
+_LOST_SECONDS = 120
+"""Serve's controller restarts by itself, and requests go on meanwhile."""
+
+
+class RayEngine(Engine):
+    def __init__(
+        self, _: object, address: str | None, max_workers: int | None, shipments: list[Shipment]
+    ) -> None:
+        self._cluster, self._max_workers, self.pid = Cluster(address), max_workers or 0, os.getpid()
+        self._deployed: dict[Deployment, Application] = {}
+        self._lock = threading.Lock()
+        """Held while asking Ray, so that no answer predates a deployment."""
+        self._lost: str | None = None
+        self._neighbours = sum(max(self._least(s), self._max_workers) for s in shipments)
+        if self._cluster.is_ours:
+            serve.start(proxy_location="Disabled")
+            if (
+                not any(map(self._cluster.gpus_for, shipments))
+                and self._neighbours > usable_cores()
+            ):
+                logger.warning(
+                    "%d workers will compete for %d cores.", self._neighbours, usable_cores()
+                )
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def deploy(self, shipment: Shipment) -> Deployment:
+        if self._cluster.is_ours:
+            shipment.variables.update({NEIGHBOURS: str(self._neighbours), **SEE_EVERY_GPU})
+        with self._lock:
+            application = Application(
+                self._cluster, shipment, self._least(shipment), self._max_workers
+            )
+            self._deployed[application] = application
+        return application
+
+    def retire(self, deployment: Deployment) -> None:
+        with suppress(TimeoutError):  # Serve goes on deleting it
+            self._deployed[deployment].delete()
+        with self._lock:
+            del self._deployed[deployment]
+
+    def check(self) -> None:
+        if self._lost:
+            raise ServerError(f"Lost the Ray cluster: {self._lost}. Check `ray status`.")
+
+    def leave(self) -> None:
+        """Takes our applications off a cluster that stays."""
+        with self._lock:
+            if self._deployed and not self._cluster.is_ours:
+                _controller().delete_apps([each.key for each in self._deployed.values()])
+
+    def _least(self, shipment: Shipment) -> int:
+        one_a_gpu = self._cluster.gpus_for(shipment) if self._cluster.is_ours else 0
+        return shipment.settings.workers or min(one_a_gpu, self._max_workers or one_a_gpu) or 1
+
+    def _follow(self) -> None:
+        heard, cause = time.monotonic(), ""
+        while time.monotonic() - heard < _LOST_SECONDS:
+            time.sleep(_POLL_SECONDS)
+            try:
+                self.refresh()
+                heard = time.monotonic()
+            except Exception as error:
+                cause = summarise(error)
+        self._lost = cause
+
+    def refresh(self) -> None:
+        with self._lock:
+            details = _controller().get_serve_details()["applications"] if self._deployed else {}
+            for application in self._deployed.values():
+                application.update(details.get(application.key))
+
+
+def _controller() -> Any:
+    """`serve.status` leaves out process ids, and `serve.delete` takes one application at a time."""
+    return _get_global_client()

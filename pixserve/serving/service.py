@@ -1,0 +1,78 @@
+"""What runs in a server's child process: the gateway, with an engine behind it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pkgutil import resolve_name
+from typing import Any
+
+from ..handlers.errors import ServerError
+from .engine import Deployment, Engine
+from .gateway.app import Gateway
+from .gateway.listener import Listener
+from .hosting import Hosting
+from .shipment import Shipment
+
+_POLL_SECONDS = 0.05
+
+
+class Service:
+    def __init__(self, _: object, engine: str, *options: Any) -> None:
+        """`engine` is the dotted name of a class, so that only the one in use is imported."""
+        self._listener = Listener()
+        self._engine: Engine = resolve_name(engine)(self._listener.loop, *options)
+
+    def start(self, shipments: Sequence[Shipment], hosting: Hosting) -> tuple[int, int, int]:
+        """Returns its port, its metrics' port and the engine's process id, once all is ready."""
+        deployments = [self._engine.deploy(shipment) for shipment in shipments]
+        self._gateway = Gateway(self._listener.loop, deployments, hosting.token, self._engine)
+        ports = self._listener.listen(self._gateway, hosting)
+        self._wait_for(deployments, is_replacement=False)
+        return *ports, self._engine.pid
+
+    def worker_pids(self, name: str) -> list[int]:
+        self._engine.refresh()
+        return self._gateway.queues[name].deployment.pids
+
+    def replace(self, shipment: Shipment) -> None:
+        new = self._engine.deploy(shipment)
+        try:
+            self._wait_for([new], is_replacement=True)
+        except BaseException:
+            self._engine.retire(new)
+            raise
+        self._engine.promote(new)
+        old = self._listener.between_requests(lambda: self._gateway.queues[new.name].swap(new))
+        while old.calls:
+            time.sleep(_POLL_SECONDS)
+        self._engine.retire(old)
+
+    def wait(self) -> None:
+        while True:
+            self._engine.check()
+            time.sleep(5 * _POLL_SECONDS)
+
+    def drain(self, seconds: int) -> int:
+        """Refuses new requests and waits for accepted ones. Returns how many it had to cut off."""
+        self._gateway.stopping = True
+        with suppress(ServerError):  # the engine has ended already
+            self._engine.drain()
+        self._wait_until_quiet(seconds)
+        late = self._listener.between_requests(self._gateway.cut_off)
+        self._wait_until_quiet(2 if late else 0)
+        return late
+
+    def leave(self) -> None:
+        self._engine.leave()
+
+    def _wait_for(self, deployments: list[Deployment], is_replacement: bool) -> None:
+        while deployments := [d for d in deployments if not d.has_started(is_replacement)]:
+            self._engine.check()
+            time.sleep(_POLL_SECONDS)
+
+    def _wait_until_quiet(self, seconds: int) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and (self._listener.is_busy() or self._engine.is_busy()):
+            time.sleep(_POLL_SECONDS / 5)

@@ -1,0 +1,208 @@
+"""The default engine. TorchServe starts the workers, batches their requests and restarts them."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import shutil
+import time
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+from ...handlers import errors
+from ...handlers.wire.headers import ACCOUNT, cleaned
+from ..engine import WORKER_DIED, Answer, Deployment, Engine, Message, State
+from ..gateway.log import log_request
+from ..shipment import Shipment
+from .link import Head, Link
+
+_DEATHS_BEFORE_GIVING_UP = 3
+_MORE_TO_COME = "ts_stream_next"
+_THE_GATEWAYS_OWN = {"content-length", "transfer-encoding", "connection", ACCOUNT}
+
+
+class TorchServeEngine(Engine):
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, java: Path, variables: Mapping[str, str]
+    ) -> None:
+        self._deployed: dict[str, _Version] = {}
+        self._link = Link(loop, java, variables, self._hear)
+        self.pid = self._link.process.pid
+
+    def deploy(self, shipment: Shipment) -> Deployment:
+        version = self._deployed[shipment.folder.name] = _Version(shipment, self._link)
+        self._link.output.lines.clear()  # so that no earlier error is taken for this one's
+        try:
+            self._link.call("load", shipment.folder.name)
+        except errors.ServerError:
+            self._forget(version)
+            raise
+        return version
+
+    def promote(self, deployment: Deployment) -> None:
+        self._link.call("promote", deployment.shipment.folder.name)
+
+    def retire(self, deployment: Deployment) -> None:
+        self._link.call("retire", deployment.shipment.folder.name)
+        self._forget(deployment)
+
+    def check(self) -> None:
+        if self._link.process.poll() is not None:
+            raise self._link.ended()
+
+    def drain(self) -> None:
+        self._link.call("drain")
+
+    def is_busy(self) -> bool:
+        return any(version.has_grpc_jobs for version in list(self._deployed.values()))
+
+    def metrics(self) -> bytes:
+        return self._link.call("metrics")
+
+    def _forget(self, deployment: Deployment) -> None:
+        del self._deployed[deployment.shipment.folder.name]
+        shutil.rmtree(deployment.shipment.folder, ignore_errors=True)
+
+    def _hear(self, news: Head) -> None:
+        if "grpc" in news:
+            name, status = news["grpc"], news["status"]
+            log_request(
+                "127.0.0.1",
+                "gRPC",
+                f"/predictions/{name}",
+                status,
+                news["bytes"],
+                news["milliseconds"],
+            )
+            if account := news["headers"].get(ACCOUNT):
+                self.on_outside_call(name, json.loads(account))
+        for folder, version in list(self._deployed.items()):
+            if "ended" in news:
+                version.lose()
+            elif facts := news.get("folders", {}).get(folder):
+                version.update(facts)
+
+
+class _Version(Deployment):
+    """A folder of the model store, which TorchServe knows as one version of its model."""
+
+    def __init__(self, shipment: Shipment, link: Link) -> None:
+        super().__init__(shipment)
+        self._link, self._has_loaded, self.has_grpc_jobs = link, False, False
+        self._state_of_all, self._deaths = State.Loading, 0
+        self._holds_jobs, self._timeout = False, 0.0
+
+    @property
+    def slots(self) -> int:
+        # Sequences and asynchronous workers take requests in an order that only TorchServe knows.
+        return super().slots + self.max_queue * self._holds_jobs
+
+    def update(self, facts: Head) -> None:
+        state_of_all = State[facts["state_of_all"]]
+        self._deaths += state_of_all is State.Restarting is not self._state_of_all
+        self.state, self.cause, self.pids = State[facts["state"]], facts["cause"], facts["pids"]
+        self._has_loaded |= bool(self.pids)
+        self.accepts, self.has_grpc_jobs = self._has_loaded and facts["has_hope"], facts["busy"]
+        self.batch_size, self.max_queue = facts["batch_size"], facts["max_queue"]
+        self._holds_jobs, self._timeout = facts["holds_jobs"], facts["timeout_ms"] / 1000
+        self._state_of_all = state_of_all
+        self.on_change()
+
+    def lose(self) -> None:
+        self.state, self.cause = State.Unhealthy, "TorchServe has ended. Start the server again."
+        self.pids, self.accepts, self.has_grpc_jobs = [], False, False
+        self.on_change()
+
+    def has_started(self, is_replacement: bool) -> bool:
+        if self._state_of_all is State.Unhealthy:
+            raise errors.ModelUnavailable(self.cause)
+        # One of our own workers reports a crash of the one before it, with its place.
+        if self._deaths >= (_DEATHS_BEFORE_GIVING_UP if self.shipment.is_ours else 1):
+            time.sleep(0.3)  # for its last lines
+            raise errors.ModelUnavailable(
+                f"The model {self.name} died while loading: {self._link.output.last_error()}. "
+                "Use --verbose for the whole log."
+            )
+        return self._state_of_all is State.Healthy and self._link.output.listening
+
+    async def answer(self, message: Message) -> Answer:
+        frames = asyncio.Queue[tuple[Head, bytes]]()
+
+        def receive(head: Head, body: bytes) -> None:
+            frames.put_nowait((head, body))
+            if not _has_more(head):
+                self._link.receivers.pop(message.id, None)
+
+        self._link.receivers[message.id] = receive
+        folder, parts = self.shipment.folder.name, [part[:2] for part in message.parts]
+        call = {"id": message.id, "action": "predict", "folder": folder}
+        self._link.send(
+            call | {"headers": message.headers, "parts": parts}, [p.content for p in message.parts]
+        )
+        head, body = await self._next(frames, message)
+        if "error" in head:  # another's handler raised it, with a status of its own choice
+            error = {
+                "code": head["status"],
+                "type": "InternalServerException",
+                "message": head["error"],
+            }
+            head, body = (
+                head | {"type": "application/json", "headers": {}},
+                json.dumps(error).encode(),
+            )
+        headers = {k: v for k, v in head["headers"].items() if k.lower() not in _THE_GATEWAYS_OWN}
+        account = head["headers"].get(ACCOUNT)
+        return Answer(
+            head["status"] if 200 <= head["status"] < 600 else 500,
+            cleaned(({"Content-Type": head["type"]} if head["type"] else {}) | headers),
+            body,
+            json.loads(account) if account else None,
+            self._rest(frames, message) if _has_more(head) else None,
+        )
+
+    async def _rest(
+        self, frames: asyncio.Queue[tuple[Head, bytes]], message: Message
+    ) -> AsyncIterator[bytes]:
+        while True:
+            head, body = await self._next(frames, message)
+            if "error" in head:
+                raise errors.InferenceError(f"The model's handler failed: {head['error']}.")
+            yield body
+            if not _has_more(head):
+                return
+
+    async def _next(
+        self, frames: asyncio.Queue[tuple[Head, bytes]], message: Message
+    ) -> tuple[Head, bytes]:
+        """Waits for the next part of a reply, and raises if TorchServe has failed the request."""
+        seconds = message.arrived + self._timeout - time.monotonic() if self._timeout else None
+        try:
+            head, body = await asyncio.wait_for(frames.get(), seconds)
+        except asyncio.TimeoutError:  # TorchServe drops such a request without a word
+            self._link.receivers.pop(message.id, None)
+            raise errors.Overloaded(
+                "The request outlasted the archive's clientTimeoutInMills."
+            ) from None
+        if error := _meaning_of(head):
+            raise error
+        return head, body
+
+
+def _has_more(head: Head) -> bool:
+    return bool(head.get("headers", {}).get(_MORE_TO_COME) == "true")
+
+
+def _meaning_of(head: Head) -> errors.PixserveError | None:
+    """TorchServe's own errors differ only in their text, which often misleads."""
+    text = head.get("error")
+    if "full" in head:
+        return errors.Overloaded("The model has no room for this request. Try again shortly.")
+    if text in {"Worker died.", "Worker scaled down."}:
+        return errors.WorkerDied(WORKER_DIED)
+    if text and head["status"] in {413, 507}:
+        return errors.OutOfMemory(f"The worker ran out of memory ({text}). Send less at once.")
+    if text == "Prediction failed":
+        return errors.InferenceError(
+            "The model's handler raised an error. `--verbose` logs its traceback."
+        )
+    return None
