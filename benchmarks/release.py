@@ -20,7 +20,7 @@ from benchmarks.harness import MODELS, ROOT, interleaved, photo_file, seconds
 from pixserve.handlers.core.machine import cpu_name, usable_cores
 
 # A model, the side of its photo, the numbers of clients, and the requests in a turn.
-CASES = [("upscale-x2", 32, (1, 16), 320), (MODELS["AnimeGANv2"][0], 512, (1,), 3)]
+CASES = [("upscale-x2", 32, (1, 16), 320), (MODELS["AnimeGANv2"][0], 512, (1,), 1)]
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default="37e1369")
     parser.add_argument("--engine", default="torchserve")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
     arguments = parser.parse_args()
     print(f"{usable_cores()} cores of {cpu_name()}; medians of {arguments.rounds} turns")
     with TemporaryDirectory() as earlier:
