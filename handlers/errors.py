@@ -7,6 +7,7 @@ PixserveError                  500
 │   ├── NotFound               404
 │   ├── MethodNotAllowed       405
 │   ├── NotAcceptable          406
+│   ├── RequestTimeout         408
 │   ├── TooLarge               413
 │   └── UnsupportedMedia       415
 ├── InferenceError             500
@@ -56,6 +57,10 @@ class MethodNotAllowed(BadRequest):
 
 class NotAcceptable(BadRequest):
     status = 406
+
+
+class RequestTimeout(BadRequest):
+    status = 408
 
 
 class TooLarge(BadRequest):

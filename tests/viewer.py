@@ -14,6 +14,8 @@ from PIL import Image, ImageOps
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="../shared/data is absent")
+CASES = DATA.with_name("cases")
+needs_cases = pytest.mark.skipif(not CASES.is_dir(), reason="needs the files in ../shared/cases")
 
 
 def valid_images(root):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -67,6 +67,15 @@ class ImageSpec:
     def _side(self, axis: str) -> int | None:
         assert self.spec.shape
         return self.spec.shape[self.axes.index(axis)] if axis in self.axes else None
+
+
+def with_channels(spec: TensorSpec) -> list[TensorSpec]:
+    """The pictures that a spec may stand for if its channel axis was exported as dynamic."""
+    if not spec.shape or len(spec.shape) != 4 or ImageSpec.of(spec):
+        return []
+    free = [(count, axis) for count in (3, 1) for axis in (1, 3) if spec.shape[axis] is None]
+    shapes = ((*spec.shape[:axis], count, *spec.shape[axis + 1 :]) for count, axis in free)
+    return [found for shape in shapes if ImageSpec.of(found := replace(spec, shape=shape))]
 
 
 def image_axes(shape: Shape | None, prefer: str = "NCHW") -> str | None:

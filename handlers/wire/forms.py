@@ -6,12 +6,13 @@ import re
 from email.message import Message
 from email.parser import HeaderParser
 from email.utils import collapse_rfc2231_value
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from ..errors import BadRequest
 
 _MOST_PARTS = 100
+_MOST_PARAMETERS = 32
 _LONGEST_HEAD = 16 * 2**10
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 
@@ -26,7 +27,13 @@ def parts_of(body: bytes, content_type: str) -> list[Part]:
     """Returns a form's fields, or else the whole body as one part called `body`."""
     if not content_type.lower().startswith("multipart/form-data"):
         return [Part("body", content_type.partition(";")[0].strip(), body)]
-    parts = _split(body, _parsed(f"Content-Type: {content_type}"), "")
+    try:
+        parts = _split(body, _parsed(f"Content-Type: {content_type}"), "")
+    except (ValueError, TypeError):  # what the email package raises on a broken `name*=`
+        raise BadRequest(
+            "A header of the form cannot be read. Let your HTTP client write the form, or send "
+            "the image as the body."
+        ) from None
     last = {part.name: index for index, part in enumerate(parts)}
     # A handler sees fields by name, and a repeated name must not hide the file before it.
     return [
@@ -42,8 +49,10 @@ def fields_of(parts: list[Part]) -> dict[str, bytes]:
 def _split(body: bytes, head: Message, outer_name: str) -> list[Part]:
     """The email package reads only the headers: it takes seconds over a large file's lines."""
     mark = b"--" + (head.get_boundary() or "\0").encode("latin-1", "replace")
-    found = islice(re.finditer(re.escape(mark), body), 10 * _MOST_PARTS)
-    starts = [m.start() for m in found if body[max(0, m.start() - 1) : m.start()] in b"\n"]
+    starts = [0] if body.startswith(mark) else []
+    at = 0
+    while len(starts) < _MOST_PARTS + 2 and (at := body.find(b"\n" + mark, at) + 1):
+        starts.append(at)
     parts: list[Part] = []
     for start, end in pairwise([*starts, 0]):
         if body.startswith(mark + b"--", start):
@@ -73,4 +82,10 @@ def _split(body: bytes, head: Message, outer_name: str) -> list[Part]:
 
 
 def _parsed(headers: str) -> Message:
+    # The email package takes quadratic time over parameters.
+    if headers.count(";") + headers.count("\n") > _MOST_PARAMETERS:
+        raise BadRequest(
+            f"A header of the form has over {_MOST_PARAMETERS} parameters or lines. Let your HTTP "
+            "client write the form, or send the image as the body."
+        )
     return HeaderParser().parsestr(headers)

@@ -7,10 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ..picture import Pixels
-from . import icc, spaces
+from . import hdr, icc, spaces
 from .raster import Raster, row_blocks
-
-_HDR_TRANSFERS = (16, 18)
 
 
 def to_srgb(raster: Raster) -> Pixels:
@@ -30,6 +28,10 @@ def to_srgb(raster: Raster) -> Pixels:
 
 def _conversion(raster: Raster) -> Callable[[Pixels], Pixels] | None:
     """None when the samples are to be taken as they are."""
+    for primaries, curve in filter(None, (raster.cicp, raster.icc and icc.cicp_in(raster.icc))):
+        if curve in hdr.CURVES and raster.colour.shape[2] != 4:
+            raster.notes["Profile"] = f"tone-mapped from HDR ({hdr.CURVES[curve]})"
+            return hdr.tone_mapping(raster.colour, primaries, curve)
     if raster.icc is not None:
         try:
             return icc.conversion(raster.icc, raster.colour.shape[2], raster.colour.itemsize)
@@ -37,10 +39,7 @@ def _conversion(raster: Raster) -> Callable[[Pixels], Pixels] | None:
             raster.notes["Profile"] = f"ignored: {error}"
     space = None
     if raster.cicp is not None:
-        if raster.cicp[1] in _HDR_TRANSFERS:
-            raster.notes["Profile"] = "ignored: HDR is not tone-mapped"
-        else:
-            space = spaces.from_cicp(*raster.cicp)
+        space = spaces.from_cicp(*raster.cicp)
     elif raster.gamma is not None:
         space = spaces.from_gamma(raster.gamma, raster.chromaticity)
     return None if space is None else space.to_srgb

@@ -8,46 +8,55 @@ import struct
 from PIL import GifImagePlugin
 
 from . import pillow
-from .raster import Admit, CutShort, Raster
+from .raster import Admit, CutShort, Damaged, Raster, check_limit
+
+MOST_BLOCKS = 1_000_000
 
 _EXTENSION, _FRAME, _TRAILER = b"!,;"
+_GRAPHIC_CONTROL = b"!\xf9\x04"
 
 
 def read(data: bytes, admit: Admit) -> Raster:
     # Pillow may allocate the canvas while it opens the file, so the size is found first.
     try:
-        width, height, frames = _survey(data)
+        width, height, frames, still = _survey(data)
     except (IndexError, struct.error):
         raise CutShort from None
+    if not frames:
+        raise Damaged("it has no frame")
     admit(width, height)
     with pillow.allowing(width * height):
-        image = GifImagePlugin.GifImageFile(io.BytesIO(data))
-    if image.size != (width, height):  # Malformed blocks can be read in two ways.
-        admit(*image.size)
-    raster = pillow.to_raster(image)
+        raster = pillow.to_raster(GifImagePlugin.GifImageFile(io.BytesIO(still)))
     raster.frames = frames
     return raster
 
 
-def _survey(data: bytes) -> tuple[int, int, int]:
-    """Width, height and number of frames. The canvas grows to hold the first frame."""
+def _survey(data: bytes) -> tuple[int, int, int, bytes]:
+    """Width, height, number of frames, and a file with only the first. The canvas grows to hold it.
+
+    Pillow gets no more than that file, because it takes quadratic time over comments.
+    """
     width, height, flags = struct.unpack_from("<HHB", data, 6)
-    position, frames = 13 + _palette_bytes(flags), 0
-    while (block := data[position]) != _TRAILER:
-        position += 1
+    position, frames, blocks = 13 + _palette_bytes(flags), 0, 0
+    header, control, first = data[:position], b"", b""
+    # Some programs leave the trailer out.
+    while not (frames and position == len(data)) and (block := data[position]) != _TRAILER:
+        start, position = position, position + 1
         if block == _FRAME:
             left, top, across, down, flags = struct.unpack_from("<HHHHB", data, position)
-            if not frames:
-                width, height = max(width, left + across), max(height, top + down)
-            frames += 1
             position += 9 + _palette_bytes(flags)
-        elif block != _EXTENSION:
-            continue
-        position += 1
-        while data[position]:
-            position += data[position] + 1
-        position += 1
-    return width, height, frames
+        if block in (_FRAME, _EXTENSION):
+            position += 1
+            while data[position] and blocks <= MOST_BLOCKS:
+                position, blocks = position + data[position] + 1, blocks + 1
+            position += 1
+        check_limit(blocks := blocks + 1, MOST_BLOCKS, "blocks")
+        if block == _FRAME and (frames := frames + 1) == 1:
+            width, height = max(width, left + across), max(height, top + down)
+            first = data[start:position]
+        elif not frames and data.startswith(_GRAPHIC_CONTROL, start):
+            control = data[start : start + 7] + b"\0"
+    return width, height, frames, b"".join([header, control, first, b";"])
 
 
 def _palette_bytes(flags: int) -> int:

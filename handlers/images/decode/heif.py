@@ -11,7 +11,9 @@ from PIL import AvifImagePlugin
 
 from ...errors import UnsupportedMedia, install_hint
 from . import orientation, pillow
-from .raster import Admit, CutShort, Raster, row_blocks
+from .raster import Admit, CutShort, Raster, check_limit, row_blocks
+
+MOST_BOXES = 100_000
 
 
 def read_avif(data: bytes, admit: Admit) -> Raster:
@@ -61,8 +63,9 @@ def read_heic(data: bytes, admit: Admit) -> Raster:
 
 def _meta_box(data: bytes) -> bytes:
     """Also proves the media data whole: libheif would decode what there is of it."""
-    position, meta = 0, b""
+    position, count, meta = 0, 0, b""
     while position + 8 <= len(data):
+        check_limit(count := count + 1, MOST_BOXES, "boxes")
         size, name = struct.unpack_from(">I4s", data, position)
         if size == 1:
             size = int.from_bytes(data[position + 8 : position + 16], "big")

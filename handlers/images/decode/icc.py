@@ -21,6 +21,7 @@ Conversion = Callable[[Pixels], Pixels]
 
 _MODES = {b"GRAY": "L", b"RGB ": "RGB", b"CMYK": "CMYK"}
 _PARAMETER_COUNTS = (1, 3, 4, 5, 7)
+_MOST_TAGS = 100  # as in Little CMS
 
 
 class UnusableProfile(Exception):
@@ -45,6 +46,21 @@ def conversion(profile: bytes, channels: int, sample_bytes: int) -> Conversion |
     except (ImageCms.PyCMSError, OSError, ValueError, LookupError, struct.error) as error:
         raise UnusableProfile("the ICC profile is damaged") from error
     return partial(_interpolated, convert) if space is None else space.to_srgb
+
+
+def cicp_in(profile: bytes) -> tuple[int, int] | None:
+    """The codes of the primaries and of the curve, which HDR profiles state in a tag."""
+    try:
+        tag = _tags(profile)[b"cicp"]
+        return tag[8], tag[9]
+    except (LookupError, struct.error):
+        return None
+
+
+def _tags(profile: bytes) -> dict[bytes, memoryview]:
+    (count,) = struct.unpack_from(">I", profile, 128)
+    entries = struct.iter_unpack(">4sII", profile[132 : 132 + 12 * min(count, _MOST_TAGS)])
+    return {name: memoryview(profile)[start : start + size] for name, start, size in entries}
 
 
 def _little_cms(profile: bytes, mode: str) -> Conversion:
@@ -75,9 +91,7 @@ def _changes_nothing(convert: Conversion, mode: str) -> bool:
 
 
 def _curves_and_matrix(profile: bytes, mode: str) -> Space | None:
-    (count,) = struct.unpack_from(">I", profile, 128)
-    entries = struct.iter_unpack(">4sII", profile[132 : 132 + 12 * count])
-    tags = {name: profile[start : start + size] for name, start, size in entries}
+    tags = _tags(profile)
     if b"A2B0" in tags or profile[20:24] != b"XYZ ":
         return None
     if mode == "L":
@@ -87,9 +101,9 @@ def _curves_and_matrix(profile: bytes, mode: str) -> Space | None:
     return Space(curves, np.stack(columns, axis=1) / 65536)
 
 
-def _curve(tag: bytes) -> Pixels:
+def _curve(tag: memoryview) -> Pixels:
     x = levels()
-    if tag.startswith(b"curv"):
+    if tag[:4] == b"curv":
         table = np.frombuffer(tag, ">u2", int.from_bytes(tag[8:12], "big"), 12)
         if len(table) < 2:
             return x ** (table[0] / 256 if len(table) else 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from contextlib import suppress
 
 import numpy as np
 
@@ -14,22 +15,23 @@ _INTEGER_TYPES = {1: "B", 3: "H", 4: "I", 8: "h", 9: "i"}
 
 
 def from_exif(exif: object) -> int:
-    """1 to 8. Only this tag is read, so damage elsewhere in the block does not matter."""
-    if not isinstance(exif, bytes):
-        return 1
-    exif = exif.removeprefix(b"Exif\0\0")
-    order = "<" if exif.startswith(b"II") else ">"
-    try:
-        (start,) = struct.unpack_from(f"{order}I", exif, 4)
-        (count,) = struct.unpack_from(f"{order}H", exif, start)
+    """1 to 8."""
+    block = exif.removeprefix(b"Exif\0\0") if isinstance(exif, bytes) else b""
+    value = integer_tag(block, _ORIENTATION_TAG) or 1
+    return value if 1 <= value <= 8 else 1
+
+
+def integer_tag(block: bytes, wanted: int) -> int | None:
+    """Only this tag of a TIFF directory is read, so damage elsewhere in it does not matter."""
+    order = "<" if block.startswith(b"II") else ">"
+    with suppress(struct.error, KeyError):
+        (start,) = struct.unpack_from(f"{order}I", block, 4)
+        (count,) = struct.unpack_from(f"{order}H", block, start)
         for entry in range(start + 2, start + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(f"{order}HH", exif, entry)
-            if tag == _ORIENTATION_TAG:
-                (value,) = struct.unpack_from(order + _INTEGER_TYPES[kind], exif, entry + 8)
-                return value if 1 <= value <= 8 else 1
-    except (struct.error, KeyError):
-        pass
-    return 1
+            tag, kind = struct.unpack_from(f"{order}HH", block, entry)
+            if tag == wanted:
+                return struct.unpack_from(order + _INTEGER_TYPES[kind], block, entry + 8)[0]
+    return None
 
 
 def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:

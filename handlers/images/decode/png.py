@@ -14,13 +14,15 @@ from PIL import Image
 
 from ..picture import Pixels
 from . import orientation, pillow
-from .raster import Admit, CutShort, Damaged, Raster, row_blocks
+from .raster import Admit, CutShort, Damaged, Raster, check_limit, row_blocks
+
+MOST_CHUNKS = 200_000
 
 _GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
 _MODES = {_GREY: "L", _RGB: "RGB", _PALETTE: "P", _GREY_ALPHA: "LA", _RGBA: "RGBA"}
 _DEPTHS = {_GREY: (1, 2, 4, 8, 16), _PALETTE: (1, 2, 4, 8)}
 _ESSENTIAL = {b"IHDR", b"PLTE", b"IDAT", b"IEND", b"tRNS"}
-_OPTIONAL = {b"iCCP", b"sRGB", b"gAMA", b"cHRM", b"cICP", b"eXIf", b"acTL"}
+_OPTIONAL = {b"iCCP", b"sRGB", b"gAMA", b"cHRM", b"cICP", b"eXIf", b"acTL", b"CgBI"}
 # Left, top, and the steps across and down.
 _ADAM7 = (
     (0, 0, 8, 8),
@@ -32,6 +34,8 @@ _ADAM7 = (
     (0, 1, 1, 2),
 )
 _MAX_PROFILE_BYTES = 1 << 24
+_EMPTY_CHUNK_BYTES = 12
+_ZLIB_HEADER = b"\x78\x9c"
 
 
 def read(data: bytes, admit: Admit) -> Raster:
@@ -50,9 +54,12 @@ def read(data: bytes, admit: Admit) -> Raster:
     if not stream:
         raise Damaged("it has no pixel data")
 
+    # Xcode rewrites a PNG for iOS: bare deflate, blue first, and colour multiplied by alpha.
+    if is_apples := b"CgBI" in chunks:
+        stream = _ZLIB_HEADER + stream
     samples = _samples(stream, (width, height), depth, kind, interlace)
     # Pillow leaves zeros, and says nothing, when the stream ends before the last row.
-    if interlace or not samples[-1].any():
+    if interlace or not samples[-1].any() or b"IEND" not in chunks:
         _check_length(stream, width, height, depth * samples.shape[2], interlace)
     if kind == _PALETTE:
         raster = Raster.interleaved(_looked_up(samples, chunks))
@@ -62,6 +69,8 @@ def read(data: bytes, admit: Admit) -> Raster:
             raster.alpha = _keyed(samples, chunks.get(b"tRNS", b""), depth)
         if depth < 8:
             samples *= 255 // (2**depth - 1)
+    if is_apples and kind in (_RGB, _RGBA):
+        raster.colour, raster.premultiplied = raster.colour[..., ::-1], kind == _RGBA
     raster.orientation = turn
     raster.frames = int.from_bytes(chunks.get(b"acTL", b"")[:4], "big")
     _describe_colour(raster, chunks)
@@ -72,8 +81,10 @@ def _chunks(data: bytes) -> tuple[dict[bytes, bytes], bytes]:
     """The chunks that matter, and the compressed pixels."""
     view, position = memoryview(data), 8
     chunks: dict[bytes, bytes] = {}
-    stream = bytearray()
-    while b"IEND" not in chunks:
+    stream, count = bytearray(), 0
+    # A file may lack its end chunk. If it lacks pixels too, that shows when they are inflated.
+    while b"IEND" not in chunks and not (stream and position + _EMPTY_CHUNK_BYTES > len(data)):
+        check_limit(count := count + 1, MOST_CHUNKS, "chunks")
         end = position + 8 + int.from_bytes(view[position : position + 4], "big")
         if end + 4 > len(data):
             raise CutShort

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from ...errors import TooLarge
 from ..picture import Pixels
 
 Admit = Callable[[int, int], None]
@@ -19,6 +20,15 @@ class Damaged(Exception):
 class CutShort(Damaged):
     def __init__(self) -> None:
         super().__init__("it is cut short")
+
+
+def check_limit(count: int, most: int, what: str) -> None:
+    """Bounds the parts of a file that take time to read and bring no pixels."""
+    if count > most:
+        raise TooLarge(
+            f"The file has over {most:,} {what}, far more than a real picture has. "
+            "Export it anew from an image editor."
+        )
 
 
 @dataclass

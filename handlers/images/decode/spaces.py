@@ -36,6 +36,10 @@ class Space:
 
     def to_srgb(self, samples: Pixels) -> Pixels:
         """H×W×1 or H×W×3 in; H×W×3 of the same type out."""
+        return encoded(self.to_linear(samples), samples.dtype)
+
+    def to_linear(self, samples: Pixels) -> list[Pixels]:
+        """The light in each of sRGB's primaries, which may lie outside 0..1."""
         peak = np.iinfo(samples.dtype).max
         planes = [
             self._curves[channel % len(self._curves)][:: 65535 // peak].take(
@@ -45,12 +49,17 @@ class Space:
         ]
         if self._matrix is not None:
             planes = [r * planes[0] + g * planes[1] + b * planes[2] for r, g, b in self._matrix]
-        result = np.empty((*samples.shape[:2], 3), samples.dtype)
-        for channel, plane in enumerate(planes):
-            light = plane.clip(0, 1)
-            coded = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
-            result[..., channel] = np.rint(coded * peak)
-        return result
+        return planes
+
+
+def encoded(planes: Sequence[Pixels], dtype: np.dtype) -> Pixels:
+    """H×W×3 sRGB samples, from the light in each primary."""
+    result = np.empty((*planes[0].shape, 3), dtype)
+    for channel, plane in enumerate(planes):
+        light = plane.clip(0, 1)
+        coded = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+        result[..., channel] = np.rint(coded * np.iinfo(dtype).max)
+    return result
 
 
 @cache
@@ -61,16 +70,19 @@ def levels() -> Pixels:
 
 def from_cicp(primaries: int, transfer: int) -> Space | None:
     """None when the codes mean sRGB, or as good as."""
-    chromaticity = _CICP_PRIMARIES.get(primaries)
-    exponent = _CICP_EXPONENTS.get(transfer)
-    if chromaticity is None and exponent in (None, 2.2):
+    to_xyz, exponent = cicp_to_xyz(primaries), _CICP_EXPONENTS.get(transfer)
+    if to_xyz is None and exponent in (None, 2.2):
         return None
     x = levels()
     if exponent is None:
         curve = np.where(x <= 0.04045, x / 12.92, ((x + 0.055) / 1.055) ** 2.4)
     else:
         curve = x**exponent
-    return Space([curve], None if chromaticity is None else _to_xyz(chromaticity))
+    return Space([curve], to_xyz)
+
+
+def cicp_to_xyz(primaries: int) -> Pixels | None:
+    return _to_xyz(_CICP_PRIMARIES[primaries]) if primaries in _CICP_PRIMARIES else None
 
 
 def from_gamma(gamma: float, chromaticity: Sequence[float] | None) -> Space | None:

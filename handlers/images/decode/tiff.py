@@ -9,11 +9,12 @@ from PIL import TiffImagePlugin
 
 from ...errors import UnsupportedMedia
 from . import levels, orientation, pillow, tiff_deep
-from .raster import Admit, Damaged, Raster
+from .raster import Admit, Damaged, Raster, check_limit
 from .tiff_tags import Directory, Tag
 
 _SENSOR_DATA = (32803, 34892)
 _MAX_SPARE_TILE_PIXELS = 4096 * 4096
+_LEAST_TILE_PIXELS = 16 * 16
 
 
 def read(data: bytes, admit: Admit) -> Raster:
@@ -27,7 +28,14 @@ def read(data: bytes, admit: Admit) -> Raster:
     tile_pixels = page.get(Tag.TILE_WIDTH, 0) * page.get(Tag.TILE_HEIGHT, 0)
     if tile_pixels > max(2 * width * height, _MAX_SPARE_TILE_PIXELS):
         raise Damaged("its tiles are far larger than the image")
+    if 0 < tile_pixels < _LEAST_TILE_PIXELS:
+        raise Damaged("its tiles are smaller than 16x16")
     segments = page.segments()
+    # Pillow would decode each spare one over the picture again.
+    across = page.get(Tag.TILE_WIDTH, width)
+    down = page.get(Tag.TILE_HEIGHT, page.get(Tag.ROWS_PER_STRIP, height)) or height
+    needed = -(-width // across) * -(-height // down) * min(page.get(Tag.SAMPLES, 1), 8)
+    check_limit(len(segments), 2 * needed, "strips or tiles")
     if page.get(Tag.BITS, 1) >= 16:
         raster = tiff_deep.read(page, segments)
         raster.orientation = turn

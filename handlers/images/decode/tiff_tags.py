@@ -8,7 +8,9 @@ from enum import IntEnum
 import numpy as np
 
 from ..picture import Pixels
-from .raster import CutShort, Damaged
+from .raster import CutShort, Damaged, check_limit
+
+MOST_TAGS, MOST_SEGMENTS = 4096, 300_000
 
 _TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 16: 8}
 _MAX_PAGES = 65536
@@ -45,7 +47,7 @@ class Directory:
     def __init__(self, data: bytes) -> None:
         self.order = "<" if data.startswith(b"II") else ">"
         self.tags: dict[int, Pixels] = {}
-        self._data = data
+        self._data, self._tag_bytes = data, 0
         big = b"+" in data[2:4]
         self._count, self._offset = ("Q", "Q") if big else ("H", "I")
         self._word = 8 if big else 4
@@ -56,6 +58,7 @@ class Directory:
             end = first + size * self._number(self._count, start)
             following = self._number(self._offset, end)
             if not starts:
+                check_limit((end - first) // size, MOST_TAGS, "tags")
                 for entry in range(first, end, size):
                     self._read_entry(entry)
             starts.add(start)
@@ -74,6 +77,7 @@ class Directory:
         tiled = Tag.TILE_OFFSETS in self.tags
         starts = self.tags.get(Tag.TILE_OFFSETS if tiled else Tag.STRIP_OFFSETS, ())
         sizes = self.tags.get(Tag.TILE_BYTES if tiled else Tag.STRIP_BYTES, ())
+        check_limit(len(starts), MOST_SEGMENTS, "strips or tiles")
         spans = [(int(at), int(at) + int(size)) for at, size in zip(starts, sizes, strict=False)]
         if any(end > len(self._data) for _, end in spans):
             raise CutShort
@@ -89,6 +93,8 @@ class Directory:
             start = self._number(self._offset, start)
         if start + size * count > len(self._data):
             raise CutShort
+        self._tag_bytes += size * count  # Pillow copies each tag, and they may overlap
+        check_limit(self._tag_bytes, 2 * len(self._data), "bytes of tags")
         self.tags[tag] = np.frombuffer(self._data, f"{self.order}u{size}", count, start)
 
     def _number(self, code: str, position: int) -> int:

@@ -8,7 +8,9 @@ import struct
 from PIL import WebPImagePlugin
 
 from . import orientation, pillow
-from .raster import Admit, CutShort, Damaged, Raster
+from .raster import Admit, CutShort, Damaged, Raster, check_limit
+
+MOST_CHUNKS = 100_000
 
 
 def read(data: bytes, admit: Admit) -> Raster:
@@ -26,13 +28,14 @@ def read(data: bytes, admit: Admit) -> Raster:
 
 
 def _exif(data: bytes) -> bytes:
-    position = 12
-    while position + 8 <= len(data):
+    position, end, count, exif = 12, 8 + int.from_bytes(data[4:8], "little"), 0, b""
+    while position + 8 <= end:
+        check_limit(count := count + 1, MOST_CHUNKS, "chunks")
         name, size = struct.unpack_from("<4sI", data, position)
         if name == b"EXIF":
-            return data[position + 8 : position + 8 + size]
+            exif = exif or data[position + 8 : position + 8 + size]
         position += 8 + size + size % 2
-    return b""
+    return exif
 
 
 def _canvas(data: bytes) -> tuple[int, int]:
