@@ -8,15 +8,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 from ..archiver.model import PathLike
 from ..handlers.core import sniff
+from ..handlers.core.files import stamp
 from ..handlers.core.model import Options
 from ..handlers.errors import FileError
 from ..handlers.images import decode
 from ..handlers.wire.options import parse_options
-from .journal import Journal, stamp
+from .journal import Journal
 from .s3 import SCHEME, S3Journal, S3Object
 
 Place = Path | S3Object
@@ -44,6 +47,16 @@ class JobPlan:
     journal: Journal | S3Journal | None = None
     """Only a folder of results has one."""
 
+    def other_names(self, target: Place) -> Iterator[str]:
+        """What a file that is in a result's way may be renamed to: a.kept-1.png, and so on."""
+        name = Path(target.name)
+        names = (f"{name.stem}.kept-{serial}{name.suffix}" for serial in count(1))
+        return (other for other in names if _folded(Path(other)) not in self._result_names)
+
+    @cached_property
+    def _result_names(self) -> set[str]:
+        return {_folded(Path(job.target.name)) for job in self.jobs}
+
 
 def plan_jobs(
     inputs: Sequence[PathLike], output: str, format: str | None, quality: int | None
@@ -62,7 +75,7 @@ def plan_jobs(
         if _is_file(out):
             raise FileError(f"These inputs need a folder for their results, not the file {out}.")
         options = _options(format, quality)
-        journal = Journal(out) if isinstance(out, Path) else S3Journal(out)
+        journal = Journal(out) if isinstance(out, Path) else S3Journal(out, options.format)
         found = {path.resolve(): (path, name) for path, name in _images(sources, out, journal)}
         if not found:
             raise FileError(f"There are no images in {', '.join(map(str, sources))}.")
@@ -122,7 +135,7 @@ def _is_image(path: Path) -> bool:
 def _named(images: list[tuple[Place, Path]], out: Place, suffix: str) -> list[Job]:
     """a.jpg becomes a.png; with an a.png beside it, they become a.jpg.png and a.png.png."""
     wanted = Counter(_folded(name.with_suffix(suffix)) for _, name in images)
-    taken = {name for name, count in wanted.items() if count == 1}
+    taken = {name for name, times in wanted.items() if times == 1}
     jobs = []
     for source, name in images:
         target = name.with_suffix(suffix)

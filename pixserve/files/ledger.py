@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import logging
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from ..handlers.core.files import stamp, write_atomically
-from ..handlers.errors import PixserveError
+from ..handlers.errors import FileError, PixserveError
 from .jobs import Job, JobPlan, Place
-from .journal import Journal
-from .s3 import S3Object
 
 logger = logging.getLogger("pixserve")
+
+_FAULTS_OF_ONE_NAME = {
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ENAMETOOLONG,
+    errno.EINVAL,
+    errno.EILSEQ,
+    errno.EFBIG,
+}
 
 
 @dataclass
@@ -28,11 +38,18 @@ class Report:
     """Results that an earlier run left, from the same input, model and settings."""
     failed: dict[Place, PixserveError] = field(default_factory=dict)
     """By input."""
+    moved: dict[Place, Place] = field(default_factory=dict)
+    """Files that lay in a result's place, each with the name that it now has."""
+    unfinished: list[Place] = field(default_factory=list)
+    """Inputs that were left out, because the output folder was full or could not be written to."""
 
 
 class Ledger:
     def __init__(self, plan: JobPlan, fingerprint: str, progress: bool) -> None:
         self.report, self.options, self._journal = Report(), plan.options, plan.journal
+        self._plan, self._settled, self._lock = plan, set[Job](), threading.Lock()
+        self.has_stopped = False
+        """Whether a write has failed in a way that every later one would."""
         self._recipes = {job: _recipe(job, (fingerprint, plan.options)) for job in plan.jobs}
         self.waiting = []
         for job in plan.jobs:
@@ -52,20 +69,21 @@ class Ledger:
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
+        if self.has_stopped:
+            self.report.unfinished = [j.source for j in self.waiting if j not in self._settled]
 
     def save(self, job: Job, encode: Callable[[], bytes], notes: Mapping[str, str]) -> None:
-        try:
-            content = encode()
-            if isinstance(job.target, S3Object):
-                job.target.write(content, self.options.format, self._recipes[job])
-            else:
-                with write_atomically(job.target) as file:
-                    file.write(content)
-                if isinstance(self._journal, Journal):
-                    self._journal.record(job.target, self._recipes[job])
-        except Exception as error:
-            self.fail(job, error)
+        if self.has_stopped:
             return
+        try:
+            self._write(job, encode())
+        except Exception as error:
+            with self._lock:  # on Ray, several threads write
+                if not self.has_stopped:
+                    self.fail(job, error)
+                    self.has_stopped = isinstance(error, FileError) and _spoils_all(error)
+            return
+        self._settled.add(job)
         self.report.written.append(job.target)
         for name, text in notes.items():
             if text not in {"whole", "bands", notes.get("Runtime")}:
@@ -78,7 +96,27 @@ class Ledger:
         failure = as_our_error(error)
         # A fresh error, since the old one's traceback holds the whole image.
         self.report.failed[job.source] = type(failure)(str(failure))
+        self._settled.add(job)
         self._bar.update()
+
+    def _write(self, job: Job, content: bytes) -> None:
+        target: Any = job.target  # of the journal's own kind
+        if not self._journal:  # the user named this very file
+            with write_atomically(target) as file:
+                file.write(content)
+            return
+        names = self._plan.other_names(target)
+        if kept := self._journal.write(target, content, job.source, self._recipes[job], names):
+            self.report.moved[target] = kept
+            logger.warning(
+                "%r was in the way of the result of %r, and is now %r.",
+                *map(str, (target, job.source, kept)),
+            )
+
+
+def _spoils_all(error: FileError) -> bool:
+    """Whether the fault lies with the disk or the bucket, and not with this one file's name."""
+    return getattr(error.__cause__, "errno", None) not in _FAULTS_OF_ONE_NAME
 
 
 def _recipe(job: Job, setup: object) -> str:

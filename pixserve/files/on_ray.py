@@ -33,6 +33,9 @@ def _spread(shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | 
     unanswered, room = dict(enumerate(jobs)), threading.Semaphore(_WRITERS)
 
     def take(index: int, outcome: dict[str, Any], content: bytes) -> None:
+        if ledger.has_stopped:
+            driver.hang_up()
+            return
         job = unanswered.pop(index)
         if error := outcome.get("error"):
             ledger.fail(
@@ -49,9 +52,12 @@ def _spread(shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | 
             driver.create("pixserve.serving.ray.spreading:Spreader", address)
             sources = [str(job.source.resolve()) for job in jobs]
             driver.call("run", shipment, sources, ledger.options)
+        except errors.ServerError:
+            if not ledger.has_stopped:
+                raise
         finally:
             driver.close()
-    for job in unanswered.values():
+    for job in () if ledger.has_stopped else unanswered.values():
         cause = "Its worker died on every try. Run it again, with `max_side` if it is large."
         ledger.fail(job, errors.WorkerDied(cause))
 

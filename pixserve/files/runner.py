@@ -29,6 +29,8 @@ def run_jobs(model: BatchedModel, plan: JobPlan, progress: bool) -> Report:
                 ledger.fail(job, error)
                 continue
             saving.result()  # so that a slow disk cannot pile up results in memory
+            if ledger.has_stopped:
+                break
             encoding = partial(file_content, result, plan.options)
             saving = encoder.submit(ledger.save, job, encoding, notes_of(result))
             del result, encoding

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,8 +17,8 @@ from ..handlers.images.encode import MEDIA_TYPES
 
 SCHEME = "s3://"
 
-_RECIPE = "pixserve-recipe-1"
-"""The metadata's key, which ends in its format's version."""
+_RECIPE, _INPUT = "pixserve-recipe-1", "pixserve-input-1"
+"""The metadata's keys, each of which ends in its format's version."""
 _LOOK_UPS_AT_ONCE = 10
 
 
@@ -79,36 +81,59 @@ class S3Object:
                         self.bucket, item["Key"], self.client, item["Size"], item["ETag"]
                     )
 
-    def recipe(self) -> str | None:
-        with _explained(f"read {self}"):
-            return self.client.head_object(Bucket=self.bucket, Key=self.key)["Metadata"].get(
-                _RECIPE
-            )
+    def with_name(self, name: str) -> S3Object:
+        return S3Object(self.bucket, self.key.removesuffix(self.name) + name, self.client)
 
-    def write(self, content: bytes, format: str, recipe: str) -> None:
+    def metadata(self) -> dict[str, str]:
+        with _explained(f"read {self}"):
+            return self.client.head_object(Bucket=self.bucket, Key=self.key)["Metadata"]
+
+    def copy_to(self, other: S3Object) -> None:
+        with _explained(f"copy {self} to {other}"):
+            source = {"Bucket": self.bucket, "Key": self.key}
+            self.client.copy_object(CopySource=source, Bucket=other.bucket, Key=other.key)
+
+    def write(self, content: bytes, format: str, metadata: dict[str, str]) -> None:
         with _explained(f"write {self}"):
             self.client.put_object(
                 Bucket=self.bucket,
                 Key=self.key,
                 Body=content,
                 ContentType=MEDIA_TYPES.get(format, "application/json"),
-                Metadata={_RECIPE: recipe},
+                Metadata=metadata,
             )
 
 
 class S3Journal:
     """What `Journal` is to a folder."""
 
-    def __init__(self, folder: S3Object) -> None:
-        there = list(folder.listing(folder.prefix))
+    def __init__(self, folder: S3Object, format: str) -> None:
+        there, self._format = list(folder.listing(folder.prefix)), format
+        self._etags = {each: each.etag.strip('"') for each in there}
         with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
-            self._recipes = dict(zip(there, pool.map(S3Object.recipe, there), strict=True))
+            self._metadata = dict(zip(there, pool.map(S3Object.metadata, there), strict=True))
 
     def wrote(self, place: object) -> bool:
-        return isinstance(place, S3Object) and self._recipes.get(place) is not None
+        return isinstance(place, S3Object) and _RECIPE in self._metadata.get(place, {})
 
     def is_current(self, target: object, recipe: str) -> bool:
-        return isinstance(target, S3Object) and self._recipes.get(target) == recipe
+        return (
+            isinstance(target, S3Object) and self._metadata.get(target, {}).get(_RECIPE) == recipe
+        )
+
+    def write(
+        self, target: S3Object, content: bytes, source: Any, recipe: str, other_names: Iterator[str]
+    ) -> S3Object | None:
+        # A digest, because metadata must be short and in ASCII.
+        origin, kept = hashlib.sha256(os.fsencode(source.resolve())).hexdigest(), None
+        etag = self._etags.get(target)
+        is_lost = etag not in {None, hashlib.md5(content, usedforsecurity=False).hexdigest()}
+        if is_lost and self._metadata[target].get(_INPUT) != origin:
+            places = map(target.with_name, other_names)
+            kept = next(place for place in places if self._etags.get(place) in {None, etag})
+            target.copy_to(kept)
+        target.write(content, self._format, {_RECIPE: recipe, _INPUT: origin})
+        return kept
 
 
 @contextmanager
