@@ -51,9 +51,10 @@ def _provider(model: ModelSpec) -> str | None:
         return None
     from ..handlers.loading import checkpoint
     from ..handlers.loading.recognition import recognise
+    from ..handlers.loading.state_dicts import state_dicts
 
     read = checkpoint.read_safetensors if kind == "safetensors" else checkpoint.read_checkpoint
-    return recognise(checkpoint.state_dicts(read(path), path), path, model.settings).provider
+    return recognise(state_dicts(read(path), path), path, model.settings).provider
 
 
 def is_plainly_built_in(path: Path) -> bool:

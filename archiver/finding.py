@@ -40,6 +40,7 @@ class ForeignArchive:
 
     name: str
     folder: Path
+    requirements: Path | None = None
 
 
 def find(text: str, scratch: Path, for_script: bool) -> ModelSpec | ForeignArchive:

@@ -80,4 +80,4 @@ def _build(weights: StateDict, settings: Settings) -> tuple[nn.Module, Traits]:
     return AnimeGANv2(settings.align_corners), Traits("-1..1", multiple=multiple, min_side=8)
 
 
-ANIMEGAN = Architecture("AnimeGANv2", _matches, _build)
+ANIMEGAN = Architecture("AnimeGANv2", _matches, _build, reads=("align_corners",))

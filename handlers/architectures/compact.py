@@ -54,4 +54,4 @@ def _finish(network: nn.Module, traits: Traits) -> nn.Module:
     return as_rgb(network, traits, channels, channels, restores=True)
 
 
-COMPACT = Architecture("SRVGGNetCompact", _matches, _build, _finish)
+COMPACT = Architecture("SRVGGNetCompact", _matches, _build, _finish, reads=())

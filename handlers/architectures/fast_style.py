@@ -67,4 +67,4 @@ def _finish(network: nn.Module, traits: Traits) -> nn.Module:
     return as_rgb(network, traits, first.shape[1], len(last), restores=False)
 
 
-FAST_STYLE = Architecture("fast-neural-style", _matches, _build, _finish)
+FAST_STYLE = Architecture("fast-neural-style", _matches, _build, _finish, reads=())

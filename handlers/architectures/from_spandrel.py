@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -16,12 +18,42 @@ from .spandrel_import import import_spandrel
 
 # spandrel gives this as a minimum, but a linear layer reads the whole feature map.
 _FIXED_SIZES = {"GFPGAN": (512, 512)}
+_SPAN_LAYER = re.compile(r"(conv_[12]|block_\d\.c[123]_r)(\.eval_conv)?\.weight")
 
 
 def detect(weights: StateDict) -> Any:
     """spandrel's architecture for these weights, or None."""
     known = import_spandrel().MAIN_REGISTRY.architectures("detection")
     return next((entry.architecture for entry in known if entry.detect(weights)), None)
+
+
+def unfused(weights: StateDict) -> StateDict:
+    """A fused ("slim") SPAN checkpoint in the form that spandrel knows. Any other is unchanged.
+
+    Each of its convolutions is given training branches that add up to exactly itself.
+    """
+    is_span = {"conv_cat.weight", "upsampler.0.weight"} <= weights.keys()
+    fused = [found for key in weights if (found := _SPAN_LAYER.fullmatch(key))]
+    if not is_span or "conv_1.sk.weight" in weights or len(fused) < 3:
+        return weights
+    result = dict(weights)
+    for found in fused:
+        kernel = result.pop(found[0]).float()
+        outputs, inputs = kernel.shape[:2]
+        bias = result.pop(found[0].removesuffix("weight") + "bias", torch.zeros(outputs)).float()
+        branches = {
+            "eval_conv": (kernel, bias),
+            "sk": (torch.zeros(outputs, inputs, 1, 1), torch.zeros(outputs)),
+            "conv.0": (torch.eye(2 * inputs, inputs)[..., None, None], torch.zeros(2 * inputs)),
+            "conv.1": (
+                functional.pad(kernel, (0, 0, 0, 0, 0, inputs, 0, outputs)),
+                torch.zeros(2 * outputs),
+            ),
+            "conv.2": (torch.eye(outputs, 2 * outputs)[..., None, None], bias),
+        }
+        for name, pair in branches.items():
+            result[f"{found[1]}.{name}.weight"], result[f"{found[1]}.{name}.bias"] = pair
+    return result
 
 
 def load(architecture: Any, weights: StateDict) -> tuple[nn.Module, Traits]:

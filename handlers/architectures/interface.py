@@ -26,3 +26,5 @@ class Architecture:
     """An empty network shaped for these weights, and its rules."""
     finish: Callable[[nn.Module, Traits], nn.Module] = _unchanged
     """What to serve, given the network with its weights loaded. It must map RGB to RGB."""
+    reads: tuple[str, ...] = ("align_corners", "model_args")
+    """Which of these two settings `build` uses. Whoever sets another gets a warning."""

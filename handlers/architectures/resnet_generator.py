@@ -76,4 +76,4 @@ def _build(weights: StateDict, settings: Settings) -> tuple[nn.Module, Traits]:
     return network, Traits("-1..1", min_side=max(4, 2 * 2**network.halvings))
 
 
-RESNET_GENERATOR = Architecture("CycleGAN ResNet", _matches, _build, finish)
+RESNET_GENERATOR = Architecture("CycleGAN ResNet", _matches, _build, finish, reads=("model_args",))

@@ -59,4 +59,4 @@ def _build(weights: StateDict, settings: Settings) -> tuple[nn.Module, Traits]:
     return network, Traits("-1..1", multiple=side, min_side=side)
 
 
-UNET_GENERATOR = Architecture("pix2pix U-Net", _matches, _build, finish)
+UNET_GENERATOR = Architecture("pix2pix U-Net", _matches, _build, finish, reads=("model_args",))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -22,6 +23,7 @@ from ..core.tensors import (
     what_came,
 )
 from ..errors import BadRequest, ModelError, OutOfMemory, summarise
+from ..images.layout import with_channels
 
 _FREE_SIDES = (64, 224, 1)
 
@@ -118,10 +120,24 @@ class Backend(ABC):
     @cached_property
     def sample_run(self) -> tuple[Tensors, Tensors]:
         """Made-up inputs that the model takes, and its outputs. Raises the first failure."""
+        narrowed = (each for spec in self.inputs for each in with_channels(spec))
+        failures = []
+        for narrow in (None, *narrowed):
+            try:
+                return self.run_made_up(narrow)
+            except Exception as error:
+                failures.append(error)
+        raise failures[0]
+
+    def run_made_up(self, narrowed: TensorSpec | None) -> tuple[Tensors, Tensors]:
+        """`narrowed` takes the place of the input that has its name."""
+        specs = {spec.name: spec for spec in [*self.inputs, *filter(None, [narrowed])]}
+        if len(specs) > 1:  # to some backends, a scalar looks like a tensor of unknown shape
+            specs = {name: replace(s, shape=s.shape or ()) for name, s in specs.items()}
         failures = []
         for side in _FREE_SIDES:
             try:
-                sample = {spec.name: _made_up(spec, side) for spec in self.inputs}
+                sample = {name: _made_up(spec, side) for name, spec in specs.items()}
                 return sample, self(sample)
             except Exception as error:
                 failures.append(error)
@@ -131,6 +147,8 @@ class Backend(ABC):
 def _made_up(spec: TensorSpec, side: int) -> Array:
     if spec.shape is None:
         raise ModelError(f"the file does not record the shape of {spec.name!r}")
+    if not spec.shape and spec.dtype != BYTES:
+        return np.ones((), spec.dtype)
     shape = [1 if axis == 0 else side for axis in range(len(spec.shape))]
     shape = [free if due is None else due for free, due in zip(shape, spec.shape, strict=True)]
     if spec.dtype.kind == "f":

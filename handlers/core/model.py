@@ -41,6 +41,8 @@ class Field:
     spec: TensorSpec | None = None
     ranking: Callable[[Tensors], Tensors] | None = None
     """For classes: turns the outputs into the `label`, `index` and `score` of the best ones."""
+    required: bool = True
+    """False for an input that the model fills itself when it is sent a photo."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Signature:
     outputs: tuple[Field, ...]
 
     def takes(self, kind: Kind) -> bool:
-        return any(each.kind is kind for each in self.inputs)
+        return any(each.kind is kind and each.required for each in self.inputs)
 
     def gives(self, kind: Kind) -> bool:
         return any(each.kind is kind for each in self.outputs)

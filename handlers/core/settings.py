@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +97,13 @@ class Settings:
     @property
     def says_how_to_scale(self) -> bool:
         return bool(self.range or self.mean or self.std)
+
+    def without_effect(self, names: Iterable[str], reason: str) -> list[str]:
+        """A warning for each of these settings that has been given. `reason` follows "because"."""
+        given = (name for name in names if getattr(self, name) != getattr(Settings, name))
+        return [
+            f"The setting {name} has no effect, because {reason}. Leave it out." for name in given
+        ]
 
     def updated(self, changes: Mapping[Any, Any]) -> Settings:
         """A copy with `changes` parsed and applied. None puts a default back."""

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import inspect
+import re
+from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..architectures.interface import StateDict
 from ..core.failures import explain
 from ..core.settings import Settings
-from ..errors import ModelError
+from ..errors import ModelError, summarise
 from .source import Code
 from .user_code import classes_in
 
 
 def users_own(
     candidates: Sequence[StateDict], path: Path, code: Code, settings: Settings
-) -> tuple[nn.Module, str]:
-    """Of the file's classes, the one that the weights fit."""
-    fitting: list[tuple[nn.Module, str]] = []
+) -> tuple[nn.Module, str, StateDict]:
+    """Of the file's classes, the one that the weights fit. Also its name, and those weights."""
+    fitting: list[tuple[nn.Module, str, StateDict]] = []
     misfits: list[tuple[float, str]] = []
-    for factory in classes_in(code, nn.Module):
+    with _cuda_as_cpu():
+        factories = classes_in(code, nn.Module)
+    for factory in factories:
         name = getattr(factory, "__name__", str(code.name))
         try:
             module = _construct(factory, name, settings)
@@ -34,7 +41,7 @@ def users_own(
         for weights in candidates:
             attempts.append(load_if_fitting(module, weights))
             if not attempts[-1]:
-                fitting.append((module, name))
+                fitting.append((module, name, weights))
                 break
         else:
             faults = min(attempts, key=len)
@@ -45,7 +52,7 @@ def users_own(
             )
             misfits.append((len(faults), message))
     if len(fitting) > 1:
-        names = [name for _, name in fitting]
+        names = [name for _, name, _ in fitting]
         raise ModelError(
             f"{path.name} fits {' and '.join(names)} in {code.path.name}. "
             f"Name one, as in `--model-file {code.path.name}:{names[-1]}`."
@@ -57,7 +64,8 @@ def users_own(
 
 def _construct(factory: Any, name: str, settings: Settings) -> nn.Module:
     try:
-        module = factory(**(settings.model_args or {}))
+        with _cuda_as_cpu():
+            module = factory(**(settings.model_args or {}))
     except Exception as error:
         raise ModelError(
             f"Creating {name} failed: {explain(error)}. Correct that, or pass its arguments as "
@@ -66,6 +74,24 @@ def _construct(factory: Any, name: str, settings: Settings) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise ModelError(f"{name} returned a {type(module).__name__}. Name a torch.nn.Module.")
     return module
+
+
+class _CudaAsCpu(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        def on_cpu(value: Any) -> Any:
+            is_cuda = isinstance(value, str | torch.device) and str(value).startswith("cuda")
+            return "cpu" if is_cuda else value
+
+        if func is Tensor.cuda:
+            return args[0]
+        return func(*map(on_cpu, args), **{k: on_cpu(v) for k, v in (kwargs or {}).items()})
+
+
+def _cuda_as_cpu() -> AbstractContextManager[object]:
+    """Research code often moves itself to a GPU while it is built. Without one, it stays put."""
+    return nullcontext() if torch.cuda.is_available() else _CudaAsCpu()
 
 
 def _distance_unbuilt(factory: Any, candidates: Sequence[StateDict]) -> float:
@@ -77,6 +103,16 @@ def _distance_unbuilt(factory: Any, candidates: Sequence[StateDict]) -> float:
 
 
 _INSTANCE_NORM_LEFTOVERS = ("running_mean", "running_var", "num_batches_tracked")
+_NORM_KEYS = (
+    (r"(\w+)_g$", r"parametrizations.\1.original0"),
+    (r"(\w+)_v$", r"parametrizations.\1.original1"),
+    (r"(\w+)_orig$", r"parametrizations.\1.original"),
+    (r"(\w+)(_[uv])$", r"parametrizations.\1.0.\2"),
+    (r"parametrizations\.(\w+)\.original0$", r"\1_g"),
+    (r"parametrizations\.(\w+)\.original1$", r"\1_v"),
+    (r"parametrizations\.(\w+)\.original$", r"\1_orig"),
+    (r"parametrizations\.(\w+)\.0\.(_[uv])$", r"\1\2"),
+)
 
 
 def load_if_fitting(module: nn.Module, weights: StateDict) -> list[str]:
@@ -90,7 +126,7 @@ def load_if_fitting(module: nn.Module, weights: StateDict) -> list[str]:
         for leftover in _INSTANCE_NORM_LEFTOVERS
     }
     given = {key: value for key, value in expected.items() if key.endswith("num_batches_tracked")}
-    given |= {key: value for key, value in weights.items() if key not in unused}
+    given |= {_renamed(k, expected): value for k, value in weights.items() if k not in unused}
     faults = [
         f"{key} is {tuple(given[key].shape)} in the file but {tuple(tensor.shape)} in the class"
         for key, tensor in expected.items()
@@ -98,9 +134,27 @@ def load_if_fitting(module: nn.Module, weights: StateDict) -> list[str]:
     ]
     faults += [f"{key} is missing from the file" for key in expected if key not in given]
     faults += [f"the class has no {key}" for key in given if key not in expected]
-    if not faults:
-        module.load_state_dict(given)
-    return faults
+    try:  # a class may adapt keys itself while it loads
+        module.load_state_dict(_in_todays_format(given, module))
+    except Exception as error:
+        return faults or [summarise(error)]
+    return []
+
+
+def _in_todays_format(weights: StateDict, module: nn.Module) -> StateDict:
+    """Without the versions that a state dict carries, layers take it for one of their oldest."""
+    marked: Any = OrderedDict(weights)
+    marked._metadata = getattr(module.state_dict(), "_metadata", None)
+    return marked
+
+
+def _renamed(key: str, expected: StateDict) -> str:
+    """torch has an old and a new weight norm and spectral norm, whose keys differ."""
+    if key not in expected:
+        for pattern, replacement in _NORM_KEYS:
+            if (other := re.sub(pattern, replacement, key)) in expected:
+                return other
+    return key
 
 
 def shortly(faults: list[str]) -> str:

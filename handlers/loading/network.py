@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..architectures import ARCHITECTURES
+from ..architectures.interface import StateDict
 from ..backends.formats import EXPORTED, weights_format
 from ..backends.interface import Backend
 from ..core.settings import Settings
@@ -17,12 +23,18 @@ from ..core.tensors import TensorSpec
 from ..core.traits import RANGES, Traits
 from ..errors import ModelError, SettingsError
 from ..images.layout import ImageSpec
+from ..images.tensors import to_tensor
+from ..samples import PORTRAIT, sample
 from . import checkpoint, matching
 from .exported import ExportedNetwork
 from .probing import as_rgb_if_grey, find_range, find_size_rules
 from .programs import load_program
 from .recognition import recognise
 from .source import Source, digest
+from .state_dicts import explain_choice, state_dicts
+
+_SAME_SHARE = 0.01
+"""Of the value range: two networks whose outputs differ by less are the same network."""
 
 
 class ImageOnly(nn.Module):
@@ -44,6 +56,17 @@ class ImageOnly(nn.Module):
                 f"it returns a {type(output).__name__} with {len(images)} RGB images, not one"
             )
         return images[0]
+
+
+class Unaligned(nn.Module):
+    """Passes `align_corners=False` to a `forward` that takes it, as upstream's AnimeGANv2 does."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.inner(image, align_corners=False)
 
 
 class Rescaled(nn.Module):
@@ -70,6 +93,7 @@ class Network:
     settings: Settings
     backend: Backend | None = None
     """What runs it, if it is not a torch model."""
+    warnings: Sequence[str] = ()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -93,22 +117,41 @@ class Loaded:
     name: str
     inputs: list[TensorSpec]
     traits: Traits | None = None
+    warnings: Sequence[str] = ()
+    weights: StateDict | None = None
+    """Kept for a user's own class, because an architecture that we know may fit them too."""
 
 
 def load_module(source: Source, settings: Settings, device: torch.device) -> Loaded:
     path, traits, inputs = source.weights, None, list[TensorSpec]()
-    kind = weights_format(path)
+    kind, warnings, reads = weights_format(path), list[str](), tuple[str, ...]()
+    weights: Any = None
     if kind in {"torchscript", "pt2"}:
         module, inputs = load_program(path, kind, device)
         name = {"torchscript": "TorchScript", "pt2": "ExportedProgram"}[kind]
     else:
         read = checkpoint.read_safetensors if kind == "safetensors" else checkpoint.read_checkpoint
-        candidates = checkpoint.state_dicts(read(path), path)
+        candidates = state_dicts(read(path), path)
         if source.model_file:
-            module, name = matching.users_own(candidates, path, source.model_file, settings)
+            module, name, weights = matching.users_own(
+                candidates, path, source.model_file, settings
+            )
+            reads = ("model_args",)
+            if (
+                not settings.align_corners
+                and "align_corners" in signature(module.forward).parameters
+            ):
+                module, reads = Unaligned(module), (*reads, "align_corners")
         else:
             found = recognise(candidates, path, settings)
-            module, name, traits = found.module, found.name, found.traits
+            module, name, traits, weights, reads = (
+                found.module,
+                found.name,
+                found.traits,
+                found.weights,
+                found.reads,
+            )
+        warnings += explain_choice(weights, candidates, path)
         module.to(device, torch.float32)
         module.eval()
     for key, tensor in module.state_dict().items():
@@ -118,7 +161,9 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
             )
     for parameter in module.parameters():
         parameter.requires_grad_(False)
-    return Loaded(path, module, name, inputs, traits)
+    unread = sorted({"align_corners", "model_args"}.difference(reads))
+    warnings += settings.without_effect(unread, f"{name} takes no such argument")
+    return Loaded(path, module, name, inputs, traits, warnings, None if traits else weights)
 
 
 def load_network(
@@ -134,7 +179,9 @@ def load_network(
     exported = loaded if isinstance(loaded, ExportedNetwork) else None
     if exported:
         name = EXPORTED[exported.backend.kind].partition(" ")[2]
-        loaded = Loaded(source.weights, exported, name, [exported.image.spec])
+        loaded = Loaded(
+            source.weights, exported, name, [exported.image.spec], warnings=exported.warnings
+        )
         value_range = value_range or exported.image.range
         output_range = output_range or exported.output_range
     if not isinstance(loaded, Loaded):
@@ -148,9 +195,46 @@ def load_network(
     if traits is None or only:
         module.inner = as_rgb_if_grey(loaded.module, device, size)
         traits = find_size_rules(module, name, device, size, only)
-        value_range = value_range or find_range(module, name, device, traits, output_range)
+        value_range = value_range or _range_of(
+            module, loaded, settings, device, traits, output_range
+        )
     traits = replace(traits, range=value_range or traits.range)
     if output_range and output_range != traits.range:
         module = ImageOnly(Rescaled(module, output_range, traits.range))
     backend = exported.backend if exported else None
-    return Network(module, name, traits, device, source, settings, backend)
+    return Network(module, name, traits, device, source, settings, backend, loaded.warnings)
+
+
+def _range_of(
+    module: nn.Module,
+    loaded: Loaded,
+    settings: Settings,
+    device: torch.device,
+    traits: Traits,
+    output_range: str | None,
+) -> str:
+    """A known architecture's range, if the module gives that one's picture. Else it is probed."""
+
+    def known() -> str | None:
+        with suppress(Exception), torch.inference_mode():
+            twin = recognise([weights], loaded.path, settings)
+            image = to_tensor(
+                sample(PORTRAIT, *traits.padded(*twin.traits.padded(64, 64))),
+                twin.traits.range,
+                device,
+            )
+            wanted = twin.module.to(device, torch.float32).eval()(image.contiguous())
+            low, high = RANGES[twin.traits.range]
+            if (module(image.contiguous()) - wanted).abs().max() < _SAME_SHARE * (high - low):
+                return twin.traits.range
+        return None
+
+    weights = loaded.weights or {}
+    if any(each.matches(weights) for each in ARCHITECTURES) and (found := known()):
+        return found
+    try:
+        return find_range(module, loaded.name, device, traits, output_range)
+    except ModelError:
+        if weights and (found := known()):  # only now, because asking spandrel takes seconds
+            return found
+        raise

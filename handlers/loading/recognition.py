@@ -34,6 +34,10 @@ class Recognised:
     traits: Traits
     provider: str | None
     """The distribution that holds its code, unless it is built in."""
+    weights: StateDict
+    """The one of the candidates that it holds."""
+    reads: tuple[str, ...]
+    """Which of the settings `align_corners` and `model_args` it may use."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class _Suspect:
     name: str
     provider: str | None
     load: Callable[[], tuple[nn.Module, Traits]]
+    reads: tuple[str, ...] = ()
 
 
 class _Misfit(Exception):
@@ -51,7 +56,7 @@ def recognise(candidates: Sequence[StateDict], path: Path, settings: Settings) -
     """The first architecture that the weights fit. The likeliest reading of them is tried first."""
     make_importable(path)
     lookup, refusals = _Lookup(settings), []
-    for suspect in (found for weights in candidates for found in lookup.suspects(weights)):
+    for weights, suspect in ((each, s) for each in candidates for s in lookup.suspects(each)):
         try:
             module, traits = suspect.load()
         except (SettingsError, MemoryError):
@@ -63,12 +68,15 @@ def recognise(candidates: Sequence[StateDict], path: Path, settings: Settings) -
                 f"looks like {suspect.name} but does not fit it: {_why(error)}. {_OWN_CLASS}"
             )
         else:
-            return Recognised(module, suspect.name, traits, suspect.provider)
+            return Recognised(
+                module, suspect.name, traits, suspect.provider, weights, suspect.reads
+            )
     if refusals:
         raise ModelError(f"{path.name} {refusals[0]}")
+    keys = list(max(candidates, key=len))
     known = ", ".join(architecture.name for architecture in ARCHITECTURES)
     raise ModelError(
-        f"{path.name} holds weights ({', '.join(list(candidates[0])[:3])}, ...) of none of the "
+        f"{path.name} holds weights ({', '.join(keys[:3])}, ...) of none of the "
         f"known architectures ({', '.join([known, *lookup.asked])}). "
         + " ".join([_OWN_CLASS, *lookup.unavailable.values()])
     )
@@ -90,7 +98,8 @@ class _Lookup:
         yield from self._spandrels(weights)
 
     def _suspect(self, found: Architecture, provider: str | None, weights: StateDict) -> _Suspect:
-        return _Suspect(found.name, provider, partial(_load, found, weights, self._settings))
+        load = partial(_load, found, weights, self._settings)
+        return _Suspect(found.name, provider, load, found.reads)
 
     def _registered(self, weights: StateDict) -> Iterator[_Suspect]:
         for name, entry in extensions.registered(extensions.ARCHITECTURES).items():
@@ -118,6 +127,7 @@ class _Lookup:
                 hint = install_hint(SPANDREL, SPANDREL)
                 self.unavailable[SPANDREL] = f"spandrel knows ESRGAN, SwinIR and more. {hint}"
                 return
+            weights = from_spandrel.unfused(weights)
             found = from_spandrel.detect(weights)
         except Exception as error:
             self.unavailable[SPANDREL] = (

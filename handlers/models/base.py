@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from ..core.limits import Limits
 from ..core.model import Call, Control, Model, Outcome, Values
+from ..core.openmp import adapt_to_neighbours
 from ..core.settings import Settings
 from ..core.traits import Traits
 from ..images.reading import ImageLike, read_picture
@@ -38,6 +39,7 @@ class BatchedModel(Model):
         return self.source.fingerprint(self.settings)
 
     def run(self, calls: Sequence[Call], control: Control) -> Iterator[tuple[Call, Outcome]]:
+        adapt_to_neighbours()
         before, compute, after = self._stages
         values: dict[Call, Any] = {}
         for call in calls:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import re
 import zipfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from ..core.text import as_text
 from ..errors import SettingsError
 
 _LARGEST_FILE = 2 * 2**20
+_HEADING = re.compile(r"(label|name|class|category)s?$", re.IGNORECASE)
 _FORMS = "Give one label a line, or JSON: a list, or an object from index to label."
 
 
@@ -51,12 +54,64 @@ def _parsed(text: str, content: bytes, name: str) -> tuple[str, ...]:
         except (ValueError, LookupError, TypeError, RecursionError):
             raise SettingsError(f"{name} is not JSON of labels. {_FORMS}") from None
     lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
-    filled = [line for line in lines if line]
-    numbered = [found for line in filled if (found := re.fullmatch(r"(\d{1,6})[\s:,]+(.+)", line))]
-    by_index = {int(found[1]): found[2] for found in numbered}
-    if len(by_index) == len(filled) and sorted(by_index) == list(range(len(filled))):
-        return tuple(by_index[index] for index in range(len(filled)))
-    return tuple(filled)
+    lines = [line for line in lines if line.strip(",;") and not re.fullmatch("sep=.", line)]
+    for delimiter in ",;\t":
+        with suppress(csv.Error):
+            rows = [
+                [cell.strip() for cell in row]
+                for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            ]
+            if labels := _from_table(rows, delimiter, name):
+                return labels
+    numbered = [
+        found.groups() for line in lines if (found := re.fullmatch(r"(\d+)(?:[\s:]|[.)]\s)+(.+)", line))
+    ]
+    if len(numbered) == len(lines) and (labels := _in_order(*zip(*numbered, strict=True))):
+        return labels
+    if not lines:
+        raise SettingsError(f"{name} holds no label. {_FORMS}")
+    # A spreadsheet of one column quotes each label that has a comma.
+    quoted = (re.fullmatch(r'"((?:[^"]|"")*)"', line) for line in lines)
+    return tuple(
+        q[1].replace('""', '"') if q else line for q, line in zip(quoted, lines, strict=True)
+    )
+
+
+def _from_table(rows: list[list[str]], delimiter: str, name: str) -> tuple[str, ...] | None:
+    """The labels of a table that has a column of indices, and perhaps a row of headings."""
+    if min(map(len, rows), default=0) < 2:
+        return None
+    for headings, body in (([], rows), (rows[0], rows[1:])):
+        for at in (0, -1):
+            indices = [row[at] for row in body]
+            if not (body and all(map(str.isdecimal, indices))):
+                continue
+            cells = [row[1:] if at == 0 else row[:-1] for row in body]
+            named = [
+                n
+                for n, h in enumerate(headings[1:] if at == 0 else headings[:-1])
+                if _HEADING.search(h)
+            ]
+            if named and {len(row) for row in body} == {len(headings)}:
+                cells = [[row[named[-1]]] for row in cells]
+            # Written by hand, a label may hold the delimiter without quotes.
+            joined = [f"{delimiter} ".join(filter(None, row)) for row in cells]
+            if labels := _in_order(indices, joined):
+                return labels
+            if at == 0 and len(body) > 1 and name.lower().endswith((".csv", ".tsv")):
+                raise SettingsError(
+                    f"The first column of {name} has numbers, but they do not count from 0 or 1 "
+                    "without a gap or a repeat. Give each class one row."
+                )
+    return None
+
+
+def _in_order(indices: Sequence[str], labels: Sequence[str]) -> tuple[str, ...] | None:
+    numbers = [int(index) if len(index) < 9 else -1 for index in indices]
+    first = 0 if 0 in numbers else 1
+    if sorted(numbers) != list(range(first, first + len(numbers))):
+        return None
+    return tuple(label for _, label in sorted(zip(numbers, labels, strict=True)))
 
 
 def _from_json(parsed: Any) -> tuple[str, ...]:

@@ -47,7 +47,12 @@ def open_model(
             )
         backend = open_backend(source.weights, kind, settings, threads, gpu_id)
         if not _wants_tensors(settings) and (network := as_network(backend, settings)):
-            return Pipeline(source, settings, gpu_id, workers, network)
+            try:
+                return Pipeline(source, settings, gpu_id, workers, network)
+            except ModelError as error:
+                if settings.task == "pictures" or not network.is_a_guess:
+                    raise
+                backend.warnings.append(f"The model is served for tensors only. {error}")
     else:
         reuse_freed_memory()
         torch.set_num_threads(threads)
@@ -95,4 +100,6 @@ def _in_torch(
 
 def _as_backend(loaded: Loaded, settings: Settings, threads: int, device: torch.device) -> Backend:
     size = settings.input_height_and_width
-    return TorchBackend(loaded.path, loaded.module, loaded.inputs, threads, device, size)
+    backend = TorchBackend(loaded.path, loaded.module, loaded.inputs, threads, device, size)
+    backend.warnings += loaded.warnings
+    return backend

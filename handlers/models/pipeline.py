@@ -165,6 +165,8 @@ class Pipeline(BatchedModel):
 
     def warnings(self) -> list[str]:
         found = [self.device_warning] if self.device_warning else []
+        found += self.network.warnings
+        found += self.settings.without_effect(["top_k"], "the model makes pictures")
         if reason := self.tiler.inexact_because:
             which = "Larger images" if self.network.traits.fixed_size else "Images beyond memory_mb"
             found.append(
@@ -228,12 +230,18 @@ class Pipeline(BatchedModel):
 def _signature(exported: ExportedNetwork | None) -> Signature:
     if not exported:
         return Signature((Field("image", Kind.PICTURE),), (Field("image", Kind.PICTURE),))
-    spec = exported.image.spec
+    inputs = [
+        Field(spec.name, Kind.PICTURE, spec)
+        if spec.name == exported.image.spec.name
+        else Field(spec.name, Kind.TENSOR, spec, required=False)
+        for spec in exported.backend.inputs
+    ]
+    inputs.sort(key=lambda each: not each.required)  # a photo goes to the first
     outputs = (
         Field(o.name, Kind.PICTURE if o.name == exported.output else Kind.TENSOR, o.dequantised())
         for o in exported.backend.outputs
     )
-    return Signature((Field(spec.name, Kind.PICTURE, spec),), tuple(outputs))
+    return Signature(tuple(inputs), tuple(outputs))
 
 
 def _with_alpha(source: Picture, rgb: Pixels, notes: dict[str, str]) -> Picture:

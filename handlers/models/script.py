@@ -45,6 +45,17 @@ _WHATEVER_THE_INPUT = (NameError, ImportError)
 """Errors that no payload can be blamed for."""
 
 
+def _idle_settings(settings: Settings) -> list[str]:
+    names = ["task", "range", "output_range", "align_corners", "model_args", "input_size"]
+    names += ["labels", "top_k", "mean", "std", "tune_seconds", "memory_mb", "max_side"]
+    names += ["max_pixels", "max_output_pixels"]
+    # A dry run asks for torch in fp32, which is what most scripts use anyway.
+    names += ["runtime"] * (settings.runtime != "torch") + ["precision"] * (
+        settings.precision != "fp32"
+    )
+    return settings.without_effect(names, "a script loads and runs its own model")
+
+
 class ScriptModel(BatchedModel):
     _stages = ("decode", "script", "encode")
     signature = Signature((Field("payload", Kind.PAYLOAD),), (Field("payload", Kind.PAYLOAD),))
@@ -56,9 +67,11 @@ class ScriptModel(BatchedModel):
         assert source.script
         super().__init__(source, settings)
         self._name, self._context, self.threads = source.script.name, context, threads
-        self._understood, self._warnings = False, list[str]()
+        self._understood, self._warnings = False, _idle_settings(settings)
         # `max_bytes` bounds its requests. Given a path in Python, it reads a file of any size.
         self.limits = Limits(replace(settings, max_bytes=sys.maxsize), self.limits.traits)
+        for warning in self._warnings:
+            logger.warning("%s", warning)
         torch.set_num_threads(threads)
         if gpu_id is not None and torch.cuda.is_available():
             torch.cuda.set_device(gpu_id)  # what a script's plain "cuda" then means
@@ -108,7 +121,7 @@ class ScriptModel(BatchedModel):
                 f"The script loaded, but has answered no request: it refused a sample image "
                 f"({explain(error)}). Give a request that it takes with `--warm-up FILE`."
             )
-            logger.warning("%s", self._warnings[0])
+            logger.warning("%s", self._warnings[-1])
 
     def describe(self) -> dict[str, Any]:
         return {"script": self._name, "warnings": self._warnings}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..backends.formats import EXPORTED
 from ..backends.interface import Backend
 from ..core import machine
 from ..core.model import Call, Control, Field, Kind, Signature, Values
@@ -94,7 +95,16 @@ class TensorModel(BatchedModel):
         return time_backends(self.backend, self.settings)
 
     def warnings(self) -> list[str]:
-        found = list(self.backend.warnings)
+        found, idle = list(self.backend.warnings), self.settings.without_effect
+        found += idle(["output_range", "memory_mb", "tune_seconds"], "the model makes no pictures")
+        if self.backend.kind in EXPORTED:
+            found += idle(["align_corners", "model_args"], "the model is served as it was exported")
+        if not self.ranking:
+            found += idle(["top_k"], "the model has no labels")
+        if not self.image:
+            found += idle(["range", "max_side"], "the model takes no photo")
+        elif self.image.size not in {None, self.settings.input_height_and_width}:
+            found += idle(["input_size"], "the model has a size of its own")
         takes_floats = self.image and self.image.spec.dtype.kind == "f"
         if takes_floats and self.ranking and not self.settings.says_how_to_scale:
             found.append(

@@ -15,6 +15,7 @@ from ..core.device import CPU
 from ..core.failures import is_out_of_memory
 from ..core.memory import HeapLimit, release_freed_memory
 from ..core.model import Control
+from ..core.openmp import adapt_to_neighbours
 from ..core.traits import RANGES
 from ..errors import Cancelled, InferenceError, OutOfMemory, summarise
 from ..graph.bands import BandRun, Plan, plan_bands
@@ -114,6 +115,7 @@ class Tiler:
             strips = blended_tiles(pixels, tile, traits.scale, lambda p: self.forward(runtime, p))
         for top, strip in strips:
             runtime.packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
+            adapt_to_neighbours()
             self.control.checkpoint(min(1, (top + strip.shape[2]) * shuffle / len(output)))
         return {"Runtime": runtime.label, "Fit": fit}
 

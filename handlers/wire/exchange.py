@@ -141,7 +141,7 @@ class Exchange:
         """Bytes for an input of pixels are image files, as in OpenVINO Model Server."""
         write, signature = choose_writer(given.writers, self._accept), self._signature
         files = None
-        if signature.takes(Kind.PICTURE):
+        if signature.takes(Kind.PICTURE) and len(signature.inputs) == 1:
             (files,) = by_spec(given.tensors, signature.input_specs).values()
         if files is None or files.dtype != BYTES:
             outputs = yield Call(dict(given.tensors), usage=self.usage, loose=given.loose)

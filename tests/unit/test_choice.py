@@ -57,7 +57,7 @@ def test_fp32_serves_even_with_no_time_to_measure(empty_cache, monkeypatch):
         return [Measurement(*each, skipped="not finished") for each in candidates]
 
     monkeypatch.setattr("pixserve.handlers.runtimes.choice.autotune", unfinished)
-    assert pixserve.load(**TIMED).choice.runtime.label == "torch fp32"
+    assert pixserve.load(**TIMED).choice.runtime.label == "torch fp32 on cpu"
 
 
 def test_workers_that_start_together_autotune_once(empty_cache):

@@ -56,7 +56,7 @@ def counting(monkeypatch, owner, name):
     ("kind", "takes", "gives", "outputs"),
     [
         ("generator", Kind.PICTURE, Kind.PICTURE, ["image"]),
-        ("classifier", Kind.PICTURE, Kind.CLASSES, ["label", "index", "score"]),
+        ("classifier", Kind.PICTURE, Kind.CLASSES, ["y"]),
         ("tensors", Kind.TENSOR, Kind.TENSOR, ["y"]),
         ("script", Kind.PAYLOAD, Kind.PAYLOAD, ["payload"]),
     ],
