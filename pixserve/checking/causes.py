@@ -3,33 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from pathlib import PurePosixPath, PureWindowsPath
 
 from .child.paths import likely_file, wanted_path
 from .child.repairs import CUDA_ERROR, PIL_ERROR, usual_import
 from .child.toolkit import HOOK_ARGUMENTS
 from .contents import Contents
-from .findings import Finding, Severity
-
-_PACKAGES = {
-    "PIL": "pillow",
-    "cv2": "opencv-python-headless",
-    "skimage": "scikit-image",
-    "sklearn": "scikit-learn",
-    "yaml": "PyYAML",
-}
-
-
-@dataclass(frozen=True)
-class Explanation:
-    kind: str
-    cause: str
-    fix: str
-
-    def at(self, file: str, line: int | None, severity: Severity = "error") -> Finding:
-        return Finding(severity, self.kind, file, line, self.cause, self.fix)
-
+from .findings import Explanation
+from .modules import explain_import
 
 # Pattern, then kind, cause and fix. The first match wins; {error} is the exception on one line.
 _RULES = {
@@ -104,6 +85,11 @@ _RULES = {
         "The model refuses the input's shape ({error}).",
         "Pass N×C×H×W, as `.permute(2, 0, 1)[None]` makes of a photo, in a size that it takes.",
     ),
+    r"^Invalid batch": Explanation(
+        "batch",
+        "{error}.",
+        "Return one reply for each item of `data`, in order, or set batchSize to 1.",
+    ),
     r"is not JSON serializable": Explanation(
         "reply", "The reply cannot be sent ({error}).", "Return bytes, text or plain lists."
     ),
@@ -127,11 +113,9 @@ def explain(type_name: str, message: str, contents: Contents | None = None) -> E
     text = f"{type_name}: {message}"
     if found := re.search(r"name '(\w+)' is not defined", text):
         return undefined_name(found[1])
-    if found := re.search(r"No module named '([\w.]+)'", text):
-        fix = (
-            f"Add `{package_of(found[1])}` to requirements.txt, or pack the module if it is yours."
-        )
-        return Explanation("missing-module", f"The module `{found[1]}` is not installed.", fix)
+    own = contents and {part.partition(".")[0] for f in contents.files for part in f.split("/")}
+    if explanation := explain_import(text, own):
+        return explanation
     if (found := re.search(r"(\w+) takes (\d+) arguments but", text)) and found[
         1
     ] in HOOK_ARGUMENTS:
@@ -147,11 +131,6 @@ def explain(type_name: str, message: str, contents: Contents | None = None) -> E
         if re.search(pattern, text, re.DOTALL):
             return Explanation(rule.kind, rule.cause.format(error=error), rule.fix)
     return Explanation("exception", f"{error}.", "Correct the code that raises this.")
-
-
-def package_of(module: str) -> str:
-    top = module.partition(".")[0]
-    return _PACKAGES.get(top, top)
 
 
 def undefined_name(name: str) -> Explanation:

@@ -23,7 +23,7 @@ from .probes import Probe, handles_photos, photo_probes, sample_probe
 from .served_code import served_code
 from .targets import Target, target_named
 from .verdict import Verdict
-from .weight_files import inspect_weights
+from .weight_files import as_unused, inspect_weights
 
 PathLike = str | os.PathLike[str]
 
@@ -96,10 +96,11 @@ def _examine(
     scripted = not contents.ours or "script" in contents.section("pixserveFiles")
     takes_photos = not scripted or handles_photos(trees) or "image_" in (contents.handler or "")
     takes_photos &= makes_pictures(contents.root)
+    weight_faults = list(inspect_weights(contents, target, dependencies.declared))
     report.findings += [
         *syntax_errors,
         *dependencies.findings(trees),
-        *inspect_weights(contents, target, dependencies.declared),
+        *weight_faults,
         *lint(trees, contents, target),
     ]
     if not contents.runnable:
@@ -108,8 +109,11 @@ def _examine(
         contents.rewrite_path(SAGEMAKER_MODEL_FOLDER, contents.root)
     run = dry_run(contents, target, probes, timeout, scratch)
     verdict = Verdict(run, contents, target, dependencies, takes_photos)
-    report.findings += [*verdict.findings(), *beyond_limits(run, target, contents, verdict.entry)]
+    faults = verdict.findings()
+    report.findings += [*faults, *beyond_limits(run, target, contents, verdict.entry)]
     report.answered = bool(run.all("answer"))
+    if report.answered and all(fault.severity != "error" for fault in faults):
+        report.findings = [as_unused(f) if f in weight_faults else f for f in report.findings]
     if report.ok:
         report.notes += measurements(run, target)
 

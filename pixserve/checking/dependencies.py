@@ -12,12 +12,13 @@ from importlib import metadata, util
 from pathlib import PurePosixPath
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from ..handlers.core.text import as_text
-from .causes import package_of
 from .contents import BUNDLE, Contents
 from .findings import Finding, Severity
+from .modules import REMOVED, missing_part, package_of
 from .served_code import unconditional
 from .targets import IMAGE, RAY_IMAGE, Target
 
@@ -37,6 +38,7 @@ _IN_THE_RAY_IMAGE = (_WITH_TORCHSERVE - {"ts"}) | {
     *("transformers", "tokenizers", "safetensors", "huggingface_hub"),
     *("ray", "fastapi", "starlette", "pydantic", "httpx", "uvicorn"),
 }
+_IMAGE_VERSIONS = {"torch": "2.6.0", "torchvision": "0.21.0"}
 _GONE_IN_PYTHON_312 = {"imp", "asyncore", "asynchat", "smtpd"}
 
 
@@ -52,9 +54,26 @@ class Dependencies:
     def findings(self, trees: dict[str, ast.Module]) -> Iterator[Finding]:
         yield from self._malformed
         for file, tree in trees.items():
+            tops: dict[str, int] = {}
             for module, line in _required_modules(tree).items():
+                tops.setdefault(module.partition(".")[0], line)
+                if module in REMOVED:
+                    yield from self._removed(module, file, line)
+            for module, line in tops.items():
                 if not self._is_packed(module) and not self.will_have(module):
                     yield self._undeclared(module, file, line)
+
+    def _removed(self, module: str, file: str, line: int) -> Iterator[Finding]:
+        """The run cannot show this if the package is not on this machine."""
+        package = package_of(module)
+        allowed = self.declared[package].specifier if package in self.declared else SpecifierSet()
+        version = _IMAGE_VERSIONS[package]
+        if self._is_packed(package):
+            return
+        if self._target.on_sagemaker and not self._target.on_ray and version in allowed:
+            yield missing_part(module, f"{version} (of {IMAGE})").at(file, line)
+        elif not _is_installed(package) and "999" in allowed:  # it has no upper bound
+            yield missing_part(module, "in its newest version").at(file, line)
 
     def will_have(self, module: str) -> bool:
         if self._target.on_sagemaker and module in _GONE_IN_PYTHON_312:
@@ -129,9 +148,10 @@ def _required_modules(tree: ast.Module) -> dict[str, int]:
     for node in unconditional(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
-                lines.setdefault(alias.name.partition(".")[0], node.lineno)
+                lines.setdefault(alias.name, node.lineno)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            lines.setdefault(node.module.partition(".")[0], node.lineno)
+            for name in (node.module, *(f"{node.module}.{each.name}" for each in node.names)):
+                lines.setdefault(name, node.lineno)
     return lines
 
 

@@ -29,6 +29,7 @@ logger = logging.getLogger("pixserve")
 _CHILD = "_pixserve_check"
 _START_SECONDS = 120
 _LONGEST_WAIT_SECONDS = 600
+_LARGEST_BATCH = 64
 _OUTPUT_KEPT_BYTES = 2**16
 
 
@@ -60,6 +61,7 @@ def dry_run(
         "handler": contents.handler,
         "script": next(iter(contents.entries), None),
         "on_sagemaker": target.on_sagemaker,
+        "batch_size": _batch_size(contents),
         "probes": [asdict(probe) for probe in probes],
     }
     (scratch / "plan").write_bytes(pickle.dumps(plan))
@@ -85,6 +87,11 @@ def dry_run(
     text = "".join(map(_end_of, [output, *contents.root.glob(".pixserve-*.loading")]))
     logger.debug("%s", "\n".join(map(printable, text.splitlines())))
     return DryRun(_events(journal), process.returncode, waited, text)
+
+
+def _batch_size(contents: Contents) -> int:
+    stated = contents.config.get("batchSize")
+    return min(stated, _LARGEST_BATCH) if isinstance(stated, int) and stated > 0 else 1
 
 
 def _wait(

@@ -33,6 +33,16 @@ class Finding:
         return "\n  ".join(map(printable, [heading, self.cause, f"Fix: {self.fix}"]))
 
 
+@dataclass(frozen=True)
+class Explanation:
+    kind: str
+    cause: str
+    fix: str
+
+    def at(self, file: str, line: int | None, severity: Severity = "error") -> Finding:
+        return Finding(severity, self.kind, file, line, self.cause, self.fix)
+
+
 @dataclass
 class CheckReport:
     archive: str

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from ..archiver.stock_handlers import SEARCH_FAILED
 from ..handlers.core.values import printable
 from . import causes
 from .findings import counted, place
@@ -41,7 +42,7 @@ _SIGNS = {
     r"Retry worker: \d+ in": Diagnosis(
         "consequence",
         "Workers die and are restarted in a loop. Meanwhile /ping says healthy and requests hang.",
-        "Correct the root cause. If none shows, memory usually ran out: use fewer workers.",
+        "Correct the root cause.",
     ),
     r"Backend worker did not respond in given time": Diagnosis(
         "root cause",
@@ -52,6 +53,30 @@ _SIGNS = {
         "root cause",
         "A reply was larger than max_response_size, which kills the worker.",
         "Reply with a JPEG or a smaller picture, or raise TS_MAX_RESPONSE_SIZE.",
+    ),
+    r"number of batch response mismatched": Diagnosis(
+        "root cause",
+        "The handler returned fewer or more replies than its batch had requests, so all failed.",
+        "Return one reply for each item of `data`, in order, or set batchSize to 1.",
+    ),
+    r"Invalid return type": Diagnosis(
+        "root cause",
+        "The handler returned something other than a list, so its requests failed.",
+        "Return a list with one reply for each item of `data`, even for a single request.",
+    ),
+    r"invocation timed out while waiting for a response": Diagnosis(
+        "root cause",
+        "SageMaker timed out: the container gave no reply in time, which is 60 s on a real-time "
+        "endpoint. Either the request is that slow, or the model never loaded and it waited for a "
+        "worker. This is the caller's message, and it does not say which.",
+        "Read the endpoint's own log in CloudWatch, with `pixserve logs ENDPOINT_NAME`, and try "
+        "the archive with `pixserve check`. If it is only slow, use an asynchronous endpoint.",
+    ),
+    r"did not pass the ping health check": Diagnosis(
+        "root cause",
+        "SageMaker gave up on the container, which never answered /ping. This is the caller's "
+        "message, and it does not say why.",
+        "Read the endpoint's own log in CloudWatch, with `pixserve logs ENDPOINT_NAME`.",
     ),
     r"Fatal Python error|Segmentation fault": Diagnosis(
         "root cause", "Native code crashed a worker.", "Run `pixserve check` for the file and line."
@@ -74,10 +99,22 @@ _SIGNS = {
     ),
 }
 _PREFIX = re.compile(r".{0,80}?\[[A-Z]{4,5} ?\] (\S+) \S+ - ?")
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_FRAME = re.compile(r'File "([^"]+)", line (\d{1,9})')
 _EXCEPTION = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception))(?:: (.*))?")
 _NOT_THE_USERS = re.compile(r"-packages/|/lib/python3|^<|_pixserve_handlers")
-_SIDE_EFFECTS = re.compile(r"nvgpu|pynvml|NVMLError|'ts\.torch_handler\.|Broken pipe")
+_SIDE_EFFECTS = re.compile(
+    rf"nvgpu|pynvml|NVMLError|Broken pipe|InterruptedException|{SEARCH_FAILED.pattern}"
+)
+_OTHER_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*([A-Z]\w+|error|timeout)(?:: (.*))?")
+_LOOSE_EXCEPTION = re.compile(
+    r"\b((?:[A-Z]\w*)?(?:Error|Exception)|KeyboardInterrupt|SystemExit)(?:: (.*)|$)"
+)
+_ABORT = re.compile(
+    r"terminate called|what\(\):|\bAborted\b|core dumped|\bKilled\b|Illegal instruction|Bus error|"
+    r"\bSIG(ABRT|SEGV|KILL|ILL|BUS|FPE)\b|double free|free\(\): |malloc\(\): |Check failed|"
+    r"Assertion .{0,300}failed|OMP: Error|panicked at|[Oo]ut of memory|oom-kill|OOMKilled"
+)
+_MOST_SHOWN = 5
 _LONGEST_LINE = 20_000
 
 
@@ -86,37 +123,71 @@ class _Traceback:
     frames: list[tuple[str, str]] = field(default_factory=list)
     type_name: str = ""
     message: str = ""
+    is_announced: bool = False
+    """Whether it began with Python's heading, so that a last line is due."""
 
 
 def diagnose(lines: Iterable[str]) -> list[Diagnosis]:
     """Root causes first, in the order in which they appeared."""
-    counts: dict[Diagnosis, int] = defaultdict(int)
-    for diagnosis in _observations(lines):
-        counts[diagnosis] += 1
-    order = ["root cause", "consequence", "harmless"]
-    found = (replace(diagnosis, count=count) for diagnosis, count in counts.items())
-    return sorted(found, key=lambda diagnosis: order.index(diagnosis.role))
+    loose = Counter[str]()
+    counts = Counter(_observations(lines, loose))
+    if not any(diagnosis.role == "root cause" for diagnosis in counts):
+        telling = [line for line in loose if not _SIDE_EFFECTS.search(line)]
+        for line in (telling if telling or counts else list(loose))[:_MOST_SHOWN]:
+            counts[_shown(line)] += loose[line]
+    found = [replace(diagnosis, count=count) for diagnosis, count in counts.items()]
+    found.sort(key=lambda diagnosis: get_args(Role).index(diagnosis.role))
+    if found and found[0].role == "consequence":
+        fix = "The log shows no cause. Workers that die silently usually lack memory: use fewer."
+        found[0] = replace(found[0], fix=fix)
+    return found
 
 
-def _observations(lines: Iterable[str]) -> Iterator[Diagnosis]:
+def _observations(lines: Iterable[str], loose: Counter[str]) -> Iterator[Diagnosis]:
+    """Also counts in `loose` every line that tells of an exception or an abort."""
     # Workers write at the same time, so each thread's traceback is followed apart.
     pending: dict[str, _Traceback] = {}
     for thread, text in _by_thread(lines):
-        trace = pending.get(thread)
-        if trace and trace.type_name:
+        trace, is_heading = pending.get(thread), "Traceback (most recent call last)" in text
+        if trace and (trace.type_name or is_heading):
             if trace.message.endswith((":", "interpreter.")) and len(trace.message) < 300:
                 trace.message += f"\n{text.strip()}"
                 continue
             yield from _explained(pending.pop(thread))
-        if frame := _FRAME.search(text):
+        if is_heading:
+            pending[thread] = _Traceback(is_announced=True)
+        elif frame := _FRAME.search(text):
             pending.setdefault(thread, _Traceback()).frames.append((frame[1], frame[2]))
-        elif thread in pending and (raised := _EXCEPTION.fullmatch(text.strip())):
+        elif thread in pending and (raised := _last_line(pending[thread], text)):
             pending[thread].type_name, pending[thread].message = raised[1], raised[2] or ""
+            if _SIDE_EFFECTS.search(text):
+                loose[text.strip()] += 1
         elif ours := re.match(r"pixserve: (The model .* cannot serve\..*\.) (\S.*)", text):
             yield Diagnosis("root cause", ours[1], ours[2])
+        elif _LOOSE_EXCEPTION.search(text) or _ABORT.search(text):
+            loose[text.strip()] += 1
         yield from (sign for pattern, sign in _SIGNS.items() if re.search(pattern, text))
     for trace in pending.values():
         yield from _explained(trace)
+
+
+def _last_line(trace: _Traceback, text: str) -> re.Match[str] | None:
+    """An exception's class may have any name, but then only its lack of an indent shows it."""
+    is_due = trace.is_announced and trace.frames
+    return _EXCEPTION.fullmatch(text.strip()) or (
+        _OTHER_EXCEPTION.fullmatch(text) if is_due else None
+    )
+
+
+def _shown(line: str) -> Diagnosis:
+    raised = _LOOSE_EXCEPTION.search(line)
+    if raised and (known := causes.explain(raised[1], raised[2] or "")).kind != "exception":
+        return Diagnosis("root cause", known.cause, known.fix)
+    return Diagnosis(
+        "root cause",
+        f"The log has {'an exception' if raised else 'an abort'} with no known cause: {line[:400]}",
+        "Read the lines before it. `pixserve check` runs the archive, and gives a file and a line.",
+    )
 
 
 def _by_thread(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -133,11 +204,26 @@ def _by_thread(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 def _explained(trace: _Traceback) -> Iterator[Diagnosis]:
-    if not trace.type_name or _SIDE_EFFECTS.search(f"{trace.type_name} {trace.message}"):
+    if not (trace.type_name or trace.is_announced) or _SIDE_EFFECTS.search(
+        f"{trace.type_name} {trace.message}"
+    ):
         return
     if any("/metrics/" in path for path, _ in trace.frames[:1]):
-        cause = f"The metrics collector failed ({trace.type_name}). That fails no request."
+        cause = (
+            f"The metrics collector failed ({trace.type_name or 'cut off'}). That fails no request."
+        )
         yield Diagnosis("harmless", cause, "Set TS_DISABLE_SYSTEM_METRICS=true to silence it.")
+        return
+    if not trace.type_name:
+        path, line = trace.frames[-1] if trace.frames else ("", "")
+        last = f" The last frame that shows is {path} line {line}." if path else ""
+        yield Diagnosis(
+            "root cause",
+            f"Python raised an exception, but the log is cut off before it is named.{last}",
+            "Run `pixserve check` on the archive for the whole error, or get the rest of the log.",
+            path.rpartition("/")[2] or None,
+            int(line) if line else None,
+        )
         return
     explanation = causes.explain(trace.type_name, trace.message)
     diagnosis = Diagnosis("root cause", explanation.cause, explanation.fix)

@@ -9,11 +9,11 @@ from typing import Any
 
 from ..handlers.core.machine import describe_exit
 from . import causes
-from .causes import Explanation
 from .contents import MANIFEST, SCRIPT, Contents
 from .dependencies import Dependencies
 from .dry_run import DryRun
-from .findings import Finding
+from .findings import Explanation, Finding
+from .modules import package_of
 from .probes import DEFAULT_PREDICTOR, OTHER_SIZE, SAMPLE
 from .targets import Target
 
@@ -22,6 +22,7 @@ Event = dict[str, Any]
 _WHATEVER_THE_REQUEST = {
     *("undefined-name", "missing-module", "cuda", "pil-input", "tensor-save", "hooks"),
     *("wrong-path", "absolute-path", "operator", "format-version", "weights-mismatch", "syntax"),
+    *("removed-module", "missing-library"),
 }
 _ABOUT_THE_INPUT = {"pil-input", "input-dtype", "input-shape"}
 _DATA_ERRORS = {"KeyError", "IndexError", "TypeError", "ValueError", "AssertionError"}
@@ -64,15 +65,30 @@ class Verdict:
         module = re.search(r"No module named '(\w+)'", fault["message"])
         if module and self._is_only_missing_here(module[1]):
             cause = f"The server will have `{module[1]}`, but the check cannot go on without it."
-            fix = f"Run `pip install {causes.package_of(module[1])}` here, and check again."
+            fix = f"Run `pip install {package_of(module[1])}` here, and check again."
             return replace(finding, severity="warning", kind="untried", cause=cause, fix=fix)
         if fault["step"] == "load" or finding.kind in _WHATEVER_THE_REQUEST:
             return finding
+        if fault["batch"]:
+            return self._judge_batch(fault, finding)
         if fault["other_size"]:
             cause = f"It fails on a second photo, of {OTHER_SIZE[1]}×{OTHER_SIZE[0]}. "
             return replace(finding, severity="warning", cause=cause + finding.cause)
         finding = replace(finding, cause=f"It fails on {fault['probe']}. {finding.cause}")
         return finding if fault["probe"] == SAMPLE else self._judge_request(fault, finding)
+
+    def _judge_batch(self, fault: Event, finding: Finding) -> Finding:
+        """It has answered each of the batch's requests alone."""
+        if finding.kind == "batch":
+            return replace(finding, cause=f"{fault['message']}.")
+        mixed = " with photos of two sizes" if fault["other_size"] else ""
+        return replace(
+            finding,
+            severity="warning" if mixed else "error",
+            kind="batch",
+            cause=f"It fails on a batch of {fault['batch']}{mixed}. {finding.cause}",
+            fix="Handle each item of `data` by itself, or set batchSize to 1.",
+        )
 
     def _judge_request(self, fault: Event, finding: Finding) -> Finding | None:
         answers = self.run.all("answer")

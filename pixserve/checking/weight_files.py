@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -54,6 +55,15 @@ def inspect_weights(
         elif head.startswith(b"PK") and has_torch_26:
             with suppress(zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError):
                 yield from _newer_than_the_image(name, path)
+
+
+def as_unused(finding: Finding) -> Finding:
+    """For a model that has loaded and answered: a file that is no model cannot have been needed."""
+    if finding.kind != "weights-file":
+        return finding
+    cause = f"{finding.cause} The model loaded and answered without it."
+    fix = f"If nothing opens it, leave it as it is or remove it. Otherwise: {finding.fix}"
+    return replace(finding, severity="warning", cause=cause, fix=fix)
 
 
 def _onnx_version(

@@ -30,7 +30,7 @@ class Worker:
         self._guard.install()
         self._repairs = Repairs(plan["root"], plan["files"])
         self._server = (ManifestServer if plan["handler"] else HookServer)(plan)
-        self._refused = False
+        self._refused = self._has_batched = False
         if plan["on_sagemaker"]:
             toolkit.offer_helpers()
 
@@ -48,12 +48,24 @@ class Worker:
     def _send(self, probe: dict[str, Any]) -> bool:
         for accept in probe["accepts"]:
             if self._request(probe, accept, other_size=False):
-                if probe["other_size"]:
-                    self._request(probe, accept, other_size=True)
+                takes_both = probe["other_size"] and self._request(probe, accept, other_size=True)
+                self._send_batches(probe, accept, bool(takes_both))
                 return True
             if not self._refused:
                 break
         return False
+
+    def _send_batches(self, probe: dict[str, Any], accept: str, takes_both: bool) -> None:
+        """Sends a full batch of one photo, and then one of two. The toolkit batches by itself."""
+        size, server = self._plan["batch_size"], self._server
+        if size < 2 or self._has_batched or not isinstance(server, ManifestServer):
+            return
+        self._has_batched = True
+        for is_mixed in (False, True)[: 1 + takes_both]:
+            bodies = [probe["other_size" if is_mixed and n % 2 else "body"] for n in range(size)]
+            send = partial(server.answer_all, probe["field"], bodies, probe["content_type"], accept)
+            if not self._attempt(send, "request", probe["name"], probe["guess"], is_mixed, size):
+                return
 
     def _request(self, probe: dict[str, Any], accept: str, other_size: bool) -> bool:
         body = probe["other_size" if other_size else "body"]

@@ -17,9 +17,15 @@ class Journal:
         self.step: dict[str, Any] = {"step": "load"}
 
     def begin(
-        self, step: str, probe: str = "", guess: bool = False, other_size: bool = False
+        self,
+        step: str,
+        probe: str = "",
+        guess: bool = False,
+        other_size: bool = False,
+        batch: int = 0,
     ) -> None:
         self.step = {"step": step, "probe": probe, "guess": guess, "other_size": other_size}
+        self.step["batch"] = batch
         self.write("step")
 
     def write(self, event: str, **facts: Any) -> None:

@@ -80,6 +80,8 @@ class ManifestServer:
         from ts.model_loader import TsModelLoader
 
         self._plan, self._loader = plan, TsModelLoader()
+        self._alone: dict[bytes, Any] = {}
+        """The reply that each body got when it was sent by itself."""
         self._metrics = MetricsCacheYamlImpl(str(Path(ts.__file__).parent / "configs/metrics.yaml"))
         self._metrics.initialize_cache()
         self._metrics.model_name = plan["name"]
@@ -91,7 +93,7 @@ class ManifestServer:
     def load(self) -> None:
         name, root, handler = (self._plan[key] for key in ("name", "root", "handler"))
         self._service = self._loader.load(
-            name, str(root), handler, None, 1, metrics_cache=self._metrics
+            name, str(root), handler, None, self._plan["batch_size"], metrics_cache=self._metrics
         )
         # A handler may stream parts of its reply to the frontend.
         ours, theirs = socket.socketpair()
@@ -102,30 +104,61 @@ class ManifestServer:
         self._service._entry_point = self._observed
 
     def answer(self, field: str, body: bytes, content_type: str, accept: str) -> int:
-        value: Any = bytearray(body)
+        (self._alone[body],) = self.answer_all(field, [body], content_type, accept)
+        return _size(self._alone[body], self._entry)
+
+    def answer_all(
+        self, field: str, bodies: list[bytes], content_type: str, accept: str
+    ) -> list[Any]:
+        headers = {b"Content-Type": content_type.encode(), b"Accept": accept.encode()}
+        requests = [
+            {
+                "requestId": b"check-%d" % index,
+                "parameters": [
+                    {
+                        "name": field,
+                        "contentType": content_type,
+                        "value": self._value(body, content_type),
+                    }
+                ],
+                "headers": [{"name": name, "value": text} for name, text in headers.items()],
+            }
+            for index, body in enumerate(bodies)
+        ]
+        self._outcome: Any = None
+        self._service.predict(requests)
+        replies = self._outcome
+        if isinstance(replies, Exception):
+            raise replies
+        if isinstance(replies, list) and len(bodies) > 1:
+            self._check_batch(bodies, replies)
+        elif not isinstance(replies, list) or len(replies) != 1:
+            message = "the handler must return a list with one reply for each request"
+            raise Failure("Invalid reply", message, culprit=self._entry)
+        for index, reply in enumerate(replies):
+            if (status := self._service.context.get_response_status(index)[0] or 200) >= 400:
+                raise _error_reply(reply, status)
+        return replies
+
+    def _check_batch(self, bodies: list[bytes], replies: list[Any]) -> None:
+        subject = f"Given a batch of {len(bodies)} requests, the handler"
+        if len(replies) != len(bodies):
+            count = "1 reply" if len(replies) == 1 else f"{len(replies)} replies"
+            message = f"{subject} returned {count}, so TorchServe fails them all"
+            raise Failure("Invalid batch", message, culprit=self._entry)
+        alone = [repr(self._alone[body]) for body in bodies[:2]]
+        if alone[0] != alone[1] and (repr(replies[1]) == alone[0] or repr(replies[0]) == alone[1]):
+            message = f"{subject} gave one caller the reply to another's request"
+            raise Failure("Invalid batch", message, culprit=self._entry)
+
+    def _value(self, body: bytes, content_type: str) -> Any:
         if not self._plan["on_sagemaker"]:  # which sets decode_input_request=false
             with suppress(ValueError):
                 if content_type == toolkit.JSON:
-                    value = json.loads(body)
-                elif content_type.startswith("text"):
-                    value = body.decode()
-        headers = {b"Content-Type": content_type.encode(), b"Accept": accept.encode()}
-        request = {
-            "requestId": b"check",
-            "parameters": [{"name": field, "contentType": content_type, "value": value}],
-            "headers": [{"name": name, "value": text} for name, text in headers.items()],
-        }
-        self._outcome: Any = None
-        self._service.predict([request])
-        if isinstance(self._outcome, Exception):
-            raise self._outcome
-        if not isinstance(self._outcome, list) or len(self._outcome) != 1:
-            message = "the handler must return a list with one reply for each request"
-            raise Failure("Invalid reply", message, culprit=self._entry)
-        status = self._service.context.get_response_status(0)[0] or 200
-        if status >= 400:
-            raise _error_reply(self._outcome[0], status)
-        return _size(self._outcome[0], self._entry)
+                    return json.loads(body)
+                if content_type.startswith("text"):
+                    return body.decode()
+        return bytearray(body)
 
     def _observed(self, batch: Any, context: Any) -> Any:
         """TorchServe logs a handler's exception and keeps it from its caller."""
