@@ -13,9 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..core.files import cache_folder, report_damage, write_atomically
+from ..core.openmp import parallel_call
 from ..errors import FileError
 from . import compiler
 
@@ -44,7 +43,7 @@ class Kernels:
 
     def run(self, name: str, job: ctypes.Structure) -> None:
         function, argument = self.function(name), ctypes.byref(job)
-        if parallel := _torch_thread_team():
+        if parallel := parallel_call():  # a second pool would fight torch's spinning threads
             parallel(function, argument, self.threads, 0)
         else:
             list(_own_threads(self.threads).map(function, [argument] * self.threads))
@@ -90,14 +89,6 @@ def _opened(path: Path) -> ctypes.CDLL | None:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
-
-
-@cache
-def _torch_thread_team() -> Any:
-    """torch's OpenMP threads spin between its operators, so a second pool would fight them."""
-    with suppress(OSError, AttributeError):
-        return ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    return None
 
 
 @cache

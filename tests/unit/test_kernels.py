@@ -195,7 +195,7 @@ def test_the_result_does_not_depend_on_the_threads(monkeypatch):
     module, image = networks.Style().eval(), torch.rand(1, 3, 64, 200)
     alone = natively(Kernels(load_library(), 1), module, image)[0]
     assert torch.equal(natively(Kernels(load_library(), 3), module, image)[0], alone)
-    monkeypatch.setattr(library, "_torch_thread_team", lambda: None)
+    monkeypatch.setattr(library, "parallel_call", lambda: None)
     assert torch.equal(natively(Kernels(load_library(), 3), module, image)[0], alone)
 
 

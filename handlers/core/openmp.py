@@ -1,0 +1,74 @@
+"""Keeps torch's OpenMP threads from spinning while other processes need the cores.
+
+Between two operators these threads spin for milliseconds, which is fastest on an idle machine. On a
+shared one, each spins while the thread that it waits for has no core, and both processes crawl.
+libgomp reads GOMP_SPINCOUNT only when torch is imported, which is often before us. But it also
+spins only briefly while it has more threads than there are cores. So while this process has to wait
+for cores, it keeps a second team of threads asleep.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+SCHEDULER_FIGURES = Path("/proc/thread-self/schedstat")
+
+_SAMPLE_NANOSECONDS = 50_000_000
+_CROWDED, _QUIET = 0.25, 0.05
+"""The time that a thread has waited for a core, as a share of the time that it has run."""
+_CHOSEN_BY_THE_USER = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
+
+_earlier, _lock = threading.local(), threading.Lock()
+_release: threading.Event | None = None
+
+
+@cache
+def parallel_call() -> Any:
+    """libgomp's function that runs a C function on each thread of torch's team, or None."""
+    with suppress(OSError, AttributeError):
+        return ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    return None
+
+
+def adapt_to_neighbours() -> None:
+    """Call it often, from the thread that runs the model."""
+    global _release
+    if sys.platform != "linux" or any(name in os.environ for name in _CHOSEN_BY_THE_USER):
+        return
+    if torch.get_num_threads() < 2 or not parallel_call() or (share := _waiting_share()) is None:
+        return
+    with _lock:
+        if share > _CROWDED and not _release:
+            _release = threading.Event()
+            threading.Thread(target=_keep_a_team_asleep, args=[_release], daemon=True).start()
+        elif share < _QUIET and _release:
+            _release.set()
+            _release = None
+
+
+def _waiting_share() -> float | None:
+    """None until this thread has run long enough to tell."""
+    try:
+        ran, waited = map(int, SCHEDULER_FIGURES.read_bytes().split()[:2])
+    except (OSError, ValueError):
+        return 1.0  # giving way without need costs far less than spinning in a crowd
+    ran_before, waited_before = getattr(_earlier, "figures", (0, 0))
+    if ran - ran_before + waited - waited_before < _SAMPLE_NANOSECONDS:
+        return None
+    _earlier.figures = ran, waited
+    return (waited - waited_before) / max(1, ran - ran_before)
+
+
+def _keep_a_team_asleep(release: threading.Event) -> None:
+    """A team lives as long as the thread that started it."""
+    parallel_call()(ctypes.CDLL(None).getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
+    release.wait()
