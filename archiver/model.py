@@ -60,13 +60,14 @@ def resolve(
 
     found = find(os.fspath(model), scratch, for_script=bool(script))
     if isinstance(found, ForeignArchive):
-        if given or requirements or extra_files or from_file or settings:
+        if given or extra_files or from_file or settings:
             raise SettingsError(
                 f"{_shown(model)} was not built by pixserve, "
                 "so its files and settings cannot be changed. "
                 "Give its weights file instead."
             )
-        return replace(found, name=name or found.name)
+        needs = _existing(requirements) if requirements else None
+        return replace(found, name=name or found.name, requirements=needs)
     extras = (_existing(path, may_be_folder=True) for path in extra_files)
     source = replace(found.source, **given, extra_files=(*found.source.extra_files, *extras))
     if source.script and (source.model_file or source.handler):

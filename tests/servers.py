@@ -22,7 +22,7 @@ BIN = Path(sys.executable).parent
 
 
 @contextmanager
-def plain_torchserve(store, models="all", config=None, environment=None, bin=BIN):
+def plain_torchserve(store, models="all", config=None, environment=None, bin=BIN, in_checkout=True):
     """With the shipped config.properties unless `config` is given; only the ports are changed."""
     ports = reserve("127.0.0.1", 0, 4)
     url, management, metrics = (f"http://127.0.0.1:{port}" for port in ports[:3])
@@ -36,7 +36,8 @@ grpc_management_port={ports[4]}
 """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.properties").write_text(text)
-        Path(folder, "plugin").symlink_to(ROOT / "plugin")
+        if in_checkout:
+            Path(folder, "plugin").symlink_to(ROOT / "plugin")
         places = {
             "TEMP": folder,
             "TMPDIR": folder,
@@ -61,7 +62,9 @@ grpc_management_port={ports[4]}
                 lambda: "Model server started" in log.read_text() or process.poll() is not None
             )
             assert process.poll() is None, log.read_text()
-            yield SimpleNamespace(url=url, management_url=management, metrics_url=metrics, log=log)
+            yield SimpleNamespace(
+                url=url, management_url=management, metrics_url=metrics, log=log, process=process
+            )
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

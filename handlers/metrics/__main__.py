@@ -38,6 +38,8 @@ def main() -> None:
     print()
     for pid, resident in workers.items():
         print(f"{pid}:{resident}")
+    if gpu_problems and not devices and not gpu.is_plugged_in():
+        gpu_problems = []  # there is nothing for the tools to read
     what = "Some system metrics are missing" if devices or problems else "There are no GPU metrics"
     if problems or gpu_problems:
         _say_once(f"pixserve: {what}: {'; '.join(problems + gpu_problems)}")

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -22,6 +23,7 @@ Readings = dict[str, dict[str, Any]]
 """By GPU index: `busy` in percent, `used` and `total` in MiB. Any may be missing or junk."""
 
 _TIMEOUT_SECONDS = 4.0
+_DEVICES = Path("/dev")
 _FIELDS = ("busy", "used", "total")
 
 
@@ -46,6 +48,11 @@ def figures() -> tuple[dict[int, dict[str, float]], list[str]]:
             return _named(known), problems if failed else []
         problems.append(f"{name} gives {'only some figures' if readings else 'no GPU'}")
     return _named(known), problems
+
+
+def is_plugged_in() -> bool:
+    """Whether this machine has an NVIDIA GPU, however its tools fare."""
+    return any(any(_DEVICES.glob(name)) for name in ("nvidia[0-9]*", "dxg"))  # dxg is WSL's
 
 
 def _named(known: dict[int, dict[str, float]]) -> dict[int, dict[str, float]]:

@@ -35,6 +35,8 @@ def _load(context: Any) -> Any:
     log.start()
     if ORIGINAL_DEVICES in os.environ:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ[ORIGINAL_DEVICES]
+    # TorchServe reads this for each request, so other models' workers still get their JSON parsed.
+    os.environ["TS_DECODE_INPUT_REQUEST"] = "false"
     started = start_handler(context, _image_handler, health.report)
     _notice_replaced_hooks(Path(context.system_properties["model_dir"], "code", "inference.py"))
     return started

@@ -13,6 +13,7 @@ import psutil
 
 DEFAULT_REPLY_LIMIT = 6_553_500
 _OUR_MAIN_CLASS = "pixserve.Server"
+_PLUGIN = "pixserve-plugin.jar"
 _MAIN_CLASSES = {"org.pytorch.serve.ModelServer", _OUR_MAIN_CLASS}
 
 
@@ -32,16 +33,34 @@ def reply_limit() -> int:
     frontend = _frontend()
     if frontend is None:
         return int(os.environ.get("TS_MAX_RESPONSE_SIZE", DEFAULT_REPLY_LIMIT))
-    properties = {}
-    with suppress(OSError, psutil.Error):
-        words = frontend.cmdline()
-        name = words[words.index("-f") + 1] if "-f" in words else "config.properties"
-        path = Path(frontend.cwd(), os.environ.get("TS_CONFIG_FILE", name))
-        properties = parse_properties(path.read_text(encoding="latin-1"))
+    properties = _properties(frontend)
     limit = properties.get("max_response_size", "")
     if properties.get("enable_envvars_config", "").lower() == "true":
         limit = os.environ.get("TS_MAX_RESPONSE_SIZE", limit)
     return int(limit) if limit.isdecimal() else DEFAULT_REPLY_LIMIT
+
+
+def lacks_our_plugin() -> bool:
+    """Whether it was started with our configuration, from a folder where the plugin is not."""
+    frontend = _frontend()
+    if frontend is None or has_our_launcher():
+        return False
+    properties = _properties(frontend)
+    if "plugins_path" not in properties or "pixserve" not in properties.get(
+        "system_metrics_cmd", ""
+    ):
+        return False
+    with suppress(psutil.Error, ValueError):
+        words, start = frontend.cmdline(), frontend.cwd()
+        entries = words[words.index("-cp") + 1].split(os.pathsep)
+        return not any(
+            Path(start, each).with_name(_PLUGIN).is_file() for each in entries if each.endswith("*")
+        )
+    return False
+
+
+def is_present() -> bool:
+    return _frontend() is not None
 
 
 @cache
@@ -61,6 +80,15 @@ def parse_properties(text: str) -> dict[str, str]:
     lines = re.sub(r"\\\n\s*", "", "\n".join(text.splitlines())).splitlines()
     pairs = (re.fullmatch(r"\s*([^#!\s=:][^\s=:]*)\s*[=:]?\s*(.*?)\s*", line) for line in lines)
     return {pair[1]: pair[2] for pair in pairs if pair}
+
+
+def _properties(frontend: psutil.Process) -> dict[str, str]:
+    with suppress(OSError, psutil.Error):
+        words = frontend.cmdline()
+        name = words[words.index("-f") + 1] if "-f" in words else "config.properties"
+        path = Path(frontend.cwd(), os.environ.get("TS_CONFIG_FILE", name))
+        return parse_properties(path.read_text(encoding="latin-1"))
+    return {}
 
 
 def _frontend() -> psutil.Process | None:

@@ -59,6 +59,10 @@ class ImageHandler(Handler, BaseHandler):
             raise PredictionException(text, answers[0].status)
         return bodies
 
+    def warm_up(self) -> None:
+        super().warm_up()
+        health.warn_of_missing_plugin()
+
     def find_setup(self, context: Any) -> Setup:
         if isinstance(context, Context):  # a user's subclass, on Ray or in Python
             return context.setup
@@ -66,6 +70,9 @@ class ImageHandler(Handler, BaseHandler):
         context.request_processor = [RequestProcessor({})]  # for a script's warm-up
         workers, most = frontend.worker_count(), frontend.reply_limit()
         return Setup.of_archive(context, workers, reply_bytes=most)
+
+    def will_be_restarted(self, context: Any) -> bool:
+        return super().will_be_restarted(context) or frontend.is_present()
 
     def report_failure(self, failure: ModelUnavailable) -> None:
         health.report(failure)

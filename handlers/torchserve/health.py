@@ -20,6 +20,20 @@ def report(failure: ModelUnavailable) -> None:
         if not is_multi_model():
             frontend.stop()
         raise failure
+    if warn_of_missing_plugin():
+        logging.getLogger("pixserve").error("Stopping TorchServe, or /ping would say Healthy.")
+        frontend.stop()
+        raise failure
+
+
+def warn_of_missing_plugin() -> bool:
+    if is_missing := frontend.lacks_our_plugin():
+        logging.getLogger("pixserve").warning(
+            "The plugin is not in plugins_path, which TorchServe reads from its working folder. "
+            "Without it there is no playground, and /ping says Healthy before a model can answer. "
+            "Start TorchServe with the file that `pixserve config` prints."
+        )
+    return is_missing
 
 
 def refuse(batch: list[Any], context: Any, failure: ModelUnavailable) -> list[bytes]:

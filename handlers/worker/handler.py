@@ -21,7 +21,7 @@ from ..models.opening import open_model
 from ..models.pipeline import Pipeline
 from ..wire.exchange import ReplyLimit
 from ..wire.messages import Reply, Request
-from . import log, startup
+from . import heartbeat, log, startup
 from .context import Setup
 from .watchdog import Watchdog
 from .worker import Worker
@@ -40,11 +40,14 @@ def _guarded(initialize: Any) -> Any:
         log.start()
         self.guarding = False
         try:
-            timeout = Settings.for_worker(context.model_yaml_config or {}).load_seconds
-            with startup.LoadRecord(context).loading(timeout):
+            settings = Settings.for_worker(context.model_yaml_config or {})
+            watch = heartbeat.watch if self.will_be_restarted(context) else lambda _: None
+            watch(settings.load_seconds)
+            with startup.LoadRecord(context).loading(settings.load_seconds):
                 initialize(self, context)
                 self.check_initialized()
                 self.warm_up()
+            watch(settings.stall_seconds)
         except (Exception, SystemExit) as error:
             self.failure = startup.record_failure(context, error)
             self.report_failure(self.failure)
@@ -118,6 +121,10 @@ class Handler:
 
     def find_setup(self, context: Any) -> Setup:
         return context.setup
+
+    def will_be_restarted(self, context: Any) -> bool:
+        """Whether a server runs this process. No other process may be killed for being frozen."""
+        return bool(context.system_properties.get("server_name") == "Ray")
 
     def report_failure(self, failure: ModelUnavailable) -> None:
         """Lets an adapter tell its server that the model did not load."""

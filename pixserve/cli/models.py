@@ -69,6 +69,7 @@ def _run(arguments: Namespace) -> int:
     for path, error in sorted(report.failed.items(), key=lambda failure: str(failure[0])):
         print(f"error: {str(path)!r}: {error}", file=sys.stderr)
     counts = {"written": report.written, "already done": report.skipped, "failed": report.failed}
+    counts |= {"not done": report.unfinished, "moved aside": report.moved}
     summary = ", ".join(f"{len(files)} {label}" for label, files in counts.items() if files)
     print(f"{arguments.output}: {summary}")
     return 1 if report.failed else 0

@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from starlette.types import ASGIApp
+
 from ..handlers.wire.forms import Part
 from .shipment import Shipment
 
@@ -16,6 +18,14 @@ WORKER_DIED = (
     "The worker ended while it held this request, and is being restarted. Try again. If the same "
     "request ends it again, see the log: memory may have run out."
 )
+LARGE_BYTES = 2**22
+"""Copying more than this on the event loop would delay other requests."""
+
+
+async def joined(pieces: list[bytes]) -> bytes:
+    """Joining lets go of the interpreter's lock, so a large body is joined in another thread."""
+    is_large = sum(map(len, pieces)) > LARGE_BYTES
+    return await asyncio.to_thread(b"".join, pieces) if is_large else b"".join(pieces)
 
 
 class State(enum.IntEnum):
@@ -103,6 +113,10 @@ class Engine(ABC):
     @abstractmethod
     def check(self) -> None:
         """Raises `ServerError` if the engine has ended or is lost."""
+
+    def guard(self, token: str) -> dict[int, ASGIApp]:
+        """Makes the engine's own ports need the token. Returns what to serve on further ports."""
+        return {}
 
     def refresh(self) -> None:  # noqa: B027
         """Brings the deployments' attributes up to date, if the engine follows them by polling."""

@@ -32,7 +32,7 @@ from .hosting import TOKEN_VARIABLE
 
 logger = logging.getLogger("pixserve")
 
-_LONGEST_TEMP_FOLDER = {"Ray": 16, "TorchServe": 60}
+_LONGEST_TEMP_FOLDER = {"Ray": 14, "TorchServe": 60}
 """Workers' sockets lie inside it, Ray's deeply, and a socket's path may have about 100 bytes."""
 _CLEAN_UP_SECONDS = 120
 _FOR_ANY_RAY = {
@@ -87,6 +87,7 @@ class Child:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        self._socket = ours
         self._link = _Link(Connection(os.dup(ours.fileno())), on_event)
         self.close = weakref.finalize(self, _close, self.process, ours, self.folder)
         self._lines: deque[str] = deque(maxlen=200)
@@ -109,6 +110,11 @@ class Child:
             raise ServerError(
                 f"{self._engine} does not answer. Use --verbose for its log."
             ) from None
+
+    def hang_up(self) -> None:
+        """Has the child end, without waiting for that. A call in progress raises `ServerError`."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def _ended(self) -> ServerError:
         if not self.close.alive:

@@ -48,14 +48,14 @@ class Server:
         self.names = distinct_names(models)
         self._replacing, self._drain_seconds = threading.Lock(), hosting.drain_seconds
         self._stopping = False
-        port, *spare = ports.reserve(hosting.host, hosting.port, others=4)
+        port, *spare = ports.reserve(hosting.host, hosting.port, others=5)
         self._child = Child(on_ray=engine == "ray", address=address)
         try:
             self._store: RayStore | TorchServeStore
             if engine == "ray":
                 self._store = RayStore(self._child.folder, address, max_workers)
             else:
-                self._store = TorchServeStore(self._child.folder, spare)
+                self._store = TorchServeStore(self._child.folder, spare, bool(hosting.token))
                 self.management_url, self.grpc_port = self._store.management_url, spare[1]
             shipments = [self._store.add(model) for model in models]
             self._workers = {s.name: s.settings.workers for s in shipments}

@@ -26,6 +26,8 @@ class Service:
 
     def start(self, shipments: Sequence[Shipment], hosting: Hosting) -> tuple[int, int, int]:
         """Returns its port, its metrics' port and the engine's process id, once all is ready."""
+        for port, app in (self._engine.guard(hosting.token) if hosting.token else {}).items():
+            self._listener.serve(app, "127.0.0.1", port)
         deployments = [self._engine.deploy(shipment) for shipment in shipments]
         self._gateway = Gateway(self._listener.loop, deployments, hosting.token, self._engine)
         ports = self._listener.listen(self._gateway, hosting)

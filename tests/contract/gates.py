@@ -11,7 +11,7 @@ from tests.support import UPSCALER, eventually, write
 
 QUICK = {"runtime": "torch", "precision": "fp32"}
 SCRIPT = """
-    import json, os, pathlib, time
+    import ctypes, json, os, pathlib, threading, time
 
     def load_model(path):
         return {load}
@@ -23,7 +23,10 @@ SCRIPT = """
             (gate / f"entered-{{os.getpid()}}").touch()
             while not (gate / "open").exists():
                 time.sleep(0.02)
-        return json.dumps({{"model": model, "pid": os.getpid(), "echo": asked.get("echo")}})
+        if asked.get("hold"):  # a native call that keeps the interpreter's lock
+            threading.Timer(1, ctypes.PyDLL(None).sleep, [9999]).start()
+        echo = asked.get("echo") or "." * asked.get("padding", 0) or None
+        return json.dumps({{"model": model, "pid": os.getpid(), "echo": echo}})
 """
 
 

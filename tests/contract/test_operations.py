@@ -32,6 +32,7 @@ def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("operations")
     pairs = archive(folder / "a.mar", settings=QUICK | {"batch_size": 2, "batch_delay_ms": 60_000})
     models = [f"up={pairs}", f"gated={gated(folder / 'b.mar')}"]
+    models += [f"brief={gated(folder / 'c.mar', stall_seconds=10)}"]
     (metrics,) = reserve("127.0.0.1", 0, 0)
     flags = ["--log-file", folder / "log", "--drain-seconds", 1, "--metrics-port", metrics]
     flags += ["--engine", request.param]
@@ -69,8 +70,7 @@ def logged(server, count):
     """Yields a list, which gets each new line's method, path and status, and its error."""
 
     def lines():
-        after = server.log.read_text().partition(mark)[2].split("\n")[1:-1]
-        return [line for line in after if "GPU metrics" not in line]
+        return server.log.read_text().partition(mark)[2].split("\n")[1:-1]
 
     found, mark = [], f"/mark-{os.urandom(4).hex()}"
     requests.get(server.url + mark)
@@ -179,20 +179,82 @@ def test_a_body_of_unstated_length_is_cut_off_at_the_limit(server):
         assert reply_on(connection)[1]["type"] == "TooLarge"
 
 
-def test_bodies_share_a_bounded_memory(server):
-    start = head(
-        length=140 * 10**6, more=f"Authorization: Bearer {TOKEN}\r\nExpect: 100-continue\r\n"
-    )
-
-    def accepted():
-        with sending(server, start) as connection:
-            return connection.recv(99).startswith(b"HTTP/1.1 100")
-
+def test_uploads_that_never_begin_take_no_room(server):
     with ExitStack() as uploads:
-        firsts = [uploads.enter_context(sending(server, start)).recv(9999) for _ in range(4)]
-        assert firsts[0].startswith(b"HTTP/1.1 100") and firsts[3].startswith(b"HTTP/1.1 503")
-        assert b"Overloaded" in firsts[3] and ping(server).ok
-    eventually(accepted)
+        for _ in range(20):
+            uploads.enter_context(sending(server, head(length=64 * 2**20)))
+        assert ask(server, " " * 10**7 + "{}").ok
+
+
+def test_bodies_share_a_bounded_memory_and_leave_room_for_small_ones(server, tmp_path):
+    large = head(length=10**8) + b" " * (10**8 - 2) + b"{}"
+    with ThreadPoolExecutor(2) as clients, ExitStack() as uploads:
+        with Gate(tmp_path) as gate:
+            held = clients.submit(ask, server, gate.request)
+            gate.entered()
+            connections = [uploads.enter_context(sending(server, large)) for _ in range(7)]
+            status, refusal = reply_on(connections[-1])
+            assert (status, refusal["type"]) == (503, "Overloaded") and ping(server).ok
+            waiting = metric(server, "PixserveQueued", ModelName="gated")
+            small = clients.submit(ask, server)
+            eventually(lambda: metric(server, "PixserveQueued", ModelName="gated") > waiting)
+        assert held.result().ok and small.result().ok and reply_on(connections[0])[0] == 200
+
+
+def test_stalled_uploads_give_way_to_one_that_moves(server):
+    almost = head(length=10**8) + bytes(10**8 - 1)
+    with ExitStack() as uploads:
+        first, *_ = [uploads.enter_context(sending(server, almost)) for _ in range(5)]
+        eventually(lambda: ask(server, " " * 10**8 + "{}").ok, 15)
+        assert "stalled while other requests" in reply_on(first)[1]["message"]
+
+
+def test_replies_that_nobody_reads_leave_memory_and_still_arrive_whole(server):
+    body, size = json.dumps({"padding": 5 * 10**7}).encode(), 5 * 10**7
+    before = server.gateway.memory_info().rss
+    with ExitStack() as clients:
+        idle = [
+            clients.enter_context(sending(server, head(length=len(body)) + body)) for _ in range(18)
+        ]
+        for connection in idle:
+            connection.recv(1, socket.MSG_PEEK)
+        assert ask(server).ok
+        assert server.gateway.memory_info().rss - before < 15 * size
+        replies = [reply_on(connection) for connection in idle]
+    assert [(status, len(reply["echo"])) for status, reply in replies] == [(200, size)] * 18
+
+
+@pytest.mark.parametrize(
+    ("start", "said"),
+    [
+        (head(length=None) + b"1\r\na\r\n" * 20_000, "10,000 chunks"),
+        (
+            head(length=2) + b"{}" + b"GET /ping HTTP/1.1\r\n\r\n" * 200,
+            "100 requests are pipelined",
+        ),
+    ],
+    ids=["chunks", "pipelining"],
+)
+def test_a_flood_of_tiny_pieces_is_refused(server, start, said):
+    with sending(server, start) as connection:
+        assert said in reply_on(connection)[1]["message"]
+
+
+def test_no_other_user_can_enter_the_servers_folder(server):
+    top = Path(server.gateway.cwd())
+    assert top.stat().st_mode & 0o077 == 0
+    assert not [path for path in top.rglob("*") if path.is_dir() and path.stat().st_mode & 0o002]
+
+
+@pytest.mark.parametrize("how", ["stopped", "held"])
+def test_a_frozen_worker_is_replaced(server, tmp_path, how):
+    """The second way holds the interpreter between requests, when no watchdog runs."""
+    pid = post(server, "brief", json.dumps({"hold": how == "held"}), headers=BEARER).json()["pid"]
+    if how == "stopped":
+        os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: not psutil.pid_exists(pid))
+    eventually(lambda: post(server, "brief", "{}", headers=BEARER).ok)
+    assert eventually(lambda: ping(server).ok)
 
 
 def test_requests_sent_back_to_back_are_answered_in_order(server):
@@ -220,7 +282,7 @@ def test_replace_from_the_shell(server, tmp_path):
 
     broken = gated(tmp_path / "broken.mar", load="open('vocabulary.txt')")
     unnamed, failed = replace(broken), replace(broken, "--name", "gated")
-    assert unnamed.returncode == 1 and "`--name`: up, gated" in unnamed.stderr
+    assert unnamed.returncode == 1 and "`--name`: up, gated, brief" in unnamed.stderr
     assert failed.returncode == 1 and re.fullmatch(r"error: .*vocabulary\.txt.*\n", failed.stderr)
     old = ask(server).json()
     assert old["model"] == "first" and ping(server).ok
@@ -233,7 +295,7 @@ def test_replace_from_the_shell(server, tmp_path):
         assert waiting.result().json()["model"] == "second"
     assert held.result().json()["model"] == "first" and replacing.result().returncode == 0
     assert eventually(lambda: not psutil.pid_exists(old["pid"]))
-    assert len(list(Path(server.gateway.cwd()).rglob("MANIFEST.json"))) == 2
+    assert len(list(Path(server.gateway.cwd()).rglob("MANIFEST.json"))) == 3
 
 
 def test_a_request_that_outlasts_the_drain_is_told_so(server, tmp_path):

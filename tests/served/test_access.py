@@ -3,9 +3,13 @@
 import datetime
 import ipaddress
 import os
+import re
 import socket
 import ssl
+from pathlib import Path
 
+import grpc
+import psutil
 import pytest
 import requests
 from cryptography import x509
@@ -17,12 +21,14 @@ from cryptography.hazmat.primitives.serialization import (
     NoEncryption,
     PrivateFormat,
 )
+from google.protobuf.internal import encoder
 
 import pixserve
 from pixserve import cli
 from pixserve.handlers.errors import SettingsError
 from pixserve.serving.hosting import checked_hosting
-from tests.support import write
+from tests.servers import metric
+from tests.support import eventually, photo, saved, write
 
 KEYS = {
     "RSA": lambda: rsa.generate_private_key(65537, 2048),
@@ -88,6 +94,49 @@ def test_tls_from_one_untidy_file(tmp_path, kind, form):
             plain = socket.create_connection(("127.0.0.1", server.port))
             with client.wrap_socket(plain, server_hostname="127.0.0.1") as secure:
                 assert secure.version() == version.name.replace("_", ".")
+
+
+def test_with_a_token_torchserves_own_ports_can_be_read_but_not_used_without_it():
+    token, picture = "a-token", saved(photo())
+    with pixserve.serve(port=0, token=token, runtime="torch", precision="fp32") as server:
+        url, bearer = f"{server.management_url}/models/upscale-x2", f"Bearer {token}"
+        described = requests.get(url, params={"customized": "true"}).json()[0]
+        assert "SRVGGNetCompact" in str(described["customizedMetadata"])
+        java = psutil.Process(server.pid).net_connections()
+        ports = {c.laddr.port for c in java if c.status == "LISTEN"}
+        config = Path(psutil.Process(server.pid).cwd(), "config.properties").read_text()
+        inner = re.search(r"(?m)^management_address=(.*)", config)[1]
+        for base in (url, f"{inner}/models/upscale-x2"):
+            for headers in ({}, {"Authorization": "Bearer wrong"}):
+                assert not requests.put(base, params={"min_worker": 0}, headers=headers).ok
+                assert not requests.delete(base, headers=headers).ok
+        assert requests.put(url, params={"min_worker": 0}).json()["type"] == "Unauthorized"
+
+        def field(number, content):
+            return bytes([number << 3 | 2]) + encoder._VarintBytes(len(content)) + content
+
+        def call(port, method, message, **metadata):
+            with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+                send = channel.unary_unary(f"/org.pytorch.serve.grpc.{method}")
+                return send(message, metadata=list(metadata.items()), timeout=60)
+
+        predict = "inference.InferenceAPIsService/Predictions"
+        name = field(1, b"upscale-x2")
+        asked = name + field(3, field(1, b"data") + field(2, picture))
+        (managing,) = ports - {server.grpc_port, int(inner.rpartition(":")[2])}
+        for refused in [
+            (server.grpc_port, predict, asked),
+            (managing, "management.ManagementAPIsService/ScaleWorker", name),
+        ]:
+            with pytest.raises(grpc.RpcError) as raised:
+                call(*refused)
+            assert raised.value.code() == grpc.StatusCode.PERMISSION_DENIED
+        assert b"\x89PNG" in call(server.grpc_port, predict, asked, authorization=bearer)
+        assert metric(server, "PixserveImages") == 1 and len(server.worker_pids()) == 1
+
+        options = {"params": {"min_worker": 0}, "headers": {"Authorization": bearer}}
+        assert requests.put(url, **options).ok
+        eventually(lambda: not server.worker_pids())
 
 
 def test_wrong_tls_files_get_cause_and_fix(tmp_path):

@@ -105,6 +105,34 @@ def test_a_broken_model_refuses_every_request_with_the_cause(archive, tmp_path, 
             assert reply.status_code == 503 and hint in reply.json()["message"]
 
 
+def test_the_shipped_config_outside_a_checkout_warns_and_never_calls_a_broken_model_healthy(
+    archive, tmp_path
+):
+    with plain_torchserve(archive.parent, in_checkout=False) as server:
+        assert post(server, "up", saved(photo())).ok
+        eventually(lambda: "`pixserve config`" in server.log.read_text())
+    with zipfile.ZipFile(archive) as good, zipfile.ZipFile(tmp_path / "up.mar", "w") as bad:
+        for name in good.namelist():
+            bad.writestr(name, good.read(name)[: 999 if name.endswith(".pt") else None])
+    with plain_torchserve(tmp_path, in_checkout=False) as server:
+        server.process.wait(120)
+        assert "cut off" in server.log.read_text() and "`pixserve config`" in server.log.read_text()
+
+
+def test_the_shipped_config_leaves_other_handlers_their_parsed_json(tmp_path):
+    theirs = write(tmp_path / "h.py", "handle = lambda data, _: data and [data[0]['body']['a']]")
+    archive_plainly(tmp_path, "theirs", theirs)
+    echo = "load_model = str\npredict = lambda model, payload: bytes(payload)"
+    pixserve.build(
+        UPSCALER, tmp_path / "ours.mar", name="ours", script=write(tmp_path / "s/s.py", echo)
+    )
+    with plain_torchserve(tmp_path) as server:
+        options = {"body": b'{"a":  "b"}', "headers": {"Content-Type": "application/json"}}
+        assert post(server, "theirs", **options).text == "b"
+        assert post(server, "ours", **options).content == options["body"]
+        assert "plugins_path, which" not in server.log.read_text()
+
+
 def test_ping_names_an_archive_that_did_not_open(tmp_path):
     (tmp_path / "cut.mar").write_bytes(b"PK\3\4")
     with plain_torchserve(tmp_path, "m=cut.mar") as server:

@@ -131,6 +131,13 @@ def test_a_worker_killed_while_it_fills_a_batch_loses_no_request(server, caplog)
     assert "A worker died" in caplog.text
 
 
+def test_anothers_worker_that_was_stopped_is_replaced(server):
+    (worker,) = server.worker_pids("theirs")
+    psutil.Process(worker).suspend()
+    eventually(lambda: server.worker_pids("theirs") not in ([], [worker]))
+    assert post(server, "theirs", b"x").ok
+
+
 def test_a_model_scaled_to_nothing_refuses_at_once(server):
     def scale(workers):
         options = {"min_worker": workers, "synchronous": "true"}

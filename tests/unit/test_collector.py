@@ -13,7 +13,13 @@ HOST = {"CPUUtilization", "MemoryUsed", "MemoryAvailable", "MemoryUtilization", 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="the fake NVML needs a C compiler")
 
 
-def collect(folder, pids="", hidden=()):
+def collect(folder, pids="", hidden=(), has_gpu=True):
+    if has_gpu:
+        (folder / "nvidia0").touch()
+    program = (
+        "import pathlib, sys; from pixserve.handlers.metrics import __main__ as m; "
+        "m.gpu._DEVICES = pathlib.Path(sys.argv[1]); m.main()"
+    )
     environment = os.environ | {
         "PATH": str(folder),
         "LD_LIBRARY_PATH": str(folder),
@@ -21,7 +27,7 @@ def collect(folder, pids="", hidden=()):
         "TMPDIR": str(folder),
     }
     done = subprocess.run(
-        [sys.executable, "-m", "pixserve.handlers.metrics"],
+        [sys.executable, "-c", program, folder],
         input=pids + "\n",
         capture_output=True,
         text=True,
@@ -40,6 +46,12 @@ def test_without_any_gpu_source_one_line_is_logged_once(tmp_path):
     gpus, _, said = collect(tmp_path, hidden=("pynvml", "nvgpu"))
     assert not gpus and len(said.splitlines()) == 1 and "nvgpu is not installed" in said
     assert collect(tmp_path, hidden=("pynvml", "nvgpu"))[2] == ""
+
+
+@pytest.mark.parametrize("hidden", [(), ("pynvml", "nvgpu")])
+def test_a_machine_with_no_gpu_hears_nothing_of_gpu_tools(tmp_path, hidden):
+    assert collect(tmp_path, hidden=hidden, has_gpu=False)[2] == ""
+    assert collect(fake_gpu.nvidia_smi(tmp_path, "fails"), hidden=hidden, has_gpu=False)[2] == ""
 
 
 def test_a_dead_worker_is_left_out(tmp_path):

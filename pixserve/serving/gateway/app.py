@@ -7,6 +7,8 @@ import hmac
 import re
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -19,10 +21,11 @@ from ...handlers.wire.headers import ROUTE
 from ...handlers.wire.options import OPTION_NAMES
 from ..engine import Answer, Deployment, Engine, Message
 from . import pages
+from .budget import Budget, Outbox
 from .metrics import Metrics
 from .queue import Queue
 from .routes import Route, find_route
-from .visit import Visit
+from .visit import PIECE_BYTES, Visit
 
 _MOST_BODY_BYTES = 512 * 2**20
 _STRAY_PERCENT = re.compile(rb"%(?![0-9A-Fa-f]{2})")
@@ -41,27 +44,25 @@ class Gateway:
         for each in sorted(deployments, key=lambda deployment: deployment.name):
             self.queues[each.name] = Queue(loop, each, self.metrics.count)
         self.stopping = False
-        self.accepted: dict[Visit, int] = {}
-        """The requests for a model that are not yet answered, with their bodies' sizes."""
-        self._token, self._budget = token, min(_MOST_BODY_BYTES, host_memory() // 16)
-        self._held = 0
+        self.accepted: set[Visit] = set()
+        """The requests for a model whose clients do not yet have their whole reply."""
+        self._token, self._turns = token, asyncio.Lock()
+        share = min(_MOST_BODY_BYTES, host_memory() // 16)
+        self._uploads, self._replies = Budget(share), Budget(share, evicts=False)
+        self._spool = Budget(4 * share)  # no more, because a temp folder may itself be in memory
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = Visit(scope, receive, send)
-        try:
+        visit = Visit(scope, receive, send, self._turns)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._forget, visit)
             try:
-                answer = await self._respond(visit)
+                answer = await self._answer(visit, cleanup)
+                self.metrics.count_status(answer.status)
+                await visit.reply(answer, closing=self.stopping)
             except ClientDisconnect:
                 visit.log()
                 return
-            except errors.PixserveError as error:
-                answer = self._refuse(error)
-            self.metrics.count_status(answer.status)
-            await visit.reply(answer, closing=self.stopping)
-        finally:
-            self._held -= self.accepted.pop(visit, 0)
-            if visit.model:
-                self.metrics.time_request(visit.model, time.monotonic() - visit.arrived)
+        del answer  # it may be large, and an unwanted body may be long in coming
         await visit.end()
 
     def cut_off(self) -> int:
@@ -72,6 +73,24 @@ class Gateway:
         )
         return sum(visit.interrupt(error) for visit in self.accepted)
 
+    async def _answer(self, visit: Visit, cleanup: ExitStack) -> Answer:
+        try:
+            answer = await self._respond(visit)
+            if answer.rest or len(answer.body) > PIECE_BYTES:
+                outbox = Outbox(visit, self._replies, self._spool)
+                cleanup.callback(outbox.close)
+                await outbox.take(answer)
+            return answer
+        except errors.PixserveError as error:
+            return self._refuse(error.with_traceback(None))  # which would keep the body
+        finally:
+            self._uploads.release(visit)
+
+    def _forget(self, visit: Visit) -> None:
+        self.accepted.discard(visit)
+        if visit.model:
+            self.metrics.time_request(visit.model, time.monotonic() - visit.arrived)
+
     def _refuse(self, error: errors.PixserveError) -> Answer:
         self.metrics.count_refusal(type(error).__name__)
         return pages.refusal(error)
@@ -81,7 +100,7 @@ class Gateway:
             raise errors.BadRequest("The URL has a stray %. Write it as %25.")
         route, named = find_route(visit.scope["path"])
         if not (route and route.is_open):
-            self._check_token(visit.headers.get("authorization", ""))
+            check_token(self._token, visit.headers.get("authorization", ""))
         if not route:
             raise errors.NotFound(
                 "There is no such route. Send images to /predictions/NAME; /openapi.json lists the "
@@ -96,17 +115,6 @@ class Gateway:
             with visit.interruptible():
                 return await self._predict(visit, route, named)
         return self._page(route.action, named.get("name"))
-
-    def _check_token(self, authorization: str) -> None:
-        scheme, _, token = authorization.partition(" ")
-        if self._token and scheme.lower() != "bearer":
-            raise errors.Unauthorized(
-                "This server needs its token. Send `Authorization: Bearer TOKEN`."
-            )
-        if self._token and not hmac.compare_digest(token.strip().encode(), self._token.encode()):
-            raise errors.Unauthorized(
-                "The token is wrong. Send the one that the server was started with."
-            )
 
     def _page(self, action: str, name: str | None) -> Answer:
         if action in pages.FIXED:
@@ -140,31 +148,29 @@ class Gateway:
             )
         if self.stopping:
             raise errors.ModelUnavailable(pages.STOPPING)
-        limit = shipment.settings.max_request_bytes
-        self._reserve(visit, int(visit.headers.get("content-length", 0)), limit)
+        reserve = partial(self._reserve, visit, shipment.settings.max_request_bytes)
+        reserve(0)
         queue.check_room()
         visit.model = shipment.name
-        body = await visit.body(lambda size: self._reserve(visit, size, limit))
+        self.accepted.add(visit)
+        body = await visit.body(reserve)
         message = self._message(visit, body, route, named.get("tail", ""), shipment.is_ours)
         del body  # a form's parts are copies
         return await visit.unless_the_client_leaves(queue.submit(message))
 
-    def _reserve(self, visit: Visit, size: int, limit: int) -> None:
-        """Accepts a request with a body of this size, or lets an accepted one grow to it."""
-        if size > limit:
+    def _reserve(self, visit: Visit, limit: int, arrived: int) -> None:
+        """Raises unless there is room for the body. Only the bytes that have arrived take any."""
+        stated = int(visit.headers.get("content-length", 0))
+        if max(arrived, stated) > limit:
             raise errors.TooLarge(
                 f"The request is over this server's limit of {limit:,} bytes. Send the image as "
                 "JPEG, or raise the setting `max_bytes`."
             )
-        before = self.accepted.get(visit, 0)
-        others = self._held - before
-        if size > before and others and others + size > self._budget:
+        if not self._uploads.hold(visit, arrived, stated):
             raise errors.Overloaded(
                 "The server is overloaded: the requests that it has accepted fill the "
-                f"{self._budget >> 20} MiB set aside for them. Try again shortly."
+                f"{self._uploads.size >> 20} MiB set aside for them. Try again shortly."
             )
-        self.accepted[visit] = max(size, before)
-        self._held = others + self.accepted[visit]
 
     def _message(
         self, visit: Visit, body: bytes, route: Route, tail: str, is_ours: bool
@@ -189,3 +195,15 @@ class Gateway:
         merged = {**visit.headers, **changed}.items()
         headers = {spelling.get(k, k) if k != ROUTE else k: v for k, v in merged if v is not None}
         return Message(visit.id, parts, headers, visit.arrived)
+
+
+def check_token(token: str | None, authorization: str) -> None:
+    scheme, _, given = authorization.partition(" ")
+    if token and scheme.lower() != "bearer":
+        raise errors.Unauthorized(
+            "This server needs its token. Send `Authorization: Bearer TOKEN`."
+        )
+    if token and not hmac.compare_digest(given.strip().encode(), token.encode()):
+        raise errors.Unauthorized(
+            "The token is wrong. Send the one that the server was started with."
+        )

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import asyncio
+import resource
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
-import httptools
 import uvicorn
 import uvloop
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from ...handlers.errors import BadRequest, ServerError
+from ...handlers.errors import ServerError
 from ..hosting import Hosting
-from . import pages
+from . import connection
 from .app import Gateway
-from .log import log_request
+from .visit import PIECE_BYTES
 
 T = TypeVar("T")
 
-_LONGEST_URL, _LONGEST_HEADERS = 8 * 2**10, 32 * 2**10
-IDLE_SECONDS = 620
-"""Longer than load balancers keep a connection, so that it is never we who close one in use."""
+_MOST_OPEN_FILES = 2**16
 
 
 class Listener:
     def __init__(self) -> None:
+        # The usual limit of 1,024 would let a few clients take every connection.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = _MOST_OPEN_FILES if hard < 0 else min(hard, _MOST_OPEN_FILES)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
         self.loop = uvloop.new_event_loop()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
@@ -68,9 +71,12 @@ class Listener:
                 f"Cannot listen on {host}:{port}: {error.strerror}. Choose another port."
             ) from None
         listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        # The kernel would hold megabytes of each unread reply, and hide a slow reader's progress.
+        with suppress(OSError):
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
         config = uvicorn.Config(
             app,
-            http=_Connection,
+            http=connection.Connection,
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -78,114 +84,10 @@ class Listener:
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=IDLE_SECONDS,
+            timeout_keep_alive=connection.IDLE_SECONDS,
             **tls,
         )
         config.load()  # here, where its errors reach the caller
         server = uvicorn.Server(config)
         asyncio.run_coroutine_threadsafe(server.serve([listening]), self.loop)
         return server, listening.getsockname()[1]
-
-
-class _Connection(HttpToolsProtocol):
-    """Adds to uvicorn's HTTP/1.1 what a server needs when no proxy stands in front of it.
-
-    It bounds a request's head, closes a silent connection, refuses bad HTTP in our JSON, serves a
-    request that offers an upgrade, and records how the client spelled each header's name.
-    """
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._unfinished_head: int | None = None
-        self._heard = self.loop.time()
-        self._timer = self.loop.call_later(IDLE_SECONDS, self._close_if_silent)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        self._heard = self.loop.time()
-        if self._unfinished_head is not None:
-            self._unfinished_head += len(data)
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._without_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError:
-            self._refuse_bad_http()
-        if (self._unfinished_head or 0) > _LONGEST_URL + _LONGEST_HEADERS:
-            self._refuse_bad_http()
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._unfinished_head = self._header_bytes = 0
-        self._spelling = self.scope["spelling"] = {}  # type: ignore[typeddict-unknown-key]
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._header_bytes += len(name) + len(value)
-        if self._header_bytes > _LONGEST_HEADERS:
-            raise ValueError  # the parser passes it on as its own error
-        self._spelling[name.lower().decode()] = name.decode()
-        super().on_header(name, value)
-
-    def on_headers_complete(self) -> None:
-        self._unfinished_head = None
-        if len(self.url) > _LONGEST_URL:
-            raise ValueError
-        super().on_headers_complete()
-
-    def on_response_complete(self) -> None:
-        self._heard = self.loop.time()
-        super().on_response_complete()
-
-    def _should_upgrade(self) -> bool:
-        return True  # so that uvicorn starts no request whose body the parser has skipped
-
-    def _without_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 with every request, so the head is parsed again without."""
-        kept = [(k, v) for k, v in self.headers if k != b"upgrade"]
-        if len(kept) == len(self.headers):  # CONNECT
-            return self._refuse_bad_http()
-        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
-        lines += [b"%s: %s" % (self._spelling[k.decode()].encode(), v) for k, v in kept]
-        # Later, because a client could otherwise nest these calls as deeply as it likes.
-        self.loop.call_soon(self._resume, b"\r\n".join([*lines, b"", rest]))
-        return self.transport.pause_reading()
-
-    def _resume(self, data: bytes) -> None:
-        if not self.transport.is_closing():
-            self.transport.resume_reading()
-            self.data_received(data)
-
-    def _close_if_silent(self) -> None:
-        cycle, silent = self.cycle, self.loop.time() - self._heard
-        is_open = cycle and not cycle.response_complete
-        if silent < IDLE_SECONDS or (is_open and not cycle.more_body):  # it may wait for us
-            wait = IDLE_SECONDS - silent % IDLE_SECONDS
-            self._timer = self.loop.call_later(wait, self._close_if_silent)
-        elif is_open:
-            self._refuse("The body stopped arriving. Check Content-Length, and send it again.")
-        else:
-            self.transport.close()
-
-    def _refuse_bad_http(self) -> None:
-        if self.transport.is_closing():
-            return
-        message = (
-            "This is not valid HTTP, or its URL or headers are too long. Check the client, and "
-            "that its URL starts with http://."
-        )
-        size, client = self._refuse(message), self.client[0] if self.client else "-"
-        log_request(client, "GET", "/bad-request", 400, size, 0, "BadRequest", message)
-
-    def _refuse(self, message: str) -> int:
-        body = pages.refusal(BadRequest(message)).body
-        head = (
-            b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
-        )
-        if not (self.cycle and self.cycle.response_started and not self.cycle.response_complete):
-            self.transport.write(b"%scontent-length: %d\r\n\r\n%s" % (head, len(body), body))
-        self.transport.close()
-        return len(body)

@@ -14,17 +14,24 @@ from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ...handlers.errors import PixserveError
-from ..engine import Answer
+from ...handlers.errors import Overloaded, PixserveError
+from ..engine import Answer, joined
 from .log import log_request
 
+PIECE_BYTES = 2**18
+"""A larger reply is written in pieces of this size."""
+STEP_BYTES = 2**16
+"""A client makes progress each time that it has sent or taken this much."""
+
+_STALL_SECONDS = 2
 _CLIENT_LEFT = 499
 _LONGEST_ERROR = 2**16
 
 
 class Visit:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.scope, self._receive, self._send = scope, receive, send
+    def __init__(self, scope: Scope, receive: Receive, send: Send, turns: asyncio.Lock) -> None:
+        """All large transfers share `turns`."""
+        self.scope, self._receive, self._send, self._turns = scope, receive, send, turns
         self.arrived, self.id, self.method = time.monotonic(), str(uuid.uuid4()), scope["method"]
         self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
         query = scope["query_string"]
@@ -34,6 +41,21 @@ class Visit:
         self._received = False
         self._waiting: asyncio.Task[Any] | None = None
         self._interruption: Exception | None = None
+        self._moved, self._stepped = 0, self.arrived
+        self._client_is_due = False
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether it waits for its client, which has made no progress of late."""
+        return self._client_is_due and time.monotonic() - self._stepped > _STALL_SECONDS
+
+    def evict(self) -> None:
+        """Ends a stalled request: an upload with a 503, and a reply by closing its connection."""
+        error = Overloaded(
+            "The upload stalled while other requests needed the memory that it held. Send it again."
+        )
+        if not self.interrupt(error):
+            self.scope["transport"].abort()
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -55,10 +77,13 @@ class Visit:
     async def body(self, admit: Callable[[int], None]) -> bytes:
         """`admit` is given the size so far after each piece, and raises if that is too much."""
         pieces, size = [], 0
-        while not self._received:
-            pieces.append(await self._next_piece())
-            admit(size := size + len(pieces[-1]))
-        return b"".join(pieces)
+        try:
+            while not self._received:
+                pieces.append(await self._next_piece())
+                admit(size := size + len(pieces[-1]))
+            return await joined(pieces)
+        finally:
+            pieces.clear()  # an error's traceback would keep them
 
     async def unless_the_client_leaves(self, answer: asyncio.Future[Answer]) -> Answer:
         async def watch() -> None:
@@ -92,6 +117,7 @@ class Visit:
             try:
                 async for piece in answer.rest:
                     size += await self._write(piece)
+                    await self._take_turn()
             except PixserveError as failure:
                 self.log(failure.status, size, failure.as_json())
                 raise  # the connection is closed, which tells the client that the body is cut off
@@ -107,21 +133,43 @@ class Visit:
     def log(
         self, status: int = _CLIENT_LEFT, size: int = 0, error: dict[str, Any] | None = None
     ) -> None:
+        if refusal := self.scope.get("refusal"):
+            status, error = refusal["code"], refusal
         client, path = self.scope.get("client") or ["-"], self.scope["raw_path"].decode("latin-1")
         cause = (str(error["type"]), str(error.get("message", ""))) if error else ()
         spent = 1000 * (time.monotonic() - self.arrived)
         log_request(client[0], self.method, path, status, size, spent, *cause)
 
     async def _next_piece(self) -> bytes:
+        self._client_is_due = True
         event = await self._receive()
         if event["type"] == "http.disconnect":
             raise ClientDisconnect
-        self._received = not event.get("more_body")
-        return event.get("body", b"")
+        self._received, piece = not event.get("more_body"), event.get("body", b"")
+        self._count(len(piece))
+        if not self._received:
+            await self._take_turn()
+        return piece
 
     async def _write(self, piece: bytes) -> int:
+        if self.scope["transport"].is_closing():
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            raise ClientDisconnect
+        self._client_is_due = True
         await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+        self._count(len(piece))
         return len(piece)
+
+    def _count(self, size: int) -> None:
+        self._client_is_due, self._moved = False, self._moved + size
+        if self._moved >= STEP_BYTES:
+            self._moved, self._stepped = 0, time.monotonic()
+
+    async def _take_turn(self) -> None:
+        """Each round of the event loop moves one piece, so many transfers never delay /ping."""
+        async with self._turns:
+            await asyncio.sleep(0)
 
 
 def _error_in(answer: Answer) -> dict[str, Any] | None:

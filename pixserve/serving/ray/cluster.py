@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 import secrets
 import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from importlib import import_module, util
 from pathlib import Path
@@ -28,6 +30,7 @@ from ..child import RAY_HINT
 from ..shipment import Shipment
 
 _PIN_SECONDS = 600
+_RAYS_FOLDER = "r"  # short, because the paths of sockets lie inside it
 _LEAN: dict[str, Any] = {
     "no_monitor": True,
     "include_log_monitor": False,
@@ -54,6 +57,7 @@ class Cluster:
         """What a worker that runs this model asks of Ray."""
         environment: dict[str, Any] = {"env_vars": dict(shipment.variables)}
         if self.is_ours:
+            _make_private(Path(_RAYS_FOLDER))  # its agents have made more since it started
             # Reserving nothing leaves room for a replacement beside the model that it replaces.
             return {"num_cpus": 0, "runtime_env": environment}
         environment["working_dir"] = self._upload(shipment)
@@ -103,8 +107,16 @@ def _start_local(folder: Path) -> None:
         resources={"TPU": 0},  # detecting them also asks a metadata address
         include_dashboard=False,
         log_to_driver=False,
-        _temp_dir=str(folder),
+        _temp_dir=str(folder / _RAYS_FOLDER),
     )
+    _make_private(folder / _RAYS_FOLDER)
+
+
+def _make_private(folder: Path) -> None:
+    """Ray opens each folder that it makes to every user. Ours, around them, is never open."""
+    for inner, _, _ in os.walk(folder):
+        with suppress(OSError):
+            Path(inner).chmod(0o700)
 
 
 def _join(address: str) -> None:

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import shutil
+import threading
 import time
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
+from starlette.types import ASGIApp
 
 from ...handlers import errors
 from ...handlers.wire.headers import ACCOUNT, cleaned
@@ -15,19 +21,35 @@ from ..engine import WORKER_DIED, Answer, Deployment, Engine, Message, State
 from ..gateway.log import log_request
 from ..shipment import Shipment
 from .link import Head, Link
+from .management import ManagementPort
+
+logger = logging.getLogger("pixserve")
 
 _DEATHS_BEFORE_GIVING_UP = 3
+_STOPPED_SECONDS = 10
 _MORE_TO_COME = "ts_stream_next"
 _THE_GATEWAYS_OWN = {"content-length", "transfer-encoding", "connection", ACCOUNT}
 
 
 class TorchServeEngine(Engine):
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, java: Path, variables: Mapping[str, str]
+        self,
+        loop: asyncio.AbstractEventLoop,
+        java: Path,
+        variables: Mapping[str, str],
+        management_ports: tuple[int, int],
     ) -> None:
+        """`management_ports` are the one that users know, and the one that TorchServe has."""
+        self._management_ports = management_ports
         self._deployed: dict[str, _Version] = {}
         self._link = Link(loop, java, variables, self._hear)
         self.pid = self._link.process.pid
+        threading.Thread(target=self._end_stopped_workers, daemon=True).start()
+
+    def guard(self, token: str) -> dict[int, ASGIApp]:
+        self._link.call("guard", token=token)
+        outer, inner = self._management_ports
+        return {outer: ManagementPort(inner, token)}
 
     def deploy(self, shipment: Shipment) -> Deployment:
         version = self._deployed[shipment.folder.name] = _Version(shipment, self._link)
@@ -62,6 +84,21 @@ class TorchServeEngine(Engine):
     def _forget(self, deployment: Deployment) -> None:
         del self._deployed[deployment.shipment.folder.name]
         shutil.rmtree(deployment.shipment.folder, ignore_errors=True)
+
+    def _end_stopped_workers(self) -> None:
+        """Ours have a heartbeat. Of another's handler, we can see only that it has been stopped."""
+        seconds: dict[int, int] = {}
+        while True:
+            time.sleep(1)
+            before, seconds = seconds, {}
+            theirs = [v for v in list(self._deployed.values()) if not v.shipment.is_ours]
+            for name, pid in [(v.name, pid) for v in theirs for pid in v.pids]:
+                with suppress(psutil.Error):
+                    if (worker := psutil.Process(pid)).status() == psutil.STATUS_STOPPED:
+                        seconds[pid] = before.get(pid, 0) + 1
+                    if seconds.get(pid, 0) > _STOPPED_SECONDS:
+                        logger.warning("A worker of %s was stopped, and is ended.", name)
+                        worker.kill()
 
     def _hear(self, news: Head) -> None:
         if "grpc" in news:
@@ -121,7 +158,7 @@ class _Version(Deployment):
             time.sleep(0.3)  # for its last lines
             raise errors.ModelUnavailable(
                 f"The model {self.name} died while loading: {self._link.output.last_error()}. "
-                "Use --verbose for the whole log."
+                f"{self._link.output.advice()}Use --verbose for the whole log."
             )
         return self._state_of_all is State.Healthy and self._link.output.listening
 

@@ -24,9 +24,11 @@ from typing import Any
 
 from ...handlers.core.machine import describe_exit
 from ...handlers.errors import ServerError
+from ..engine import joined
 from .output import ServerOutput
 from .properties import PLUGIN_FOLDER
 
+_PIECE_BYTES = 2**20
 _JAVA_FLAGS = (
     "-XX:+UseSerialGC",
     "-Xms32m",
@@ -65,7 +67,7 @@ class Link:
         self.receivers: dict[str, Receiver] = {}
         """Who gets the answers to each open call."""
         self._loop, self._on_news = loop, on_news
-        connecting = asyncio.open_unix_connection(sock=ours, limit=2**20)
+        connecting = asyncio.open_unix_connection(sock=ours, limit=_PIECE_BYTES)
         reader, self._writer = asyncio.run_coroutine_threadsafe(connecting, loop).result()
         self._reading = asyncio.run_coroutine_threadsafe(self._read(reader), loop)
 
@@ -77,11 +79,12 @@ class Link:
                 [b for block in blocks for b in (len(block).to_bytes(4, "big"), block)]
             )
 
-    def call(self, action: str, folder: str = "") -> bytes:
+    def call(self, action: str, folder: str = "", token: str = "") -> bytes:
         """Has TorchServe do something, and waits for it. Call it from another thread."""
         key, answer = str(uuid.uuid4()), Future[tuple[Head, bytes]]()
         self.receivers[key] = lambda *given: answer.set_result(given)
-        self._loop.call_soon_threadsafe(self.send, {"id": key, "action": action, "folder": folder})
+        head = {"id": key, "action": action, "folder": folder, "token": token}
+        self._loop.call_soon_threadsafe(self.send, head)
         wait([answer, self._reading], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
         del self.receivers[key]
         if not answer.done():
@@ -103,7 +106,9 @@ class Link:
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         async def block() -> bytes:
-            return await reader.readexactly(int.from_bytes(await reader.readexactly(4), "big"))
+            size = int.from_bytes(await reader.readexactly(4), "big")
+            sizes = (min(_PIECE_BYTES, size - start) for start in range(0, size, _PIECE_BYTES))
+            return await joined([await reader.readexactly(each) for each in sizes])
 
         try:
             with suppress(EOFError, OSError):

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from typing import IO
 
+from ...archiver.stock_handlers import SEARCH_FAILED
 from ...handlers.worker.log import PREFIX
 
 logger = logging.getLogger("pixserve")
@@ -26,9 +27,18 @@ class ServerOutput:
 
     def last_error(self) -> str:
         """The model's own last error if it had one, since the frontend's only follow from it."""
-        errors = [line for line in list(self.lines) if _ERROR.search(line)]
+        errors = [x for x in list(self.lines) if _ERROR.search(x) and not SEARCH_FAILED.search(x)]
         from_worker = [line.split(" ", 2)[2] for line in errors if " MODEL_LOG " in line[:16]]
         return (from_worker or errors or ["it logged no error"])[-1].strip()[:500]
+
+    def advice(self) -> str:
+        """The fix for the last error, if it is a usual one, with a space after it."""
+        error = self.last_error()
+        if "No module named" in error:
+            return "Name its package in a file, and give that with `--requirements`. "
+        if "operator torchvision::" in error:
+            return "This torchvision was built for another torch: install both from one index. "
+        return ""
 
     def finish(self) -> None:
         self._reader.join(5)

@@ -25,8 +25,6 @@ def limits_for(shipments: Sequence[Shipment]) -> dict[str, object]:
     return {
         "max_request_size": max(s.max_request_bytes for s in limits),
         "max_response_size": max(s.max_reply_bytes for s in limits) + 2**20,
-        # Another's handler may count on getting its JSON parsed.
-        "decode_input_request": str(not all(shipment.is_ours for shipment in shipments)).lower(),
         # Matches nothing. Even with the model API off, POST /workflows?url= would fetch any URL.
         "allowed_urls": "(?!)",
     }

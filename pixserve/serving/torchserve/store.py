@@ -15,6 +15,7 @@ from typing import Any
 from ...archiver.layout import lay_out
 from ...archiver.model import ForeignArchive, ModelSpec
 from ...archiver.requirements import install_missing
+from ...archiver.stock_handlers import missing_packages
 from ...handlers.core.machine import usable_cores
 from ...handlers.core.settings import Settings
 from ...handlers.loading.source import MANIFEST
@@ -30,12 +31,13 @@ _GPU_BATCH = 8
 
 
 class TorchServeStore:
-    def __init__(self, folder: Path, ports: Sequence[int]) -> None:
-        """`ports` are free ones for management, gRPC, gRPC management and the workers."""
+    def __init__(self, folder: Path, ports: Sequence[int], has_token: bool) -> None:
+        """`ports` are free: for management, gRPC, gRPC management, the workers and a spare."""
         self._folder, self._ports, self._java = folder, ports, find_java()
         self._gpu_count, self._gpu_variables = gpus_for_frontend()
         self._numbers, self._names = itertools.count(1), set[str]()
         self.management_url = f"http://127.0.0.1:{ports[0]}"
+        self._inner_management = ports[4] if has_token else ports[0]
 
     def add(self, model: ModelSpec | ForeignArchive) -> Shipment:
         """Lays a model out in the store. If its name is taken, it becomes a further version."""
@@ -53,6 +55,7 @@ class TorchServeStore:
                     versions.append(f"r{number}")
                     manifest["model"]["modelVersion"] = versions[-1]
                 (target / MANIFEST).write_text(json.dumps(manifest))
+                _add_packages(model, target, str(manifest["model"].get("handler")))
         except BaseException:
             shutil.rmtree(target, ignore_errors=True)
             raise
@@ -72,7 +75,7 @@ class TorchServeStore:
             logger.warning("%d workers will compete for %d cores.", workers, usable_cores())
         changes = {
             "inference_address": "http://127.0.0.1:1",  # never opened, but it must be distinct
-            "management_address": self.management_url,
+            "management_address": f"http://127.0.0.1:{self._inner_management}",
             "enable_metrics_api": "false",  # the gateway serves TorchServe's metrics with its own
             "grpc_inference_port": self._ports[1],
             "grpc_management_port": self._ports[2],
@@ -82,7 +85,8 @@ class TorchServeStore:
         with needing_room():
             text = properties_text(changes | limits_for(shipments))
             (self._folder / "config.properties").write_text(text)
-        return f"{__package__}.engine:TorchServeEngine", self._java, self._gpu_variables
+        management = self._ports[0], self._inner_management
+        return f"{__package__}.engine:TorchServeEngine", self._java, self._gpu_variables, management
 
     def _lay_out(self, model: ModelSpec, target: Path) -> Settings:
         settings = model.settings
@@ -90,9 +94,20 @@ class TorchServeStore:
         batch_size = settings.batch_size or (_GPU_BATCH if gpus else 1)
         settings = replace(settings, workers=settings.workers or gpus or 1, batch_size=batch_size)
         lay_out(replace(model, settings=settings), target)
-        # The folder is on its own workers' path, so each model and version gets its own packages.
-        packages = model.requirements and install_missing(model.requirements)
+        return settings
+
+
+def _add_packages(model: ModelSpec | ForeignArchive, target: Path, handler: str) -> None:
+    """The folder is on its own workers' path, so each model and version gets its own packages."""
+
+    def add(requirements: Path) -> None:
+        packages = install_missing(requirements)
         for package in packages.iterdir() if packages else ():
             with suppress(FileExistsError):
                 (target / package.name).symlink_to(package)
-        return settings
+
+    if model.requirements:
+        add(model.requirements)
+    if isinstance(model, ForeignArchive) and (lines := missing_packages(target, handler)):
+        (listing := target / "needed-by-torchserves-handler.txt").write_text("\n".join(lines))
+        add(listing)

@@ -27,6 +27,7 @@ final class Link {
         String id;
         String action;
         String folder;
+        String token;
         Map<String, String> headers;
         /** Each one's name and content type. */
         List<String[]> parts;
@@ -64,6 +65,7 @@ final class Link {
                 case "load": Models.load(call.folder); break;
                 case "promote": Models.promote(call.folder); break;
                 case "retire": Models.retire(call.folder); break;
+                case "guard": Server.guard(call.token); break;
                 case "drain": JobQueue.stopping = true; break;
                 case "metrics": TextFormat.write004(result, CollectorRegistry.defaultRegistry.metricFamilySamples()); break;
                 default: throw new IllegalArgumentException(call.action);

@@ -1,7 +1,9 @@
 package pixserve;
 
+import com.google.gson.Gson;
 import java.io.IOException;
 import java.io.InputStream;
+import java.nio.charset.StandardCharsets;
 import java.util.Map;
 import java.util.TreeSet;
 import java.util.regex.Matcher;
@@ -38,7 +40,7 @@ public abstract class Pages extends ModelServerEndpoint {
         if (path.equals("/ui/models")) {
             Object[] models = new TreeSet<>(ModelManager.getInstance().getDefaultModels().keySet())
                     .stream().map(name -> Map.of("name", name)).toArray();
-            Reply.json(response, 200, Map.of("models", models));
+            json(response, 200, Map.of("models", models));
             return;
         }
         Matcher name = FILE.matcher(path.equals("/ui") ? "/ui/index.html" : path);
@@ -46,11 +48,23 @@ public abstract class Pages extends ModelServerEndpoint {
         try (InputStream file = type == null ? null : Pages.class.getResourceAsStream("pages" + name.group())) {
             if (file == null) {
                 String message = "The playground has no such file. It is at /ui.";
-                Reply.json(response, 404, Map.of("code", 404, "type", "NotFound", "message", message));
+                json(response, 404, Map.of("code", 404, "type", "NotFound", "message", message));
             } else {
                 response.setHeader("Content-Security-Policy", POLICY);
-                Reply.write(response, 200, type, file.readAllBytes());
+                write(response, 200, type, file.readAllBytes());
             }
         }
+    }
+
+    static void json(Response response, int status, Object content) throws IOException {
+        write(response, status, "application/json", new Gson().toJson(content).getBytes(StandardCharsets.UTF_8));
+    }
+
+    private static void write(Response response, int status, String contentType, byte[] body) throws IOException {
+        response.setStatus(status);
+        response.setHeader("Content-Type", contentType);
+        response.setHeader("Cache-Control", "no-cache");
+        response.setHeader("X-Content-Type-Options", "nosniff");
+        response.getOutputStream().write(body);
     }
 }

@@ -19,9 +19,9 @@ public final class Ping extends ModelServerEndpoint {
     public void doGet(Request request, Response response, Context context) throws IOException {
         Health.Verdict verdict = Health.check();
         if (verdict.state == Health.State.Healthy) {
-            Reply.json(response, 200, Map.of("status", verdict.state));
+            Pages.json(response, 200, Map.of("status", verdict.state));
         } else {
-            Reply.json(response, 503, Map.of("code", 503, "type", "ModelUnavailable", "message", verdict.cause, "status", verdict.state));
+            Pages.json(response, 503, Map.of("code", 503, "type", "ModelUnavailable", "message", verdict.cause, "status", verdict.state));
         }
     }
 

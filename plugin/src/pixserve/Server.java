@@ -7,7 +7,10 @@ import io.netty.channel.embedded.EmbeddedChannel;
 import io.netty.util.concurrent.GlobalEventExecutor;
 import java.io.File;
 import java.io.IOException;
+import java.lang.reflect.Field;
 import java.security.GeneralSecurityException;
+import java.time.Instant;
+import java.util.Map;
 import java.util.concurrent.Executors;
 import java.util.concurrent.TimeUnit;
 import org.apache.commons.cli.DefaultParser;
@@ -54,6 +57,17 @@ public final class Server extends ModelServer {
         Executors.newSingleThreadScheduledExecutor().scheduleWithFixedDelay(Models::report, 0, 100, TimeUnit.MILLISECONDS);
         // TorchServe runs until this completes, which it never does.
         return new DefaultChannelPromise(new EmbeddedChannel(), GlobalEventExecutor.INSTANCE);
+    }
+
+    /** Has TorchServe's own ports ask for our token. Unlike its own, this never expires or touches the disk. */
+    static void guard(String token) throws ReflectiveOperationException {
+        Map<String, Object> fields = Map.of("managementKey", token, "inferenceKey", token, "tokenAuthEnabled", true,
+                "managementExpirationTimeMinutes", Instant.MAX, "inferenceExpirationTimeMinutes", Instant.MAX);
+        for (String name : fields.keySet()) {
+            Field field = TokenAuthorization.class.getDeclaredField(name);
+            field.setAccessible(true);
+            field.set(null, fields.get(name));
+        }
     }
 
     private static void serveGateway() {
