@@ -1,10 +1,16 @@
-"""What the benchmarks share: photos, interleaved timing, and memory figures."""
+"""What the benchmarks share: photos, servers, interleaved timing, and memory figures."""
 
 import io
+import os
+import re
 import statistics
+import subprocess
+import sys
 import time
+from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 import psutil
@@ -25,6 +31,34 @@ def photo_file(width, height, format="PNG"):
     file = io.BytesIO()
     photo.save(file, format, quality=92)
     return file.getvalue()
+
+
+@contextmanager
+def checkout(commit):
+    """Yields a folder with this commit's files."""
+    with TemporaryDirectory() as folder:
+        files = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "x", "-C", folder], input=files, check=True)
+        yield folder
+
+
+@contextmanager
+def served(model, engine, tree=ROOT):
+    """Yields `pixserve serve`, run from this source tree on our kernels, with its `url`."""
+    words = ["serve", model, "--port", "0", "--engine", engine, "--set", "runtime=native"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "pixserve", *words],
+        cwd=tree,
+        env=os.environ | {"PYTHONPATH": str(tree)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+    ) as server:
+        try:
+            server.url = re.match(r"Ready at (\S+),", server.stdout.readline())[1] + "/invocations"
+            yield server
+        finally:
+            server.terminate()
 
 
 def post(url, body):

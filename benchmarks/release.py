@@ -4,41 +4,18 @@ scripts/bench release [--commit 37e1369] [--engine ray]
 """
 
 import argparse
-import os
-import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import urllib3
 
-from benchmarks.harness import MODELS, ROOT, interleaved, photo_file, seconds
+from benchmarks.harness import MODELS, ROOT, checkout, interleaved, photo_file, seconds, served
 from pixserve.handlers.core.machine import cpu_name, usable_cores
 
 # A model, the side of its photo, the numbers of clients, and the requests in a turn.
 CASES = [("upscale-x2", 32, (1, 16), 320), (MODELS["AnimeGANv2"][0], 512, (1,), 1)]
-
-
-@contextmanager
-def served(tree, model, engine):
-    """Yields the URL of `pixserve serve`, run from this source tree with the same runtime."""
-    words = ["serve", model, "--port", "0", "--engine", engine, "--set", "runtime=native"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "pixserve", *words],
-        cwd=tree,
-        env=os.environ | {"PYTHONPATH": str(tree)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-    ) as server:
-        try:
-            yield re.match(r"Ready at (\S+),", server.stdout.readline())[1] + "/invocations"
-        finally:
-            server.terminate()
 
 
 def turn(url, body, clients, requests):
@@ -61,13 +38,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=41)
     arguments = parser.parse_args()
     print(f"{usable_cores()} cores of {cpu_name()}; medians of {arguments.rounds} turns")
-    with TemporaryDirectory() as earlier:
-        files = subprocess.check_output(["git", "archive", arguments.commit], cwd=ROOT)
-        subprocess.run(["tar", "x", "-C", earlier], input=files, check=True)
+    with checkout(arguments.commit) as earlier:
         for model, side, counts, requests in CASES:
             with ExitStack() as stack:
                 trees = (earlier, ROOT)
-                urls = [stack.enter_context(served(t, model, arguments.engine)) for t in trees]
+                urls = [stack.enter_context(served(model, arguments.engine, t)).url for t in trees]
                 for clients in counts:
                     work = (photo_file(side, side), clients, requests)
                     sides = {url: partial(turn, url, *work) for url in urls}

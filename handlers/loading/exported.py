@@ -65,7 +65,7 @@ class ExportedNetwork(nn.Module):
 def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:
     """None if the model makes no pictures."""
     specs = [*backend.inputs, *(each for spec in backend.inputs for each in with_channels(spec))]
-    images = [image for spec in specs if (image := ImageSpec.of(spec)) and "C" in image.axes]
+    images = [found for spec in specs if (found := ImageSpec.of(spec)) and "C" in found.axes]
     pictures: list[str] = []
     while images and not pictures:
         image = images.pop(0)

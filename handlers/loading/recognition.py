@@ -73,7 +73,7 @@ def recognise(candidates: Sequence[StateDict], path: Path, settings: Settings) -
             )
     if refusals:
         raise ModelError(f"{path.name} {refusals[0]}")
-    keys = list(max(candidates, key=len))
+    keys = max(map(list, candidates), key=len)
     known = ", ".join(architecture.name for architecture in ARCHITECTURES)
     raise ModelError(
         f"{path.name} holds weights ({', '.join(keys[:3])}, ...) of none of the "

@@ -83,9 +83,7 @@ def explain_choice(chosen: Weights, candidates: Sequence[Weights], path: Path) -
                 f"{path.name} has averaged (EMA) weights in {other.name}, but they do not fit, so "
                 f"the training weights in {chosen.name} are used. Pictures may be worse for it."
             ]
-        if other.keys() == chosen.keys() and not all(
-            map(Tensor.equal, chosen.values(), map(other.get, chosen))
-        ):
+        if other.keys() == chosen.keys() and not all(chosen[k].equal(other[k]) for k in chosen):
             return [
                 f"{path.name} has two sets of weights that fit. Those in {chosen.name} are used, "
                 f"and those in {other.name} are not. To use those, save them in a file alone."

@@ -64,7 +64,9 @@ def _parsed(text: str, content: bytes, name: str) -> tuple[str, ...]:
             if labels := _from_table(rows, delimiter, name):
                 return labels
     numbered = [
-        found.groups() for line in lines if (found := re.fullmatch(r"(\d+)(?:[\s:]|[.)]\s)+(.+)", line))
+        found.groups()
+        for line in lines
+        if (found := re.fullmatch(r"(\d+)(?:[\s:]|[.)]\s)+(.+)", line))
     ]
     if len(numbered) == len(lines) and (labels := _in_order(*zip(*numbered, strict=True))):
         return labels

@@ -113,7 +113,9 @@ def explain(type_name: str, message: str, contents: Contents | None = None) -> E
     text = f"{type_name}: {message}"
     if found := re.search(r"name '(\w+)' is not defined", text):
         return undefined_name(found[1])
-    own = contents and {part.partition(".")[0] for f in contents.files for part in f.split("/")}
+    own = None
+    if contents:
+        own = {part.partition(".")[0] for file in contents.files for part in file.split("/")}
     if explanation := explain_import(text, own):
         return explanation
     if (found := re.search(r"(\w+) takes (\d+) arguments but", text)) and found[

@@ -58,6 +58,15 @@ def test_an_s3_prefix_in_and_out_and_resumed(cloud):  # noqa: F811
     again = run()
     assert (sorted(map(str, again.skipped)), again.written) == (results, [])
 
+    s3.put_object(Bucket="photos", Key="other/a.png", Body=saved(noise(8, 8)))
+    s3.put_object(Bucket="photos", Key="other/x/b.png", Body=saved(noise(8, 8)))
+    s3.put_object(Bucket="photos", Key="in/out/x/b.png", Body=b"an original")
+    before = [cloud.read(uri) for uri in results]
+    moved = pixserve.run(UPSCALER, "s3://photos/other", "s3://photos/in/out", **ON_RAY).moved
+    kept = {str(old): str(new) for old, new in moved.items()}
+    assert kept == {uri: uri.replace(".png", ".kept-1.png") for uri in results}
+    assert [cloud.read(kept[uri]) for uri in results] == before
+
     s3.put_object(Bucket="photos", Key="in/mine.png", Body=saved(noise(8, 8)))
     with pytest.raises(errors.FileError, match="would overwrite the input s3://photos/in/mine"):
         pixserve.run(UPSCALER, "s3://photos/in", "s3://photos/in", **ON_RAY)

@@ -28,7 +28,7 @@ def to_srgb(raster: Raster) -> Pixels:
 
 def _conversion(raster: Raster) -> Callable[[Pixels], Pixels] | None:
     """None when the samples are to be taken as they are."""
-    for primaries, curve in filter(None, (raster.cicp, raster.icc and icc.cicp_in(raster.icc))):
+    for primaries, curve in filter(None, (raster.cicp, icc.cicp_in(raster.icc or b""))):
         if curve in hdr.CURVES and raster.colour.shape[2] != 4:
             raster.notes["Profile"] = f"tone-mapped from HDR ({hdr.CURVES[curve]})"
             return hdr.tone_mapping(raster.colour, primaries, curve)

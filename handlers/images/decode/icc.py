@@ -103,7 +103,7 @@ def _curves_and_matrix(profile: bytes, mode: str) -> Space | None:
 
 def _curve(tag: memoryview) -> Pixels:
     x = levels()
-    if tag[:4] == b"curv":
+    if bytes(tag[:4]) == b"curv":
         table = np.frombuffer(tag, ">u2", int.from_bytes(tag[8:12], "big"), 12)
         if len(table) < 2:
             return x ** (table[0] / 256 if len(table) else 1)
