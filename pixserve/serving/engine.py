@@ -48,6 +48,10 @@ class Message:
     arrived: float
     """A time on the clock of `time.monotonic`."""
 
+    @property
+    def size(self) -> int:
+        return sum(len(part.content) for part in self.parts)
+
 
 @dataclass
 class Answer:

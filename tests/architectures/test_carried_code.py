@@ -170,6 +170,7 @@ def bare_environment(folder):
     return folder / "bin"
 
 
+@pytest.mark.slow
 def test_archives_serve_and_rebuild_where_their_packages_are_absent(packages, tmp_path):
     from tests.architectures.spandrel_zoo import save, spandrels_own
 

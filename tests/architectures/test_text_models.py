@@ -44,6 +44,7 @@ def replies(repo, script, requests, folder, cache):
     return json.loads(report.read_text())
 
 
+@pytest.mark.slow
 def test_sentence_embeddings(tmp_path, empty_cache):
     texts = ["This is an example sentence", "A cat sleeps.", "The kitten is napping.", "Tax law"]
     requests = [

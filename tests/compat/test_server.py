@@ -315,7 +315,9 @@ def test_grpc_takes_an_image(server):
     request = field(1, b"colours") + field(3, field(1, b"data") + field(2, saved(BLUE)))
     with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
         method = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions"
-        reply = channel.unary_unary(method)(request, timeout=60)
+        # The release ignored the token here, which let any local user run a guarded model.
+        metadata = [("authorization", f"Bearer {TOKEN}")]
+        reply = channel.unary_unary(method)(request, timeout=60, metadata=metadata)
     assert json.loads(reply[reply.index(b'{"') :])["predictions"][0]["label"] == "blue"
 
 

@@ -25,8 +25,9 @@ SCRIPT = """
                 time.sleep(0.02)
         if asked.get("hold"):  # a native call that keeps the interpreter's lock
             threading.Timer(1, ctypes.PyDLL(None).sleep, [9999]).start()
-        echo = asked.get("echo") or "." * asked.get("padding", 0) or None
-        return json.dumps({{"model": model, "pid": os.getpid(), "echo": echo}})
+        echo = "." * asked["padding"] if "padding" in asked else asked.get("echo")
+        facts = {{"model": model, "pid": os.getpid(), "echo": echo}}
+        return json.dumps(facts | {{"started": time.monotonic()}})
 """
 
 

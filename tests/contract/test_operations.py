@@ -201,6 +201,24 @@ def test_bodies_share_a_bounded_memory_and_leave_room_for_small_ones(server, tmp
         assert held.result().ok and small.result().ok and reply_on(connections[0])[0] == 200
 
 
+def test_a_few_small_requests_pass_each_large_one(server, tmp_path):
+    def enqueue(body):
+        waiting = metric(server, "PixserveQueued", ModelName="gated")
+        connection = connections.enter_context(sending(server, head(length=len(body)) + body))
+        eventually(lambda: metric(server, "PixserveQueued", ModelName="gated") > waiting)
+        return connection
+
+    with ThreadPoolExecutor(1) as client, ExitStack() as connections:
+        with Gate(tmp_path) as gate:
+            client.submit(ask, server, gate.request)
+            gate.entered()
+            for _ in range(3):  # an engine may be handed some before its worker is free
+                enqueue(b"{}")
+            sent = [enqueue(body) for body in [b" " * 2**19 + b"{}"] * 2 + [b"{}"] * 10]
+        started = [reply_on(connection)[1]["started"] for connection in sent]
+    assert sorted(range(12), key=started.__getitem__) == [*range(2, 10), 0, 10, 11, 1]
+
+
 def test_stalled_uploads_give_way_to_one_that_moves(server):
     almost = head(length=10**8) + bytes(10**8 - 1)
     with ExitStack() as uploads:
@@ -209,6 +227,7 @@ def test_stalled_uploads_give_way_to_one_that_moves(server):
         assert "stalled while other requests" in reply_on(first)[1]["message"]
 
 
+@pytest.mark.slow
 def test_replies_that_nobody_reads_leave_memory_and_still_arrive_whole(server):
     body, size = json.dumps({"padding": 5 * 10**7}).encode(), 5 * 10**7
     before = server.gateway.memory_info().rss
@@ -246,7 +265,7 @@ def test_no_other_user_can_enter_the_servers_folder(server):
     assert not [path for path in top.rglob("*") if path.is_dir() and path.stat().st_mode & 0o002]
 
 
-@pytest.mark.parametrize("how", ["stopped", "held"])
+@pytest.mark.parametrize("how", ["stopped", pytest.param("held", marks=pytest.mark.slow)])
 def test_a_frozen_worker_is_replaced(server, tmp_path, how):
     """The second way holds the interpreter between requests, when no watchdog runs."""
     pid = post(server, "brief", json.dumps({"hold": how == "held"}), headers=BEARER).json()["pid"]

@@ -32,6 +32,8 @@ from tests.servers import metric
 from tests.support import ROOT, eventually, saved, write
 from tests.toolkit import venv_with
 
+pytestmark = pytest.mark.slow  # it installs TensorFlow and the SageMaker SDK
+
 WRONG = r"float32 \[\?, 28, 28, 1\], but got .*\[1, 27, 28, 1\]"
 
 

@@ -21,7 +21,7 @@ from tests.sagemaker.conftest import cloud  # noqa: F401
 from tests.servers import BIN
 from tests.viewer import needs_data
 
-IN_CI = {"README.md", "docs/client.md", "docs/http.md", "docs/tensors.md"}
+IN_CI = {"docs/client.md", "docs/http.md", "docs/tensors.md"}
 RUN_ELSEWHERE = {
     r"^pip install": "tests/served/test_installed.py",
     r"^torchserve --start": "tests/served/test_plain_torchserve.py",

@@ -44,6 +44,7 @@ def as_the_image(folder, environment):
         yield f"http://127.0.0.1:{port}/"
 
 
+@pytest.mark.slow
 def test_a_deploy_answers_in_the_image(cloud, tarball, tmp_path):  # noqa: F811
     def adapter(request, _):
         """Passes on the body and two headers, and nothing else."""

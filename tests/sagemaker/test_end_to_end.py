@@ -28,6 +28,7 @@ def test_an_archive_that_fails_the_check_is_not_uploaded(cloud, tmp_path):
     assert cloud.inventory() == []
 
 
+@pytest.mark.slow
 def test_several_models_share_an_endpoint_under_the_toolkit(cloud, archive, tmp_path):
     other = shutil.copy(archive, tmp_path / "other.tar.gz")
     predictor = deploy([archive, other], name="both", skip_check=True, **ON_AWS)
@@ -48,6 +49,7 @@ def test_a_local_endpoint_has_the_same_predictor_and_limits(archive):
         predictor.delete()
 
 
+@pytest.mark.slow
 def test_a_local_script_may_refuse_the_test_image(tmp_path, caplog):
     script = """
         import json

@@ -5,6 +5,7 @@ import os
 import subprocess
 
 import numpy as np
+import pytest
 
 import pixserve
 from pixserve.sagemaker.images import image_uri
@@ -24,6 +25,7 @@ OPT_OUT = """
 
 
 @needs_data
+@pytest.mark.slow
 def test_pytorch_model_deploys_our_archive_and_predicts(cloud, tmp_path):
     photo, expected, _ = EXPECTED[0]
     archive = pixserve.build(ANIMEGAN, tmp_path / "model.tar.gz", precision="fp32")

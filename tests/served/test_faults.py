@@ -87,6 +87,7 @@ def test_a_full_temp_folder_is_named_and_left_clean(disk, tmp_path, action):
     assert disk.names() == ["filler"] and not (tmp_path / "m.mar").exists()
 
 
+@pytest.mark.slow
 def test_a_server_outlives_a_disk_that_fills(disk, tmp_path):
     places = {"TMPDIR": str(disk.path), "PIXSERVE_CACHE": str(disk.path / "cache")}
     with (
@@ -123,6 +124,7 @@ def test_the_log_is_bounded(tmp_path, monkeypatch, caplog):
     assert " GET /199 400 0B 1ms E: a\\nb" in (tmp_path / "log").read_text().splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_corrupt_or_full_cache_changes_no_result(disk, tmp_path):
     def run(cache, name):
         words = ["run", "upscale-x2", tmp_path / "in.png", "-o", tmp_path / name]

@@ -39,7 +39,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_serves_the_default(repository, tmp_path, route):
     target = f"git+{repository.as_uri()}"
     if route == "wheel":

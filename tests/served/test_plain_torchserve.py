@@ -66,6 +66,7 @@ def test_an_archive_needs_neither_pixserve_nor_our_config(archive, tmp_path):
         assert workers(server, "up")[0]["pid"] == worker
 
 
+@pytest.mark.slow
 def test_metrics_flow_without_nvgpu_before_and_after_a_worker_dies(archive, tmp_path):
     fake_gpu.without(fake_gpu.nvidia_smi(tmp_path), "nvgpu", "pynvml")
     environment = {"PYTHONPATH": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}

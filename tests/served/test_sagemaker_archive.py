@@ -43,6 +43,7 @@ def test_it_is_reproducible(archive, tmp_path):
     assert again.read_bytes() == archive.read_bytes()
 
 
+@pytest.mark.slow
 def test_replies_keep_to_the_platforms_limits_or_say_what_to_do(unpacked, tmp_path):
     write(unpacked / "code/inference.py", "a stale script that the SDK swapped in")
     pack(unpacked, tmp_path / "model.tar.gz")
@@ -73,6 +74,7 @@ def test_a_broken_model_takes_the_server_down_with_its_cause(unpacked, tmp_path)
         assert "is an HTML web page" in toolkit.log.read_text()
 
 
+@pytest.mark.slow
 def test_the_toolkit_can_use_inference_py_alone(unpacked, tmp_path):
     """As when a repacking loses the manifest."""
     (unpacked / "MAR-INF/MANIFEST.json").unlink()
@@ -82,6 +84,7 @@ def test_the_toolkit_can_use_inference_py_alone(unpacked, tmp_path):
     assert decibels(np.load(io.BytesIO(reply.content)), quickly()(photo())) > 45
 
 
+@pytest.mark.slow
 def test_the_container_entry_point(tmp_path):
     slow = write(
         tmp_path / "slow.py",

@@ -138,6 +138,7 @@ def test_the_toolkits_defaults_without_pickle(server):
     assert npy(np.array([{}], object)).status_code == 400
 
 
+@pytest.mark.slow
 def test_a_script_may_borrow_our_hooks_where_pixserve_is_absent(tmp_path):
     script = write(tmp_path / "inference.py", BORROWED)
     pixserve.build(UPSCALER, tmp_path / "store/m.mar", name="m", script=script)

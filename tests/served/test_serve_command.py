@@ -51,7 +51,7 @@ HANDLER = """
 
 
 @needs_data
-@pytest.mark.parametrize("aligned", [True, False])
+@pytest.mark.parametrize("aligned", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_animegan_gives_the_expected_pictures_on_every_route(tmp_path, aligned):
     flags = ["--set", "precision=fp32", "--set", f"align_corners={aligned}"]
     pairs = [

@@ -35,6 +35,7 @@ def archive(folder, handler):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.slow
 def test_a_stock_vision_handler_serves_and_gets_its_packages(tmp_path):
     write(tmp_path / "stock.py", HANDLER)
     with pixserve.serve(archive(tmp_path, "stock.py"), port=0) as server:
@@ -44,12 +45,12 @@ def test_a_stock_vision_handler_serves_and_gets_its_packages(tmp_path):
 def test_a_missing_package_is_named_and_requirements_supply_it(tmp_path):
     write(
         tmp_path / "m/h.py",
-        "import tabulate\nhandle = lambda data, _: data and [tabulate.__name__]",
+        "import humanize\nhandle = lambda data, _: data and [humanize.__name__]",
     )
     model = archive(tmp_path / "m", "h.py")
-    with pytest.raises(ModelUnavailable, match=r"No module named 'tabulate'.*--requirements"):
+    with pytest.raises(ModelUnavailable, match=r"No module named 'humanize'.*--requirements"):
         pixserve.serve(model, port=0)
     with pixserve.serve(
-        model, port=0, requirements=write(tmp_path / "r.txt", "tabulate")
+        model, port=0, requirements=write(tmp_path / "r.txt", "humanize")
     ) as server:
-        assert post(server, "m", b"x").text == "tabulate"
+        assert post(server, "m", b"x").text == "humanize"

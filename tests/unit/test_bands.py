@@ -177,6 +177,7 @@ def large_photo(width, height):
 
 @needs_data
 @pytest.mark.parametrize("aligned", [True, False])
+@pytest.mark.slow
 def test_animegan_at_one_and_a_half_megapixels_in_600_mb(aligned):
     pixels = large_photo(1415, 1061)
     whole = quickly(ANIMEGAN, align_corners=aligned, memory_mb=16_000)

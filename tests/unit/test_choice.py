@@ -60,6 +60,7 @@ def test_fp32_serves_even_with_no_time_to_measure(empty_cache, monkeypatch):
     assert pixserve.load(**TIMED).choice.runtime.label == "torch fp32 on cpu"
 
 
+@pytest.mark.slow
 def test_workers_that_start_together_autotune_once(empty_cache):
     program = "import pixserve; print(pixserve.load(tune_seconds=100).choice.cached)"
     workers = [subprocess.Popen([sys.executable, "-c", program], stdout=-1) for _ in range(2)]
@@ -115,7 +116,10 @@ def test_an_unwritable_cache_costs_only_time(tmp_path, monkeypatch):
     assert outcomes(pipeline)["onnxruntime"] is None and pipeline(photo()).size == (112, 80)
 
 
-@pytest.mark.parametrize("runtime", ["native", "onnxruntime", "openvino", "compile"])
+@pytest.mark.parametrize(
+    "runtime",
+    ["native", "onnxruntime", "openvino", pytest.param("compile", marks=pytest.mark.slow)],
+)
 def test_every_runtime_gives_the_same_picture_at_any_size(runtime):
     if missing := RUNTIMES[runtime].missing():
         pytest.skip(missing)
@@ -138,6 +142,7 @@ def test_int8_is_used_only_when_asked_for_and_reports_its_loss():
     assert "int8" not in str([candidates, skipped])
 
 
+@pytest.mark.slow
 def test_bench_compares_the_runtimes(capsys):
     assert main(["bench", "upscale-x2", "--size", "64", "--set", "device=cpu"]) == 0
     table = capsys.readouterr().out

@@ -102,6 +102,7 @@ def test_a_run_stops_at_the_first_write_that_its_folder_refuses(
     assert "2 written, 1 failed, 17 not done" in printed.out
 
 
+@pytest.mark.slow
 def test_a_run_on_ray_stops_too(tmp_path):
     for n in range(40):
         put(tmp_path / f"in/{n:02}.jpg", n)

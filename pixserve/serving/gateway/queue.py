@@ -10,6 +10,8 @@ from typing import Any
 from ...handlers.errors import ModelUnavailable, Overloaded
 from ..engine import Answer, Deployment, Message
 
+_LARGE_BYTES, _TIMES_SMALLER, _MOST_PASSING = 2**18, 16, 8
+
 
 class Queue:
     """It lives on the gateway's event loop, so it needs no lock."""
@@ -22,6 +24,8 @@ class Queue:
     ) -> None:
         self._loop, self._count, self.deployment = loop, count, deployment
         self._waiting: dict[asyncio.Future[Answer], Message] = {}
+        self._passed = 0
+        """How many requests have gone ahead of the oldest."""
         self.swap(deployment)
 
     @property
@@ -69,7 +73,7 @@ class Queue:
         while self._waiting and (
             len(deployment.calls) < deployment.slots or not deployment.accepts
         ):
-            answer = next(iter(self._waiting))
+            answer = self._next_in_turn()
             message = self._waiting.pop(answer)
             if answer.cancelled():
                 continue
@@ -80,6 +84,16 @@ class Queue:
             call = self._loop.create_task(deployment.answer(message))
             deployment.calls.add(call)
             call.add_done_callback(partial(self._finish, deployment, answer))
+
+    def _next_in_turn(self) -> asyncio.Future[Answer]:
+        """The oldest. But a few far smaller ones may pass each large one, at little cost to it."""
+        oldest, message = next(iter(self._waiting.items()))
+        chosen = oldest
+        if message.size > _LARGE_BYTES and self._passed < _MOST_PASSING:
+            most = message.size / _TIMES_SMALLER
+            chosen = next((key for key, m in self._waiting.items() if m.size < most), oldest)
+        self._passed = 0 if chosen is oldest else self._passed + 1
+        return chosen
 
     def _finish(
         self, deployment: Deployment, answer: asyncio.Future[Answer], call: asyncio.Task[Answer]

@@ -56,7 +56,10 @@ class Application(Deployment):
         deployment: dict[str, Any] = (
             next(iter(details["deployments"].values()), {}) if details else {}
         )
-        self.pids = [r["pid"] for r in deployment.get("replicas", ()) if r["state"] == "RUNNING"]
+        pids = [r["pid"] for r in deployment.get("replicas", ()) if r["state"] == "RUNNING"]
+        if pids != self.pids:
+            self._cluster.close_folders()
+        self.pids = pids
         self._message = deployment.get("message") or (details or {}).get("message", "")
         if len(self.pids) >= self._least:
             self._failure = None

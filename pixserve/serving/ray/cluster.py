@@ -49,6 +49,12 @@ class Cluster:
             _join(address)
             threading.Thread(target=self._keep_packages, daemon=True).start()
 
+    def close_folders(self) -> None:
+        """Each new worker opens Ray's folders to all. Ours, around them, is never open."""
+        for folder, _, _ in os.walk(_RAYS_FOLDER) if self.is_ours else ():
+            with suppress(OSError):
+                Path(folder).chmod(0o700)
+
     def gpus_for(self, shipment: Shipment) -> int:
         device, count = shipment.settings.device, int(ray.cluster_resources().get("GPU", 0))
         return 0 if device in {"cpu", "mps"} else count
@@ -57,7 +63,6 @@ class Cluster:
         """What a worker that runs this model asks of Ray."""
         environment: dict[str, Any] = {"env_vars": dict(shipment.variables)}
         if self.is_ours:
-            _make_private(Path(_RAYS_FOLDER))  # its agents have made more since it started
             # Reserving nothing leaves room for a replacement beside the model that it replaces.
             return {"num_cpus": 0, "runtime_env": environment}
         environment["working_dir"] = self._upload(shipment)
@@ -109,14 +114,6 @@ def _start_local(folder: Path) -> None:
         log_to_driver=False,
         _temp_dir=str(folder / _RAYS_FOLDER),
     )
-    _make_private(folder / _RAYS_FOLDER)
-
-
-def _make_private(folder: Path) -> None:
-    """Ray opens each folder that it makes to every user. Ours, around them, is never open."""
-    for inner, _, _ in os.walk(folder):
-        with suppress(OSError):
-            Path(inner).chmod(0o700)
 
 
 def _join(address: str) -> None:
