@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import resource
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import uvicorn
@@ -22,7 +24,7 @@ from .visit import PIECE_BYTES
 
 T = TypeVar("T")
 
-_MOST_OPEN_FILES = 2**16
+_MOST_OPEN_FILES, _BACKLOG = 2**16, 2048
 
 
 class Listener:
@@ -41,6 +43,7 @@ class Listener:
             gateway,
             {"ssl_certfile": hosting.tls_cert, "ssl_keyfile": hosting.tls_key},
         )
+        gc.freeze()  # or a full collection would hold requests up while it walks every import
         self._server, port = self.serve(gateway, hosting.host, hosting.port, **tls)
         return port, self.serve(gateway.metrics, "127.0.0.1", hosting.metrics_port)[1]
 
@@ -65,12 +68,13 @@ class Listener:
     def serve(self, app: ASGIApp, host: str, port: int, **tls: Any) -> tuple[uvicorn.Server, int]:
         """Returns the running server and the port that it took."""
         try:
-            listening = socket.create_server((host, port))
+            listening = socket.create_server((host, port), backlog=_BACKLOG)
         except OSError as error:
             raise ServerError(
                 f"Cannot listen on {host}:{port}: {error.strerror}. Choose another port."
             ) from None
         listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel would hold megabytes of each unread reply, and hide a slow reader's progress.
         with suppress(OSError):
             listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
@@ -89,5 +93,37 @@ class Listener:
         )
         config.load()  # here, where its errors reach the caller
         server = uvicorn.Server(config)
-        asyncio.run_coroutine_threadsafe(server.serve([listening]), self.loop)
+        asyncio.run_coroutine_threadsafe(server.serve(sockets=[]), self.loop)
+        self.loop.call_soon_threadsafe(_accept, listening, server)
         return server, listening.getsockname()[1]
+
+
+def _accept(listening: socket.socket, server: uvicorn.Server) -> None:
+    """uvloop would take one connection a round, so /ping would wait behind a burst of uploads.
+
+    This takes them all at once. Those that are seen to bring a body then start one by one.
+    """
+    loop, turns, starting = asyncio.get_running_loop(), asyncio.Lock(), set[asyncio.Task[None]]()
+    protocol = partial(connection.Connection, server.config, server.server_state, {})
+
+    async def start(client: socket.socket) -> None:
+        with suppress(BlockingIOError, ConnectionError):
+            if client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b"P":  # POST or PUT
+                async with turns:
+                    await asyncio.sleep(0)
+        with suppress(OSError):  # the client has left, or its TLS is wrong
+            await loop.connect_accepted_socket(protocol, client, ssl=server.config.ssl)
+
+    def take_all() -> None:
+        try:
+            for _ in range(_BACKLOG):
+                starting.add(task := loop.create_task(start(listening.accept()[0])))
+                task.add_done_callback(starting.discard)
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # no file or memory is left, and trying again at once would spin
+            loop.remove_reader(listening)
+            loop.call_later(0.1, loop.add_reader, listening, take_all)
+
+    listening.setblocking(False)
+    loop.add_reader(listening, take_all)
