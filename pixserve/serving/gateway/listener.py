@@ -78,6 +78,8 @@ class Listener:
         # The kernel would hold megabytes of each unread reply, and hide a slow reader's progress.
         with suppress(OSError):
             listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
+        with suppress(AttributeError):  # Linux hands a connection over with its first bytes
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
         config = uvicorn.Config(
             app,
             http=connection.Connection,
