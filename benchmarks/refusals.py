@@ -39,7 +39,7 @@ def cases():
     yield "PNG of 3.6 gigapixels", small[:8] + chunk(b"IHDR", sides) + small[33:], {}
     yield "110 MB file", small + bytes(110 * 10**6), {}
     yield "200 MB body", bytes(200 * 10**6), {}
-    yield "gzip of 1 GB", gzip.compress(bytes(10**8)) * 10, {"Content-Encoding": "gzip"}
+    yield "gzip of 1 GB", gzip.compress(bytes(10**9), 1), {"Content-Encoding": "gzip"}
     yield (
         "JSON, nested 10,000,000 deep",
         b'{"instances":' + b"[" * 10**7 + b"]" * 10**7 + b"}",

@@ -28,6 +28,8 @@ class Shipment:
     """What /predictions/NAME/VERSION may name."""
     is_ours: bool = True
     """False for an archive that brings a handler of its own."""
+    decodes_pictures: bool = False
+    """False if the user's code gets the request's bytes, so that our limits may not apply."""
 
 
 @dataclass(frozen=True)
@@ -68,4 +70,9 @@ def prepare(model: ModelSpec | ForeignArchive, scratch: Path, for_cluster: bool)
         # Ray fills in the variable, from the driver's environment.
         path = {"PYTHONPATH": f"{folder}{os.pathsep}${{PYTHONPATH}}"}
         variables |= with_requirements(path, [requirements])
-    return Shipment(model.name, folder, settings, variables, requirements)
+    decodes = decodes_pictures(model)
+    return Shipment(model.name, folder, settings, variables, requirements, decodes_pictures=decodes)
+
+
+def decodes_pictures(model: ModelSpec | ForeignArchive) -> bool:
+    return isinstance(model, ModelSpec) and not (model.source.script or model.source.handler)

@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 
 from pixserve.handlers.errors import BadRequest, TooLarge
+from pixserve.handlers.images.decode import screen
 from pixserve.handlers.wire.forms import parts_of
 from tests import bloated
 from tests.codec.files import distance, read
@@ -18,6 +19,16 @@ def test_a_file_is_read_up_to_the_limit_and_refused_past_it(make, within, past, 
     monkeypatch.setattr(Image.core, "new", None)  # so that any decoding fails in another way
     with pytest.raises(TooLarge, match=rf"over [\d,]+ {word}, "):
         read(data)
+
+
+@pytest.mark.parametrize(("make", "within", "past", "word"), bloated.FILES)
+def test_screening_refuses_only_what_decoding_would(make, within, past, word):
+    sizes, sound = [], make(within)
+    for data in (sound, sound[:40], sound[:20] + bytes(99), b"not a picture"):
+        screen(data, sizes.append)
+    assert sizes == [len(sound), 40, 119]
+    with pytest.raises(TooLarge, match=rf"over [\d,]+ {word}, "):
+        screen(make(300_001 if make is bloated.tiff_strips else past), sizes.append)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import pytest
 import requests
 
 from pixserve.serving.ports import reserve
+from tests import bloated
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.servers import is_alive, metric, ping, post, serve_command
 from tests.support import command, eventually, photo, pixels_of, saved
@@ -132,6 +133,15 @@ def test_a_refusal_does_not_wait_for_the_body(server):
     for status, start in starts.items():
         with sending(server, start) as connection:
             assert reply_on(connection)[0] == status
+
+
+def test_a_large_file_past_a_limit_is_refused_without_a_worker(server):
+    """The worker of `up` would wait a minute for a second request."""
+    bloat = bloated.jpeg_comments(5 * 10**6)
+    for body, said in ((bloat, "10,000 segments"), (PNG + bytes(110 * 10**6), "max_bytes")):
+        reply = requests.post(f"{server.url}/predictions/up", body, headers=BEARER, timeout=50)
+        assert reply.status_code == 413 and said in reply.json()["message"]
+    assert ask(server, bloat).json()["type"] == "InferenceError"  # a script decides for itself
 
 
 def test_a_refusal_reaches_a_client_that_sends_its_whole_body_and_then_closes(server):

@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from ...core import sniff
-from ...errors import CorruptImage, PixserveError, UnsupportedMedia
+from ...errors import CorruptImage, PixserveError, TooLarge, UnsupportedMedia
 from ..picture import Picture
 from . import bmp, gif, heif, jpeg, npy, pillow, png, tiff, webp
 from .develop import develop
 from .raster import Admit, Damaged, Raster
 
-__all__ = ["SUFFIXES", "decode", "from_array", "from_pil"]
+__all__ = ["SUFFIXES", "decode", "from_array", "from_pil", "screen"]
 
 SUFFIXES = frozenset(
     {".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".avifs"}
@@ -35,6 +35,18 @@ _READERS: dict[str, Callable[[bytes, Admit], Raster]] = {
     "tiff": tiff.read,
     "heic": heif.read_heic,
     "npy": npy.read,
+}
+_SCREENED_BYTES = 4 * 2**20
+# How to count a format's parts, and how much of the file that takes. None stands for all of it.
+_SURVEYS: dict[str | None, tuple[Callable[[bytes], object], int | None]] = {
+    "png": (png.survey, _SCREENED_BYTES),
+    "jpeg": (jpeg.survey, _SCREENED_BYTES),
+    "webp": (webp.survey, _SCREENED_BYTES),
+    "avif": (heif.survey, _SCREENED_BYTES),
+    "heic": (heif.survey, _SCREENED_BYTES),
+    "gif": (gif.survey, _SCREENED_BYTES),
+    "bmp": (bmp.survey, None),
+    "tiff": (tiff.survey, None),
 }
 
 
@@ -67,6 +79,19 @@ def decode(data: bytes | bytearray, admit: Admit) -> Picture:
         raise
     except Exception as error:  # Decoders raise nearly every built-in type on bad bytes.
         raise _corrupt(sniff.describe(body), error) from error
+
+
+def screen(data: bytes, admit_bytes: Callable[[int], None]) -> None:
+    """Raises `TooLarge` if a short look shows that `decode` would. No native decoder runs."""
+    survey, most = _SURVEYS.get(sniff.image_format(data), (None, None))
+    if survey:
+        admit_bytes(len(data))
+        try:
+            survey(data[:most])
+        except TooLarge:
+            raise
+        except Exception:  # `decode` names any other fault, since it sees the whole file
+            return
 
 
 def from_pil(image: Image.Image) -> Picture:

@@ -37,15 +37,21 @@ def read(data: bytes, admit: Admit) -> Raster:
     return raster
 
 
-def _read_with_pillow(data: bytes, admit: Admit) -> Raster:
+def survey(data: bytes) -> BmpImagePlugin.BmpImageFile:
+    """Reads the header, and checks that the file's length suits it."""
     image = BmpImagePlugin.BmpImageFile(io.BytesIO(data))
-    admit(*image.size)
     if image.tile[0][0] == "bmp_rle":
         # Run-length data has no length that the dimensions imply, so the header's is trusted.
         if int.from_bytes(data[2:6], "little") > len(data):
             raise CutShort
         most = 2**20 + 4 * (image.width + 1) * image.height
         check_limit(len(data), most, "bytes for so few pixels")
+    return image
+
+
+def _read_with_pillow(data: bytes, admit: Admit) -> Raster:
+    image = survey(data)
+    admit(*image.size)
     return pillow.to_raster(image)
 
 

@@ -13,7 +13,7 @@ from ...errors import UnsupportedMedia, install_hint
 from . import orientation, pillow
 from .raster import Admit, CutShort, Raster, check_limit, row_blocks
 
-MOST_BOXES = 100_000
+MOST_BOXES = 10_000
 
 
 def read_avif(data: bytes, admit: Admit) -> Raster:
@@ -22,7 +22,7 @@ def read_avif(data: bytes, admit: Admit) -> Raster:
             "The file is an AVIF image, and this build of Pillow cannot read AVIF. "
             "Send PNG or JPEG, or run `pip install --upgrade --only-binary :all: pillow`."
         )
-    meta = _meta_box(data)
+    meta = survey(data)
     image = AvifImagePlugin.AvifImageFile(io.BytesIO(data))
     # Pillow leaves the pixels as stored, and restates the container's transforms as EXIF.
     admit(*orientation.upright_size(*image.size, orientation.from_exif(image.info.get("exif"))))
@@ -41,7 +41,7 @@ def read_heic(data: bytes, admit: Admit) -> Raster:
             "The file is a HEIC image, and reading one needs pillow-heif. "
             f"{install_hint('heic', 'pillow-heif')} Or send JPEG or PNG."
         ) from None
-    _meta_box(data)
+    survey(data)
     # libheif applies the transforms itself, to the size as well as to the pixels.
     file = pillow_heif.open_heif(io.BytesIO(data), convert_hdr_to_8bit=False)
     image = file[file.primary_index]
@@ -61,8 +61,8 @@ def read_heic(data: bytes, admit: Admit) -> Raster:
     return raster
 
 
-def _meta_box(data: bytes) -> bytes:
-    """Also proves the media data whole: libheif would decode what there is of it."""
+def survey(data: bytes) -> bytes:
+    """Returns the meta box. It also proves the media data whole, which libheif does not."""
     position, count, meta = 0, 0, b""
     while position + 8 <= len(data):
         check_limit(count := count + 1, MOST_BOXES, "boxes")

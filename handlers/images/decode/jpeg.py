@@ -66,7 +66,7 @@ class _Layout:
 
 
 def read(data: bytes, admit: Admit) -> Raster:
-    layout = _survey(data)
+    layout = survey(data)
     if not layout.scans:
         raise CutShort
     if layout.frame[4:5] not in {b"\x08", b""}:
@@ -102,7 +102,7 @@ def _opened(header: bytes, scans: bytes) -> Image.Image:
     return image
 
 
-def _survey(data: bytes) -> _Layout:
+def survey(data: bytes) -> _Layout:
     layout, position, segments, table_bytes = _Layout(), 2, 0, 0
     while marker := _MARKER.search(data, position):
         start, kind = marker.start(), marker[0][1]

@@ -16,7 +16,7 @@ from ..picture import Pixels
 from . import orientation, pillow
 from .raster import Admit, CutShort, Damaged, Raster, check_limit, row_blocks
 
-MOST_CHUNKS = 200_000
+MOST_CHUNKS = 100_000
 
 _GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
 _MODES = {_GREY: "L", _RGB: "RGB", _PALETTE: "P", _GREY_ALPHA: "LA", _RGBA: "RGBA"}
@@ -39,7 +39,7 @@ _ZLIB_HEADER = b"\x78\x9c"
 
 
 def read(data: bytes, admit: Admit) -> Raster:
-    chunks, stream = _chunks(data)
+    chunks, stream = survey(data)
     if len(chunks.get(b"IHDR", b"")) != 13:
         raise Damaged("it has no header")
     width, height, depth, kind, *methods, interlace = struct.unpack(">IIBBBBB", chunks[b"IHDR"])
@@ -77,7 +77,7 @@ def read(data: bytes, admit: Admit) -> Raster:
     return raster
 
 
-def _chunks(data: bytes) -> tuple[dict[bytes, bytes], bytes]:
+def survey(data: bytes) -> tuple[dict[bytes, bytes], bytes]:
     """The chunks that matter, and the compressed pixels."""
     view, position = memoryview(data), 8
     chunks: dict[bytes, bytes] = {}

@@ -45,6 +45,10 @@ def read(data: bytes, admit: Admit) -> Raster:
     return raster
 
 
+def survey(data: bytes) -> list[memoryview]:
+    return Directory(data).segments()
+
+
 def _is_camera_raw(page: Directory) -> bool:
     """Most RAW formats are TIFFs whose first page is a thumbnail of the sensor data below it."""
     is_thumbnail = page.get(Tag.SUBFILE_TYPE, 0) & 1 and Tag.SUB_DIRECTORIES in page.tags

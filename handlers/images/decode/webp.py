@@ -10,7 +10,7 @@ from PIL import WebPImagePlugin
 from . import orientation, pillow
 from .raster import Admit, CutShort, Damaged, Raster, check_limit
 
-MOST_CHUNKS = 100_000
+MOST_CHUNKS = 50_000
 
 
 def read(data: bytes, admit: Admit) -> Raster:
@@ -18,7 +18,7 @@ def read(data: bytes, admit: Admit) -> Raster:
         raise CutShort
     # libwebp allocates the canvas while it opens the file, so the size is found first.
     width, height = _canvas(data)
-    turn = orientation.from_exif(_exif(data))
+    turn = orientation.from_exif(survey(data))
     admit(*orientation.upright_size(width, height, turn))
     with pillow.allowing(width * height):
         image = WebPImagePlugin.WebPImageFile(io.BytesIO(data))
@@ -27,7 +27,8 @@ def read(data: bytes, admit: Admit) -> Raster:
     return raster
 
 
-def _exif(data: bytes) -> bytes:
+def survey(data: bytes) -> bytes:
+    """Counts the chunks, and returns the EXIF block."""
     position, end, count, exif = 12, 8 + int.from_bytes(data[4:8], "little"), 0, b""
     while position + 8 <= end:
         check_limit(count := count + 1, MOST_CHUNKS, "chunks")

@@ -7,6 +7,7 @@ import hmac
 import re
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
@@ -14,8 +15,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...handlers import errors
+from ...handlers.core.limits import Limits
 from ...handlers.core.machine import host_memory
+from ...handlers.core.traits import Traits
 from ...handlers.core.values import key_name
+from ...handlers.images import decode
 from ...handlers.wire.forms import Part, parts_of
 from ...handlers.wire.headers import ROUTE
 from ...handlers.wire.options import OPTION_NAMES
@@ -28,6 +32,7 @@ from .routes import Route, find_route
 from .visit import PIECE_BYTES, Visit
 
 _MOST_BODY_BYTES = 512 * 2**20
+_SCREENED_FROM_BYTES = 16 * 2**20
 _STRAY_PERCENT = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 
 
@@ -47,6 +52,7 @@ class Gateway:
         self.accepted: set[Visit] = set()
         """The requests for a model whose clients do not yet have their whole reply."""
         self._token, self._turns = token, asyncio.Lock()
+        self._screener = ThreadPoolExecutor(1)  # each further thread would slow the event loop
         share = min(_MOST_BODY_BYTES, host_memory() // 16)
         self._uploads, self._replies = Budget(share), Budget(share, evicts=False)
         self._spool = Budget(4 * share)  # no more, because a temp folder may itself be in memory
@@ -156,7 +162,16 @@ class Gateway:
         body = await visit.body(reserve)
         message = self._message(visit, body, route, named.get("tail", ""), shipment.is_ours)
         del body  # a form's parts are copies
+        if shipment.decodes_pictures and message.size > _SCREENED_FROM_BYTES:
+            await self._screen(message, Limits(shipment.settings, Traits("0..1")))
         return await visit.unless_the_client_leaves(queue.submit(message))
+
+    async def _screen(self, message: Message, limits: Limits) -> None:
+        """A worker would refuse the same files, but 100 MB take a second to reach one."""
+        largest = max((part.content for part in message.parts), key=len)
+        await asyncio.get_running_loop().run_in_executor(
+            self._screener, decode.screen, largest, limits.admit_bytes
+        )
 
     def _reserve(self, visit: Visit, limit: int, arrived: int) -> None:
         """Raises unless there is room for the body. Only the bytes that have arrived take any."""

@@ -20,7 +20,7 @@ from ...handlers.core.machine import usable_cores
 from ...handlers.core.settings import Settings
 from ...handlers.loading.source import MANIFEST
 from ..process import needing_room
-from ..shipment import Shipment
+from ..shipment import Shipment, decodes_pictures
 from .gpus import gpus_for_frontend
 from .java import find_java
 from .properties import limits_for, properties_text
@@ -66,6 +66,7 @@ class TorchServeStore:
             settings or Settings(),
             versions=tuple(versions),
             is_ours=bool(settings),
+            decodes_pictures=decodes_pictures(model),
         )
 
     def engine(self, shipments: Sequence[Shipment]) -> tuple[Any, ...]:
