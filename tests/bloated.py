@@ -28,9 +28,13 @@ def jpeg_tables(count):
     )
 
 
-def png_chunks(count, name=b"IDAT"):
+def png_with(chunks):
     whole = saved(PIXELS, "PNG")
-    return whole[:33] + chunk(name, b"") * count + whole[33:]
+    return whole[:33] + chunks + whole[33:]
+
+
+def png_chunks(count, name=b"IDAT"):
+    return png_with(chunk(name, b"") * count)
 
 
 def gif_with(blocks):

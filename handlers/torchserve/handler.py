@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from ts.utils.util import PredictionException
 
 from ..core import telemetry
 from ..errors import ModelUnavailable
+from ..wire.headers import SPOOLED
 from ..wire.messages import Request
 from ..worker.context import Context, Setup
 from ..worker.handler import Handler
@@ -45,7 +48,7 @@ class ImageHandler(Handler, BaseHandler):
         if len(data) == 1 and self._is_describe() and not data[0].get("body"):
             return [self.describe_handle()]
         started = time.monotonic()
-        requests = [Request(fields, _headers(context, i)) for i, fields in enumerate(data)]
+        requests = [_request(context, index, fields) for index, fields in enumerate(data)]
         with self.watchdog() as watchdog:
             self._follow_scaling()
             answers = self.respond(requests, watchdog)
@@ -91,7 +94,13 @@ def _came_by_grpc(request: Request) -> bool:
     return not request.headers and bool(request.fields) and "body" not in request.fields
 
 
-def _headers(context: Any, index: int) -> dict[str, str]:
+def _request(context: Any, index: int, fields: dict[str, Any]) -> Request:
     # TorchServe mixes each form field's own headers in, as dicts.
-    headers = context.get_all_request_header(index).items()
-    return {name.lower(): value for name, value in headers if isinstance(value, str)}
+    given = context.get_all_request_header(index).items()
+    headers = {name.lower(): value for name, value in given if isinstance(value, str)}
+    if SPOOLED in headers and frontend.has_our_launcher():  # elsewhere a client wrote the header
+        folder = Path(context.system_properties["model_dir"])
+        for name, file in json.loads(headers.pop(SPOOLED)).items():
+            with suppress(FileNotFoundError):  # the gateway has given the request up
+                fields[name] = (folder / file).read_bytes()
+    return Request(fields, headers)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 ROUTE = "pixserve-route"
 """Tells the worker which family of routes a request came by."""
+SPOOLED = "pixserve-spooled"
+"""Names the fields that the gateway left in the model's folder, each with its file, as JSON."""
 ACCOUNT = "pixserve-account"
 """Carries `Reply.account` from a TorchServe worker to the gateway."""
 

@@ -142,8 +142,12 @@ def test_other_servers_routes(server, version):
     assert reply.json()["outputs"][0]["shape"] == [1, 32, 32, 3]
 
 
-def test_a_client_cannot_choose_the_route_by_header(server):
-    reply = server.call("POST", "/predictions/up", PNG, BEARER | {"Pixserve-Route": "oip-metadata"})
+def test_a_client_cannot_set_the_gateways_own_headers(server):
+    own = {
+        "Pixserve-Route": "oip-metadata",
+        "Pixserve-Spooled": '{"body": "MAR-INF/MANIFEST.json"}',
+    }
+    reply = server.call("POST", "/predictions/up", PNG, BEARER | own)
     assert reply.headers["Content-Type"] == "image/png"
 
 

@@ -1,5 +1,6 @@
 """One `pixserve serve` as an operator runs it, which is the same on both engines."""
 
+import io
 import json
 import os
 import re
@@ -11,12 +12,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPResponse
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import requests
 
 from pixserve.serving.ports import reserve
 from tests import bloated
+from tests.codec.files import chunk
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.servers import is_alive, metric, ping, post, serve_command
 from tests.support import command, eventually, photo, pixels_of, saved
@@ -142,6 +145,17 @@ def test_a_large_file_past_a_limit_is_refused_without_a_worker(server):
         reply = requests.post(f"{server.url}/predictions/up", body, headers=BEARER, timeout=50)
         assert reply.status_code == 413 and said in reply.json()["message"]
     assert ask(server, bloat).json()["type"] == "InferenceError"  # a script decides for itself
+
+
+def test_a_large_file_arrives_whole_and_is_not_kept(server):
+    padded = bloated.png_with(chunk(b"juNk", bytes(5 * 2**20)))
+    url, options = f"{server.url}/predictions/up", {"headers": BEARER, "timeout": 300}
+    with ThreadPoolExecutor(1) as client:
+        form = client.submit(requests.post, url, {"format": "npy"}, files={"a": padded}, **options)
+        plain = requests.post(url, padded, **options)
+    assert (np.load(io.BytesIO(form.result().content)) == pixels_of(plain.content)).all()
+    assert pixels_of(plain.content).shape == (48, 64, 3)
+    assert not list(Path(server.gateway.cwd()).rglob("*.part"))
 
 
 def test_a_refusal_reaches_a_client_that_sends_its_whole_body_and_then_closes(server):

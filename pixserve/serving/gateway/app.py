@@ -21,7 +21,7 @@ from ...handlers.core.traits import Traits
 from ...handlers.core.values import key_name
 from ...handlers.images import decode
 from ...handlers.wire.forms import Part, parts_of
-from ...handlers.wire.headers import ROUTE
+from ...handlers.wire.headers import ROUTE, SPOOLED
 from ...handlers.wire.options import OPTION_NAMES
 from ..engine import Answer, Deployment, Engine, Message
 from . import pages
@@ -167,7 +167,7 @@ class Gateway:
         return await visit.unless_the_client_leaves(queue.submit(message))
 
     async def _screen(self, message: Message, limits: Limits) -> None:
-        """A worker would refuse the same files, but 100 MB take a second to reach one."""
+        """A worker would refuse the same files, but only after a wait and a long transfer."""
         largest = max((part.content for part in message.parts), key=len)
         await asyncio.get_running_loop().run_in_executor(
             self._screener, decode.screen, largest, limits.admit_bytes
@@ -192,7 +192,7 @@ class Gateway:
     ) -> Message:
         """Builds what a worker gets, which is what TorchServe's own port would have given it."""
         kind = visit.headers.get("content-type", "")
-        changed: dict[str, str | None] = {ROUTE: route.dialect, "url_path": tail}
+        changed: dict[str, str | None] = {ROUTE: route.dialect, SPOOLED: None, "url_path": tail}
         if route.explains or "explain" not in visit.headers:
             changed["explain"] = str(route.explains)
         if self._token:

@@ -8,16 +8,18 @@ import logging
 import shutil
 import threading
 import time
+import uuid
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 from starlette.types import ASGIApp
 
 from ...handlers import errors
-from ...handlers.wire.headers import ACCOUNT, cleaned
-from ..engine import WORKER_DIED, Answer, Deployment, Engine, Message, State
+from ...handlers.wire.headers import ACCOUNT, SPOOLED, cleaned
+from ..engine import LARGE_BYTES, WORKER_DIED, Answer, Deployment, Engine, Message, State
 from ..gateway.log import log_request
 from ..shipment import Shipment
 from .link import Head, Link
@@ -163,6 +165,25 @@ class _Version(Deployment):
         return self._state_of_all is State.Healthy and self._link.output.listening
 
     async def answer(self, message: Message) -> Answer:
+        """Java would copy a large part many times, so our own handler gets it as a file."""
+        large = [part for part in message.parts if len(part.content) > LARGE_BYTES]
+        if not (large and self.shipment.decodes_pictures):
+            return await self._ask(message)
+        with ExitStack() as cleanup:
+            files = {part.name: f"{uuid.uuid4()}.part" for part in large}
+            try:
+                for part in large:
+                    path = self.shipment.folder / files[part.name]
+                    cleanup.callback(path.unlink, missing_ok=True)
+                    await asyncio.to_thread(path.write_bytes, part.content)
+            except OSError:  # the disk is full, and the link needs none
+                cleanup.close()
+                return await self._ask(message)
+            parts = [p._replace(content=b"") if p.name in files else p for p in message.parts]
+            headers = message.headers | {SPOOLED: json.dumps(files)}
+            return await self._ask(replace(message, parts=parts, headers=headers))
+
+    async def _ask(self, message: Message) -> Answer:
         frames = asyncio.Queue[tuple[Head, bytes]]()
 
         def receive(head: Head, body: bytes) -> None:
