@@ -45,6 +45,7 @@ class Replica:
         return self._worker.said
 
     async def answer(self, fields: dict[str, Any], headers: dict[str, str]) -> dict[str, Any]:
+        fields = {name: bytes(content) for name, content in fields.items()}  # or a shared buffer
         if self._batched:
             return await self._together((fields, headers))  # type: ignore[arg-type,return-value]
         return (await self._run([(fields, headers)]))[0]

@@ -38,9 +38,9 @@ def read_tensors(request: Request, inputs: Sequence[TensorSpec] | None) -> Tenso
             return call
         if inputs:
             raise BadRequest("The body is no whole PredictRequest with inputs. Serialize it again.")
-    text = body
+    text, encoding = body, json.detect_encoding(body)
     with suppress(UnicodeError):  # a model that takes bytes may be sent any
-        text = body.decode(json.detect_encoding(body)).encode()
+        text = body if encoding == "utf-8" else body.decode(encoding).encode()
     start = text[:256].lstrip()
     if media_type in plain.LINES and start[:1] not in (b"{", b"["):
         json_arrays.check_size(text)

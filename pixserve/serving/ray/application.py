@@ -8,6 +8,7 @@ import secrets
 import shutil
 import time
 from dataclasses import replace
+from pickle import PickleBuffer
 from typing import Any
 
 from ray import serve
@@ -16,7 +17,7 @@ from ray.serve.exceptions import RayServeException
 
 from ...handlers.errors import InferenceError, ModelUnavailable, WorkerDied, summarise
 from ...handlers.wire.forms import fields_of
-from ..engine import WORKER_DIED, Answer, Deployment, Message, State
+from ..engine import LARGE_BYTES, WORKER_DIED, Answer, Deployment, Message, State
 from ..shipment import Shipment
 from .cluster import Cluster, bundled
 
@@ -94,8 +95,13 @@ class Application(Deployment):
         return False
 
     async def answer(self, message: Message) -> Answer:
+        # Ray copies plain bytes while it holds the interpreter's lock, which delays every client.
+        fields = {
+            name: PickleBuffer(content) if len(content) > LARGE_BYTES else content
+            for name, content in fields_of(message.parts).items()
+        }
         try:
-            reply = await self._handle.answer.remote(fields_of(message.parts), message.headers)
+            reply = await self._handle.answer.remote(fields, message.headers)
         except RayActorError:
             raise WorkerDied(WORKER_DIED) from None
         except RayServeException as error:
