@@ -17,6 +17,7 @@ from ..errors import SettingsError
 
 _LARGEST_FILE = 2 * 2**20
 _HEADING = re.compile(r"(label|name|class|category)s?$", re.IGNORECASE)
+_INDEX = re.compile(r"(\d+)(?:\.0+)?")
 _FORMS = "Give one label a line, or JSON: a list, or an object from index to label."
 
 
@@ -51,15 +52,22 @@ def _parsed(text: str, content: bytes, name: str) -> tuple[str, ...]:
     if name.lower().endswith(".json") or re.match(r'\{|\[\s*"', text):
         try:
             return _from_json(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise SettingsError(f"{name} is not JSON of labels: {error}. {_FORMS}") from None
+        except KeyError as error:
+            raise SettingsError(
+                f"{name} is not JSON of labels: it has no key {error}. {_FORMS}"
+            ) from None
         except (ValueError, LookupError, TypeError, RecursionError):
             raise SettingsError(f"{name} is not JSON of labels. {_FORMS}") from None
     lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
     lines = [line for line in lines if line.strip(",;") and not re.fullmatch("sep=.", line)]
+    spaced = [f"{line} " for line in lines]  # a line break inside a cell becomes a space
     for delimiter in ",;\t":
         with suppress(csv.Error):
             rows = [
                 [cell.strip() for cell in row]
-                for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+                for row in csv.reader(spaced, delimiter=delimiter, skipinitialspace=True)
             ]
             if labels := _from_table(rows, delimiter, name):
                 return labels
@@ -80,31 +88,39 @@ def _parsed(text: str, content: bytes, name: str) -> tuple[str, ...]:
 
 
 def _from_table(rows: list[list[str]], delimiter: str, name: str) -> tuple[str, ...] | None:
-    """The labels of a table that has a column of indices, and perhaps a row of headings."""
-    if min(map(len, rows), default=0) < 2:
-        return None
-    for headings, body in (([], rows), (rows[0], rows[1:])):
-        for at in (0, -1):
-            indices = [row[at] for row in body]
-            if not (body and all(map(str.isdecimal, indices))):
-                continue
-            cells = [row[1:] if at == 0 else row[:-1] for row in body]
-            named = [
-                n
-                for n, h in enumerate(headings[1:] if at == 0 else headings[:-1])
-                if _HEADING.search(h)
-            ]
-            if named and {len(row) for row in body} == {len(headings)}:
-                cells = [[row[named[-1]]] for row in cells]
-            # Written by hand, a label may hold the delimiter without quotes.
-            joined = [f"{delimiter} ".join(filter(None, row)) for row in cells]
-            if labels := _in_order(indices, joined):
-                return labels
-            if at == 0 and len(body) > 1 and name.lower().endswith((".csv", ".tsv")):
+    """The labels of a table that has a column of indices, and perhaps headings and titles."""
+    is_sheet = name.lower().endswith((".csv", ".tsv"))
+    for at, others in ((0, slice(1, None)), (-1, slice(None, -1))):
+        found = [len(row) > 1 and _INDEX.fullmatch(row[at]) for row in rows]
+        indices = [index[1] for index in found if index]
+        start = next((n for n, index in enumerate(found) if index), len(rows))
+        body, headings = rows[start:], rows[start - 1] if start else []
+        if len(indices) < len(body):
+            if is_sheet and at == 0 and 2 * len(indices) > len(rows):
+                odd = next(row for row, index in zip(body, found[start:], strict=True) if not index)
                 raise SettingsError(
-                    f"The first column of {name} has numbers, but they do not count from 0 or 1 "
-                    "without a gap or a repeat. Give each class one row."
+                    f"The row {delimiter.join(odd)[:60]!r} of {name} lacks an index or a label. "
+                    "Complete it, or remove it."
                 )
+            continue
+        # In a plain list, the last few labels may happen to look like a table's rows.
+        if not body or (start > (len(headings) > 1) and not (is_sheet and len(body) > 1)):
+            continue
+        cells = [row[others] for row in body]
+        named = [n for n, heading in enumerate(headings[others]) if _HEADING.search(heading)]
+        if named and {len(row) for row in body} == {len(headings)}:
+            cells = [[row[named[-1]]] for row in cells]
+        # Written by hand, a label may hold the delimiter without quotes.
+        joined = [f"{delimiter} ".join(filter(None, row)) for row in cells]
+        if not any(joined):
+            raise SettingsError(f"{name} has indices, but no labels beside them. {_FORMS}")
+        if labels := _in_order(indices, joined):
+            return labels
+        if is_sheet and at == 0 and len(body) > 1:
+            raise SettingsError(
+                f"The first column of {name} has numbers, but they do not count from 0 or 1 "
+                "without a gap or a repeat. Give each class one row."
+            )
     return None
 
 

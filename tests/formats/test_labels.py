@@ -33,16 +33,17 @@ def test_the_reported_files(name):
         [("id", "label"), ("label", "id"), ("", "label"), ("id", "code", "label")]
     ),
     headed=st.booleans(),
+    titles=st.lists(st.sampled_from([["Birds", ""], ["# Exported: 2024-05-01"]]), max_size=2),
     encoding=st.sampled_from(["utf-8-sig", "cp1252", "utf-16"]),
     random=st.randoms(),
 )
 def test_any_table_with_an_index(
-    tmp_path_factory, labels, delimiter, quoting, first, columns, headed, encoding, random
+    tmp_path_factory, labels, delimiter, quoting, first, columns, headed, titles, encoding, random
 ):
     rows = [{"id": n, "": n, "code": f"n{n}", "label": x} for n, x in enumerate(labels, first)]
     random.shuffle(rows)
     table = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting)
-    table.writerows([columns] * (headed or "code" in columns))
+    table.writerows(titles + [columns] * (headed or "code" in columns))
     table.writerows([row[column] for column in columns] for row in rows)
     path = tmp_path_factory.mktemp("labels") / "labels.csv"
     path.write_bytes((text.getvalue() + delimiter + "\r\n").encode(encoding))
@@ -56,6 +57,9 @@ def test_any_table_with_an_index(
         ("sep=;\n0;a\n1;b", ("a", "b")),
         ("1: a, b\n2: c", ("a, b", "c")),
         ("0,a, b\n1,c", ("a, b", "c")),
+        ("0.0,a\n1.0,b", ("a", "b")),
+        ('0,"a\nb"\n1,c', ("a b", "c")),
+        ("cat\ndog\nroute, 1\nroute, 2", ("cat", "dog", "route, 1", "route, 2")),
         ("0\n1\n2", ("0", "1", "2")),
         ("1.5 m\n2.5 m", ("1.5 m", "2.5 m")),
         ("1 euro\n2 euros\n5 euros", ("1 euro", "2 euros", "5 euros")),
@@ -66,7 +70,17 @@ def test_other_forms(tmp_path, text, labels):
     assert read_labels(tmp_path / "l.txt") == labels
 
 
-def test_an_index_with_a_gap_is_refused(tmp_path):
-    (tmp_path / "l.csv").write_text("0,a\n2,b")
-    with pytest.raises(SettingsError, match="gap"):
-        read_labels(tmp_path / "l.csv")
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("l.csv", "0,a\n2,b", "gap"),
+        ("l.csv", "0,a\n1,b\nTotal,2", "'Total,2'"),
+        ("l.csv", "0,\n1,", "no labels"),
+        ("l.json", '["a",\n"b",]', "line 2"),
+        ("l.json", '{"0": "a", "2": "b"}', "no key '1'"),
+    ],
+)
+def test_a_refusal_names_the_cause(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(SettingsError, match=cause):
+        read_labels(tmp_path / name)
