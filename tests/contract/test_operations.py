@@ -253,18 +253,25 @@ def test_stalled_uploads_give_way_to_one_that_moves(server):
 
 @pytest.mark.slow
 def test_replies_that_nobody_reads_leave_memory_and_still_arrive_whole(server):
+    def memory():
+        total = 0
+        for process in psutil.Process(server.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                total += process.memory_info().rss - process.memory_info().shared
+        return total
+
     body, size = json.dumps({"padding": 5 * 10**7}).encode(), 5 * 10**7
-    before = server.gateway.memory_info().rss
+    before = memory()
     with ExitStack() as clients:
         idle = [
-            clients.enter_context(sending(server, head(length=len(body)) + body)) for _ in range(18)
+            clients.enter_context(sending(server, head(length=len(body)) + body)) for _ in range(30)
         ]
         for connection in idle:
             connection.recv(1, socket.MSG_PEEK)
         assert ask(server).ok
-        assert server.gateway.memory_info().rss - before < 15 * size
+        assert memory() - before < 24 * size
         replies = [reply_on(connection) for connection in idle]
-    assert [(status, len(reply["echo"])) for status, reply in replies] == [(200, size)] * 18
+    assert [(status, len(reply["echo"])) for status, reply in replies] == [(200, size)] * 30
 
 
 @pytest.mark.parametrize(

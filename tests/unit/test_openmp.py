@@ -3,37 +3,61 @@
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
-from pixserve.handlers.core.machine import usable_cores
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores on Linux"
+)
 
 # Counts how often threads go to sleep between operators, which those that spin never do.
-PROGRAM = """
+START = """
 import pathlib, resource, sys, time
 import numpy, torch, pixserve
-from pixserve.handlers.core import openmp
 
-openmp.SCHEDULER_FIGURES = figures = pathlib.Path(sys.argv[1])
-model = pixserve.load(runtime="torch", precision="fp32")
-values, alone = torch.ones(2**17), None
-for ran, waited in [(1, 0), (2, 1), (3, 1)]:
-    figures.write_text(f"{ran * 10**10} {waited * 10**10} 0")
-    model(numpy.zeros((64, 64, 3), numpy.uint8))
-    time.sleep(1)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+def sleeps():
+    values, before = torch.ones(2**17), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
     for _ in range(300):
         values.add_(1)
         sum(range(10_000))
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
+
+model, image = pixserve.load(runtime="torch", precision="fp32"), numpy.zeros((64, 64, 3), "uint8")
+"""
+REAL_CROWD = """
+for _ in range(40):
+    model(image)
+print(sleeps())
+"""
+COMING_AND_GOING = """
+from pixserve.handlers.core import openmp
+
+openmp.SCHEDULER_FIGURES = figures = pathlib.Path(sys.argv[1])
+for ran, waited in [(1, 0), (2, 1), (3, 1)]:
+    figures.write_text(f"{ran * 10**10} {waited * 10**10} 0")
+    model(image)
+    time.sleep(1)
+    print(sleeps())
 """
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux" or usable_cores() < 2, reason="needs two cores on Linux"
-)
-def test_threads_sleep_in_a_crowd_and_spin_again_once_it_has_gone(tmp_path):
+def counts(program, *arguments):
     environment = {key: value for key, value in os.environ.items() if "OMP_" not in key}
-    command = [sys.executable, "-c", PROGRAM, tmp_path / "schedstat"]
-    alone, crowded, after = map(int, subprocess.check_output(command, env=environment).split())
+    command = [sys.executable, "-c", START + program, *arguments]
+    return map(int, subprocess.check_output(command, env=environment).split())
+
+
+@pytest.mark.slow
+def test_threads_sleep_while_other_processes_want_the_cores():
+    with ExitStack() as crowd:
+        for _ in os.sched_getaffinity(0):
+            busy = crowd.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            crowd.callback(busy.kill)
+        (crowded,) = counts(REAL_CROWD)
+    assert crowded > 200
+
+
+def test_threads_sleep_in_a_crowd_and_spin_again_once_it_has_gone(tmp_path):
+    alone, crowded, after = counts(COMING_AND_GOING, tmp_path / "schedstat")
     assert crowded > 200 and max(alone, after) < crowded
