@@ -62,6 +62,8 @@ def _parsed(text: str, content: bytes, name: str) -> tuple[str, ...]:
             raise SettingsError(f"{name} is not JSON of labels. {_FORMS}") from None
     lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
     lines = [line for line in lines if line.strip(",;") and not re.fullmatch("sep=.", line)]
+    if not lines:
+        raise SettingsError(f"{name} holds no label. {_FORMS}")
     spaced = [f"{line} " for line in lines]  # a line break inside a cell becomes a space
     for delimiter in ",;\t":
         with suppress(csv.Error):
@@ -78,8 +80,6 @@ def _parsed(text: str, content: bytes, name: str) -> tuple[str, ...]:
     ]
     if len(numbered) == len(lines) and (labels := _in_order(*zip(*numbered, strict=True))):
         return labels
-    if not lines:
-        raise SettingsError(f"{name} holds no label. {_FORMS}")
     # A spreadsheet of one column quotes each label that has a comma.
     quoted = (re.fullmatch(r'"((?:[^"]|"")*)"', line) for line in lines)
     return tuple(

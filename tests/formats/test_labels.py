@@ -75,6 +75,7 @@ def test_other_forms(tmp_path, text, labels):
     [
         ("l.csv", "0,a\n2,b", "gap"),
         ("l.csv", "0,a\n1,b\nTotal,2", "'Total,2'"),
+        ("l.csv", ";", "holds no label"),
         ("l.csv", "0,\n1,", "no labels"),
         ("l.json", '["a",\n"b",]', "line 2"),
         ("l.json", '{"0": "a", "2": "b"}', "no key '1'"),
