@@ -8,22 +8,24 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..handlers.backends.formats import is_exported
+from ..handlers.backends.formats import is_exported, weights_format
 from ..handlers.core import endpoint
 from ..handlers.core.machine import describe_exit
-from ..handlers.core.settings import OVERRIDES
+from ..handlers.core.settings import OVERRIDES, Settings
 from ..handlers.errors import FileError, ModelError
+from ..handlers.loading.source import Source
+from ..handlers.wire.inputs import sample_request
 from ..handlers.worker.startup import explain_deaths
 from . import dry_run
-from .layout import ENTRY, add_ray_files, lay_out, note_task
+from .layout import ENTRY, SAMPLE_REQUEST, add_ray_files, lay_out, note_task
 from .model import ModelSpec, PathLike, resolve_ours, sorted_out
 from .packing import is_for_sagemaker, pack
-from .requirements import with_requirements, with_runtime
+from .requirements import with_requirements, with_runtimes
 
 logger = logging.getLogger("pixserve")
 
@@ -47,11 +49,13 @@ def build_archive(
             "--engine ray`, any archive will do: leave out `--engine` here."
         )
     facts = _dry_run(model, scratch / "dry run")
-    # Stored, so that a server never has to guess it again.
-    settings = replace(model.settings, range=facts.get("range"))
-    if for_sagemaker and _is_exported(model):
-        model = replace(model, requirements=with_runtime(model, facts["runtime"], scratch))
-    lay_out(replace(model, settings=settings), scratch / "final", for_sagemaker)
+    source, settings = _with_ranges(model.source, model.settings, facts)
+    model = replace(model, source=source, settings=settings)
+    if for_sagemaker and (runtimes := list(_runtimes_of(source, facts))):
+        model = replace(model, requirements=with_runtimes(model, runtimes, scratch))
+    lay_out(model, scratch / "final", for_sagemaker)
+    if any(each["x-required"] for each in facts["further_inputs"].values()):
+        (scratch / "final" / SAMPLE_REQUEST).write_bytes(sample_request(facts["further_inputs"]))
     note_task(scratch / "final", facts.get("task", "pictures"))
     if for_ray:
         add_ray_files(scratch / "final", model.name)
@@ -59,15 +63,34 @@ def build_archive(
     return facts
 
 
-def _is_exported(model: ModelSpec) -> bool:
-    return not model.source.script and is_exported(model.source.weights)
+def _with_ranges(source: Source, settings: Settings, facts: Any) -> tuple[Source, Settings]:
+    """The value ranges are stored, so that a server never has to guess them again."""
+    steps = []
+    for step in source.steps:
+        inner, own = _with_ranges(step.source, step.settings, facts["steps"][step.name])
+        steps.append(replace(step, source=inner, settings=own))
+    return replace(source, steps=tuple(steps)), replace(settings, range=facts.get("range"))
+
+
+def _runtimes_of(source: Source, facts: Any) -> Iterator[tuple[str, str]]:
+    """The runtime and the format of each exported model in it."""
+    if _is_exported(source):
+        yield facts["runtime"], weights_format(source.weights)
+    if source.face_detector:
+        yield "onnxruntime", "onnx"
+    for step in source.steps:
+        yield from _runtimes_of(step.source, facts["steps"][step.name])
+
+
+def _is_exported(source: Source) -> bool:
+    return not source.script and is_exported(source.weights)
 
 
 def _dry_run(model: ModelSpec, folder: Path) -> dict[str, Any]:
     # The runtime is chosen where the model is served, which may have a GPU that this machine lacks.
     settings = model.settings
     automatic = settings.runtime == "auto" and settings.precision != "int8"
-    if _is_exported(model):
+    if _is_exported(model.source):
         settings = replace(settings, device="auto")
     elif automatic or settings.runtime == "cudagraph" or settings.device not in {"auto", "cpu"}:
         settings = replace(settings, runtime="torch", precision="fp32", device="auto")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from ..handlers.core import sniff
@@ -27,6 +28,11 @@ _ANIMEGAN_HOME = (
     "https://raw.githubusercontent.com/bryandlee/animegan2-pytorch/"
     "25d7b017267208dfaf34026aa3425e518372aa2f/weights"
 )
+_YUNET_HOME = (
+    "https://raw.githubusercontent.com/ShiqiYu/libfacedetection.train/"
+    "0047ac24afb1a50a0c6105001c89d1b5b805dbf1/onnx"
+)
+_YUNET_SHA256 = "104ee26c71d5c270ce79a6b3dced91c91013260d29a6bf18f9296c5b8c4c2b12"
 _LARGEST_DOWNLOAD = 64 * 2**20
 
 
@@ -34,16 +40,29 @@ def weights_of(name: str) -> Path:
     """The named model's weights, downloaded first if the cache has no intact copy."""
     if name == DEFAULT_MODEL:
         return Path(__file__).parent / "weights" / f"{name}.pt"
-    path, blob = cache_folder() / "weights" / f"{name}.pt", ANIMEGAN_BLOBS[name]
+    return _fetched(name, f"{name}.pt", _ANIMEGAN_HOME, git_blob_id, ANIMEGAN_BLOBS[name])
+
+
+def face_detector() -> Path:
+    def sha256(content: bytes) -> str:
+        return hashlib.sha256(content).hexdigest()
+
+    return _fetched("yunet", "yunet_n_dynamic.onnx", _YUNET_HOME, sha256, _YUNET_SHA256)
+
+
+def _fetched(
+    name: str, file_name: str, home: str, checksum: Callable[[bytes], str], due: str
+) -> Path:
+    path = cache_folder() / "weights" / file_name
     if path.is_file():
-        if git_blob_id(path.read_bytes()) == blob:
+        if checksum(path.read_bytes()) == due:
             return path
         logger.warning("%s in the cache is damaged, and is being fetched again.", path)
-    url = f"{(os.environ.get('PIXSERVE_MIRROR') or _ANIMEGAN_HOME).rstrip('/')}/{name}.pt"
+    url = f"{(os.environ.get('PIXSERVE_MIRROR') or home).rstrip('/')}/{file_name}"
     by_hand = f"Try again, or fetch it another way and save it as {path}."
 
     def check(file: Path) -> tuple[str, str] | None:
-        if git_blob_id(content := file.read_bytes()) == blob:
+        if checksum(content := file.read_bytes()) == due:
             return None
         return (
             f"what came is not {name}: its checksum differs, and it has "

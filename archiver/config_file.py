@@ -59,7 +59,11 @@ def read_yaml(path: Path) -> Any:
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         raise SettingsError(
             f"{path.name}{f' line {mark.line + 1}' if mark else ''} is not valid YAML: {problem}. "
-            "Write one `key: value` a line."
+            + (
+                "Indent with spaces, not tabs."
+                if b"\t" in content
+                else "Write one `key: value` a line."
+            )
         ) from None
     if len(documents) > 1:
         raise SettingsError(f"{path.name} holds several YAML documents. Remove the `---` between.")
@@ -75,11 +79,16 @@ def read_settings(path: Path) -> dict[str, Any]:
                 _TORCHSERVE_NAMES.get(k, k): v for k, v in content.items() if k not in _DERIVED
             }
             content = stored.without_version(outer.pop(stored.SECTION, None)) | outer
-        changes = stored.without_version(content)
-        labels = stored.Settings().updated(changes).labels
+        return with_paths_from(path, stored.without_version(content))
     except SettingsError as error:
         raise SettingsError(f"{path.name}: {error}") from None
-    changes = {key_name(key): value for key, value in changes.items()}
-    if isinstance(labels, str):  # relative to the file that names it
-        changes["labels"] = str(path.absolute().parent / Path(labels).expanduser())
+
+
+def with_paths_from(file: Path, given: dict[Any, Any]) -> dict[str, Any]:
+    """Checks settings, and makes their paths relative to the file that names them."""
+    parsed, changes = stored.Settings().updated(given), {key_name(k): v for k, v in given.items()}
+    for name in ("labels", "face_detector"):
+        value = getattr(parsed, name)
+        if isinstance(value, str) and value != getattr(stored.Settings, name):
+            changes[name] = str(file.absolute().parent / Path(value).expanduser())
     return changes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import tempfile
 import zipfile
@@ -24,6 +25,7 @@ from .unpacking import unpack
 USER_FILES = "user-files"
 """An archive's folder for the user's code and extra files."""
 ARCHIVE_SUFFIXES = (".mar", ".tar.gz", ".tgz")
+CHAIN_SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def find(text: str, scratch: Path, for_script: bool) -> ModelSpec | ForeignArchi
         return ModelSpec(text, Source(catalogue.weights_of(text)), Settings())
     if remote.is_remote(text):
         path = remote.fetch(text)
-    if not text or not path.exists():
+    if not text or not os.path.exists(path):  # noqa: PTH110, whose `exists` raises on a long name
         beside = [p.name for p in path.parent.glob("*") if p.suffix in {*WEIGHT_SUFFIXES, ".mar"}]
         raise ModelError(
             f"There is no file or known model {text!r}. "
@@ -67,7 +69,7 @@ def find(text: str, scratch: Path, for_script: bool) -> ModelSpec | ForeignArchi
         unpack(archive, path)
     if (path / MANIFEST).is_file():
         return _in_archive(path)
-    if for_script:
+    if for_script or (path.suffix.lower() in CHAIN_SUFFIXES and path.is_file()):
         return ModelSpec(name, Source(path), Settings())
     if path.is_dir():
         return _in_folder(path, name)

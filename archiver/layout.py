@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import os
 from pathlib import Path
@@ -15,15 +16,18 @@ from ..handlers.core.files import files_in, write_atomically
 from ..handlers.errors import FileError
 from ..handlers.loading import source as files
 from ..handlers.loading.imports import import_root, local_modules
-from ..handlers.loading.source import MANIFEST, Code
+from ..handlers.loading.source import CONFIG, MANIFEST, Code, Step
+from . import catalogue
 from .architecture_code import add_architecture_code
 from .finding import USER_FILES, ModelSpec
 from .model_files import add_as_it_is, add_weights, copy
 
 BUNDLE = "_pixserve_handlers"
 ENTRY = "pixserve_entry.py"
-CONFIG = "model-config.yaml"
+SAMPLE_REQUEST = "sample-request.json"
+"""What `check` and `deploy` send to a model that needs more than a photo."""
 
+_CHAIN_FILE, _FACE_DETECTOR = "chain.yaml", "face-detector.onnx"
 _A_DAY = 86_400
 _HOOKS = f'''"""SageMaker's hooks, for when the manifest's handler is not used."""
 
@@ -41,18 +45,7 @@ def lay_out(model: ModelSpec, folder: Path, for_sagemaker: bool = False) -> None
         handlers_folder = Path(handlers.__file__).parent
         for path in files_in(handlers_folder):
             copy(path, folder / BUNDLE / path.relative_to(handlers_folder))
-        weights = (add_as_it_is if model.source.script else add_weights)(
-            model.source.weights, folder
-        )
-        add_architecture_code(model, folder)
-        code = _add_user_files(model, folder)
-        manifest: dict[str, Any] = {
-            "modelName": model.name,
-            "modelVersion": "1.0",
-            "handler": ENTRY,
-            "serializedFile": weights,
-            "configFile": CONFIG,
-        }
+        manifest = _add_model(model, folder) | {"modelVersion": "1.0", "handler": ENTRY}
         if for_sagemaker:
             _write(folder / "code/inference.py", _HOOKS)
         if model.requirements:
@@ -63,14 +56,64 @@ def lay_out(model: ModelSpec, folder: Path, for_sagemaker: bool = False) -> None
             manifest |= {} if for_sagemaker else {"requirementsFile": "requirements.txt"}
         _write(folder / ENTRY, f"from {BUNDLE}.torchserve.entry import handle  # noqa: F401\n")
         _write(folder / MANIFEST, json.dumps({"runtime": "python", "model": manifest}, indent=2))
-        _write(folder / CONFIG, yaml.safe_dump(_model_config(model, code), sort_keys=False))
     except OSError as error:
         raise FileError(
             f"Cannot assemble the model: {error}. Check that file, and the room left in TMPDIR."
         ) from None
 
 
-def _model_config(model: ModelSpec, code: dict[str, str]) -> dict[str, Any]:
+def _add_model(model: ModelSpec, folder: Path) -> dict[str, Any]:
+    """Adds its files and its model-config.yaml, and returns what the manifest must say of them."""
+    source = model.source
+    if source.steps:
+        copy(source.weights, folder / (weights := _CHAIN_FILE))
+    else:
+        weights = (add_as_it_is if source.script else add_weights)(source.weights, folder)
+        add_architecture_code(model, folder)
+    places: dict[str, Any] = {**_add_user_files(model, folder)}
+    if source.face_detector:
+        places["face_detector"] = _FACE_DETECTOR
+        copy(source.face_detector, folder / _FACE_DETECTOR)
+    if source.steps:
+        places["steps"] = [
+            _add_step(s, folder, f"steps/{n}") for n, s in enumerate(source.steps, 1)
+        ]
+    for name in _known_models_in(source.script) if source.script else ():
+        copy(catalogue.weights_of(name), folder / files.NAMED_MODELS / f"{name}.pt")
+    _write(folder / CONFIG, yaml.safe_dump(_model_config(model, places), sort_keys=False))
+    return {"modelName": model.name, "serializedFile": weights, "configFile": CONFIG}
+
+
+def _add_step(step: Step, archive: Path, place: str) -> dict[str, Any]:
+    manifest = _add_model(ModelSpec(step.name, step.source, step.settings), archive / place)
+    _write(archive / place / MANIFEST, json.dumps({"model": manifest}, indent=2))
+    params, places = dict(step.params), dict[str, str]()
+    for name in [name for name, value in params.items() if isinstance(value, Path)]:
+        places[name] = f"inputs/{len(places) + 1}"
+        copy(params.pop(name), archive / place / places[name])
+    return {
+        "name": step.name,
+        "folder": place,
+        "from": dict(step.wires),
+        "params": params,
+        "files": places,
+    }
+
+
+def _known_models_in(script: Path) -> set[str]:
+    """The names that a script, or a module that it imports, gives to `pixserve.load`."""
+    codes = [code for path in local_modules(script) if b"pixserve" in (code := path.read_bytes())]
+    calls = (
+        call for code in codes for call in ast.walk(ast.parse(code)) if isinstance(call, ast.Call)
+    )
+    found = set()
+    for call in (call for call in calls if ast.unparse(call.func) in {"pixserve.load", "load"}):
+        given = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "model")]
+        found.add(getattr(given[0], "value", None) if given else catalogue.DEFAULT_MODEL)
+    return found.intersection(catalogue.NAMES)  # type: ignore[return-value]
+
+
+def _model_config(model: ModelSpec, code: dict[str, Any]) -> dict[str, Any]:
     settings = model.settings
     return {
         "minWorkers": settings.workers or 1,

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..handlers.core.settings import Settings
 from ..handlers.core.values import quoted
 from ..handlers.errors import ModelError, SettingsError
-from ..handlers.loading.source import Code
+from ..handlers.loading.source import Code, Source
 from ..handlers.models.labels import read_labels
-from . import remote
+from . import catalogue, remote
+from .chain_file import check_chain_settings, read_chain
 from .config_file import read_settings
-from .finding import ForeignArchive, ModelSpec, find
+from .finding import CHAIN_SUFFIXES, ForeignArchive, ModelSpec, find
+
+logger = logging.getLogger("pixserve")
 
 PathLike = str | os.PathLike[str]
 
@@ -59,6 +64,10 @@ def resolve(
     given = {key: value for key, value in given.items() if value}
 
     found = find(os.fspath(model), scratch, for_script=bool(script))
+    if isinstance(found, ModelSpec) and not script and _is_unread_chain(found.source):
+        for_step = partial(resolve_ours, scratch=scratch)
+        steps, own = read_chain(found.source.weights, {**from_file, **settings}, for_step)
+        found = replace(found, source=replace(found.source, steps=steps), settings=own)
     if isinstance(found, ForeignArchive):
         if given or extra_files or from_file or settings:
             raise SettingsError(
@@ -79,6 +88,15 @@ def resolve(
     chosen = found.settings.updated(from_file).updated(settings)
     if isinstance(chosen.labels, str):  # read now, so that they travel in the settings
         chosen = replace(chosen, labels=read_labels(Path(chosen.labels).expanduser()))
+    if source.steps:
+        check_chain_settings(chosen)
+        if given or extra_files:
+            raise SettingsError(
+                "A chain takes no class, handler, script or extra file of its own. Give a step "
+                "its `model_file` and `extra_files` in the chain's file."
+            )
+    source = replace(source, face_detector=_face_detector(source, chosen))
+    chosen = replace(chosen, face_detector=Settings.face_detector)  # an archive carries the file
     return ModelSpec(
         name or found.name,
         source,
@@ -98,9 +116,29 @@ def resolve_ours(model: PathLike, scratch: Path, **options: Any) -> ModelSpec:
     return found
 
 
+def _is_unread_chain(source: Source) -> bool:
+    return source.weights.suffix.lower() in CHAIN_SUFFIXES and not (source.steps or source.script)
+
+
+def _face_detector(source: Source, settings: Settings) -> Path | None:
+    is_named = settings.face_detector.lower() == Settings.face_detector
+    if settings.region == "faces" and not source.script:
+        if is_named:
+            return source.face_detector or catalogue.face_detector()
+        return _existing(settings.face_detector)
+    if not any(step.source.face_detector for step in source.steps):
+        for warning in settings.without_effect(["face_detector"], "`region` is not faces"):
+            logger.warning("%s", warning)
+    return None
+
+
 def sorted_out(options: dict[str, Any]) -> dict[str, Any]:
-    """Sorts the Python API's keywords into the arguments of `resolve`."""
+    """Sorts the Python API's keywords into the arguments of `resolve`.
+
+    A setting may also come within `settings`, since `output` and `region` are arguments too.
+    """
     settings = {key: value for key, value in options.items() if key not in _NOT_SETTINGS}
+    settings = {**(settings.pop("settings", None) or {}), **settings}
     others = {key: options[key] for key in _NOT_SETTINGS if options.get(key) is not None}
     if "extra_files" in others:
         others["extra_files"] = listed(others["extra_files"])

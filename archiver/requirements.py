@@ -18,7 +18,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..handlers.backends.formats import weights_format
 from ..handlers.core.files import cache_folder, report_damage, write_atomically
 from ..handlers.core.text import as_text
 from ..handlers.errors import FileError, ModelError
@@ -100,12 +99,12 @@ def _pip(requirements: Path, *words: str) -> str:
     return done.stdout
 
 
-def with_runtime(model: ModelSpec, runtime: str, scratch: Path) -> Path:
+def with_runtimes(model: ModelSpec, runtimes: Iterable[tuple[str, str]], scratch: Path) -> Path:
     """The requirements, with the releases that the dry run ran on unless they name their own."""
     from ..handlers.backends.choice import needed_by
 
     lines = as_text(model.requirements.read_bytes()).splitlines() if model.requirements else []
-    for backend in needed_by(runtime, weights_format(model.source.weights)):
+    for backend in (each for runtime, kind in runtimes for each in needed_by(runtime, kind)):
         named = rf"\s*{backend.package.replace('-', '[-_.]')}([-_](cpu|gpu))?(?![\w-])"
         if not any(re.match(named, line, re.IGNORECASE) for line in lines):
             package = metadata.packages_distributions().get(backend.module, [backend.package])[0]

@@ -23,6 +23,9 @@ _HOMES = {
     "Picture": ".images.picture",
     "Pipeline": ".models.pipeline",
     "Settings": ".core.settings",
+    # Inside an archive, this package also stands in for `pixserve` itself.
+    "load": ".models.loading",
+    "PixserveError": ".errors",
 }
 
 

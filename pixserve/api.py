@@ -2,7 +2,8 @@
 
 Every function takes MODEL as the command line does, and these keywords: `model_file`, `handler`,
 `script`, `warm_up`, `requirements`, `extra_files`, `config`, and any setting,
-as in `load("net.pth", range="0..255")`.
+as in `load("net.pth", range="0..255")`. Where a function has an argument with a setting's name,
+give that setting as in `settings={"output": 1}`.
 """
 
 from __future__ import annotations
@@ -14,14 +15,25 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .archiver.build import build_model
 from .archiver.catalogue import DEFAULT_MODEL
-from .archiver.model import ModelSpec, PathLike, listed, resolve, resolve_ours, sorted_out
+from .archiver.model import (
+    FILE_OPTIONS,
+    ModelSpec,
+    PathLike,
+    listed,
+    resolve,
+    resolve_ours,
+    sorted_out,
+)
 from .archiver.requirements import install_missing
-from .handlers.core.settings import SECTION
+from .handlers.core.settings import SECTION, Settings
+from .handlers.core.values import key_name
 from .handlers.errors import ModelError, PixserveError, SettingsError
 from .serving.hosting import Hosting, checked_hosting, is_ray
 from .serving.server import Server
@@ -43,11 +55,13 @@ def run(
     progress: bool = False,
     engine: str = "local",
     address: str | None = None,
+    params: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Report:
     """Runs files and folders through a model. Files that fail are in the report's `failed`.
 
     `engine="ray"` spreads them over a local Ray or the cluster at `address`, and takes s3:// too.
+    The model's further inputs, and options such as `strength`, are keywords or go into `params`.
     """
     from .files.jobs import plan_jobs
     from .files.on_ray import run_on_ray
@@ -57,18 +71,26 @@ def run(
     on_s3 = any(os.fspath(path).startswith(SCHEME) for path in [*listed(inputs), output])
     if not is_ray(engine, "local") and (on_s3 or address is not None):
         raise SettingsError("`--address` and s3:// are for Ray. Add `--engine ray`.")
-    plan = plan_jobs(listed(inputs), os.fspath(output), format, quality)
+    params = dict(params or {}) | {key: options.pop(key) for key in _not_settings(options)}
+    format, quality = params.pop("format", format), params.pop("quality", quality)
+    plan = plan_jobs(listed(inputs), os.fspath(output), format, quality, params)
     if engine == "local":
         from .handlers.wire.messages import check_file_format
 
         loaded = load(model, **options)
         if loaded.signature.gives_tensors and plan.journal and not format:
-            plan = plan_jobs(listed(inputs), os.fspath(output), "json", quality)
+            plan = plan_jobs(listed(inputs), os.fspath(output), "json", quality, params)
         check_file_format(plan.options.format, loaded.signature)
         return run_jobs(loaded, plan, progress)
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = resolve_ours(model, Path(scratch), **sorted_out(options))
         return run_on_ray(found, plan, address, progress)
+
+
+def _not_settings(options: Mapping[str, Any]) -> list[str]:
+    """A keyword that is very like a setting is taken for one, so that a slip is named at once."""
+    known = [*(each.name for each in fields(Settings)), *FILE_OPTIONS, "name", "settings"]
+    return [key for key in options if not get_close_matches(key_name(key), known, cutoff=0.8)]
 
 
 def build(model: PathLike, output: PathLike, *, engine: str = "torchserve", **options: Any) -> Path:

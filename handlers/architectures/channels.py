@@ -1,6 +1,8 @@
-"""Makes a network that takes or gives grey, RGBA or Lab map RGB to RGB."""
+"""Makes a network that takes or gives grey, RGBA or Lab take RGB, and give RGB or RGBA."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +31,7 @@ def as_rgb(
             f"it maps {inputs} channels to {outputs}, and a picture has 1, 3 or 4. "
             "Serve it with `--script FILE.py`, which can make its input and read its output"
         )
-    return _OtherChannels(network, traits, inputs, outputs, restores and inputs == outputs == 1)
+    return OtherChannels(network, traits, inputs, outputs, restores and inputs == outputs == 1)
 
 
 def _mixer(rows: Tensor) -> nn.Conv2d:
@@ -39,7 +41,9 @@ def _mixer(rows: Tensor) -> nn.Conv2d:
     return layer
 
 
-class _OtherChannels(nn.Module):
+class OtherChannels(nn.Module):
+    """If the network takes four channels, a fourth of the image is passed on as its alpha."""
+
     def __init__(
         self, network: nn.Module, traits: Traits, inputs: int, outputs: int, keeps_colour: bool
     ) -> None:
@@ -49,17 +53,17 @@ class _OtherChannels(nn.Module):
         self.opaque = RANGES[traits.range][1]
         self.luma = _mixer(torch.tensor(LUMA[None]))
 
-    def forward(self, image: Tensor) -> Tensor:
+    def forward(self, image: Tensor, /, **further: Any) -> Tensor:
         given = self.luma(image) if self.inputs == 1 else image
-        if self.inputs == 4:
+        if self.inputs == 4 > image.shape[1]:
             given = torch.cat([image, torch.ones_like(image[:, :1]) * self.opaque], 1)
         if self.keeps_colour:
             colour = image - given
             if self.scale > 1:
                 colour = functional.interpolate(colour, scale_factor=self.scale, mode="bicubic")
-            return self.network(given) + colour
-        result = self.network(given)
-        return torch.cat([result] * 3, 1) if self.outputs == 1 else result[:, :3]
+            return self.network(given, **further) + colour
+        result = self.network(given, **further)
+        return torch.cat([result] * 3, 1) if self.outputs == 1 else result
 
 
 class Colouriser(nn.Module):

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.traits import Traits
-from ..errors import ModelError
 from .channels import as_rgb
 from .interface import StateDict
 from .spandrel_import import import_spandrel
@@ -58,18 +57,32 @@ def unfused(weights: StateDict) -> StateDict:
 
 def load(architecture: Any, weights: StateDict) -> tuple[nn.Module, Traits]:
     descriptor = architecture.load(dict(weights))
-    if not isinstance(descriptor, import_spandrel().ImageModelDescriptor):
-        raise ModelError(
-            f"it is for {descriptor.purpose.lower()}, and needs a mask beside each image. "
-            "Serve it with `--script FILE.py`, which can read both from a request"
-        )
     _fold_branches(descriptor.model)
     sizes = descriptor.size_requirements
     traits = Traits("0..1", descriptor.scale, fixed_size=_FIXED_SIZES.get(architecture.id))
+    unfit = {"fp16": not descriptor.supports_half, "bf16": not descriptor.supports_bfloat16}
+    traits = replace(
+        traits,
+        tiles_well=descriptor.tiling.name == "SUPPORTED",
+        unfit_precisions=tuple(name for name in unfit if unfit[name]),
+    )
     if not sizes.square:
         traits = replace(traits, multiple=sizes.multiple_of, min_side=max(sizes.minimum, 1))
+    if isinstance(descriptor, import_spandrel().MaskedImageModelDescriptor):
+        return Inpainter(descriptor), traits
     channels = descriptor.input_channels, descriptor.output_channels
     return as_rgb(_Called(descriptor), traits, *channels, restores=True), traits
+
+
+class Inpainter(nn.Module):
+    """A descriptor's call with a mask, which spandrel wants as zeros and ones."""
+
+    def __init__(self, descriptor: Any) -> None:
+        super().__init__()
+        self.model, self._call = descriptor.model, descriptor._call_fn
+
+    def forward(self, image: Tensor, mask: Tensor) -> Tensor:
+        return self._call(self.model, image, (mask > 0.5).to(image.dtype))
 
 
 class _Called(nn.Module):

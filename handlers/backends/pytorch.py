@@ -56,10 +56,7 @@ class TorchBackend(Backend):
         arguments = [torch.tensor(tensors[spec.name], device=self.device) for spec in self.inputs]
         with torch.inference_mode():
             result = self._module(*arguments)
-        if isinstance(result, list | tuple):
-            result = {f"output_{index}": part for index, part in enumerate(result)}
-        named = result if isinstance(result, dict) else {"output": result}
-        arrays = {str(k): v.cpu().numpy() for k, v in named.items() if isinstance(v, Tensor)}
+        arrays = {name: tensor.cpu().numpy() for name, tensor in named_outputs(result).items()}
         if not arrays:
             raise ModelError(f"it returns a {type(result).__name__} with no tensor in it")
         return arrays
@@ -78,6 +75,14 @@ class TorchBackend(Backend):
                         (None, channels, None, None) if is_free else (None, channels, height, width)
                     )
         return None
+
+
+def named_outputs(result: object) -> dict[str, Tensor]:
+    """The tensors that a `forward` has returned, alone or in a tuple or a dict."""
+    if isinstance(result, list | tuple):
+        result = {f"output_{index}": part for index, part in enumerate(result)}
+    named = result if isinstance(result, dict) else {"output": result}
+    return {str(name): part for name, part in named.items() if isinstance(part, Tensor)}
 
 
 def _arguments(module: nn.Module) -> list[TensorSpec]:

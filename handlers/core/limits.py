@@ -39,6 +39,15 @@ class Limits:
                 "Send it as JPEG, or raise the setting `max_bytes`."
             )
 
+    def admit_result(self, width: int, height: int) -> None:
+        """For a size that a request asks for."""
+        most = self.settings.max_output_pixels
+        if width * height > most or max(width, height) > _LONGEST_SIDE:
+            raise TooLarge(
+                f"The result would be {width}x{height}, and the limits are {most:,} pixels and "
+                f"{_LONGEST_SIDE:,} a side. Ask for a smaller one, or raise `max_output_pixels`."
+            )
+
     def admit(self, width: int, height: int, max_side: int | None) -> None:
         settings, scale = self.settings, self.traits.scale
         if width * height > settings.max_pixels:

@@ -18,6 +18,7 @@ from typing import Any
 
 from ..errors import Cancelled
 from .limits import Limits
+from .parameters import Parameter
 from .settings import Settings
 from .tensors import BYTES, Tensors, TensorSpec
 
@@ -25,6 +26,10 @@ from .tensors import BYTES, Tensors, TensorSpec
 class Kind(enum.Enum):
     PICTURE = "picture"
     """A `Picture`. A field that has a tensor spec also takes or gives that tensor."""
+    MASK = "mask"
+    """A `Picture` that marks a part of the first input."""
+    PARAMETER = "parameter"
+    """One number, truth value or text."""
     TENSOR = "tensor"
     CLASSES = "classes"
     """A score for each class."""
@@ -42,7 +47,11 @@ class Field:
     ranking: Callable[[Tensors], Tensors] | None = None
     """For classes: turns the outputs into the `label`, `index` and `score` of the best ones."""
     required: bool = True
-    """False for an input that the model fills itself when it is sent a photo."""
+    parameter: Parameter | None = None
+    fill: str = "white"
+    """For a mask: whether `white`, `black` or `transparent` marks the part to fill."""
+    is_aligned: bool = False
+    """Whether it lies over the first input, pixel for pixel."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,11 @@ class Signature:
 
     def gives(self, kind: Kind) -> bool:
         return any(each.kind is kind for each in self.outputs)
+
+    @property
+    def further(self) -> dict[str, Field]:
+        """What a model that makes pictures takes beside the photo, by name."""
+        return {each.name: each for each in self.inputs[1:]} if self.gives(Kind.PICTURE) else {}
 
     def ranked(self, outputs: Tensors) -> Tensors:
         """Returns a classifier's best classes, and any other model's outputs as they are."""
@@ -98,6 +112,13 @@ class Options:
     format: str = "png"
     quality: int | None = None
     max_side: int | None = None
+    output_width: int | None = None
+    output_height: int | None = None
+    output_scale: float | None = None
+    strength: float = 1.0
+    metadata: str = "strip"
+    strict: bool = False
+    """Whether a field that is not understood is an error."""
 
 
 @dataclass

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import SettingsError
-from . import extensions, values
+from . import extensions, parameters, values
 
 FORMAT_VERSION = 1
 SECTION = "pixserve"
@@ -43,7 +43,7 @@ def _runtime_name(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    task: str = _setting("auto", values.one_of("auto", "pictures", "tensors"))
+    task: str = _setting("auto", values.one_of("auto", "pictures", "mask", "tensors"))
     range: str | None = _setting(None, values.value_range)
     output_range: str | None = _setting(None, values.value_range)
     align_corners: bool = _setting(True, values.boolean)
@@ -76,6 +76,12 @@ class Settings:
     batch_delay_ms: int = _setting(2, values.whole_number(1, 60_000))
     max_queue: int = _setting(100, values.whole_number(1, 100_000))
     stall_seconds: int = _setting(300, values.whole_number(1, 86_400))
+
+    # New fields go last, because callers may give the others by position.
+    inputs: Mapping[str, Any] | None = _setting(None, parameters.declarations)
+    output: str | None = _setting(None, values.text)
+    region: str = _setting("whole", values.one_of("whole", "faces", face="faces"))
+    face_detector: str = _setting("yunet", values.text)
 
     @property
     def load_seconds(self) -> int:

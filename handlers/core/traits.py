@@ -18,6 +18,10 @@ class Traits:
     min_side: int = 1
     fixed_size: tuple[int, int] | None = None
     """The only height and width that the network takes, if it has one."""
+    tiles_well: bool = True
+    """False if it relies on the whole picture, so that tiles are likely to show."""
+    unfit_precisions: tuple[str, ...] = ()
+    """Those in which it is known to go wrong, such as `fp16`."""
 
     def padded(self, height: int, width: int) -> tuple[int, int]:
         """The smallest size that covers the given one and keeps the rules."""

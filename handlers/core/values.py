@@ -42,6 +42,12 @@ def boolean(value: Any) -> bool:
     return text in {"true", "yes", "on", "1"}
 
 
+def text(value: Any) -> str:
+    if not isinstance(value, str | int | os.PathLike) or not str(value).strip():
+        raise ValueError("a name")
+    return str(value).strip()
+
+
 def one_of(*names: str, **aliases: str) -> Parser:
     def parse(value: Any) -> str:
         text = str(value).strip().lower()
@@ -118,8 +124,14 @@ def key_name(key: object) -> str:
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or lists them all."""
     names = sorted(known)
-    close = difflib.get_close_matches(word[:100], names, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(names)}."
+    close = closest(word, names)
+    return f"Did you mean {close}?" if close else f"Choose from {', '.join(names)}."
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    names = sorted(known)
+    longer = [name for name in names if name.endswith(f"_{word}")]  # width, for output_width
+    return next(iter(longer + difflib.get_close_matches(word[:100], names, n=1)), None)
 
 
 def quoted(value: object) -> str:

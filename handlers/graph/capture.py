@@ -31,7 +31,11 @@ _SAME_TENSOR = {"detach", "alias", "contiguous", "lift_fresh"}
 
 
 def capture(
-    module: Callable[[Tensor], Tensor], height: int, width: int, device: torch.device
+    module: Callable[[Tensor], Tensor],
+    height: int,
+    width: int,
+    device: torch.device,
+    channels: int = 3,
 ) -> Graph:
     """Raises Opaque if the network cannot be computed by rows."""
     try:
@@ -41,8 +45,8 @@ def capture(
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
-            image = Traced(Input([], (3, height, width)), torch.ones(1, 3, 1, 1, device=device))
-            output = module(image)
+            pixel = torch.ones(1, channels, 1, 1, device=device)
+            output = module(Traced(Input([], (channels, height, width)), pixel))
     except Opaque:
         raise
     except Exception as error:

@@ -21,8 +21,9 @@ class ImageSpec:
     """The order of N, C, H and W in the spec. Some have no N or no C."""
 
     @classmethod
-    def of(cls, spec: TensorSpec) -> ImageSpec | None:
-        if spec.dtype.kind not in "fiu" or not (axes := image_axes(spec.shape)):
+    def of(cls, spec: TensorSpec, alpha: bool = False) -> ImageSpec | None:
+        """With `alpha`, four channels count as a picture too."""
+        if spec.dtype.kind not in "fiu" or not (axes := image_axes(spec.shape, alpha=alpha)):
             return None
         found = cls(spec, axes)
         sides = [side for side in (found._side("H"), found._side("W")) if side is not None]
@@ -78,14 +79,16 @@ def with_channels(spec: TensorSpec) -> list[TensorSpec]:
     return [found for shape in shapes if ImageSpec.of(found := replace(spec, shape=shape))]
 
 
-def image_axes(shape: Shape | None, prefer: str = "NCHW") -> str | None:
-    """The layout in which a shape is a grey or RGB picture, if there is one."""
+def image_axes(shape: Shape | None, prefer: str = "NCHW", alpha: bool = False) -> str | None:
+    """The layout in which a shape is a grey, RGB or, with `alpha`, RGBA picture."""
     layouts = sorted(("NCHW", "NHWC", "HWC", "CHW", "NHW"), key=lambda axes: axes != prefer)
     for axes in layouts:
         if shape and len(axes) == len(shape):
             channels = (1, 3) if "N" in axes else (3,)
             if "C" not in axes or shape[axes.index("C")] in channels:
                 return axes
+    if alpha and shape and len(shape) == 4:
+        return next((a for a in layouts if len(a) == 4 and shape[a.index("C")] == 4), None)
     return None
 
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
 from ..core.limits import Limits
 from ..errors import FileError, InferenceError
-from . import decode, resample
+from . import decode, metadata, resample
 from .picture import Picture, Pixels
 
 ImageLike = Image.Image | Picture | Pixels | bytes | bytearray | str | os.PathLike[str]
 
 
-def read_picture(image: ImageLike, limits: Limits, max_side: int | None = None) -> Picture:
+def read_picture(
+    image: ImageLike, limits: Limits, max_side: int | None = None, keep_metadata: bool = False
+) -> Picture:
     """An upright sRGB picture within the limits, shrunk to `max_side` if there is one."""
     max_side = limits.max_side(max_side)
 
@@ -32,6 +35,9 @@ def read_picture(image: ImageLike, limits: Limits, max_side: int | None = None) 
             admit(*image.size)
         picture = as_picture(image)
         admit(picture.width, picture.height)
+    if keep_metadata and isinstance(image, bytes | bytearray | Image.Image):
+        kept, notes = metadata.read(image)
+        picture = replace(picture, metadata=kept).noting(notes)
     small = resample.shrink(picture, max_side) if max_side else picture
     if small is picture:
         return picture

@@ -20,16 +20,25 @@ def shrink(picture: Picture, max_side: int) -> Picture:
         return picture
     height = max(1, round(picture.height * max_side / longer))
     width = max(1, round(picture.width * max_side / longer))
+    return resize(picture, height, width)
+
+
+def resize(
+    picture: Picture, height: int, width: int, kernel: Image.Resampling = _LANCZOS
+) -> Picture:
+    if (height, width) == (picture.height, picture.width):
+        return picture
     dtype = picture.rgb.dtype
     if picture.alpha is None and dtype == np.uint8:
-        resized = Image.fromarray(picture.rgb).resize((width, height), _LANCZOS)
+        resized = Image.fromarray(picture.rgb).resize((width, height), kernel)
         return replace(picture, rgb=np.array(resized))
 
     # Colour is weighted by alpha, so that what is hidden does not bleed into what is seen.
-    coverage = None if picture.alpha is None else _resized(picture.alpha, None, height, width)
+    size = (height, width, kernel)
+    coverage = None if picture.alpha is None else _resized(picture.alpha, None, *size)
     rgb = np.empty((height, width, 3), dtype)
     for channel in range(3):
-        plane = _resized(picture.rgb[..., channel], picture.alpha, height, width)
+        plane = _resized(picture.rgb[..., channel], picture.alpha, *size)
         if coverage is not None:
             plane /= np.maximum(coverage, 0.25)
         rgb[..., channel] = _rounded(plane, picture.rgb)
@@ -74,7 +83,9 @@ def _spread(colours: Pixels, known: Pixels) -> None:
     np.copyto(colours[1::2], widened[: height // 2], where=~known[1::2])
 
 
-def _resized(plane: Pixels, weights: Pixels | None, height: int, width: int) -> Pixels:
+def _resized(
+    plane: Pixels, weights: Pixels | None, height: int, width: int, kernel: Image.Resampling
+) -> Pixels:
     """float32. Rows are narrowed in blocks, so the full-size plane is never held as floats."""
     narrow = Image.new("F", (width, len(plane)))
     step = max(1, _BLOCK_PIXELS // plane.shape[1])
@@ -82,9 +93,9 @@ def _resized(plane: Pixels, weights: Pixels | None, height: int, width: int) -> 
         block = plane[top : top + step].astype(np.float32)
         if weights is not None:
             block *= weights[top : top + step]
-        narrow.paste(Image.fromarray(block).resize((width, len(block)), _LANCZOS), (0, top))
-    return np.array(narrow.resize((width, height), _LANCZOS))
+        narrow.paste(Image.fromarray(block).resize((width, len(block)), kernel), (0, top))
+    return np.array(narrow.resize((width, height), kernel))
 
 
 def _rounded(plane: Pixels, like: Pixels) -> Pixels:
-    return np.rint(plane).clip(0, np.iinfo(like.dtype).max).astype(like.dtype)
+    return np.rint(plane, out=plane).clip(0, np.iinfo(like.dtype).max, out=plane).astype(like.dtype)

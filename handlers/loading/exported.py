@@ -9,42 +9,53 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.interface import Backend
+from ..core.model import Kind
 from ..core.settings import Settings
-from ..core.tensors import BYTES, Array, Tensors, TensorSpec
+from ..core.tensors import BYTES, Array, Tensors
 from ..core.values import quoted
-from ..errors import ModelError, SettingsError
+from ..errors import ModelError
 from ..images.layout import ImageSpec, image_axes, rearranged, with_channels
+from .arguments import Argument, Form, from_specs, photo_first
+from .outputs import choose_output
 
 
 class ExportedNetwork(nn.Module):
     """Takes and gives N×C×H×W floats, whatever layout and type the model has."""
 
-    def __init__(self, backend: Backend, image: ImageSpec, output: str, settings: Settings) -> None:
+    def __init__(
+        self, backend: Backend, image: ImageSpec, pictures: dict[str, int], settings: Settings
+    ) -> None:
+        """`pictures` are the outputs that may be the picture, each with its channels."""
         super().__init__()
-        self.backend, self.image, self.output = backend, image, output
-        others = [spec for spec in backend.inputs if spec.name != image.spec.name]
-        given = settings.model_args or {}
-        self._numbers = {spec.name: _number_for(spec, given.get(spec.name, 1)) for spec in others}
-        self.warnings = settings.without_effect(
+        self.backend, self.image = backend, image
+        self.arguments = from_specs(backend.inputs, image, settings)
+        names = [spec.name for spec in backend.outputs]
+        self.output, self.warnings = choose_output(names, list(pictures), settings)
+        self._has_four_channels = 4 in (image.channels, pictures[self.output])
+        self.warnings += settings.without_effect(
             ["align_corners"], "the model runs as it was exported"
         )
+        numbers = {a.name: a.field for a in self.arguments.further if a.field.parameter}
+        said = {**(settings.model_args or {}), **(settings.inputs or {})}
         self.warnings += [
-            f"The model also takes {spec.name!r}, which is set to 1. Give the value that it needs "
-            f"as `--set 'model_args={{{spec.name}: 1}}'`."
-            for spec in others
-            if spec.name not in given
+            f"The model also takes {name!r}, which is 1 unless a request gives it. Set its default "
+            f"with `--set 'inputs={{{name}: 1}}'`."
+            for name, field in numbers.items()
+            if name not in said and not field.required
         ]
         self.warnings += [
             f"{quoted(name)} in the setting model_args has no effect, because the model has no "
             "such input. Leave it out."
-            for name in given
-            if name not in self._numbers
+            for name in settings.model_args or ()
+            if name not in numbers
         ]
 
     @property
     def is_a_guess(self) -> bool:
-        """Whether its file alone does not show it to take one picture."""
-        return self.backend.inputs != [self.image.spec]
+        """Whether its file alone does not show it to be a model of pictures."""
+        needs_more = any(each.field.required for each in self.arguments.further)
+        is_plain = needs_more or not self.arguments.further
+        return self._has_four_channels or not (is_plain and self.image.spec in self.backend.inputs)
 
     @property
     def output_range(self) -> str | None:
@@ -52,80 +63,65 @@ class ExportedNetwork(nn.Module):
         spec = next(spec for spec in self.backend.outputs if spec.name == self.output)
         return "0..255" if spec.dtype.kind in "iu" and not spec.quantisation else None
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, /, **further: Tensor) -> Tensor:
         if images.shape[1] != self.image.channels:
             raise ModelError(f"it takes {self.image.channels} channel, not {images.shape[1]}")
         results = []
-        for image in images.numpy():
-            outputs = self.backend({self.image.spec.name: self.image.tensor(image)} | self._numbers)
+        for row, image in enumerate(images.numpy()):
+            feeds = {a.name: _feed(a, further[a.name].numpy(), row) for a in self.arguments.further}
+            outputs = self.backend({self.image.spec.name: self.image.tensor(image)} | feeds)
             results.append(_channels_first(outputs[self.output], self.image.axes)[:1])
         return torch.from_numpy(np.concatenate(results, dtype=np.float32))
 
 
 def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:
     """None if the model makes no pictures."""
-    specs = [*backend.inputs, *(each for spec in backend.inputs for each in with_channels(spec))]
-    images = [found for spec in specs if (found := ImageSpec.of(spec)) and "C" in found.axes]
-    pictures: list[str] = []
-    while images and not pictures:
+    specs = photo_first(backend.inputs)
+    specs += [each for spec in specs for each in with_channels(spec)]
+    images = [it for spec in specs if (it := ImageSpec.of(spec, alpha=True)) and "C" in it.axes]
+    pictures: dict[str, int] = {}
+    while images and not pictures and all(spec.dtype != BYTES for spec in backend.inputs):
         image = images.pop(0)
         with suppress(Exception):
-            run = (
-                backend.sample_run
-                if image.spec in backend.inputs
-                else backend.run_made_up(image.spec)
-            )
+            is_own = image.spec in backend.inputs
+            run = backend.sample_run if is_own else backend.run_made_up(image.spec)
             pictures = _pictures_among(*run, image)
-    if not pictures and settings.task != "pictures":
+    if pictures:
+        return ExportedNetwork(backend, image, pictures, settings)
+    if settings.task != "pictures":
         return None
-    name, inputs = backend.path.name, " and ".join(map(str, backend.inputs))
-    # A scalar has a default. An input with a shape has none, since it may well be a noise level.
-    unfilled = {s.name for s in backend.inputs if s.shape or s.dtype == BYTES} - {
-        *(settings.model_args or ())
-    }
-    if pictures and unfilled - {image.spec.name}:
-        if image.spec not in backend.inputs and settings.task != "pictures":
-            return None
-        raise ModelError(
-            f"{name} has {len(backend.inputs)} inputs, {inputs}, and a photo can fill only one. "
-            "Give each other one a number with `--set 'model_args={name: 0.1}'`, supply them in a "
-            "`--script`, or let callers send them all with "
-            "`--set task=tensors`."
-        )
-    if not pictures:
-        raise ModelError(
-            f"{name} takes {inputs} and gives {' and '.join(map(str, backend.outputs))}, so it "
-            "makes no picture of the same size or a whole multiple. Leave `task` at auto."
-        )
-    return ExportedNetwork(backend, image, pictures[0], settings)
+    raise ModelError(
+        f"{backend.path.name} takes {' and '.join(map(str, backend.inputs))} and gives "
+        f"{' and '.join(map(str, backend.outputs))}, so it makes no picture of the same size or a "
+        "whole multiple. Leave `task` at auto."
+    )
 
 
-def _number_for(spec: TensorSpec, value: object) -> Array:
-    """A free side gets length one, over which most models spread the number."""
-    if not isinstance(value, int | float) or (spec.dtype.kind != "f" and value % 1):
-        raise SettingsError(
-            f"The setting model_args gives {quoted(value)} for {spec}. Give a number of that type."
-        )
-    return np.full([side or 1 for side in spec.shape or ()], value, spec.dtype)
+def _feed(argument: Argument, values: Array, row: int) -> Array:
+    spec = argument.field.spec
+    assert spec
+    if argument.form is Form.TENSOR:
+        return spec.from_real(values) if spec.quantisation else values.astype(spec.dtype)
+    image, values = ImageSpec.of(spec), values[row % len(values)]
+    assert image
+    is_levels = argument.field.kind is Kind.MASK and image.range == "0..255"
+    return image.tensor(values * 255 if is_levels else values)
 
 
-def _pictures_among(inputs: Tensors, outputs: Tensors, image: ImageSpec) -> list[str]:
+def _pictures_among(inputs: Tensors, outputs: Tensors, image: ImageSpec) -> dict[str, int]:
+    """Those with four channels come last, since they are likelier to be features."""
     height, width = rearranged(inputs[image.spec.name], image.axes, "NCHW").shape[2:]
-    found = []
+    found = {}
     for name, array in outputs.items():
-        if array.dtype.kind in "fiu" and image_axes(array.shape):
-            tall, wide = _channels_first(array, image.axes).shape[2:]
-            is_level = array.dtype.kind == "f" or array.dtype == np.uint8  # not a class map
-            if (
-                is_level
-                and tall >= height
-                and (tall, wide) == (tall // height * height, tall // height * width)
-            ):
-                found.append(name)
-    return found
+        is_level = array.dtype.kind == "f" or array.dtype == np.uint8  # not a class map
+        if is_level and image_axes(array.shape, alpha=True):
+            channels, tall, wide = _channels_first(array, image.axes).shape[1:]
+            if tall >= height and (tall, wide) == (tall // height * height, tall // height * width):
+                found[name] = channels
+    return dict(sorted(found.items(), key=lambda entry: entry[1] == 4))
 
 
 def _channels_first(array: Array, prefer: str) -> Array:
-    if not (axes := image_axes(array.shape, prefer)):
+    if not (axes := image_axes(array.shape, prefer, alpha=True)):
         raise ModelError(f"it returns {array.shape}, which is no picture")
     return rearranged(array, axes, "NCHW")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from inspect import signature
 from pathlib import Path
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ..architectures import ARCHITECTURES
+from ..architectures.channels import OtherChannels, as_rgb
+from ..architectures.from_spandrel import Inpainter
 from ..architectures.interface import StateDict
 from ..backends.formats import EXPORTED, weights_format
 from ..backends.interface import Backend
@@ -26,9 +28,19 @@ from ..images.layout import ImageSpec
 from ..images.tensors import to_tensor
 from ..samples import PORTRAIT, sample
 from . import checkpoint, matching
+from .arguments import (
+    RESERVED,
+    Argument,
+    Arguments,
+    from_forward,
+    from_specs,
+    mask_argument,
+    photo_first,
+)
+from .binding import Bound, Called, Slot
 from .exported import ExportedNetwork
-from .probing import as_rgb_if_grey, find_range, find_size_rules
-from .programs import load_program
+from .probing import Interface, MaybeNotRgba, find_interface, find_range, find_size_rules, restores
+from .programs import Size, load_program
 from .recognition import recognise
 from .source import Source, digest
 from .state_dicts import explain_choice, state_dicts
@@ -38,24 +50,18 @@ _SAME_SHARE = 0.01
 
 
 class ImageOnly(nn.Module):
-    """Keeps the image of a network that also returns features, in a tuple or a dict."""
+    """The outermost module, which maps one tensor to one tensor."""
 
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
         self.inner = inner
+        self.training = False  # .eval() would recurse, and exported programs refuse it
 
     def forward(self, image: Tensor) -> Tensor:
         output = self.inner(image)
-        if isinstance(output, Tensor):
-            return output
-        parts = output.values() if isinstance(output, dict) else output
-        parts = parts if isinstance(output, dict | list | tuple) else ()
-        images = [p for p in parts if isinstance(p, Tensor) and p.ndim == 4 and p.shape[1] == 3]
-        if len(images) != 1:
-            raise ModelError(
-                f"it returns a {type(output).__name__} with {len(images)} RGB images, not one"
-            )
-        return images[0]
+        if not isinstance(output, Tensor):
+            raise ModelError(f"it returns a {type(output).__name__} with no picture in it")
+        return output
 
 
 class Unaligned(nn.Module):
@@ -65,8 +71,8 @@ class Unaligned(nn.Module):
         super().__init__()
         self.inner = inner
 
-    def forward(self, image: Tensor) -> Tensor:
-        return self.inner(image, align_corners=False)
+    def forward(self, image: Tensor, *more: Any, **named: Any) -> Any:
+        return self.inner(image, *more, **named, align_corners=False)
 
 
 class Rescaled(nn.Module):
@@ -94,6 +100,15 @@ class Network:
     backend: Backend | None = None
     """What runs it, if it is not a torch model."""
     warnings: Sequence[str] = ()
+    further: tuple[Argument, ...] = ()
+    """What it takes beside the photo."""
+    channels: tuple[int, int] = (3, 3)
+    """Those that the network itself takes and gives. With four, it sees or makes alpha."""
+    slot: Slot = field(default_factory=Slot)
+
+    @property
+    def output_channels(self) -> int:
+        return max(3, self.channels[1])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -102,7 +117,7 @@ class Network:
         classes = {type(part) for part in self.module.modules()}
         homes = {getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in classes}
         files = sorted(Path(home) for home in homes if home and Path(home).is_file())
-        shaping = ("align_corners", "model_args", "output_range")
+        shaping = ("align_corners", "model_args", "output_range", "output", "inputs")
         settings = Settings(**{name: getattr(self.settings, name) for name in shaping})
         own = Source(self.source.weights, self.source.model_file).fingerprint(settings)
         return digest((own, self.name, self.traits, torch.__version__), files)
@@ -161,6 +176,8 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
             )
     for parameter in module.parameters():
         parameter.requires_grad_(False)
+        if parameter.dtype == torch.float32:  # denormal weights slow a CPU down many times
+            parameter.masked_fill_(parameter.abs() < torch.finfo().tiny, 0)
     unread = sorted({"align_corners", "model_args"}.difference(reads))
     warnings += settings.without_effect(unread, f"{name} takes no such argument")
     return Loaded(path, module, name, inputs, traits, warnings, None if traits else weights)
@@ -186,23 +203,90 @@ def load_network(
         output_range = output_range or exported.output_range
     if not isinstance(loaded, Loaded):
         loaded = load_module(source, settings, device)
-    module, name, traits = ImageOnly(loaded.module), loaded.name, loaded.traits
-    module.training = False  # .eval() would recurse, and exported programs refuse it
-
-    image = ImageSpec.of(loaded.inputs[0]) if loaded.inputs else None
+    name, traits, slot = loaded.name, loaded.traits, Slot()
+    image = exported.image if exported else _photo_spec(loaded)
     size = settings.input_height_and_width or (image.size if image else None)
     only = bool(settings.input_size or (exported and size))
+    interface = _interface(loaded, image, settings, device, size)
+    further, channels = interface.arguments.further, interface.channels
+    if isinstance(loaded.module, OtherChannels):
+        channels = loaded.module.inputs, loaded.module.outputs
+
+    def wrapped(value_range: str) -> ImageOnly:
+        inner = loaded.module
+        if interface.output or (further and not exported):
+            inner = Called(inner, interface.arguments, interface.output)
+        grey = as_rgb(inner, Traits(value_range, interface.scale), *interface.channels, True)
+        inner = inner if grey is inner else grey.to(device)
+        return ImageOnly(Bound(inner, further, slot, value_range) if further else inner)
+
     if traits is None or only:
-        module.inner = as_rgb_if_grey(loaded.module, device, size)
-        traits = find_size_rules(module, name, device, size, only)
-        value_range = value_range or _range_of(
-            module, loaded, settings, device, traits, output_range
+        module = wrapped(value_range or (traits.range if traits else "0..1"))
+        found = find_size_rules(module, name, device, size, only, max(3, channels[1]))
+        # Four channels are as often latents or classes as RGBA.
+        is_in_doubt = 4 in interface.channels and not (
+            settings.task == "pictures" or settings.range
+        )
+        with suppress(ModelError) if is_in_doubt else nullcontext():
+            value_range = value_range or _range_of(
+                module, loaded, settings, device, found, output_range
+            )
+        if is_in_doubt and not (
+            value_range
+            and restores(wrapped(value_range), device, replace(found, range=value_range))
+        ):
+            raise MaybeNotRgba(
+                f"{name} takes or gives four channels, which do not look like RGBA. If they are, "
+                "add `--set task=pictures`."
+            )
+        known = traits or found
+        traits = replace(
+            found, tiles_well=known.tiles_well, unfit_precisions=known.unfit_precisions
         )
     traits = replace(traits, range=value_range or traits.range)
+    module = wrapped(traits.range)
     if output_range and output_range != traits.range:
         module = ImageOnly(Rescaled(module, output_range, traits.range))
+    if clash := [each.name for each in further if each.name in RESERVED]:
+        raise ModelError(
+            f"{name} takes {clash[0]!r}, which is the name of a request's option. Rename it."
+        )
     backend = exported.backend if exported else None
-    return Network(module, name, traits, device, source, settings, backend, loaded.warnings)
+    warnings = [*loaded.warnings, *interface.warnings]
+    return Network(
+        module, name, traits, device, source, settings, backend, warnings, further, channels, slot
+    )
+
+
+def _photo_spec(loaded: Loaded) -> ImageSpec | None:
+    return ImageSpec.of(photo_first(loaded.inputs)[0], alpha=True) if loaded.inputs else None
+
+
+def _interface(
+    loaded: Loaded,
+    image: ImageSpec | None,
+    settings: Settings,
+    device: torch.device,
+    size: Size | None,
+) -> Interface:
+    module = loaded.module
+    if isinstance(module, ExportedNetwork):
+        # It picks its own output, and takes its further inputs by name.
+        own = replace(module.arguments, positional=(module.arguments.photo,))
+        return find_interface(module, [own], replace(settings, output=None), device, size)
+    if loaded.traits:
+        warnings = settings.without_effect(["output"], f"{loaded.name} has only one")
+        arguments = mask_argument(settings) if isinstance(module, Inpainter) else Arguments()
+        return Interface(arguments, warnings=warnings)
+    if image and len(loaded.inputs) > 1:
+        guesses = [from_specs(loaded.inputs, image, settings)]
+    elif loaded.inputs:
+        guesses = [Arguments()]
+    else:
+        guesses = list(
+            from_forward(module.inner if isinstance(module, Unaligned) else module, settings)
+        )
+    return find_interface(module, guesses, settings, device, size)
 
 
 def _range_of(

@@ -6,19 +6,25 @@ A wrong range raises no error and only makes the picture worse, so a doubt ends 
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ..architectures.channels import as_rgb
+from ..backends.pytorch import named_outputs
 from ..core.failures import explain
+from ..core.settings import Settings
 from ..core.traits import RANGES, Traits
 from ..errors import ModelError
+from ..images.picture import Pixels
 from ..images.tensors import psnr, to_tensor
 from ..samples import PORTRAIT, sample
+from .arguments import Arguments
+from .binding import Bound, Called, Slot
+from .outputs import choose_output
 from .programs import Size
 
 _USUAL_SIDES = (64, 128, 256, 224, 384, 512)
@@ -29,9 +35,13 @@ class NotPictures(ModelError):
     """It may be a classifier, or a model of tensors."""
 
 
+class MaybeNotRgba(NotPictures):
+    """It has four channels, which may as well be latents or classes."""
+
+
 class _Prober:
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self._module, self._device = module, device
+    def __init__(self, module: nn.Module, device: torch.device, channels: int) -> None:
+        self._module, self._device, self._channels = module, device, channels
         self.faults: list[str] = []
 
     def scale_at(self, height: int, width: int) -> int | None:
@@ -44,17 +54,22 @@ class _Prober:
             self.faults.append(explain(error))
             return None
         scale = shape[2] // height if len(shape) == 4 else 0
-        if scale and shape == (1, 3, scale * height, scale * width):
+        if scale and shape == (1, self._channels, scale * height, scale * width):
             return scale
         self.faults.append(f"for a (1, 3, {height}, {width}) image it returns {shape}")
         return None
 
 
 def find_size_rules(
-    module: nn.Module, name: str, device: torch.device, exported: Size | None, only: bool
+    module: nn.Module,
+    name: str,
+    device: torch.device,
+    exported: Size | None,
+    only: bool,
+    channels: int,
 ) -> Traits:
     """`exported` is a size that should work; with `only`, no other is tried."""
-    prober = _Prober(module, device)
+    prober = _Prober(module, device, channels)
     sizes = [exported] if exported else []
     sizes += [] if only else [(side, side) for side in _USUAL_SIDES]
     size, scale = next(((s, k) for s in sizes if (k := prober.scale_at(*s))), ((0, 0), 0))
@@ -88,23 +103,71 @@ def find_size_rules(
     return fixed
 
 
-def as_rgb_if_grey(module: nn.Module, device: torch.device, size: Size | None) -> nn.Module:
-    """Wraps a network that takes or gives one channel as RGB to RGB, and returns any other."""
+@dataclass(frozen=True)
+class Interface:
+    """How to call a network, and which of its outputs to keep."""
+
+    arguments: Arguments = field(default_factory=Arguments)
+    output: str | None = None
+    """None if it returns one tensor."""
+    channels: tuple[int, int] = (3, 3)
+    """Of the photo that it takes, and of the picture that it gives."""
+    scale: int = 1
+    warnings: Sequence[str] = ()
+
+
+def find_interface(
+    module: nn.Module,
+    guesses: Sequence[Arguments],
+    settings: Settings,
+    device: torch.device,
+    size: Size | None,
+) -> Interface:
+    """Takes the first guess that runs. If none does, `find_size_rules` will report why."""
     sizes = [size] if size else [(side, side) for side in _USUAL_SIDES]
-    for (height, width), inputs in itertools.product(sizes, (3, 1)):
+    for (height, width), inputs, arguments in itertools.product(sizes, (3, 1, 4), guesses):
+        photo = torch.full((1, 3, height, width), 0.5, device=device)
+        further = Bound(module, arguments.further, Slot(), "0..1").unpack(photo)[1]
         try:
             with torch.inference_mode():
-                output = module(torch.full((1, inputs, height, width), 0.5, device=device))
+                image = photo[:, :1].repeat(1, inputs, 1, 1)
+                result = Called(module, arguments, None)(image, **further)
         except Exception:
             continue
-        if not (isinstance(output, Tensor) and output.is_floating_point() and output.ndim == 4):
-            break
-        scale, outputs = output.shape[2] // height, output.shape[1]
-        if scale and outputs in (1, 3) and output.shape[2:] == (scale * height, scale * width):
-            wrapped = as_rgb(module, Traits("0..1", scale), inputs, outputs, restores=True)
-            return module if wrapped is module else wrapped.to(device)
-        break
-    return module
+        outputs = named_outputs(result)
+        shapes = {k: v.shape for k, v in outputs.items() if v.is_floating_point() and v.ndim == 4}
+        scales = {name: shape[2] // height for name, shape in shapes.items()}
+        pictures = [
+            name
+            for count in (3, 1, 4)
+            for name, shape in shapes.items()
+            if scales[name] and shape[1:] == (count, scales[name] * height, scales[name] * width)
+        ]
+        # One whose size is off may only need another multiple.
+        if not (fitting := pictures or [name for name, shape in shapes.items() if shape[1] == 3]):
+            return Interface(arguments)
+        name, warnings = choose_output(list(outputs), fitting, settings)
+        channels = (inputs, shapes[name][1]) if pictures else (3, 3)
+        output = None if isinstance(result, Tensor) else name
+        return Interface(arguments, output, channels, scales[name], warnings)
+    return Interface(guesses[0])
+
+
+def restores(module: nn.Module, device: torch.device, traits: Traits) -> bool:
+    """Whether its result shows the photo that it was given."""
+    small, target = _small_and_sharp(traits, device)
+    low, high = RANGES[traits.range]
+    with torch.inference_mode():
+        output = module(to_tensor(small, traits.range, device).contiguous())[:, :3]
+    return psnr((output - low) / (high - low), target) >= _RESTORED_DB
+
+
+def _small_and_sharp(traits: Traits, device: torch.device) -> tuple[Pixels, Tensor]:
+    side = max(32, 160 // traits.scale)
+    height, width = traits.padded(*(traits.fixed_size or (side, side)))
+    original = sample(PORTRAIT, height * traits.scale, width * traits.scale)
+    small = np.array(Image.fromarray(original).resize((width, height), Image.Resampling.BICUBIC))
+    return small, to_tensor(original, "0..1", device)
 
 
 def _smallest_side(prober: _Prober, scale: int, multiple: int, working: int) -> int:
@@ -128,18 +191,18 @@ def find_range(
     traits: Traits,
     output_range: str | None = None,
 ) -> str:
-    side = max(32, 160 // traits.scale)
-    height, width = traits.padded(*(traits.fixed_size or (side, side)))
-    original = sample(PORTRAIT, height * traits.scale, width * traits.scale)
-    small = np.array(Image.fromarray(original).resize((width, height), Image.Resampling.BICUBIC))
-    target = to_tensor(original, "0..1", device)
+    small, target = _small_and_sharp(traits, device)
 
-    outputs = {}
-    for label in RANGES:
-        low, high = RANGES[output_range or label]
-        with torch.inference_mode():
-            output = module(to_tensor(small, label, device).contiguous()).float()
-        outputs[label] = (output - low) / (high - low)
+    def in_each_range(pixels: Pixels) -> dict[str, Tensor]:
+        outputs = {}
+        for label in RANGES:
+            low, high = RANGES[output_range or label]
+            with torch.inference_mode():
+                output = module(to_tensor(pixels, label, device).contiguous())[:, :3].float()
+            outputs[label] = (output - low) / (high - low)
+        return outputs
+
+    outputs = in_each_range(small)
     if not any(output.isfinite().all() for output in outputs.values()):
         raise ModelError(
             f"{name} returns NaN or infinity for an ordinary photo. Check its forward."
@@ -158,11 +221,15 @@ def find_range(
         leads = (first - psnr(fitting[label], target) for label in rivals)
         if first >= _RESTORED_DB and all(lead >= _CLEAR_LEAD_DB for lead in leads):
             return best
+    else:  # a low-light enhancer burns an ordinary photo out
+        lit = [label for label, out in in_each_range(small // 4).items() if _fills_range(out)]
+        if len(lit) == 1:
+            return lit[0]
     raise ModelError(
         f"Running {name} does not show which pixel values it was trained on. Give them as "
         f"{', '.join(f'`--set range={label}`' for label in RANGES)}: whichever its training used. "
-        "If it answers in another range, set `output_range` too; if it makes no pictures, "
-        "`task=tensors`."
+        "If it answers in another range, set `output_range` too; if it is a segmenter, "
+        "`task=mask`; if it makes no pictures, `task=tensors`."
     )
 
 

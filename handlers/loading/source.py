@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import json
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -11,21 +12,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..backends.formats import files_of
+import yaml
+
+from ..backends.formats import files_of, is_exported
 from ..core.files import files_in
+from ..core.settings import SECTION as SETTINGS_SECTION
 from ..core.settings import Settings
 from ..errors import ModelError
 from .imports import local_modules
 
 MANIFEST = "MAR-INF/MANIFEST.json"
+CONFIG = "model-config.yaml"
+NAMED_MODELS = "named-models"
+"""An archive's folder for the known models that its script loads by name."""
 SECTION = "pixserveFiles"
 """The key of model-config.yaml that holds what the manifest has no place for."""
 
 _NO_EFFECT_ON_RESULTS = (
     *("runtime", "device", "threads", "tune_seconds", "memory_mb", "workers", "batch_size"),
     *("batch_delay_ms", "max_queue", "stall_seconds", "max_bytes", "max_pixels"),
-    *("max_output_pixels", "max_reply_bytes"),
+    *("max_output_pixels", "max_reply_bytes", "face_detector"),
 )
+_FOR_EVERY_FORMAT = ("device", "threads", "memory_mb", "max_pixels", "max_output_pixels")
+STEP_INHERITS = ("runtime", "precision", "tune_seconds", *_FOR_EVERY_FORMAT)
+"""The settings of a chain that hold for each step that does not have its own."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,9 @@ class Source:
     """A request that the script must answer."""
     extra_files: tuple[Path, ...] = ()
     """Files and folders that the user's code reads."""
+    face_detector: Path | None = None
+    steps: tuple[Step, ...] = ()
+    """With steps, it is a chain, and `weights` is the chain's file."""
 
     def fingerprint(self, settings: Settings) -> str:
         """Changes with these files, with pixserve, and with the settings that shape a result.
@@ -64,12 +77,15 @@ class Source:
         """
         defaults = {name: getattr(Settings, name) for name in _NO_EFFECT_ON_RESULTS}
         code = [self.model_file, self.handler, self.script and Code(self.script)]
-        files = files_in(self.weights) if self.script else files_of(self.weights)
+        files = files_in(self.weights) if self.script or self.steps else files_of(self.weights)
+        files += [self.face_detector] if self.face_detector else []
+        steps = [step.fingerprint() for step in self.steps]
         users = {path for each in code if each for path in local_modules(each.path.resolve())}
         users |= {path.resolve() for extra in self.extra_files for path in files_in(extra)}
         ours = Path(__file__).parents[1]
         files += [*sorted(users), *sorted(ours.rglob("*.py")), *sorted(ours.rglob("*.[ch]"))]
-        return digest((replace(settings, **defaults), [each and each.name for each in code]), files)
+        shaping = replace(settings, **defaults)
+        return digest((shaping, [each and each.name for each in code], steps), files)
 
     @classmethod
     def in_archive(
@@ -81,14 +97,52 @@ class Source:
                 "The archive names no weights. Pack it again with `--serialized-file WEIGHTS`."
             )
         model_file = ours.get("model_file") or model.get("modelFile")
-        handler = ours.get("handler")
+        handler, settings = ours.get("handler"), Settings.from_stored(config.get(SETTINGS_SECTION))
+        detector = folder / ours.get("face_detector", settings.face_detector)
         return cls(
             folder / model["serializedFile"],
             Code.parse(folder / model_file) if model_file else None,
             Code.parse(folder / handler) if handler else None,
             folder / ours["script"] if "script" in ours else None,
             folder / ours["warm_up"] if "warm_up" in ours else None,
+            face_detector=detector if detector.is_file() else None,
+            steps=tuple(Step.in_archive(folder, entry) for entry in ours.get("steps", ())),
         )
+
+
+@dataclass(frozen=True)
+class Step:
+    """One model of a chain."""
+
+    name: str
+    source: Source
+    settings: Settings
+    wires: Mapping[str, str]
+    """Where inputs come from, as the chain's file says under `from`."""
+    params: Mapping[str, Any]
+    """Defaults for inputs, and options. A picture or a tensor is a `Path`."""
+
+    def settings_within(self, chain: Settings) -> Settings:
+        # An exported model has runtimes of its own, and runs in the precision that it has.
+        is_torch = not is_exported(self.source.weights) and self.settings.task != "mask"
+        names = [name for name in STEP_INHERITS if is_torch or name in _FOR_EVERY_FORMAT]
+        unset = [name for name in names if getattr(self.settings, name) == getattr(Settings, name)]
+        return replace(self.settings, **{name: getattr(chain, name) for name in unset})
+
+    def fingerprint(self) -> str:
+        files = [value for value in self.params.values() if isinstance(value, Path)]
+        params = {name: not isinstance(v, Path) and v for name, v in self.params.items()}
+        return digest((self.source.fingerprint(self.settings), self.wires, params), files)
+
+    @classmethod
+    def in_archive(cls, archive: Path, entry: Mapping[str, Any]) -> Step:
+        """Each step's folder is laid out as an archive is."""
+        folder = archive / entry["folder"]
+        config = yaml.safe_load((folder / CONFIG).read_bytes())
+        source = Source.in_archive(folder, json.loads((folder / MANIFEST).read_bytes()), config)
+        files = {name: folder / place for name, place in entry["files"].items()}
+        settings = Settings.from_stored(config[SETTINGS_SECTION])
+        return cls(entry["name"], source, settings, entry["from"], entry["params"] | files)
 
 
 def digest(facts: object, files: Iterable[Path]) -> str:

@@ -92,13 +92,13 @@ def _forget_other_models(root: Path, files: list[Path]) -> None:
 
 
 def answer_to_public_name() -> None:
-    """Lets the user's `import pixserve.handlers` reach an archive's own copy of this package."""
+    """Lets the user's `import pixserve` reach an archive's own copy of this package."""
     ours = __name__.rsplit(".", 2)[0]
     if ours == "pixserve.handlers":
         return
     front = sys.modules["pixserve"] = ModuleType("pixserve")
     front.__path__ = []
-    vars(front)["handlers"] = sys.modules[ours]
+    vars(front).update(handlers=sys.modules[ours], __getattr__=sys.modules[ours].__getattr__)
     for name, module in list(sys.modules.items()):
         if name == ours or name.startswith(f"{ours}."):
             sys.modules["pixserve.handlers" + name.removeprefix(ours)] = module

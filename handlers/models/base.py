@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from ..core.limits import Limits
-from ..core.model import Call, Control, Model, Outcome, Values
+from ..core.model import Call, Control, Kind, Model, Options, Outcome, Values
 from ..core.openmp import adapt_to_neighbours
 from ..core.settings import Settings
 from ..core.traits import Traits
+from ..errors import BadRequest, SettingsError
 from ..images.reading import ImageLike, read_picture
 from ..loading.source import Source
+from ..wire.inputs import read_keywords
 
 
 class BatchedModel(Model):
@@ -33,6 +37,7 @@ class BatchedModel(Model):
         self.limits = Limits(settings, Traits("0..1"))
         self.control = Control()
         """Steers calls that are made in Python, with no worker."""
+        self._one_at_a_time = threading.RLock()
 
     @property
     def fingerprint(self) -> str:
@@ -60,8 +65,22 @@ class BatchedModel(Model):
         """Turns a path, a file's bytes, a PIL image or an array into what `process` takes."""
         return read_picture(image, self.limits, max_side)
 
+    def decode_for(self, image: ImageLike, options: Options) -> Any:
+        """As `decode`, with the options that concern the input."""
+        if options.metadata == "keep":
+            return read_picture(image, self.limits, options.max_side, keep_metadata=True)
+        return self.decode(image, options.max_side)
+
+    def read_keywords(self, keywords: Mapping[str, object]) -> tuple[Values, Options]:
+        """Sorts Python's keywords into the model's further inputs and the options."""
+        if keywords and not self.signature.gives(Kind.PICTURE):
+            raise BadRequest(f"The model takes no {next(iter(keywords))}. Leave it out.")
+        return read_keywords(self.signature, keywords, self.limits)
+
     @abstractmethod
-    def process(self, decoded: Any, /) -> Any:
+    def process(
+        self, decoded: Any, /, inputs: Values | None = None, options: Options | None = None
+    ) -> Any:
         """Runs one decoded file, and returns a `Picture` or what a server would send as JSON."""
 
     def watch(
@@ -70,11 +89,16 @@ class BatchedModel(Model):
         """Has `progress` called after each band, and each forward pass run inside `computing`."""
         self.control.on_progress, self.control.computing = progress, computing
 
-    def _run_one(self, inputs: Values) -> Values:
-        ((_, outcome),) = self.run([Call(inputs)], self.control)
+    def run_step(self, call: Call, control: Control) -> Values:
+        """Runs one call, and raises its error."""
+        ((_, outcome),) = self.run([call], control)
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
+
+    def _run_one(self, inputs: Values, options: Options | None = None) -> Values:
+        with self._one_at_a_time:  # a network holds the further inputs of one call
+            return self.run_step(Call(inputs, options or Options()), self.control)
 
     @abstractmethod
     def _before(self, call: Call) -> Any: ...
@@ -118,6 +142,18 @@ class BatchedModel(Model):
                 call.notes["Batch"] = str(len(group))
             return dict(zip(group, results, strict=True))
         return {}
+
+
+def read_params(
+    model: BatchedModel, params: Mapping[str, object], written: Options
+) -> tuple[Values, Options]:
+    """For `pixserve run`, which has chosen the format and the quality in `written`."""
+    try:
+        inputs, options = model.read_keywords(params)
+    except BadRequest as error:
+        advice = " Here it is given as `--param NAME=VALUE`, with a path for a file."
+        raise SettingsError(f"{error}{advice * bool(model.signature.further)}") from None
+    return inputs, replace(options, format=written.format, quality=written.quality)
 
 
 def attempt(call: Call, stage: str, step: Callable[..., Any], *arguments: Any) -> Any:

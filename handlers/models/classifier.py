@@ -9,6 +9,7 @@ from ..core.settings import Settings
 from ..core.tensors import Array, Tensors, bytes_array
 from ..core.traits import RANGES
 from ..errors import InferenceError, ModelError
+from ..images import resample
 from ..images.layout import LUMA, ImageSpec
 from ..images.picture import Picture
 
@@ -18,10 +19,11 @@ _USUAL_SIZE = (224, 224)
 def photo_tensor(picture: Picture, image: ImageSpec, settings: Settings) -> Array:
     """The whole photo, stretched to the model's size, on white where it is transparent."""
     height, width = image.size or settings.input_height_and_width or _USUAL_SIZE
-    photo = picture.to_pil()
-    if photo.mode == "RGBA":
-        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo).convert("RGB")
-    values = np.asarray(photo.resize((width, height), Image.Resampling.BILINEAR), np.float32) / 255
+    photo = resample.resize(picture, height, width, Image.Resampling.BILINEAR)
+    peak = np.float32(np.iinfo(photo.rgb.dtype).max)
+    values = photo.rgb / peak
+    if photo.alpha is not None:
+        values = 1 - (1 - values) * (photo.alpha[..., None] / peak)
     values = values if image.channels == 3 else values @ LUMA[:, None]
     low, high = RANGES[settings.range or "0..1"]
     if image.spec.dtype.kind in "iu" and not settings.says_how_to_scale:

@@ -18,9 +18,13 @@ from ..errors import ModelError, SettingsError
 from ..images.layout import ImageSpec
 from ..loading.exported import as_network
 from ..loading.network import Loaded, Network, load_module, load_network
-from ..loading.probing import NotPictures
-from ..loading.source import Source
+from ..loading.probing import MaybeNotRgba, NotPictures
+from ..loading.source import Source, Step
 from .base import BatchedModel
+from .chain import Chain
+from .faces import Faces
+from .matting import Matting
+from .pictures import PictureModel
 from .pipeline import Pipeline
 from .script import ScriptModel
 from .tensors import TensorModel
@@ -37,8 +41,35 @@ def open_model(
     threads = settings.threads or machine.threads_per_worker(workers)
     if source.script:
         return ScriptModel(source, settings, gpu_id, threads, context)
-    if settings.labels and settings.task == "pictures":
-        raise SettingsError("`labels` is for a classifier, and `task` is pictures. Leave one out.")
+    if source.steps:
+        steps = [_open_step(step, settings, gpu_id, workers) for step in source.steps]
+        model: BatchedModel = Chain(source, settings, steps)
+    else:
+        model = _open_network(source, settings, gpu_id, workers, threads)
+    if settings.region == "whole":
+        return model
+    if not isinstance(model, PictureModel):
+        raise SettingsError("region=faces is for a model that makes pictures. Leave it out.")
+    return Faces(model)
+
+
+def _open_step(step: Step, chain: Settings, gpu_id: int | None, workers: int) -> BatchedModel:
+    try:
+        return open_model(step.source, step.settings_within(chain), gpu_id, workers)
+    except (ModelError, SettingsError) as error:
+        raise type(error)(
+            f"The chain's step {step.name}: {error} A step's settings go under its `model`, as "
+            "`KEY: VALUE`."
+        ) from error
+
+
+def _open_network(
+    source: Source, settings: Settings, gpu_id: int | None, workers: int, threads: int
+) -> BatchedModel:
+    if settings.labels and settings.task in {"pictures", "mask"}:
+        raise SettingsError(
+            f"`labels` is for a classifier, and `task` is {settings.task}. Leave one out."
+        )
     if (kind := weights_format(source.weights)) in EXPORTED:
         if source.model_file:
             raise ModelError(
@@ -68,6 +99,11 @@ def open_model(
             )
         backend = found
         backend.warnings += [warning] if warning else []
+    if source.handler and settings.task == "mask":
+        raise ModelError("A handler's hooks do not run with task=mask. Leave out `--handler`.")
+    if settings.task == "mask":
+        torch.set_num_threads(threads)
+        return Matting(backend, source, settings)
     if source.handler:
         raise ModelError(
             f"{source.weights.name} makes no pictures, so a handler's hooks would get none. "
@@ -77,7 +113,7 @@ def open_model(
 
 
 def _wants_tensors(settings: Settings) -> bool:
-    return settings.task == "tensors" or bool(settings.labels)
+    return settings.task in {"tensors", "mask"} or bool(settings.labels)
 
 
 def _in_torch(
@@ -88,8 +124,11 @@ def _in_torch(
         return _as_backend(loaded, settings, threads, device)
     try:
         return load_network(source, settings, device, loaded)
-    except NotPictures:
+    except NotPictures as error:
         backend = _as_backend(loaded, settings, threads, device)
+        if isinstance(error, MaybeNotRgba) and backend.outputs:
+            backend.warnings.append(f"The model is served for tensors only. {error}")
+            return backend
         takes_photos = any(map(ImageSpec.of, backend.inputs))
         gives_images = any(len(spec.shape or ()) > 2 for spec in backend.outputs)
         # One that maps photos to images, or gives nothing, is likelier a generator with a fault.

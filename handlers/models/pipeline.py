@@ -14,14 +14,18 @@ from PIL import Image
 
 from ..core import machine
 from ..core.device import load_on_best_device, worker_memory
+from ..core.failures import as_our_error, explain
 from ..core.limits import Limits
 from ..core.memory import reuse_freed_memory
 from ..core.model import Call, Control, Field, Kind, Outcome, Signature, Values
 from ..core.settings import Settings
-from ..errors import BadRequest, TooLarge
+from ..core.values import nearest, quoted
+from ..errors import BadRequest, InferenceError, SettingsError, TooLarge
 from ..images import resample
 from ..images.picture import Picture, Pixels
-from ..images.reading import ImageLike, as_picture
+from ..images.reading import as_picture
+from ..loading.arguments import RESERVED, parameter_field
+from ..loading.binding import bind
 from ..loading.exported import ExportedNetwork
 from ..loading.network import Network, load_network
 from ..loading.source import Source
@@ -30,7 +34,8 @@ from ..runtimes.choice import Choice, choose_runtime
 from ..samples import PORTRAIT, sample
 from ..tiling.tiler import Batcher, Tiler
 from ..tiling.tiles import Footprint
-from .base import BatchedModel, attempt
+from .base import attempt
+from .pictures import PictureModel
 
 logger = logging.getLogger("pixserve")
 
@@ -47,7 +52,7 @@ class Hooks(Protocol):
     def postprocess(self, picture: Picture, /) -> Picture | Image.Image: ...
 
 
-class Pipeline(BatchedModel):
+class Pipeline(PictureModel):
     """Runs a picture of any size through a network, on the fastest runtime, between two hooks."""
 
     _stages = ("preprocess", "inference", "postprocess")
@@ -76,21 +81,14 @@ class Pipeline(BatchedModel):
             lambda device: load_network(source, settings, device, exported),
         )
         self.limits = Limits(settings, self.network.traits)
-        self.signature = _signature(exported)
+        self.signature = _signature(self.network, exported)
+        self.parameters: Values = {}
+        """The further inputs of the call whose hook is running."""
         self.threads = 0
         self.choice: Choice
         self.share_machine(workers)
         for warning in self.warnings():
             logger.warning("%s", warning)
-
-    def __call__(self, image: ImageLike, max_side: int | None = None) -> Image.Image:
-        """Runs a PIL image, an array, a file's bytes or a path, and returns an RGB(A) image."""
-        return self.process(self.decode(image, max_side)).to_pil()
-
-    def process(self, picture: Picture) -> Picture:
-        """Runs the three hooks on a picture that `decode` returned."""
-        (result,) = self._run_one({self.signature.inputs[0].name: picture}).values()
-        return result
 
     def run(self, calls: Sequence[Call], control: Control) -> Iterator[tuple[Call, Outcome]]:
         raw = [call for call in calls if isinstance(next(iter(call.inputs.values())), np.ndarray)]
@@ -99,7 +97,7 @@ class Pipeline(BatchedModel):
         try:
             yield from super().run([call for call in calls if call not in raw], control)
         finally:
-            self.tiler.control = self.control
+            self.tiler.control, self.parameters = self.control, {}
         for call in raw:
             yield call, attempt(call, "inference", self._run_own_tensors, call, control)
 
@@ -138,18 +136,31 @@ class Pipeline(BatchedModel):
         return picture
 
     def inference(self, picture: Picture) -> Picture:
-        rgb, notes = self.tiler.run(resample.fill_transparent(picture), self.memory_bytes)
-        return _with_alpha(picture, rgb, notes)
+        network = self.network
+        given = {name: value for name, value in self.parameters.items() if value is not None}
+        pixels, binding, notes = bind(picture, given, network.further, network.channels[0] == 4)
+        try:
+            with network.slot.holding(binding):
+                result, how = self.tiler.run(pixels, self.memory_bytes)
+        except Exception as error:
+            numbers = {k: v for k, v in binding.values.items() if not isinstance(v, np.ndarray)}
+            if not numbers or as_our_error(error).status != InferenceError.status:
+                raise
+            chosen = " and ".join(f"{name}={quoted(value)}" for name, value in numbers.items())
+            raise BadRequest(
+                f"The model failed with {chosen} ({explain(error).rstrip('.')}). Try other values."
+            ) from error
+        return self._as_picture(picture, result, notes | how)
 
     def most_together(self, picture: Picture) -> int:
         """How many pictures of this size `inference_together` may take."""
-        if self.custom_inference:
+        if self.custom_inference or (self.network.channels[0] == 4 and picture.alpha is not None):
             return 1
         return self._batcher.most_together(picture.rgb, self.memory_bytes)
 
     def inference_together(self, pictures: list[Picture]) -> list[Picture]:
         results, notes = self._batcher.run([resample.fill_transparent(p) for p in pictures])
-        return [_with_alpha(p, rgb, notes) for p, rgb in zip(pictures, results, strict=True)]
+        return [self._as_picture(*pair, notes) for pair in zip(pictures, results, strict=True)]
 
     def postprocess(self, picture: Picture) -> Picture:
         return picture
@@ -172,6 +183,13 @@ class Pipeline(BatchedModel):
             found.append(
                 f"{which} will run in blended tiles, which may differ from a whole run, "
                 f"because {reason}."
+                + " This network is not made for tiles, so set `max_side` to avoid them."
+                * (not self.network.traits.tiles_well)
+            )
+        if self.network.channels == (3, 1) and self.settings.task == "auto":
+            found.append(
+                "The model gives one channel, which is served as a grey picture. If that is a "
+                "segmenter's matte, add `--set task=mask`. If not, `--set task=pictures` says so."
             )
         backend = self.network.backend
         return found + (backend.warnings if backend else []) + self.choice.warnings()
@@ -191,24 +209,48 @@ class Pipeline(BatchedModel):
             "trials": [asdict(each) for each in self.choice.measurements],
         }
 
-    def _before(self, call: Call) -> Picture:
-        (picture,) = call.inputs.values()
-        return _apply_hook(self.hooks.preprocess, picture)
+    def _before(self, call: Call) -> tuple[Call, Picture]:
+        return call, self._hook(self.hooks.preprocess, *super()._before(call))
 
-    def _shape(self, picture: Picture) -> Hashable:
-        return picture.rgb.shape
+    def _shape(self, work: tuple[Call, Picture]) -> Hashable:
+        """A call that brings the network further inputs runs alone."""
+        call, picture = work
+        is_alone = any(each.name in call.inputs for each in self.network.further)
+        return call if is_alone else (picture.rgb.shape, picture.alpha is None)
 
-    def _most_together(self, picture: Picture) -> int:
-        return self.most_together(picture)
+    def _most_together(self, work: tuple[Call, Picture]) -> int:
+        return self.most_together(work[1])
 
-    def _compute(self, pictures: list[Picture], control: Control) -> list[Picture]:
-        if len(pictures) > 1:
-            return self.inference_together(pictures)
-        return [_apply_hook(self.hooks.inference, pictures[0])]
+    def _compute(self, batch: list[tuple[Call, Picture]], control: Control) -> list[Picture]:
+        if len(batch) > 1:
+            return self.inference_together([picture for _, picture in batch])
+        return super()._compute(batch, control)
 
-    def _after(self, call: Call, picture: Picture) -> Values:
-        name = next(each.name for each in self.signature.outputs if each.kind is Kind.PICTURE)
-        return {name: _apply_hook(self.hooks.postprocess, picture)}
+    def _make(self, call: Call, picture: Picture, control: Control) -> Picture:
+        return self._hook(self.hooks.inference, call, picture)
+
+    def _after(self, call: Call, result: Picture) -> Values:
+        return super()._after(call, self._hook(self.hooks.postprocess, call, result))
+
+    def _hook(self, hook: Any, call: Call, picture: Picture) -> Picture:
+        self.parameters = self.parameters_of(call)
+        result = as_picture(hook(picture))
+        if result is picture:
+            return result
+        return replace(result, notes={**picture.notes, **result.notes})
+
+    def _as_picture(self, source: Picture, pixels: Pixels, notes: dict[str, str]) -> Picture:
+        """A network that is not shown the alpha leaves it to be scaled."""
+        alpha, sees_alpha = source.alpha, self.network.channels[0] == 4
+        if alpha is not None:
+            alpha = resample.scale_alpha(alpha, *pixels.shape[:2])
+        if pixels.shape[2] == 4:
+            made, pixels = pixels[..., 3].copy(), pixels[..., :3].copy()
+            if sees_alpha:
+                alpha = None if alpha is None else made
+            else:
+                alpha = made if alpha is None else np.minimum(made, alpha)
+        return Picture(pixels, alpha, {**source.notes, **notes})
 
     def _run_own_tensors(self, call: Call, control: Control) -> Values:
         """Runs an exported model whole, for a caller who knows its own inputs and outputs."""
@@ -227,28 +269,31 @@ class Pipeline(BatchedModel):
             return backend.answer(backend.conform(call.inputs, call.loose))
 
 
-def _signature(exported: ExportedNetwork | None) -> Signature:
+def _signature(network: Network, exported: ExportedNetwork | None) -> Signature:
+    further = [each.field for each in network.further]
+    further += _for_hooks(network, {each.name for each in further})
     if not exported:
-        return Signature((Field("image", Kind.PICTURE),), (Field("image", Kind.PICTURE),))
-    inputs = [
-        Field(spec.name, Kind.PICTURE, spec)
-        if spec.name == exported.image.spec.name
-        else Field(spec.name, Kind.TENSOR, spec, required=False)
-        for spec in exported.backend.inputs
-    ]
-    inputs.sort(key=lambda each: not each.required)  # a photo goes to the first
+        # Only an exported model's callers can send its own tensors.
+        fields = (f if f.kind is Kind.TENSOR else replace(f, spec=None) for f in further)
+        name = "photo" if any(each.name == "image" for each in further) else "image"
+        return Signature((Field(name, Kind.PICTURE), *fields), (Field("image", Kind.PICTURE),))
+    (photo,) = (spec for spec in exported.backend.inputs if spec.name == exported.image.spec.name)
     outputs = (
         Field(o.name, Kind.PICTURE if o.name == exported.output else Kind.TENSOR, o.dequantised())
         for o in exported.backend.outputs
     )
-    return Signature(tuple(inputs), tuple(outputs))
+    return Signature((Field(photo.name, Kind.PICTURE, photo), *further), tuple(outputs))
 
 
-def _with_alpha(source: Picture, rgb: Pixels, notes: dict[str, str]) -> Picture:
-    alpha = None if source.alpha is None else resample.scale_alpha(source.alpha, *rgb.shape[:2])
-    return Picture(rgb, alpha, {**source.notes, **notes})
-
-
-def _apply_hook(hook: Any, picture: Picture) -> Picture:
-    result = as_picture(hook(picture))
-    return result if result is picture else replace(result, notes={**picture.notes, **result.notes})
+def _for_hooks(network: Network, own: set[str]) -> Iterator[Field]:
+    """The parameters in the setting `inputs` that the network does not take."""
+    for name, declaration in (network.settings.inputs or {}).items():
+        if name in own:
+            continue
+        if not network.source.handler or name in RESERVED:
+            others = nearest(name, own) if own else "It takes only the photo."
+            raise SettingsError(
+                f"The setting inputs names {quoted(name)}, which {network.name} does not take. "
+                f"{others}"
+            )
+        yield parameter_field(name, declaration)

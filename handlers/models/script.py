@@ -18,7 +18,7 @@ from PIL import Image
 from ..core import sniff
 from ..core.failures import explain
 from ..core.limits import Limits
-from ..core.model import Call, Control, Field, Kind, Payload, Signature, Values
+from ..core.model import Call, Control, Field, Kind, Options, Payload, Signature, Values
 from ..core.settings import Settings
 from ..errors import (
     BadRequest,
@@ -48,7 +48,7 @@ _WHATEVER_THE_INPUT = (NameError, ImportError)
 def _idle_settings(settings: Settings) -> list[str]:
     names = ["task", "range", "output_range", "align_corners", "model_args", "input_size"]
     names += ["labels", "top_k", "mean", "std", "tune_seconds", "memory_mb", "max_side"]
-    names += ["max_pixels", "max_output_pixels"]
+    names += ["max_pixels", "max_output_pixels", "inputs", "output", "region", "face_detector"]
     # A dry run asks for torch in fp32, which is what most scripts use anyway.
     names += ["runtime"] * (settings.runtime != "torch") + ["precision"] * (
         settings.precision != "fp32"
@@ -91,7 +91,9 @@ class ScriptModel(BatchedModel):
             else encode(as_picture(image), "png")
         )
 
-    def process(self, payload: bytes) -> Picture:
+    def process(
+        self, payload: bytes, inputs: Values | None = None, options: Options | None = None
+    ) -> Picture:
         headers = {"content-type": _content_type_of(payload), "accept": "image/png"}
         try:
             result = self._run_one({"payload": Payload(payload, headers)})["payload"]

@@ -15,13 +15,14 @@ from numpy.typing import ArrayLike
 from ..backends.formats import EXPORTED
 from ..backends.interface import Backend
 from ..core import machine
-from ..core.model import Call, Control, Field, Kind, Signature, Values
+from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
 from ..core.settings import Settings
 from ..core.tensors import UNNAMED, Tensors, bytes_array
 from ..errors import BadRequest, ModelError, SettingsError, summarise
 from ..images.layout import ImageSpec
 from ..images.picture import Picture
 from ..images.reading import ImageLike, read_file
+from ..loading.outputs import choose_output
 from ..loading.source import Source
 from ..runtimes.benchmark import time_backends
 from ..samples import PORTRAIT
@@ -48,6 +49,11 @@ class TensorModel(BatchedModel):
                     f"The setting {name} has {len(numbers)} numbers, for a model that takes "
                     f"{' and '.join(map(str, specs))}. Give one for each channel of a photo."
                 )
+        self._outputs = backend.outputs
+        if settings.output is not None:
+            names = [spec.name for spec in backend.outputs]
+            chosen = choose_output(names, names, settings)[0]
+            self._outputs = [spec for spec in backend.outputs if spec.name == chosen]
         self.ranking: Ranking | None = None
         self.signature = self._signature()
         self.ranking = self._ranking()  # which runs a sample through the signature above
@@ -83,7 +89,9 @@ class TensorModel(BatchedModel):
             raise BadRequest("The model decodes files itself. Give a path or a file's bytes.")
         return bytes(image)
 
-    def process(self, image: ImageLike) -> dict[str, Any]:
+    def process(
+        self, image: ImageLike, inputs: Values | None = None, options: Options | None = None
+    ) -> dict[str, Any]:
         decoded = image if isinstance(image, Picture) and self.image else self.decode(image)
         return {"predictions": predictions(self._run_one({UNNAMED: decoded}), self.signature)}
 
@@ -96,7 +104,8 @@ class TensorModel(BatchedModel):
 
     def warnings(self) -> list[str]:
         found, idle = list(self.backend.warnings), self.settings.without_effect
-        found += idle(["output_range", "memory_mb", "tune_seconds"], "the model makes no pictures")
+        unused = ["output_range", "memory_mb", "tune_seconds", "inputs"]
+        found += idle(unused, "the model makes no pictures")
         if self.backend.kind in EXPORTED:
             found += idle(["align_corners", "model_args"], "the model is served as it was exported")
         if not self.ranking:
@@ -154,6 +163,8 @@ class TensorModel(BatchedModel):
         return [{name: parts[name][index] for name in parts} for index in range(len(batch))]
 
     def _after(self, call: Call, outputs: Tensors) -> Values:
+        if self.settings.output is not None:
+            outputs = {spec.name: outputs[spec.name] for spec in self._outputs}
         if _photo_in(call) is None or not self.image:
             return outputs
         rows = (self.image.copies,)  # a model with a fixed batch was given copies of the photo
@@ -187,7 +198,7 @@ class TensorModel(BatchedModel):
     def _signature(self) -> Signature:
         kind = Kind.PICTURE if self.image else Kind.TENSOR
         inputs = tuple(Field(spec.name, kind, spec) for spec in self.backend.inputs)
-        specs = {spec.name: spec.dequantised() for spec in self.backend.outputs}
+        specs = {spec.name: spec.dequantised() for spec in self._outputs}
         outputs = {name: Field(name, Kind.TENSOR, spec) for name, spec in specs.items()}
         if self.ranking:
             name = self.ranking.output

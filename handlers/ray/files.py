@@ -9,7 +9,8 @@ from typing import Any
 
 from ..core.failures import as_our_error
 from ..core.model import Options
-from ..errors import FileError, ModelUnavailable, PixserveError, SettingsError, summarise
+from ..errors import FileError, PixserveError, summarise
+from ..models.base import read_params
 from ..wire.messages import check_file_format, file_content, notes_of
 from .archive import ArchiveWorker
 
@@ -32,13 +33,15 @@ def read(row: Row) -> Row:
 
 
 class Convert:
-    def __init__(self, format: str, quality: int | None) -> None:
-        self._options, self._broken = Options(format, quality), ""
+    def __init__(self, format: str, quality: int | None, params: dict[str, object]) -> None:
+        self._broken: dict[str, Any] = {}
         try:
             self._handler = ArchiveWorker().handler
             check_file_format(format, self._handler.served.signature)
-        except (ModelUnavailable, SettingsError) as failure:
-            self._broken = str(failure)
+            written = Options(format, quality)
+            self._inputs, self._options = read_params(self._handler.served, params, written)
+        except PixserveError as failure:
+            self._broken = failure.as_json()
 
     def __call__(self, row: Row) -> Row:
         if self._broken:
@@ -49,7 +52,9 @@ class Convert:
             model = self._handler.served
             with self._handler.watchdog() as watchdog:
                 model.watch(watchdog.progress, watchdog.while_computing)
-                result = model.process(model.decode(row["content"]))
+                result = model.process(
+                    model.decode_for(row["content"], self._options), self._inputs, self._options
+                )
             return _row(row, file_content(result, self._options), notes=notes_of(result))
         except (Exception, SystemExit) as error:
             return _failed(row, as_our_error(error))

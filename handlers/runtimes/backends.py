@@ -16,6 +16,8 @@ from .onnx_export import onnx_model, quantised
 
 
 class ExportedRuntime(Runtime):
+    follows_inputs = True
+
     def __init__(self, network: Network, backend: Backend, threads: int) -> None:
         super().__init__(network, "exported", threads)
         backend.use_threads(threads)

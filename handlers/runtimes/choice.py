@@ -113,6 +113,7 @@ def list_candidates(
 ) -> tuple[list[Candidate], list[Measurement]]:
     """Those worth running, and those ruled out beforehand."""
     candidates, skipped = [], []
+    needed = [each.name for each in network.further if each.field.required]
     for name, runtime in RUNTIMES.items():
         if settings.runtime not in {"auto", name} or network.device.type not in runtime.devices:
             continue
@@ -121,6 +122,10 @@ def list_candidates(
                 continue
             if missing := runtime.missing():
                 reason = missing
+            elif needed and not runtime.follows_inputs:
+                reason = f"cannot pass {needed[0]} to the network"
+            elif precision in network.traits.unfit_precisions:
+                reason = f"{network.name} does not support {precision}"
             elif not has_hardware_for(precision, network.device):
                 reason = f"this {network.device.type.upper()} has no {precision} arithmetic"
             elif settings.runtime == "auto" and settings.tune_seconds < runtime.least_tune_seconds:

@@ -27,6 +27,7 @@ class _Recording:
 
 class CudaGraphRuntime(EagerRuntime):
     name = "cudagraph"
+    follows_inputs = False
     devices = ("cuda",)
     runs_to_settle = 2
 

@@ -14,6 +14,7 @@ from .interface import DTYPES, Runtime
 
 class EagerRuntime(Runtime):
     name = "torch"
+    follows_inputs: ClassVar[bool] = True
     precisions = ("fp32", "fp16", "bf16")
     devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda", "mps")
 

@@ -36,6 +36,8 @@ class Runtime(ABC):
     memory_factor: ClassVar[float] = 2.0
     """The peak of a whole-image run, in multiples of the graph's live feature maps."""
     always_in_bands: ClassVar[bool] = False
+    follows_inputs: ClassVar[bool] = False
+    """Whether it runs the network anew for each call, and so sees that call's further inputs."""
     runs_to_settle: ClassVar[int] = 0
     """After this many runs at one size it changes how it works, so checks wait until then."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import lru_cache
 
 import torch
@@ -21,7 +22,7 @@ _UNLIMITED = 2**50
 
 class NativeRuntime(Runtime):
     name = "native"
-    always_in_bands = True
+    always_in_bands = follows_inputs = True
     memory_factor = 0.4  # padded and resized feature maps never exist
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
@@ -49,13 +50,13 @@ class NativeRuntime(Runtime):
         return fuse(graph, self._engine)
 
     def _run(self, image: Tensor) -> Tensor:
-        plan = self._plan(*image.shape[2:])
+        plan = self._plan(*image.shape[1:], self.network.slot.binding.key)
         run = BandRun(plan, lambda top, bottom: image[:, :, top:bottom], self._engine)
         return torch.cat([band for _, band in run], 2)
 
-    def _plan_for(self, height: int, width: int) -> Plan:
+    def _plan_for(self, channels: int, height: int, width: int, inputs: Hashable) -> Plan:
         try:
-            graph = capture(self.network.module, height, width, self.network.device)
+            graph = capture(self.network.module, height, width, self.network.device, channels)
         except Opaque as reason:
             raise Unavailable(f"cannot follow the network, because {reason}") from reason
         return plan_bands(self.rewrite(graph), _UNLIMITED, self.threads)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import yaml
 
-from ..backends.formats import WEIGHT_SUFFIXES
 from ..core.limits import Limits
 from ..core.model import Kind
 from ..core.settings import Settings
@@ -21,6 +20,7 @@ from ..images.picture import Picture
 from ..images.reading import ImageLike, as_picture, read_picture
 from ..loading.source import MANIFEST, Source
 from ..models.base import BatchedModel
+from ..models.loading import only_weights_in
 from ..models.opening import open_model
 from ..wire.body import unwrap
 from ..wire.messages import image_reply
@@ -37,12 +37,7 @@ def model_fn(model_dir: str) -> BatchedModel:
     if (folder / MANIFEST).is_file():
         source = Source.in_archive(folder, json.loads((folder / MANIFEST).read_bytes()), config)
     else:
-        places = [*folder.glob("[!.]*"), *folder.glob("model-weights/*")]
-        weights = [path for path in places if path.suffix in WEIGHT_SUFFIXES and path.is_file()]
-        if len(weights) != 1:
-            there = ", ".join(sorted(path.name for path in folder.iterdir())[:10]) or "nothing"
-            raise ModelError(f"{folder} must hold one weights file, and holds {there}.")
-        source = Source(weights[0])
+        source = Source(only_weights_in(folder))
     # A script that borrows this hook wants the network, not itself.
     model = open_model(replace(source, script=None), Settings.for_worker(config or {}))
     if not model.signature.gives(Kind.PICTURE):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from ..graph.bands import BandRun, Plan, plan_bands
 from ..graph.capture import capture
 from ..graph.geometry import Shuffle
 from ..graph.nodes import Graph, Opaque
+from ..graph.packer import Packer
 from ..images.picture import Pixels
 from ..images.tensors import psnr, to_tensor, write_pixels
 from ..loading.network import Network
@@ -48,16 +49,22 @@ class Tiler:
         self._reference = EagerRuntime(network, "fp32", threads=None)
         self._heap = HeapLimit()
         self._live_bytes = lru_cache(16)(self._measure)
-        self._unused: dict[tuple[int, int], Graph] = {}
+        self._unused: dict[tuple[int, int, Hashable], Graph] = {}
         """The graph that was captured last. Planning uses a graph up, so it serves one plan."""
         self._plan = lru_cache(16)(self._plan_bands)
 
     def run(self, pixels: Pixels, budget: int) -> tuple[Pixels, dict[str, str]]:
-        """H×W×3 in, scale times that out, in the same type, with notes on how it was made."""
+        """Returns the result, in the type of `pixels`, with notes on how it was made.
+
+        `pixels` has the channels that the binding in the network's slot says.
+        """
         scale, (height, width) = self.network.traits.scale, pixels.shape[:2]
-        output = np.empty((height * scale, width * scale, 3), pixels.dtype)
+        channels = self.network.output_channels
+        output = np.empty((height * scale, width * scale, channels), pixels.dtype)
         budget = max(budget - pixels.nbytes - output.nbytes, budget // 4)
         padded, runtimes = self.padded(pixels), (self.runtime, self.band_runtime)
+        if self._inputs and not self.runtime.follows_inputs:
+            runtimes = (self.band_runtime, self.band_runtime)
         try:
             for _ in range(_RETRIES):
                 try:
@@ -83,11 +90,18 @@ class Tiler:
             if height * width > _RELEASE_ABOVE_PIXELS:
                 self.runtime.release_memory()
                 self.band_runtime.release_memory()
+                if self._inputs:  # a graph may hold a parameter spread over the whole picture
+                    self._plan.cache_clear()
                 release_freed_memory()
         raise OutOfMemory(
             f"A {width}x{height} image does not fit in the memory of {self.network.device}, even "
             "in small parts. Free memory there, use fewer workers, or set `max_side`."
         )
+
+    @property
+    def _inputs(self) -> Hashable:
+        """Tells graphs of one size apart, since a call's further inputs become part of them."""
+        return self.network.slot.binding.key
 
     def _fill(
         self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime, band_runtime: Runtime
@@ -99,7 +113,7 @@ class Tiler:
         shuffle = 1
         if not obstacle and (runtime.always_in_bands or not fits):
             runtime, fit = band_runtime, "bands"
-            plan, shuffle = self._plan(runtime, *size, budget)
+            plan, shuffle = self._plan(runtime, *size, self._inputs, budget)
 
             def after_each_band() -> None:
                 self._heap.keep_within(budget)
@@ -112,9 +126,12 @@ class Tiler:
             fit, strips = "whole", [(0, self.forward(runtime, pixels))]
         else:
             fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {obstacle}"
-            strips = blended_tiles(pixels, tile, traits.scale, lambda p: self.forward(runtime, p))
+            fit += "" if traits.tiles_well else f"; {self.network.name} is not made for tiles"
+            run = partial(self.forward, runtime)
+            strips = blended_tiles(pixels, tile, traits.scale, run, output.shape[2])
+        packer = runtime.packer if output.shape[2] == 3 else Packer()  # the kernels write only RGB
         for top, strip in strips:
-            runtime.packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
+            packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
             adapt_to_neighbours()
             self.control.checkpoint(min(1, (top + strip.shape[2]) * shuffle / len(output)))
         return {"Runtime": runtime.label, "Fit": fit}
@@ -126,7 +143,7 @@ class Tiler:
         with self.control.computing():
             output = runtime(torch.cat(images) if len(images) > 1 else images[0])
         height, width = (side * self.network.traits.scale for side in batch[0].shape[:2])
-        if output.shape != (due := (len(batch), 3, height, width)):
+        if output.shape != (due := (len(batch), self.network.output_channels, height, width)):
             raise InferenceError(
                 f"{self.network.name} returned {tuple(output.shape)} where {due} "
                 "was due. If it takes one size only, set `input_size`."
@@ -143,31 +160,30 @@ class Tiler:
 
     def _obstacle(self, height: int, width: int) -> str | None:
         """Why a picture of this size cannot run in bands."""
-        found = self._live_bytes(height, width)
+        found = self._live_bytes(height, width, self._inputs)
         return found if isinstance(found, str) else None
 
-    def _measure(self, height: int, width: int) -> int | str:
+    def _measure(self, height: int, width: int, inputs: Hashable) -> int | str:
         """The peak of the graph's feature maps at this size, or why there is no graph."""
         if self.network.traits.fixed_size not in (None, (height, width)):
             return "the model takes one size only"
         if self.inexact_because:
             return self.inexact_because
         try:
-            graph = capture(self.network.module, height, width, self.network.device)
+            graph = self._capture(height, width)
         except Opaque as reason:
             return str(reason)
         scale = self.network.traits.scale
-        if graph.output.shape != (3, height * scale, width * scale):
+        if graph.output.shape != (self.network.output_channels, height * scale, width * scale):
             return "its output has an unexpected size"
-        self._unused = {(height, width): graph}
+        self._unused = {(height, width, inputs): graph}
         return graph.live_bytes()
 
     def _plan_bands(
-        self, runtime: Runtime, height: int, width: int, budget: int
+        self, runtime: Runtime, height: int, width: int, inputs: Hashable, budget: int
     ) -> tuple[Plan, int]:
         """A final pixel shuffle is left out, to be done on integers: its factor comes second."""
-        module, device = self.network.module, self.network.device
-        graph = self._unused.pop((height, width), None) or capture(module, height, width, device)
+        graph = self._unused.pop((height, width, inputs), None) or self._capture(height, width)
         graph = runtime.rewrite(graph)
         shuffle = 1
         if isinstance(graph.output, Shuffle):
@@ -175,10 +191,14 @@ class Tiler:
         threads = runtime.threads if self.network.device == CPU else None
         return plan_bands(graph, budget, threads), shuffle
 
+    def _capture(self, height: int, width: int) -> Graph:
+        network = self.network
+        return capture(network.module, height, width, network.device, network.slot.binding.channels)
+
     def whole_bytes(self, pixels: Pixels, runtime: Runtime) -> int:
         if self.network.traits.fixed_size:
             return 0
-        if isinstance(live := self._live_bytes(*pixels.shape[:2]), int):
+        if isinstance(live := self._live_bytes(*pixels.shape[:2], self._inputs), int):
             return int(live * runtime.memory_factor)
         return self._footprint.bytes_for(pixels.shape[0] * pixels.shape[1])
 
@@ -215,7 +235,8 @@ class Batcher:
     def run(self, batch: Sequence[Pixels]) -> tuple[list[Pixels], dict[str, str]]:
         tiler, traits = self._tiler, self._tiler.network.traits
         height, width = (side * traits.scale for side in batch[0].shape[:2])
-        outputs = [np.empty((height, width, 3), pixels.dtype) for pixels in batch]
+        shape = (height, width, tiler.network.output_channels)
+        outputs = [np.empty(shape, pixels.dtype) for pixels in batch]
         with torch.inference_mode():
             results = tiler.forward(tiler.runtime, *map(tiler.padded, batch))
             for result, output in zip(results.split(1), outputs, strict=True):

@@ -19,13 +19,17 @@ _OVERLAP = 48
 
 
 def blended_tiles(
-    pixels: Pixels, tile: tuple[int, int], scale: int, run: Callable[[Pixels], Tensor]
+    pixels: Pixels,
+    tile: tuple[int, int],
+    scale: int,
+    run: Callable[[Pixels], Tensor],
+    channels: int = 3,
 ) -> Iterator[tuple[int, Tensor]]:
     """The output in finished strips, each with its first row. `pixels` is at least one tile."""
     (tops, down), (lefts, across) = (_layout(pixels.shape[i], tile[i], scale) for i in (0, 1))
-    unfinished = torch.zeros(1, 3, 0, pixels.shape[1] * scale)
+    unfinished = torch.zeros(1, channels, 0, pixels.shape[1] * scale)
     for row, top in enumerate(tops):
-        strip = torch.zeros(1, 3, tile[0] * scale, pixels.shape[1] * scale)
+        strip = torch.zeros(1, channels, tile[0] * scale, pixels.shape[1] * scale)
         for left, weights in zip(lefts, across, strict=True):
             output = run(pixels[top : top + tile[0], left : left + tile[1]]).float().cpu()
             strip[..., left * scale : (left + tile[1]) * scale].addcmul_(output, weights)

@@ -14,8 +14,10 @@ from ts.context import RequestProcessor
 from ts.utils.util import PredictionException
 
 from ..core import telemetry
-from ..errors import ModelUnavailable
-from ..wire.headers import SPOOLED
+from ..core.files import write_atomically
+from ..errors import FileError, ModelUnavailable
+from ..wire.headers import INPUTS_FILE, SPOOLED
+from ..wire.inputs import describe_inputs
 from ..wire.messages import Request
 from ..worker.context import Context, Setup
 from ..worker.handler import Handler
@@ -65,6 +67,10 @@ class ImageHandler(Handler, BaseHandler):
     def warm_up(self) -> None:
         super().warm_up()
         health.warn_of_missing_plugin()
+        if frontend.has_our_launcher() and (inputs := describe_inputs(self.served.signature)):
+            folder = Path(self.context.system_properties["model_dir"])
+            with suppress(FileError), write_atomically(folder / INPUTS_FILE) as file:
+                file.write(json.dumps(inputs).encode())
 
     def find_setup(self, context: Any) -> Setup:
         if isinstance(context, Context):  # a user's subclass, on Ray or in Python

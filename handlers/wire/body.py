@@ -6,20 +6,22 @@ import base64
 import binascii
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from urllib.parse import unquote_to_bytes
 
 from ..core import sniff
 from ..core.tensors import Array
-from ..core.values import key_name, quoted
+from ..core.values import quoted
 from ..errors import BadRequest
-from .options import OPTION_NAMES
+from .options import Names
 
 Blob = bytes | bytearray
 
 MOST_IMAGES = 64
 """In one tensor."""
 
+_JSON_REPLY = {"content_type", "width", "height"}
+"""Our own JSON reply may be sent on as a request, and these keys of it are no mistake."""
 _DEEPEST = 4
 _MOST_FIELDS = 100
 _LARGEST_JSON_STRUCTURE = 100_000
@@ -30,43 +32,57 @@ _DATA_URL = re.compile(rb"\s*data:[^,]{0,200}?(;base64)?,", re.IGNORECASE)
 _FORM_FIELD = re.compile(rb"[\w.\[\]%-]{1,64}=[^=\s]")
 
 
-def unwrap(fields: Mapping[str, object]) -> tuple[Blob, dict[str, object]]:
-    """The image's bytes, and the options that came beside it.
+def unwrap(
+    fields: Mapping[str, object], inputs: Collection[str] = ()
+) -> tuple[Blob, dict[str, object]]:
+    """The image's bytes, and the other fields that came beside it.
 
-    `fields` is a form's fields, or `{"body": ...}` with bytes, text or parsed JSON.
+    `fields` is a form's fields, or `{"body": ...}` with bytes, text or parsed JSON. `inputs` are
+    the names of the model's further inputs, which may be images too.
     """
     if "body" in fields:
         body = _opened(fields["body"])
         others = {name: value for name, value in fields.items() if name != "body"}
         fields = {**others, **body} if isinstance(body, Mapping) else {**others, "body": body}
-    options = {key_name(k): v for k, v in fields.items() if key_name(k) in OPTION_NAMES}
-    ignored = {*OPTION_NAMES, "model_name"}
-    parts = {name: value for name, value in fields.items() if key_name(name) not in ignored}
+    parts = {name: fields[name] for name in Names(inputs).sort(fields)[1]}
 
     blobs = []
-    for name, blob in _blobs(parts, "body", _DEEPEST):
-        blobs.append((name, blob))
-        if len(blobs) > _MOST_FIELDS:
-            raise BadRequest(f"The request has over {_MOST_FIELDS} fields. {_HOW}")
-    images = [(name, blob) for name, blob in blobs if sniff.image_format(bytes(blob[:4096]))]
+    for key, value in parts.items():
+        for name, blob in _blobs(value, key, _DEEPEST - 1):
+            blobs.append((key, name, blob))
+            if len(blobs) > _MOST_FIELDS:
+                raise BadRequest(f"The request has over {_MOST_FIELDS} fields. {_HOW}")
+    images = [found for found in blobs if sniff.image_format(bytes(found[2][:4096]))]
     if len(images) > 1:
-        names = ", ".join(quoted(name) for name, _ in images[:3])
-        raise BadRequest(f"The request holds {len(images)} images ({names}). Send one a request.")
+        names = ", ".join(quoted(name) for _, name, _ in images[:3])
+        fix = f"Beside the photo, the model takes {', '.join(inputs)}" if inputs else None
+        raise BadRequest(
+            f"The request holds {len(images)} images ({names}). {fix or 'Send one a request'}."
+        )
     if images:
-        return images[0][1], options
+        return images[0][2], _beside(fields, images[0][0])
     if any(not name.isprintable() or "\ufffd" in name for name in parts):
         raise BadRequest(
             "The body was labelled as a form, so the server took it apart. That is what curl's "
             "--data-binary does: add `-H 'Content-Type: image/jpeg'`, or use `curl -T photo.jpg`."
         )
-    largest = max((blob for _, blob in blobs), key=len, default=b"")
+    key, _, largest = max(blobs, key=lambda found: len(found[2]), default=("", "", b""))
     if not largest:
         raise BadRequest(f"The request holds no image. {_HOW}")
     if re.fullmatch(rb"(\w+://|[@~./]|\w:\\)[ -~]*|[ -~]+\.[A-Za-z]{3,4}", largest[:2000].strip()):
         raise BadRequest(
             f"The request holds a URL or a file's name, which the server never opens. {_HOW}"
         )
-    return largest, options  # the decoder says what it really is
+    return largest, _beside(fields, key)  # the decoder says what it really is
+
+
+def _beside(fields: Mapping[str, object], image_key: str) -> dict[str, object]:
+    skipped = {image_key, *(_JSON_REPLY if fields.keys() >= _JSON_REPLY else ())}
+    others = {key: value for key, value in fields.items() if key not in skipped}
+    if isinstance(nested := others.get("parameters"), Mapping):  # as Hugging Face's clients send
+        del others["parameters"]
+        return {**nested, **others}
+    return others
 
 
 def files_in(tensor: Array) -> list[bytes]:
@@ -97,9 +113,9 @@ def _opened(body: object) -> object:
 
 def _blobs(value: object, name: str, depth: int) -> Iterator[tuple[str, Blob]]:
     if isinstance(value, str):
-        yield name, _decoded(value.encode("utf-8", "replace"))
+        yield name, decoded(value.encode("utf-8", "replace"))
     elif isinstance(value, bytes | bytearray):
-        yield name, value if sniff.image_format(bytes(value[:4096])) else _decoded(value)
+        yield name, value if sniff.image_format(bytes(value[:4096])) else decoded(value)
     elif depth and isinstance(value, Mapping):
         for key, inner in value.items():
             yield from _blobs(inner, str(key), depth - 1)
@@ -108,7 +124,7 @@ def _blobs(value: object, name: str, depth: int) -> Iterator[tuple[str, Blob]]:
             yield from _blobs(inner, name, depth - 1)
 
 
-def _decoded(text: Blob) -> Blob:
+def decoded(text: Blob) -> Blob:
     """What base64 or a data URL stands for. Anything else comes back as it is."""
     text = text.removeprefix(b"\xef\xbb\xbf")
     url = _DATA_URL.match(text)
@@ -119,11 +135,11 @@ def _decoded(text: Blob) -> Blob:
     digits = digits.translate(bytes.maketrans(b"-_ ", b"+/+"), b"\r\n\t").rstrip(b"=")
     for attempt in (digits, bytes(text[url.end() if url else 0 :]).translate(None, b" \r\n\t=")):
         try:
-            decoded = base64.b64decode(attempt + b"=" * (-len(attempt) % 4), validate=True)
+            content = base64.b64decode(attempt + b"=" * (-len(attempt) % 4), validate=True)
         except binascii.Error:
             continue
-        if url or sniff.image_format(decoded[:4096]):
-            return decoded
+        if url or sniff.image_format(content[:4096]):
+            return content
     if url:
         raise BadRequest("The data URL is not valid base64. Encode the whole file again.")
     return text

@@ -7,13 +7,15 @@ calls run and which of them share a batch.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..core import sniff
-from ..core.model import Call, Kind, Model, Options, Payload, Usage, Values
+from ..core.model import Call, Field, Kind, Model, Options, Payload, Usage, Values
+from ..core.parameters import TYPES
 from ..core.tensors import (
     BYTES,
     UNNAMED,
@@ -25,7 +27,6 @@ from ..core.tensors import (
     what_came,
 )
 from ..core.traits import RANGES, Traits
-from ..core.values import key_name
 from ..errors import BadRequest, NotFound, TooLarge
 from ..images.encode import MEDIA_TYPES, encode
 from ..images.layout import rearranged
@@ -37,8 +38,9 @@ from .dialects import open_inference, tf_serving
 from .dialects.detect import choose_writer, read_tensors
 from .dialects.request import MOST_WRITTEN_VALUES, TensorRequest
 from .headers import ROUTE
+from .inputs import read_inputs
 from .messages import Reply, Request, image_reply, json_reply
-from .options import OPTION_NAMES, accept_rank, request_options
+from .options import OPTION_NAMES, Names, accept_rank, name_ignored, query_of, request_choices
 
 Steps = Generator[Call, Values, Reply]
 
@@ -47,6 +49,7 @@ _METADATA = {"tf-metadata": tf_serving.metadata, "oip-metadata": open_inference.
 _IMAGE_TYPES = [kind for kind in MEDIA_TYPES.values() if kind.startswith("image/")]
 _MOST_PIXEL_VALUES = 4 * MOST_WRITTEN_VALUES
 _RANGE_SLACK = 1e-3
+_ENVELOPE_KEYS = {"body", "instances", "inputs", "signature_name", "binary_data_output"}
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,13 @@ class Exchange:
         self.request, self.usage = request, Usage()
         self._model, self._signature, self._limit = model, model.signature, limit
         self._accept = request.headers.get("accept", "")
+        self._ignored = name_ignored(Names(options=()).sort(query_of(request.headers))[1])
 
     def steps(self) -> Steps:
+        reply = yield from self._answer()
+        return reply.note({"Ignored": self._ignored} if self._ignored else {})
+
+    def _answer(self) -> Steps:
         """Tells what kind of request it is from its route, its bytes and the signature."""
         signature = self._signature
         if describe := _METADATA.get(self.request.headers.get(ROUTE, "")):
@@ -78,8 +86,9 @@ class Exchange:
                 raise NotFound(
                     "A script declares no inputs or outputs. Send it the payload that it reads."
                 )
-            if not signature.input_specs:
-                return describe(self.request.model, [_FILES], [_FILES])
+            if not signature.inputs[0].spec and signature.gives(Kind.PICTURE):
+                further = map(_spec_of, signature.further.values())
+                return describe(self.request.model, [_FILES, *further], [_FILES])
             return describe(self.request.model, signature.input_specs, signature.output_specs)
         with self.usage.timing("decode"):
             self.request = inflated(self.request, self._model.settings.max_bytes)
@@ -99,9 +108,9 @@ class Exchange:
     def _photo(self) -> Steps:
         """The common case: one image file in, and one out."""
         with self.usage.timing("decode"):
-            file, in_body = unwrap(self.request.fields)
-            options = request_options(in_body, self.request.headers)
-        picture = self._picture_in((yield self._call_for(file, options)))
+            file, in_body = unwrap(self.request.fields, self._signature.further)
+            options, further = self._choices(in_body, self.request.headers)
+        picture = self._picture_in((yield self._call_for(file, options, further)))
         with self.usage.timing("encode"):
             reply = image_reply(picture, options, self._model.threads)
         advice = "Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`"
@@ -109,23 +118,39 @@ class Exchange:
 
     def _pictures_in_tensors(self, given: TensorRequest) -> Steps:
         """In a tensor dialect, a generator gives files for files and pixels for pixels."""
-        accept, array, threads = self._accept, _the_images(given.tensors), self._model.threads
+        accept, threads, signature = self._accept, self._model.threads, self._signature
+        names = Names(signature.further, options=())
+        named: dict[str, Any] = names.sort(given.tensors)[0]
+        key, array = _the_images({k: v for k, v in given.tensors.items() if not names.find(k)})
         envelope = max(accept_rank(accept, kind) for kind in given.writers)
         prefers_image = any(accept_rank(accept, kind) > envelope for kind in _IMAGE_TYPES)
         write = None if prefers_image else choose_writer(given.writers, accept)
-        if write and array.dtype.kind == "f" and self._signature.input_specs:
+        is_whole = named.keys() == {k for k, field in signature.further.items() if field.spec}
+        if write and array.dtype.kind == "f" and signature.inputs[0].spec and is_whole:
             return (yield from self._tensors(given))  # its callers know the model's own tensors
 
-        in_body = {key_name(k): v for k, v in given.options.items() if key_name(k) in OPTION_NAMES}
+        fields = self.request.fields if "body" in self.request.fields else {}
+        firsts = {k: v.flat[0] for k, v in given.tensors.items() if k != key and v.size}
+        in_body = {**fields, **given.options, **firsts}
+        in_body = {
+            k: v.item() if isinstance(v, np.generic) else v
+            for k, v in in_body.items()
+            if k not in _ENVELOPE_KEYS
+        }
         headers = {**self.request.headers, "accept": "" if write else accept}
-        options, traits = request_options(in_body, headers), self._model.limits.traits
+        options, further = self._choices(in_body, headers)
+        traits = self._model.limits.traits
         form = _Files(array, options) if array.dtype == BYTES else _Pixels(array, traits)
         if not write and len(form.images) > 1:
             raise BadRequest(
                 "The request holds several images, and Accept asks for one. Leave it out."
             )
-        for image in form.images:
-            picture = self._picture_in((yield self._call_for(image, options)))
+        images: Sequence[ImageLike] = form.images
+        for index, image in enumerate(images):
+            rows = {
+                k: _row(signature.further[k], v, index, len(form.images)) for k, v in named.items()
+            }
+            picture = self._picture_in((yield self._call_for(image, options, further | rows)))
             with self.usage.timing("encode"):
                 if not write:
                     return image_reply(picture, options, threads)
@@ -141,7 +166,7 @@ class Exchange:
         """Bytes for an input of pixels are image files, as in OpenVINO Model Server."""
         write, signature = choose_writer(given.writers, self._accept), self._signature
         files = None
-        if signature.takes(Kind.PICTURE) and len(signature.inputs) == 1:
+        if signature.takes(Kind.PICTURE) and len(signature.input_specs) == 1:
             (files,) = by_spec(given.tensors, signature.input_specs).values()
         if files is None or files.dtype != BYTES:
             outputs = yield Call(dict(given.tensors), usage=self.usage, loose=given.loose)
@@ -163,7 +188,10 @@ class Exchange:
 
         write = choose_writer({tf_serving.JSON: as_predictions}, self._accept)
         if signature.takes(Kind.PICTURE):
-            outputs = yield self._call_for(unwrap(self.request.fields)[0], Options())
+            file, in_body = unwrap(self.request.fields)
+            beside = query_of(self.request.headers) | in_body
+            self._ignored = name_ignored(Names(options=()).sort(beside)[1])
+            outputs = yield self._call_for(file, Options())
         elif signature.takes_files and payload:
             outputs = yield Call({signature.inputs[0].name: bytes(payload)}, usage=self.usage)
         else:
@@ -193,14 +221,33 @@ class Exchange:
             reply = Reply(result.body, result.headers["content-type"])
         else:
             with self.usage.timing("encode"):
-                reply = image_reply(result, request_options({}, request.headers), threads=1)
+                options = self._choices({}, request.headers)[0]
+                reply = image_reply(result, options, threads=1)
+                # The script has read the request, so only the options for encoding can apply.
+                idle = [
+                    k
+                    for k in OPTION_NAMES - {"format", "quality", "strict"}
+                    if getattr(options, k) != getattr(Options, k)
+                ]
+                self._ignored = ", ".join(filter(None, [self._ignored, *sorted(idle)]))
         return self._limit.check(reply, "Return less")
 
-    def _call_for(self, image: ImageLike, options: Options) -> Call:
+    def _choices(
+        self, in_body: Mapping[str, object], headers: Mapping[str, str]
+    ) -> tuple[Options, dict[str, object]]:
+        choices = request_choices(in_body, headers, self._signature.further)
+        self._ignored = choices.ignored
+        return choices.options, choices.inputs
+
+    def _call_for(
+        self, image: ImageLike, options: Options, further: Mapping[str, object] | None = None
+    ) -> Call:
+        limits = self._model.limits
         with self.usage.timing("decode"):
-            picture = read_picture(image, self._model.limits, options.max_side)
+            inputs = read_inputs(self._signature, further or {}, limits)
+            picture = read_picture(image, limits, options.max_side, options.metadata == "keep")
         self.usage.input_pixels += picture.width * picture.height
-        return Call({self._signature.inputs[0].name: picture}, options, self.usage)
+        return Call({self._signature.inputs[0].name: picture, **inputs}, options, self.usage)
 
     def _picture_in(self, outputs: Values) -> Picture:
         (picture,) = outputs.values()
@@ -208,17 +255,41 @@ class Exchange:
         return picture
 
 
-def _the_images(tensors: Tensors) -> Array:
+def _spec_of(field: Field) -> TensorSpec:
+    """How a further input travels in a tensor dialect."""
+    if field.kind is Kind.TENSOR and field.spec:
+        return field.spec
+    kind = field.parameter.type if field.parameter else "text"
+    return TensorSpec(field.name, BYTES if kind == "text" else np.dtype(TYPES[kind]), (None,))
+
+
+def _the_images(tensors: Tensors) -> tuple[str, Array]:
     """Beside them, an instance often has a key of the caller's."""
-    arrays = list(tensors.values())
-    if len(arrays) > 1:
-        arrays = [array for array in arrays if array.ndim > 2 or _starts_with_a_file(array)]
-    if len(arrays) != 1 or not arrays[0].size:
+    found = list(tensors.items())
+    if len(found) > 1:
+        found = [(name, a) for name, a in found if a.ndim > 2 or _starts_with_a_file(a)]
+    if len(found) != 1 or not found[0][1].size:
         raise BadRequest(
             f"The model expected one input of images, but got {what_came(tensors)}. "
             "Send that alone."
         )
-    return arrays[0]
+    return found[0]
+
+
+def _row(field: Field, array: Array, index: int, images: int) -> Array:
+    """The part of a further input that belongs to one image. One value may serve them all."""
+    if field.parameter or array.dtype == BYTES:
+        array = array.reshape(-1, 1)
+    elif field.kind is Kind.TENSOR:
+        return array[index : index + 1] if images > 1 and array.shape[:1] == (images,) else array
+    elif array.ndim < 4 and not (array.ndim == 3 and len(array) == images):
+        return array
+    if len(array) not in (1, images):
+        raise BadRequest(
+            f"The input {field.name} has {len(array):,} values, for {images} images. "
+            "Send one for each image, or one for all."
+        )
+    return array[index % len(array)]
 
 
 def _starts_with_a_file(array: Array) -> bool:

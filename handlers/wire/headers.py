@@ -7,10 +7,14 @@ from collections.abc import Mapping
 
 ROUTE = "pixserve-route"
 """Tells the worker which family of routes a request came by."""
+QUERY = "pixserve-query"
+"""The URL's query string, as it came."""
 SPOOLED = "pixserve-spooled"
 """Names the fields that the gateway left in the model's folder, each with its file, as JSON."""
 ACCOUNT = "pixserve-account"
 """Carries `Reply.account` from a TorchServe worker to the gateway."""
+INPUTS_FILE = ".pixserve-inputs.json"
+"""Where a TorchServe worker describes its model's further inputs, in the model's folder."""
 
 
 def cleaned(headers: Mapping[str, object]) -> dict[str, str]:

@@ -1,26 +1,65 @@
-"""What one request may choose: format, quality and max_side."""
+"""What one request may choose, and the places in which it may say so."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import parse_qsl
 
 from ..core import values
 from ..core.model import Options
+from ..core.parameters import Parameter
 from ..errors import BadRequest, NotAcceptable
 from ..images.encode import MEDIA_TYPES
+from .headers import QUERY
 
+_METADATA = values.one_of("keep", "strip")
 _PARSERS = {
     "format": values.one_of(*MEDIA_TYPES, "json", jpg="jpeg"),
     "quality": values.whole_number(1, 100),
     "max_side": values.whole_number(1),
+    "output_width": values.whole_number(1),
+    "output_height": values.whole_number(1),
+    "output_scale": Parameter(min=0.001, max=1000).parse,
+    "strength": Parameter(min=0, max=1).parse,
+    "metadata": _METADATA,
+    "strict": values.boolean,
 }
 OPTION_NAMES = frozenset(_PARSERS)
 
 _HEADER_PREFIX = "x-pixserve-"
 _SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"
 _ALSO_CALLED = {"image/jpg": "image/jpeg", "application/octet-stream": "image/png"}
+_MOST_NAMED = 10
+
+
+class Names:
+    """The options, and a model's further inputs. An input hides an option of the same name."""
+
+    def __init__(self, inputs: Collection[str] = (), options: Collection[str] = OPTION_NAMES):
+        self.inputs, self.all = inputs, [*options, *inputs]
+        self._spellings = {values.key_name(name): name for name in self.all}
+
+    def find(self, key: str) -> str | None:
+        return key if key in self.inputs else self._spellings.get(values.key_name(key))
+
+    def sort(self, given: Mapping[str, object]) -> tuple[dict[str, object], list[str]]:
+        """Returns the known fields by their proper names, and the keys of the others."""
+        known = {name: value for key, value in given.items() if (name := self.find(key))}
+        return known, [key for key in given if not self.find(key) and key != "model_name"]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """All that a request says beside its photo."""
+
+    options: Options
+    inputs: dict[str, object]
+    """As they came."""
+    ignored: str
+    """Names the fields that were not understood."""
 
 
 def parse_options(given: Mapping[str, object]) -> Options:
@@ -30,9 +69,7 @@ def parse_options(given: Mapping[str, object]) -> Options:
             raise BadRequest(
                 f"There is no option {values.quoted(name)}. {values.nearest(name, _PARSERS)}"
             )
-        if isinstance(value, bytes | bytearray):
-            value = value[:100].decode("utf-8", "replace")
-        if value is None or value == "":  # an empty box in a form
+        if (value := _as_text(value)) is None or value == "":  # an empty box in a form
             continue
         try:
             parsed[name] = _PARSERS[name](value)
@@ -40,21 +77,60 @@ def parse_options(given: Mapping[str, object]) -> Options:
             raise BadRequest(
                 f"The option {name} is {values.quoted(value)}, but must be {expected}."
             ) from None
+    if "output_scale" in parsed and parsed.keys() & {"output_width", "output_height"}:
+        raise BadRequest("Give output_scale, or output_width and output_height, but not both.")
     return Options(**parsed)
 
 
-def request_options(in_body: Mapping[str, object], headers: Mapping[str, str]) -> Options:
-    """`headers` has lower-case names. The body outranks headers, and both outrank Accept."""
+def request_choices(
+    in_body: Mapping[str, object], headers: Mapping[str, str], inputs: Collection[str] = ()
+) -> Choices:
+    """`headers` has lower-case names. The body outranks the query, and that outranks headers."""
+    names = Names(inputs)
     attributes = re.findall(r"([\w-]+)\s*=\s*([^,;&\s]*)", headers.get(_SAGEMAKER_HEADER, ""))
     # Custom attributes also carry the caller's own data, so unknown names there are left alone.
-    given = {values.key_name(k): v for k, v in attributes if values.key_name(k) in OPTION_NAMES}
-    for name, value in headers.items():
-        if name.startswith(_HEADER_PREFIX):
-            given[values.key_name(name.removeprefix(_HEADER_PREFIX))] = value
-    given |= in_body
+    given = names.sort(dict(attributes))[0]
+    for header, value in headers.items():
+        if header.startswith(_HEADER_PREFIX):
+            key = values.key_name(header.removeprefix(_HEADER_PREFIX))
+            given[names.find(key) or key] = value
+    known, unknown = names.sort({**query_of(headers), **in_body})
+    given |= known
+    own = {name: given.pop(name) for name in inputs if name in given}
+    try:
+        _METADATA(_as_text(given.get("metadata")) or "strip")
+    except ValueError:  # many callers send data of their own under this name
+        del given["metadata"]
+        unknown.append("metadata")
     if not given.get("format"):
         given["format"] = _negotiate(headers.get("accept", ""))
-    return parse_options(given)
+    options = parse_options(given)
+    ignored = name_ignored(unknown, [*names.all, "metadata=keep"])
+    if ignored and options.strict:
+        raise BadRequest(f"The model takes no {ignored}. Choose from {', '.join(names.all)}.")
+    return Choices(options, own, ignored)
+
+
+def request_options(in_body: Mapping[str, object], headers: Mapping[str, str]) -> Options:
+    return request_choices(in_body, headers).options
+
+
+def query_of(headers: Mapping[str, str]) -> dict[str, object]:
+    return dict(parse_qsl(headers.get(QUERY, ""), keep_blank_values=True))
+
+
+def name_ignored(keys: Collection[str], known: Collection[str] = ()) -> str:
+    """For the header `X-Pixserve-Ignored`: each key, with the known name that is nearest."""
+    named = []
+    for key in list(keys)[:_MOST_NAMED]:
+        close = values.closest(values.key_name(key), set(known) - {key})
+        named.append(key[:50] + (f" (did you mean {close}?)" if close else ""))
+    more = f", and {len(keys) - _MOST_NAMED} more" if len(keys) > _MOST_NAMED else ""
+    return ", ".join(named) + more
+
+
+def _as_text(value: object) -> object:
+    return value[:100].decode("utf-8", "replace") if isinstance(value, bytes | bytearray) else value
 
 
 def accept_rank(accept: str, media_type: str) -> tuple[float, bool]:

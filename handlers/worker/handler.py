@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..models.base import BatchedModel
 from ..models.opening import open_model
 from ..models.pipeline import Pipeline
 from ..wire.exchange import ReplyLimit
+from ..wire.inputs import describe_inputs
 from ..wire.messages import Reply, Request
 from . import heartbeat, log, startup
 from .context import Setup
@@ -77,6 +79,14 @@ class Handler:
         if "initialize" in vars(cls):
             cls.initialize = _guarded(vars(cls)["initialize"])  # type: ignore[method-assign]
 
+    @property
+    def request_parameters(self) -> Mapping[str, Any]:
+        """Within a hook: the request's further inputs by name, with the defaults filled in.
+
+        Declare any that the network itself does not take in the setting `inputs`.
+        """
+        return self.pipeline.parameters
+
     def preprocess(self, picture: Picture) -> Picture | Image.Image:
         """Gets the upright sRGB picture that was sent."""
         return self.pipeline.preprocess(picture)
@@ -106,7 +116,7 @@ class Handler:
         self.worker.warm_up(self.endpoint)
 
     def describe(self) -> dict[str, Any]:
-        return self.served.describe()
+        return self.served.describe() | {"further_inputs": describe_inputs(self.served.signature)}
 
     def describe_handle(self) -> str:
         return json.dumps(self.describe())

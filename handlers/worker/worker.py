@@ -12,8 +12,8 @@ from ..core.limits import Limits, Pace
 from ..core.model import Call, Control, Kind, Model, Outcome
 from ..core.settings import Settings
 from ..errors import ModelError
-from ..samples import PORTRAIT
 from ..wire.exchange import Exchange, ReplyLimit
+from ..wire.inputs import describe_inputs, sample_request
 from ..wire.messages import Reply, Request, error_reply
 
 
@@ -56,7 +56,8 @@ class Worker:
                 Settings(), limits.traits
             )  # tight ones must not refuse our sample
             try:
-                (reply,) = Worker(model).answer([Request({"body": PORTRAIT.read_bytes()})])
+                body = sample_request(describe_inputs(model.signature))
+                (reply,) = Worker(model).answer([Request({"body": body})])
             finally:
                 model.limits = limits
             # A hook that turns the sample away with a 4xx is working as it was written to.

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..archiver.layout import DEPLOYMENT, makes_pictures
+from ..archiver.build import build_model
+from ..archiver.finding import CHAIN_SUFFIXES
+from ..archiver.layout import DEPLOYMENT, SAMPLE_REQUEST, makes_pictures
 from ..archiver.unpacking import archive_kind, unpack
 from ..handlers.errors import FileError, ModelError, SettingsError
 from .child.paths import is_weights
@@ -41,13 +43,14 @@ def check(
 ) -> CheckReport:
     """Reads a copy of the archive, then runs its code in a child process and sends it requests.
 
+    A chain's YAML file is built into an archive first.
     `endpoint` is "realtime", "serverless", "async" or "torchserve"; by default the archive's
     format decides. `workers`, `memory_mb` and `gpu` describe the machine that will serve.
     `sample` is a request body to send instead of photos. `timeout` bounds each step, in seconds.
     """
     path = Path(target).expanduser()
     if not (path.is_file() or path.is_dir()):
-        raise FileError(f"There is no {path}. Give a .mar, a model.tar.gz or a model's folder.")
+        raise FileError(f"There is no {path}. Give a .mar, a model.tar.gz, a folder or a chain.")
     for name, value in {"workers": workers, "memory_mb": memory_mb, "timeout": timeout}.items():
         if value is not None and not value > 0:
             raise SettingsError(f"{name} is {value}, but must be above 0.")
@@ -58,8 +61,11 @@ def check(
         scratch = Path(name).resolve()
         root, archive = scratch / "model", path.resolve().name
         try:
+            if path.suffix.lower() in CHAIN_SUFFIXES and path.is_file():
+                built = "model.mar" if endpoint in (None, "torchserve") else "model.tar.gz"
+                path = build_model(path, scratch / built, False, {})
             _copy(path, root)
-        except ModelError as error:
+        except (ModelError, SettingsError) as error:
             cause, _, fix = str(error).rpartition(". ")
             refusal = Finding("error", "archive", archive, None, f"{cause}.", fix)
             return CheckReport(archive, "any server", [refusal])
@@ -72,7 +78,7 @@ def check(
         report.findings += misplaced
         if contents.ours and server.on_sagemaker and DEPLOYMENT in contents.files:
             server = replace(server, on_ray=True)
-        warm_up = contents.section("pixserveFiles").get("warm_up")
+        warm_up = contents.section("pixserveFiles").get("warm_up", SAMPLE_REQUEST)
         if not probe and warm_up in contents.files:
             probe = sample_probe(contents.root / warm_up, None)
         _examine(

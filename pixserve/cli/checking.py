@@ -13,7 +13,9 @@ logger = logging.getLogger("pixserve")
 
 def register(commands: Commands) -> None:
     check = add_command(commands, "check", "prove that an archive will serve, by running its code")
-    check.add_argument("target", metavar="TARGET", help="a .mar, a model.tar.gz or a folder")
+    check.add_argument(
+        "target", metavar="TARGET", help="a .mar, a model.tar.gz, a folder or a chain"
+    )
     check.add_argument(
         "--endpoint",
         choices=["realtime", "serverless", "async", "torchserve"],

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 else:
     Commands = argparse._SubParsersAction
 
-MODEL_HELP = "a file, folder, archive, URL, hf://OWNER/REPO/FILE, or known name such as upscale-x2"
+MODEL_HELP = (
+    "a file, folder, archive, chain, URL, hf://OWNER/REPO/FILE, or known name such as upscale-x2"
+)
 NAME_HELP = "the model's name in URLs (default: its file's)"
 
 
@@ -62,11 +64,12 @@ def add_model_command(commands: Commands, name: str, summary: str) -> argparse.A
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those flags as keywords for the Python API."""
-    settings = {}
-    for assignment in arguments.settings:
-        key, equals, value = assignment.partition("=")
-        if not equals:
-            raise SettingsError(f"--set takes KEY=VALUE, and got {quoted(assignment)}.")
-        settings[key_name(key)] = value
-    Settings().updated(settings)  # so that a key cannot pass for one of the API's own arguments
-    return settings | {key: getattr(arguments, key) for key in FILE_OPTIONS}
+    settings = {key_name(k): v for k, v in assigned("--set", arguments.settings).items()}
+    Settings().updated(settings)  # so that a slip is named before anything starts
+    return {"settings": settings} | {key: getattr(arguments, key) for key in FILE_OPTIONS}
+
+
+def assigned(flag: str, assignments: list[str]) -> dict[str, str]:
+    if odd := [text for text in assignments if "=" not in text]:
+        raise SettingsError(f"{flag} takes KEY=VALUE, and got {quoted(odd[0])}.")
+    return dict(text.split("=", 1) for text in assignments)

@@ -5,11 +5,20 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from .. import api
 from ..handlers.errors import SettingsError
-from .flags import MODEL_HELP, NAME_HELP, Commands, add_command, add_model_command, model_options
+from .flags import (
+    MODEL_HELP,
+    NAME_HELP,
+    Commands,
+    add_command,
+    add_model_command,
+    assigned,
+    model_options,
+)
 
 
 def register(commands: Commands) -> None:
@@ -21,6 +30,14 @@ def register(commands: Commands) -> None:
     run.add_argument("-o", "--output", required=True, help="a file for one image, else a folder")
     run.add_argument("--format", help="png, jpeg, webp, npy or json (default: by suffix, else png)")
     run.add_argument("--quality", type=int, help="1 to 100, for JPEG and WebP")
+    run.add_argument(
+        "--param",
+        dest="params",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a further input or an option, such as mask=mask.png or strength=0.5; may be repeated",
+    )
     ray = run.add_argument_group("more than one process, and s3:// folders")
     ray.add_argument("--engine", choices=["local", "ray"], default="local")
     ray.add_argument("--address", help="a Ray cluster to join (default: start a local one)")
@@ -46,6 +63,11 @@ def register(commands: Commands) -> None:
     bench.set_defaults(action=_bench)
 
     config = add_command(commands, "config", "print a config.properties for plain TorchServe")
+    config.add_argument(
+        "--handler",
+        action="store_true",
+        help="print the path of a handler for torch-model-archiver",
+    )
     config.set_defaults(action=_config)
 
 
@@ -64,6 +86,7 @@ def _run(arguments: Namespace) -> int:
         progress=True,
         engine=arguments.engine,
         address=arguments.address,
+        params=assigned("--param", arguments.params),
         **options,
     )
     for path, error in sorted(report.failed.items(), key=lambda failure: str(failure[0])):
@@ -107,5 +130,8 @@ def _as_table(report: dict[str, Any]) -> str:
 def _config(arguments: Namespace) -> int:
     from ..serving.torchserve.properties import PLUGIN_FOLDER, properties_text
 
+    if arguments.handler:
+        print(Path(api.__file__).with_name("handler.py"))
+        return 0
     print(properties_text({"plugins_path": PLUGIN_FOLDER}), end="")
     return 0

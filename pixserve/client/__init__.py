@@ -18,7 +18,7 @@ from ..handlers.core import sniff
 from ..handlers.errors import BadRequest, PixserveError, UnsupportedMedia
 from ..handlers.images.encode import MEDIA_TYPES
 from ..handlers.wire.dialects.datatypes import BY_OPEN_INFERENCE_NAME, DATATYPES
-from .payloads import ImageLike, as_body, as_image, image_options, media_type
+from .payloads import ImageLike, as_body, as_image, image_options, media_type, with_keywords
 from .transport import Transport
 
 _NUMBER_TYPES = {t.name: names.open_inference for t, names in DATATYPES.items() if t.kind != "O"}
@@ -71,17 +71,21 @@ class Client:
         format: str | None = None,
         quality: int | None = None,
         max_side: int | None = None,
+        **inputs: Any,
     ) -> Image.Image:
         """Takes a PIL image, an array, or a file as a path, bytes or an open file.
 
-        `format` and `quality` say how the reply travels. `max_side` shrinks the input.
+        `format` and `quality` say how the reply travels. `max_side` shrinks the input. Other
+        keywords are the model's further inputs, as in `mask="mask.png"`, or other options.
         """
         options = image_options({"format": format, "quality": quality, "max_side": max_side})
         numbers = {"X-Pixserve-Quality": options.quality, "X-Pixserve-Max-Side": options.max_side}
         headers = {name: str(value) for name, value in numbers.items() if value}
         # With JSON allowed, a classifier gives its answer, and the error below can name the fix.
         headers["Accept"] = f"{MEDIA_TYPES[options.format]}, application/json;q=0.1"
-        reply = self._send_image(image, headers)
+        reply = self._send_image(
+            with_keywords(as_body(image), inputs) if inputs else image, headers
+        )
         if reply.startswith(b'{"predictions"'):
             raise UnsupportedMedia("The model gives predictions, not an image. Use `classify`.")
         return as_image(reply)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import base64
 import io
+import json
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+import numpy as np
 from PIL import Image, ImageFile
 
 from ..handlers.core import sniff
@@ -22,6 +26,8 @@ from ..handlers.wire.options import parse_options
 ImageLike = Image.Image | Pixels | bytes | bytearray | str | os.PathLike[str] | IO[bytes]
 
 ANY_IMAGE = "application/x-image"
+_PHOTO_KEY = "the photo"
+"""No input has this name."""
 
 
 def image_options(given: dict[str, object]) -> Options:
@@ -53,6 +59,27 @@ def as_body(image: ImageLike, max_side: int | None = None, limit: int | None = N
     else:
         picture = decode.from_array(image)  # type: ignore[arg-type]
     return encode(resample.shrink(picture, max_side) if max_side else picture, "png")
+
+
+def portable(value: Any) -> Any:
+    """A further input as a file's bytes, or else as the number, text or list that it is.
+
+    Text counts as a path if it ends as an image's name does.
+    """
+    if isinstance(value, np.ndarray | np.generic):
+        if value.size == 1:
+            return value.item()
+        np.save(file := io.BytesIO(), value, allow_pickle=False)
+        return file.getvalue()
+    is_text = isinstance(value, str) and Path(value).suffix.lower() not in decode.SUFFIXES
+    is_plain = value is None or isinstance(value, int | float | list | tuple)
+    return value if is_text or is_plain else as_body(value)
+
+
+def with_keywords(image: bytes, keywords: Mapping[str, Any]) -> bytes:
+    """One JSON body. It is `strict`, so that the server refuses a keyword that it does not know."""
+    fields = {_PHOTO_KEY: image, "strict": True} | {k: portable(v) for k, v in keywords.items()}
+    return json.dumps(fields, default=lambda file: base64.b64encode(file).decode()).encode()
 
 
 def media_type(body: bytes) -> str:

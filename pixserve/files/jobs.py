@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
 
 from ..archiver.model import PathLike
+from ..client.payloads import portable
 from ..handlers.core import sniff
 from ..handlers.core.files import stamp
 from ..handlers.core.model import Options
@@ -46,6 +47,8 @@ class JobPlan:
     options: Options
     journal: Journal | S3Journal | None = None
     """Only a folder of results has one."""
+    params: Mapping[str, object] = field(default_factory=dict)
+    """The model's further inputs, and the options besides the format and the quality."""
 
     def other_names(self, target: Place) -> Iterator[str]:
         """What a file that is in a result's way may be renamed to: a.kept-1.png, and so on."""
@@ -59,7 +62,11 @@ class JobPlan:
 
 
 def plan_jobs(
-    inputs: Sequence[PathLike], output: str, format: str | None, quality: int | None
+    inputs: Sequence[PathLike],
+    output: str,
+    format: str | None,
+    quality: int | None,
+    params: Mapping[str, object] | None = None,
 ) -> JobPlan:
     sources, out = [_place(os.fspath(path)) for path in inputs], _place(output)
     only = sources[0] if len(sources) == 1 else None
@@ -83,7 +90,7 @@ def plan_jobs(
             _named(list(found.values()), out, _SUFFIXES[options.format]), options, journal
         )
     _protect_inputs(plan.jobs)
-    return plan
+    return replace(plan, params={name: portable(v) for name, v in (params or {}).items()})
 
 
 def _place(text: str) -> Place:

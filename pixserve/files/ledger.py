@@ -46,11 +46,13 @@ class Report:
 
 class Ledger:
     def __init__(self, plan: JobPlan, fingerprint: str, progress: bool) -> None:
-        self.report, self.options, self._journal = Report(), plan.options, plan.journal
+        self.report, self._journal = Report(), plan.journal
         self._plan, self._settled, self._lock = plan, set[Job](), threading.Lock()
         self.has_stopped = False
         """Whether a write has failed in a way that every later one would."""
-        self._recipes = {job: _recipe(job, (fingerprint, plan.options)) for job in plan.jobs}
+        params = hashlib.sha256(ascii(sorted(plan.params.items())).encode()).hexdigest()
+        setup = (fingerprint, plan.options, params)
+        self._recipes = {job: _recipe(job, setup) for job in plan.jobs}
         self.waiting = []
         for job in plan.jobs:
             if self._journal and self._journal.is_current(job.target, self._recipes[job]):

@@ -25,11 +25,13 @@ def run_on_ray(model: ModelSpec, plan: JobPlan, address: str | None, progress: b
         shipment = prepare(model, Path(scratch), for_cluster=address is not None)
         with Ledger(plan, model.source.fingerprint(model.settings), progress) as ledger:
             if jobs := [job for job in ledger.waiting if _admitted(job, model, ledger)]:
-                _spread(shipment, jobs, ledger, address)
+                _spread(shipment, jobs, ledger, address, plan)
     return ledger.report
 
 
-def _spread(shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | None) -> None:
+def _spread(
+    shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | None, plan: JobPlan
+) -> None:
     unanswered, room = dict(enumerate(jobs)), threading.Semaphore(_WRITERS)
 
     def take(index: int, outcome: dict[str, Any], content: bytes) -> None:
@@ -51,7 +53,7 @@ def _spread(shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | 
         try:
             driver.create("pixserve.serving.ray.spreading:Spreader", address)
             sources = [str(job.source.resolve()) for job in jobs]
-            driver.call("run", shipment, sources, ledger.options)
+            driver.call("run", shipment, sources, plan.options, dict(plan.params))
         except errors.ServerError:
             if not ledger.has_stopped:
                 raise

@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from ..archiver.build import build_model
-from ..archiver.layout import CONFIG, SERVE_CONFIG, makes_pictures
+from ..archiver.layout import SAMPLE_REQUEST, SERVE_CONFIG, makes_pictures
 from ..archiver.model import PathLike
 from ..archiver.unpacking import unpack
 from ..handlers.errors import ModelError, SettingsError
@@ -36,12 +36,14 @@ class Archive:
     takes_images: bool
     """And returns them. A script, a classifier or another's handler may do anything."""
     has_requirements: bool
+    sample: bytes | None = None
+    """A request that it must answer, if a photo alone is not enough."""
 
 
 def prepare(
     models: Sequence[PathLike], options: Mapping[str, Any], scratch: Path, engine: str
 ) -> list[Archive]:
-    options = {key: value for key, value in options.items() if value is not None and value != []}
+    options = {key: value for key, value in options.items() if value not in (None, [], {})}
     archives = [
         _prepare(model, options, Path(tempfile.mkdtemp(dir=scratch)), engine) for model in models
     ]
@@ -92,9 +94,12 @@ def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path, engine: 
         shutil.rmtree(contents, ignore_errors=True)
         contents.mkdir()
         unpack(path, contents)
-    manifest, config = _read(contents / source.MANIFEST, "model"), _read(contents / CONFIG)
+    manifest, config = _read(contents / source.MANIFEST, "model"), _read(contents / source.CONFIG)
     has_requirements = (contents / "code/requirements.txt").is_file()
     pictures = makes_pictures(contents)
+    sample = (
+        (contents / SAMPLE_REQUEST).read_bytes() if (contents / SAMPLE_REQUEST).is_file() else None
+    )
     shutil.rmtree(contents)
 
     name = given.name.removesuffix(SUFFIX)
@@ -103,7 +108,12 @@ def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path, engine: 
     workers, code = config.get("minWorkers"), config.get(source.SECTION)
     takes_images = pictures and isinstance(code, dict) and "script" not in code
     return Archive(
-        name, path, workers if isinstance(workers, int) else 1, takes_images, has_requirements
+        name,
+        path,
+        workers if isinstance(workers, int) else 1,
+        takes_images,
+        has_requirements,
+        sample,
     )
 
 

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from ..client.payloads import ANY_IMAGE, ImageLike, as_body, as_image, image_options, media_type
+from ..client.payloads import (
+    ANY_IMAGE,
+    ImageLike,
+    as_body,
+    as_image,
+    image_options,
+    media_type,
+    with_keywords,
+)
 from ..handlers.core import sniff
 from ..handlers.errors import SettingsError
 from ..handlers.images.encode import MEDIA_TYPES
@@ -65,14 +73,17 @@ class Predictor:
         quality: int | None = None,
         max_side: int | None = None,
         target_model: str | None = None,
+        **inputs: Any,
     ) -> Image.Image:
         """Takes a PIL image, an array, or a file as a path, bytes or an open file.
 
-        `format` and `quality` say how the reply travels. `max_side` shrinks the input.
+        `format` and `quality` say how the reply travels. `max_side` shrinks the input. Other
+        keywords are the model's further inputs, as in `mask="mask.png"`, or other options.
         """
         given: dict[str, object] = {"format": format, "quality": quality, "max_side": max_side}
         options = image_options(given)
         body = as_body(image, options.max_side, LARGEST_BODY[self.endpoint.kind])
+        body = with_keywords(body, inputs) if inputs else body
         chosen = {key: f"{key}={getattr(options, key)}" for key in given if given[key]}
         # AWS's Ray Serve image drops custom attributes, and passes Accept on.
         parameters = [text for key, text in chosen.items() if key != "format"]

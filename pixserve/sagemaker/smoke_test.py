@@ -41,7 +41,8 @@ def try_out(predictor: Predictor, archives: Sequence[Archive], sample: Sample | 
         logger.info("Sending %s a test request...", archive.name)
         target = archive.name if len(archives) > 1 else None
         try:
-            _send(predictor, sample or Sample(PORTRAIT.read_bytes(), "image/png"), archive, target)
+            usual = Sample(archive.sample or PORTRAIT.read_bytes(), "image/png")
+            _send(predictor, sample or usual, archive, target)
         except (BadRequest, InferenceError) as refusal:
             if sample or archive.takes_images:
                 raise type(refusal)(f"{archive.name} failed its test request: {refusal}") from None

@@ -78,6 +78,8 @@ class Deployment(ABC):
         """Whether a request can expect an answer. It can while a worker restarts."""
         self.pids: list[int] = []
         """Its workers that are ready."""
+        self.further_inputs: dict[str, Any] = {}
+        """A schema of each input that the model takes beside the photo, once it has started."""
         self.batch_size, self.max_queue = 1, shipment.settings.max_queue
         self.calls: set[asyncio.Task[Answer]] = set()
         """The requests that the engine holds."""

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
+import pixserve
 from pixserve.archiver.architecture_code import is_plainly_built_in
 from pixserve.handlers.errors import ModelError
 from tests.architectures.spandrel_zoo import (
@@ -76,18 +76,29 @@ def test_a_grey_model_works_on_luma_and_keeps_the_colour(key, changes, tmp_path)
     assert torch.allclose(green - blue, torch.tensor(0.2), atol=1e-5)
 
 
-def test_an_rgba_model_sees_an_opaque_picture_and_the_alpha_is_kept(tmp_path):
+def test_an_rgba_model_sees_and_makes_the_alpha(tmp_path):
     path = save("ESRGAN", tmp_path, in_nc=4, out_nc=4)
     model, own = quickly(path), spandrels_own(path)
     expected = by_hand(lambda x: own(torch.cat([x, x[:, :1] * 0 + 1], 1))[:, :3], photo())
     assert decibels(model(photo()), expected) > 55
-    assert model(Image.new("RGBA", (4, 4), (9, 9, 9, 70))).getchannel("A").getextrema() == (70, 70)
+    rgba = np.dstack([photo(), photo()[..., 0] | 1])
+    assert decibels(model(rgba), by_hand(own, rgba)) > 55
 
 
 @pytest.mark.slow
-def test_an_inpainter_is_refused(tmp_path):
-    with pytest.raises(ModelError, match=r"is LaMa, but it is for inpainting.*mask.*--script"):
-        quickly(save("LaMa", tmp_path))
+def test_an_inpainter_asks_for_its_mask(tmp_path):
+    with pytest.raises(pixserve.PixserveError, match="also needs mask"):
+        quickly(save("LaMa", tmp_path))(photo())
+
+
+def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):
+    path = save("SwinIR", tmp_path)
+    model, own = quickly(path, memory_mb=16), spandrels_own(path)
+    assert any("not made for tiles" in text for text in model.warnings())
+    assert "not made for tiles" in model.process(model.decode(photo(96, 160))).notes["Fit"]
+    assert not own.supports_half
+    with pytest.raises(ModelError, match="SwinIR does not support fp16"):
+        quickly(path, precision="fp16")
 
 
 def test_weights_that_only_look_like_an_architecture_name_what_is_wrong(tmp_path):

@@ -74,13 +74,10 @@ def test_the_classifier(run):
     ("name", "hints"),
     [
         ("FSRCNN-x2-trainckpt.pt", ["--model-file"]),
-        (
-            "style_transfer_quantized_384.tflite",
-            ["content_image", "mobilenet_conv/Conv/BiasAdd", "--script"],
-        ),
+        ("selfie_segmentation.tflite", ["task=mask"]),
     ],
 )
-def test_those_that_need_code_say_so(name, hints):
+def test_those_that_need_more_say_what(name, hints):
     done = command("serve", WEIGHTS / name, "--port", "0")
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert all(hint in done.stderr for hint in hints)

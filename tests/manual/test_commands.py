@@ -19,7 +19,7 @@ from tests.manual.pages import PAGES, name_of, steps_of
 from tests.manual.user_files import provide
 from tests.sagemaker.conftest import cloud  # noqa: F401
 from tests.servers import BIN
-from tests.viewer import needs_data
+from tests.viewer import DATA, needs_data
 
 IN_CI = {"docs/client.md", "docs/http.md", "docs/tensors.md"}
 RUN_ELSEWHERE = {
@@ -38,6 +38,7 @@ class Reader:
         self.environment = os.environ | {
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "PIXSERVE_SET": '{"tune_seconds": 1}',
+            "PIXSERVE_MIRROR": (DATA / "weights").as_uri(),
         }
 
     def follow(self, language, code):

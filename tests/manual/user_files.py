@@ -7,6 +7,7 @@ import subprocess
 import pixserve
 from tests.architectures import generators
 from tests.formats import with_tensorflow
+from tests.manual.pages import PAGES
 from tests.support import ANIMEGAN, RLFN, ROOT, UPSCALER, photo, saved, write
 from tests.viewer import DATA
 
@@ -20,9 +21,22 @@ COPIES = {
     "super_resolution.onnx": DATA / "weights/pytorch_super_resolution.onnx",
     "mobilenet.tflite": DATA / "weights/mobilenet_v1_0.25_128_quant.tflite",
     "imagenet_labels.txt": DATA / "weights/imagenet_labels.txt",
+    "ffdnet_color.onnx": DATA / "weights/ffdnet_color.onnx",
+    "zero_dce.pth": DATA / "weights/zero_dce_Epoch99.pth",
+    "selfie_segmentation.tflite": DATA / "weights/selfie_segmentation.tflite",
+    "style_predict.tflite": DATA / "weights/style_predict_quantized_256.tflite",
+    "style_transfer.tflite": DATA / "weights/style_transfer_f16_384.tflite",
+    "portrait.png": DATA / "images/photos/astronaut.png",
+    "painting.png": DATA / "images/photos/coffee.png",
     "examples": ROOT / "examples",
     "archiver": ROOT / "archiver",
 }
+SHOWN = {
+    name: text
+    for page in PAGES
+    for name, text in re.findall(r"^```yaml\n# (\S+)\n(.*?)^```", page.read_text(), re.S | re.M)
+}
+"""The files that the manual shows under their names."""
 SCRIPT = "def load_model(path):\n    return path\ndef predict(model, payload):\n    return payload"
 TRACEBACK = [
     "Traceback (most recent call last):",
@@ -43,6 +57,8 @@ def provide(code, folder):
 def _make(name, path):
     if name in COPIES:
         (shutil.copytree if COPIES[name].is_dir() else shutil.copyfile)(COPIES[name], path)
+    elif name in SHOWN:
+        provide(write(path, SHOWN[name]).read_text(), path.parent)
     elif name == "photo.jpg":
         path.write_bytes(saved(photo(), "JPEG"))
     elif name in {"photos", "model-folder"}:

@@ -21,7 +21,9 @@ import pytest
 import torch
 from PIL import ImageCms
 
+from pixserve.archiver.chain_file import read_chain
 from pixserve.archiver.config_file import read_settings
+from pixserve.archiver.finding import ModelSpec
 from pixserve.archiver.unpacking import unpack
 from pixserve.checking.log_sources import read_log
 from pixserve.checking.logs import diagnose
@@ -30,6 +32,7 @@ from pixserve.handlers.core import sniff
 from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import PixserveError, TooLarge
 from pixserve.handlers.images.decode import decode
+from pixserve.handlers.loading.source import Source
 from pixserve.handlers.loading.state_dicts import explain_choice, state_dicts
 from pixserve.handlers.models.labels import read_labels
 from pixserve.handlers.torchserve.frontend import parse_properties
@@ -37,7 +40,7 @@ from pixserve.handlers.wire.body import unwrap
 from pixserve.handlers.wire.compression import inflated
 from pixserve.handlers.wire.forms import parts_of
 from pixserve.handlers.wire.messages import Request
-from pixserve.handlers.wire.options import request_options
+from pixserve.handlers.wire.options import request_choices, request_options
 from pixserve.serving.gateway.routes import find_route
 from tests import bloated
 from tests.codec.files import cmyk_profile, exif, noise, npy, saved, with_chunks, with_profile
@@ -117,6 +120,13 @@ NESTED = b'Content-Disposition: form-data; name="f"\r\nContent-Type: multipart/m
 LOG = (
     b"Traceback (most recent call last):\n  File \"a.py\", line 3, in f\nOSError: No such file: 'a'"
 )
+
+
+def any_model(model, settings, **files):
+    """A mutated name could be a URL, so nothing is looked up."""
+    return ModelSpec("m", Source(Path("m.pt")), Settings().updated(settings))
+
+
 PARSERS = {
     "PNG": (picture, [PNG, DEEP, with_chunks(DEEP, cICP=b"\t\x10\0\1", eXIf=exif(6)[6:])]),
     "JPEG": (
@@ -179,11 +189,24 @@ PARSERS = {
             b"input_size=3x4",
             b"max_side=1,000",
             b"device=cuda:0",
+            b"inputs={a: {kind: integer, default: 1, min: 0, choices: [1]}, b: 2}",
+            b"inputs={m: {fill: black}, s: {max_side: 9}}",
         ],
     ),
     "config": (
         from_file(read_settings, "c.yaml"),
         [b"batchSize: 2\npixserve:\n  version: 1\n  range: 0..1\n  labels: [a, b]\n"],
+    ),
+    "chain": (
+        from_file(lambda path: read_chain(path, {}, any_model), "c.yaml"),
+        [
+            b"workers: 2\nsteps:\n- upscale-x2\n",
+            b"steps: [{model: upscale-x2, name: a, from: {b: c}, params: {d: 1}}]",
+        ],
+    ),
+    "query": (
+        lambda data, _: request_choices({}, {"pixserve-query": latin(data)}, ["sigma"]),
+        [b"sigma=1&output_scale=3%2F2&strength=.5&metadata=keep&x=%C3%A9"],
     ),
     "labels": (
         from_file(read_labels, "l.csv"),

@@ -17,9 +17,9 @@ HANDLERS = [
 ]
 PIXSERVE = [
     *(["handlers", "plugin"], ["archiver"], ["aws"], ["client"], ["serving"]),
-    *(["checking", "files"], ["api", "sagemaker"], ["cli"], ["container", "__main__"]),
+    *(["checking", "files"], ["api", "sagemaker"], ["cli"], ["container", "handler", "__main__"]),
 ]
-KINDS_OF_MODEL = {"Pipeline", "TensorModel", "ScriptModel"}
+KINDS_OF_MODEL = {"Pipeline", "TensorModel", "ScriptModel", "Matting", "Faces", "Chain"}
 
 
 def parsed_source():

@@ -217,7 +217,7 @@ def test_two_models_keep_their_own_helper_modules(tmp_path):
         ("def (", "return image", r"net\.py line 2 is not valid Python"),
         ("", "return imagee", r"net\.py line 7: NameError"),
         ("", "return image[:, :2]", r"returns \(1, 2, 64, 64\).*task=tensors"),
-        ("", "return image, image", "2 RGB images"),
+        ("", "return None, None", "a tuple with no picture"),
         ("", "return image / 0 * 0", "NaN"),
         ("", "return image * 0 + 1000", "--set range="),
     ],

@@ -156,11 +156,11 @@ def test_a_scalar_input_is_one_with_a_warning_or_what_model_args_says(tmp_path, 
     path = dynamic(tmp_path / "m.onnx", scalar=[])
     model = pixserve.load(path, runtime=runtime)
     assert decibels(model(photo()), DOUBLED) > 100 and model.describe()["runtime"] == runtime
-    assert any("model_args={gain: 1}" in text for text in model.describe()["warnings"])
+    assert any("inputs={gain: 1}" in text for text in model.describe()["warnings"])
     model = pixserve.load(path, runtime=runtime, range="0..1", model_args={"gain": 0.5, "gian": 1})
     assert decibels(model(photo()), DOUBLED / 2) > 50
     assert any("'gian'" in text for text in model.describe()["warnings"])
-    with pytest.raises(SettingsError, match="Give a number"):
+    with pytest.raises(SettingsError, match="gain, which must be a number"):
         pixserve.load(path, runtime=runtime, model_args={"gain": "much"})
 
 

@@ -1,4 +1,4 @@
-"""A `Picture` in, a file's bytes out. The files carry no metadata, which viewers take as sRGB."""
+"""A `Picture` in, a file's bytes out. The files carry no profile, which viewers take as sRGB."""
 
 from __future__ import annotations
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import io
+from typing import Any
 
 from PIL import Image
 
 from ...errors import TooLarge
-from ..picture import Picture, to_8_bits
+from ..picture import Metadata, Picture, to_8_bits
 from .rows import blocks, interleaved
 
 DEFAULT_QUALITY = 90
@@ -19,7 +20,9 @@ def write_jpeg(picture: Picture, quality: int) -> bytes:
     file = io.BytesIO()
     # Halved chroma smears the thin coloured lines that generators draw.
     subsampling = "4:4:4" if quality >= DEFAULT_QUALITY else "4:2:0"
-    _on_canvas(picture, "RGB").save(file, "JPEG", quality=quality, subsampling=subsampling)
+    _on_canvas(picture, "RGB").save(
+        file, "JPEG", quality=quality, subsampling=subsampling, **_kept(picture)
+    )
     return file.getvalue()
 
 
@@ -28,13 +31,17 @@ def write_webp(picture: Picture, quality: int) -> bytes:
     file = io.BytesIO()
     image = _on_canvas(picture, "RGB" if picture.alpha is None else "RGBA")
     try:
-        image.save(file, "WEBP", quality=quality)
+        image.save(file, "WEBP", quality=quality, **_kept(picture))
     except ValueError as error:  # A large, busy picture overflows the format's partitions.
         raise TooLarge(
             f"The result, {picture.width}x{picture.height}, has more detail than WebP can hold. "
             "Ask for PNG."
         ) from error
     return file.getvalue()
+
+
+def _kept(picture: Picture) -> dict[str, Any]:
+    return {key: kept for key, kept in vars(picture.metadata or Metadata()).items() if kept}
 
 
 def _check_size(picture: Picture, name: str) -> None:

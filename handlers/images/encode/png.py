@@ -16,6 +16,7 @@ from .rows import blocks, channels, interleaved
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {3: 2, 4: 6}
 _MIN_BLOCKS_A_THREAD = 4
+_INCH = 0.0254
 
 
 def write(picture: Picture, threads: int = 1) -> bytes:
@@ -47,6 +48,13 @@ def _file(picture: Picture, pieces: Iterable[deflate.Piece]) -> bytes:
     file.write(_SIGNATURE)
     depth, kind = 8 * picture.rgb.itemsize, _COLOUR_TYPES[channels(picture)]
     chunk(b"IHDR", struct.pack(">IIBB3x", picture.width, picture.height, depth, kind))
+    if kept := picture.metadata:
+        if kept.dpi:
+            chunk(b"pHYs", struct.pack(">IIB", *(round(dots / _INCH) for dots in kept.dpi), 1))
+        if kept.exif:
+            chunk(b"eXIf", kept.exif.removeprefix(b"Exif\0\0"))
+        if kept.xmp:
+            chunk(b"iTXt", b"XML:com.adobe.xmp" + bytes(5) + kept.xmp)
     for part in deflate.stream(pieces):
         chunk(b"IDAT", part)
     chunk(b"IEND", b"")

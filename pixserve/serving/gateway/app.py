@@ -8,8 +8,9 @@ import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
+from urllib.parse import urlencode
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -18,11 +19,9 @@ from ...handlers import errors
 from ...handlers.core.limits import Limits
 from ...handlers.core.machine import host_memory
 from ...handlers.core.traits import Traits
-from ...handlers.core.values import key_name
 from ...handlers.images import decode
 from ...handlers.wire.forms import Part, parts_of
-from ...handlers.wire.headers import ROUTE, SPOOLED
-from ...handlers.wire.options import OPTION_NAMES
+from ...handlers.wire.headers import QUERY, ROUTE, SPOOLED
 from ..engine import Answer, Deployment, Engine, Message
 from . import pages
 from .budget import Budget, Outbox
@@ -120,7 +119,16 @@ class Gateway:
         if route.action == "predict":
             with visit.interruptible():
                 return await self._predict(visit, route, named)
+        if route.action == "openapi":
+            return pages.openapi(self._described_to(visit))
         return self._page(route.action, named.get("name"))
+
+    def _described_to(self, visit: Visit) -> list[Deployment]:
+        """The page is open to all, but the models' names are not."""
+        with suppress(errors.Unauthorized):
+            check_token(self._token, visit.headers.get("authorization", ""))
+            return [queue.deployment for queue in self.queues.values()]
+        return []
 
     def _page(self, action: str, name: str | None) -> Answer:
         if action in pages.FIXED:
@@ -133,7 +141,7 @@ class Gateway:
             return pages.as_json({"models": [{"name": name} for name in self.queues]})
         if action == "redirect":
             return Answer(302, {"Location": "ui/"})
-        return pages.openapi() if action == "openapi" else pages.playground(name or "index.html")
+        return pages.playground(name or "index.html")
 
     def _queue(self, name: str | None) -> Queue:
         if not name and len(self.queues) > 1:
@@ -200,11 +208,10 @@ class Gateway:
         if kind.lower().startswith("application/x-www-form-urlencoded"):
             changed["content-type"] = kind = "application/octet-stream"  # curl's label for any file
         parts = parts_of(body, kind)
-        for key, value in visit.query:
-            if is_ours and key_name(key) in OPTION_NAMES:
-                changed[f"x-pixserve-{key_name(key).replace('_', '-')}"] = value
-            elif not is_ours and route.query_is_fields:
-                parts.insert(0, Part(key, "", value.encode()))
+        if is_ours and visit.query:
+            changed[QUERY] = urlencode(visit.query)
+        for key, value in visit.query if route.query_is_fields and not is_ours else ():
+            parts.insert(0, Part(key, "", value.encode()))
         # Handlers look headers up by their exact spelling, so the client's is kept.
         spelling = visit.scope["spelling"]
         merged = {**visit.headers, **changed}.items()

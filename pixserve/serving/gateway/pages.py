@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ... import plugin
 from ...handlers.errors import ModelUnavailable, NotFound, PixserveError, Unauthorized
@@ -57,8 +58,30 @@ def health(deployments: Iterable[Deployment], stopping: bool, when_healthy: obje
     return as_json(ModelUnavailable(cause).as_json() | {"status": state.name}, 503)
 
 
-def openapi() -> Answer:
-    return page((_FILES / "openapi.json").read_bytes(), "application/json")
+def openapi(deployments: Iterable[Deployment]) -> Answer:
+    """The general description, and a path of its own for each model that has further inputs."""
+    description = json.loads((_FILES / "openapi.json").read_bytes())
+    for each in (each for each in deployments if each.further_inputs):
+        operation = _operation(description, each.name, each.further_inputs)
+        description["paths"][f"/predictions/{each.name}"] = {"post": operation}
+    return as_json(description)
+
+
+def _operation(description: Any, model: str, inputs: dict[str, Any]) -> dict[str, Any]:
+    general = description["paths"]["/predictions/{name}"]["post"]
+    form = description["components"]["requestBodies"]["Any"]["content"]["multipart/form-data"]
+    schema = {
+        "type": "object",
+        "required": ["image", *(name for name, each in inputs.items() if each["x-required"])],
+        "properties": form["schema"]["properties"] | inputs,
+    }
+    content = dict.fromkeys(["multipart/form-data", "application/json"], {"schema": schema})  # noqa: RUF024
+    body = {"required": True, "description": "In JSON, a file is base64.", "content": content}
+    return general | {
+        "operationId": f"predict-{model}",
+        "summary": f"Run {model}",
+        "requestBody": body,
+    }
 
 
 def playground(name: str) -> Answer:

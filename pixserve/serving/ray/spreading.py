@@ -12,6 +12,7 @@ import ray
 import ray.data
 from ray.exceptions import RayError
 
+from ...handlers import errors
 from ...handlers.core.machine import usable_cores
 from ...handlers.core.model import Options
 from ...handlers.errors import ModelUnavailable, summarise
@@ -34,9 +35,14 @@ class Spreader:
         context.target_max_block_size = 1  # a block is what a worker gets, and may lose
         context.max_errored_blocks = -1
 
-    def run(self, shipment: Shipment, sources: list[str], options: Options) -> None:
+    def run(
+        self, shipment: Shipment, sources: list[str], options: Options, params: dict[str, object]
+    ) -> None:
         """Sends the parent at most one event for each source: its index, outcome and result."""
-        self._waiting, self._options = dict(enumerate(sources)), options
+        self._waiting, self._arguments = (
+            dict(enumerate(sources)),
+            (options.format, options.quality, params),
+        )
         self._most, self._actor = self._workers(shipment, len(sources))
         # Until Ray notices that a machine is gone, it starts workers there.
         ray.data.DataContext.get_current().max_consecutive_actor_init_deaths = self._most + 1
@@ -59,8 +65,8 @@ class Spreader:
         try:
             for row in self._convert({index: self._waiting[index] for index in indices}):
                 outcome = json.loads(row["outcome"])
-                if "broken" in outcome:
-                    raise ModelUnavailable(outcome["broken"])
+                if broken := outcome.get("broken"):
+                    raise getattr(errors, broken["type"])(broken["message"])
                 if self._waiting.pop(row["index"], None):
                     self._parent.event(row["index"], outcome, row["content"])
         except RayError as error:
@@ -104,7 +110,7 @@ class Spreader:
             steps.Convert,
             # With room to shrink, so that a lost machine leaves a pool that can go on.
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
-            fn_constructor_args=(self._options.format, self._options.quality),
+            fn_constructor_args=self._arguments,
             # Ray would retry for ever, on a file that kills its worker or a machine that is gone.
             max_restarts=0,
             **self._actor,

@@ -18,7 +18,7 @@ import psutil
 from starlette.types import ASGIApp
 
 from ...handlers import errors
-from ...handlers.wire.headers import ACCOUNT, SPOOLED, cleaned
+from ...handlers.wire.headers import ACCOUNT, INPUTS_FILE, SPOOLED, cleaned
 from ..engine import LARGE_BYTES, WORKER_DIED, Answer, Deployment, Engine, Message, State
 from ..gateway.log import log_request
 from ..shipment import Shipment
@@ -162,7 +162,11 @@ class _Version(Deployment):
                 f"The model {self.name} died while loading: {self._link.output.last_error()}. "
                 f"{self._link.output.advice()}Use --verbose for the whole log."
             )
-        return self._state_of_all is State.Healthy and self._link.output.listening
+        if self._state_of_all is not State.Healthy or not self._link.output.listening:
+            return False
+        with suppress(FileNotFoundError):
+            self.further_inputs = json.loads((self.shipment.folder / INPUTS_FILE).read_bytes())
+        return True
 
     async def answer(self, message: Message) -> Answer:
         """Java would copy a large part many times, so our own handler gets it as a file."""

@@ -1,0 +1,215 @@
+"""Runs several models in turn. Between them, pictures stay in memory at 16 bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..core.limits import Limits
+from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
+from ..core.settings import Settings
+from ..core.traits import Traits
+from ..core.values import nearest, quoted
+from ..errors import BadRequest, ModelError, SettingsError
+from ..images import resample
+from ..images.layout import ImageSpec
+from ..images.picture import Picture
+from ..loading.source import Source, Step
+from ..wire.inputs import read_input
+from ..wire.options import OPTION_NAMES, parse_options
+from .base import BatchedModel
+from .pictures import PictureModel
+
+REQUEST = "request"
+_PHOTO = (REQUEST, "image")
+_PICTURES = (Kind.PICTURE, Kind.MASK)
+_STEP_OPTIONS = OPTION_NAMES - {"format", "quality", "metadata", "strict"}
+
+Origin = tuple[str, str]
+"""A step's name or `request`, and the name of one of its values."""
+
+
+@dataclass
+class _Link:
+    """A step, with the origin of each of its model's inputs."""
+
+    name: str
+    model: BatchedModel
+    options: Options
+    defaults: Values = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
+
+
+class Chain(PictureModel):
+    def __init__(self, source: Source, settings: Settings, models: Sequence[BatchedModel]) -> None:
+        super().__init__(source, settings)
+        self.threads = max(model.threads for model in models)
+        self._links: list[_Link] = []
+        self._requested: dict[str, Field] = {"image": Field("image", Kind.PICTURE)}
+        self._made: dict[Origin, Field] = {}
+        self._latest = _PHOTO
+        """The picture that the next step gets, unless it asks for another."""
+        for step, model in zip(source.steps, models, strict=True):
+            try:
+                self._add(step, model)
+            except (BadRequest, SettingsError) as error:
+                raise SettingsError(f"The chain's step {step.name}: {error}") from None
+        if not models[-1].signature.gives(Kind.PICTURE):
+            raise ModelError(
+                f"The chain's last step, {source.steps[-1].name}, makes no picture. "
+                "Add one that does."
+            )
+        used = {origin[0] for link in self._links for origin in link.origins.values()}
+        if idle := [link.name for link in self._links[:-1] if link.name not in used]:
+            raise SettingsError(
+                f"No later step uses the result of the chain's step {idle[0]}. Name it in one, "
+                f"as in `from: {{INPUT: {idle[0]}}}`, or remove it."
+            )
+        self.signature = Signature(tuple(self._requested.values()), (Field("image", Kind.PICTURE),))
+        scale = math.prod(model.limits.traits.scale for model in models)
+        is_resized = any(link.options != Options() for link in self._links)
+        # Each step checks its own result too. This refuses a request before any of them has run.
+        self.limits = Limits(settings, Traits("0..1", 1 if is_resized else scale))
+
+    def share_machine(self, workers: int) -> None:
+        for link in self._links:
+            link.model.share_machine(workers)
+        self.threads = max(link.model.threads for link in self._links)
+
+    def seconds_a_pixel(self) -> float | None:
+        total, pixels = 0.0, 1
+        for link in self._links:
+            if link.options != Options() or link.model.settings.max_side:
+                break  # from here on, the time no longer follows the photo's size
+            total += pixels * (link.model.seconds_a_pixel() or 0)
+            pixels *= link.model.limits.traits.scale**2
+        return total or None
+
+    def benchmark(self, side: int) -> dict[str, Any]:
+        raise SettingsError("Each step of a chain has its own runtimes. Give one step's model.")
+
+    def describe(self) -> dict[str, Any]:
+        steps = {link.name: link.model.describe() for link in self._links}
+        warnings = [
+            f"{name}: {text}" for name, facts in steps.items() for text in facts["warnings"]
+        ]
+        return {"task": "pictures", "architecture": "chain", "steps": steps, "warnings": warnings}
+
+    def _add(self, step: Step, model: BatchedModel) -> None:
+        fields = {each.name: each for each in model.signature.inputs}
+        first = model.signature.inputs[0]
+        aliases = {"image": first.name} if first.kind is Kind.PICTURE else {}
+
+        def named(given: Mapping[str, Any], others: frozenset[str]) -> dict[str, Any]:
+            found = {key if key in fields else aliases.get(key, key): v for key, v in given.items()}
+            if unknown := [key for key in found if key not in fields and key not in others]:
+                raise SettingsError(
+                    f"Its model has no input {quoted(unknown[0])}. "
+                    f"{nearest(unknown[0], [*fields, *others])}"
+                )
+            return found
+
+        params, wires = named(step.params, _STEP_OPTIONS), named(step.wires, frozenset())
+        options = parse_options({key: v for key, v in params.items() if key not in fields})
+        link = _Link(step.name, model, options)
+        for name, each in fields.items():
+            if name in params:
+                link.defaults[name] = read_input(each, params[name], model.limits)
+            if name in wires:
+                origin = self._origin(str(wires[name]), each)
+            elif each is first and model.signature.gives(Kind.PICTURE):
+                origin = self._latest
+            else:
+                namesakes = [
+                    o for o, made in self._made.items() if (o[1], made.kind) == (name, Kind.TENSOR)
+                ]
+                origin = namesakes[-1] if namesakes else (REQUEST, name)
+            if origin[0] == REQUEST:
+                self._request(origin[1], each, link.defaults.get(name))
+            link.origins[name] = origin
+        self._links.append(link)
+        gives_pictures = model.signature.gives(Kind.PICTURE)
+        for each in model.signature.outputs:
+            if each.kind is Kind.PICTURE or not gives_pictures:
+                self._made[step.name, each.name] = each
+            if each.kind is Kind.PICTURE:
+                self._latest = (step.name, each.name)
+
+    def _origin(self, text: str, wanted: Field) -> Origin:
+        step, _, name = text.partition(".")
+        if step == REQUEST and name:
+            return step, name
+        found = [origin for origin in self._made if origin[0] == step and name in ("", origin[1])]
+        if len(found) != 1:
+            choices = ", ".join(".".join(origin) for origin in [_PHOTO, *self._made])
+            raise SettingsError(
+                f"{wanted.name} comes from {quoted(text)}, which is not one result of an earlier "
+                f"step. Choose from {choices}, or `request.NAME` for a further input."
+            )
+        if (self._made[found[0]].kind in _PICTURES) != (wanted.kind in _PICTURES):
+            raise SettingsError(
+                f"{wanted.name} is a {wanted.kind.value}, but {text} gives a "
+                f"{self._made[found[0]].kind.value}. Take it from another step."
+            )
+        return found[0]
+
+    def _request(self, name: str, wanted: Field, default: Any) -> None:
+        """Makes a step's input one of the chain's. Steps that use one name share its value."""
+        own = replace(wanted, name=name, required=wanted.required and default is None)
+        if own.parameter and default is not None:
+            own = replace(own, parameter=replace(own.parameter, default=default))
+        earlier = self._requested.setdefault(name, own)
+        if earlier.kind is not own.kind:
+            raise SettingsError(
+                f"{wanted.name} is a {own.kind.value}, but the chain takes {name} as a "
+                f"{earlier.kind.value}. Rename it, as in `from: {{{wanted.name}: request.other}}`."
+            )
+        self._requested[name] = replace(earlier, required=earlier.required or own.required)
+
+    def _make(self, call: Call, picture: Picture, control: Control) -> Picture:
+        values: dict[Origin, Any] = {(REQUEST, name): v for name, v in call.inputs.items()}
+        depth = np.dtype(np.uint16) if len(self._links) > 1 else picture.rgb.dtype
+        values[_PHOTO] = replace(picture, metadata=None).with_depth(depth)
+        notes = {name: [text] for name, text in picture.notes.items()}
+        for index, link in enumerate(self._links):
+            step = Call(self._inputs_of(link, values), link.options)
+            later = {o for other in self._links[index + 1 :] for o in other.origins.values()}
+            values = {origin: value for origin, value in values.items() if origin in later}
+            outputs = link.model.run_step(step, control)
+            for name, value in outputs.items():
+                values[link.name, name] = value
+                for key, text in value.notes.items() if isinstance(value, Picture) else ():
+                    notes.setdefault(key, []).append(text)
+        merged = {key: "; ".join(dict.fromkeys(texts)) for key, texts in notes.items()}
+        return replace(values[self._latest], notes=merged).with_depth(picture.rgb.dtype)
+
+    def _inputs_of(self, link: _Link, values: Mapping[Origin, Any]) -> Values:
+        inputs, model = {}, link.model
+        for each in model.signature.inputs:
+            origin = link.origins[each.name]
+            if (value := values.get(origin, link.defaults.get(each.name))) is None:
+                continue
+            if each.kind is Kind.MASK and origin[0] != REQUEST:
+                value = _as_mask(value, each.fill)
+            inputs[each.name] = read_input(each, value, model.limits) if each.parameter else value
+        first = model.signature.inputs[0]
+        if first.kind is Kind.PICTURE:
+            photo = model.decode(replace(inputs[first.name], notes={}), link.options.max_side)
+            image = first.spec and ImageSpec.of(first.spec)
+            if image and image.size and not model.signature.gives(Kind.PICTURE):
+                # As any reference is. The bilinear filter would soften a style's texture.
+                photo = resample.resize(photo, *image.size, Image.Resampling.BICUBIC)
+            inputs[first.name] = photo
+        return inputs
+
+
+def _as_mask(result: Picture, fill: str) -> Picture:
+    """A step's result marks what is opaque in it or, if it has no alpha, what is white."""
+    levels = result.rgb[..., 1] if result.alpha is None else result.alpha
+    rgb = np.dstack([~levels if fill == "black" else levels] * 3)
+    return Picture(rgb, ~levels if fill == "transparent" else None)

@@ -1,0 +1,67 @@
+"""What all models that make pictures share: further inputs, the options, and calls in Python."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+from PIL import Image
+
+from ..core.model import Call, Control, Kind, Options, Values
+from ..errors import BadRequest
+from ..images.finishing import asked_size, finished
+from ..images.picture import Picture
+from ..images.reading import ImageLike
+from .base import BatchedModel
+
+
+class PictureModel(BatchedModel):
+    """A subclass writes `_make`. To batch, it also overrides `_compute`."""
+
+    def __call__(
+        self, image: ImageLike, max_side: int | None = None, **keywords: Any
+    ) -> Image.Image:
+        """Runs a PIL image, an array, a file's bytes or a path, and returns an RGB(A) image.
+
+        The keywords are the model's further inputs, as in `sigma=0.1` or `mask="mask.png"`, and
+        options such as `output_width=800`.
+        """
+        if unfit := keywords.keys() & {"format", "quality"}:
+            raise BadRequest(f"A PIL image has no {min(unfit)}. Give that to its `save`.")
+        inputs, options = self.read_keywords(keywords | {"max_side": max_side})
+        return self.process(self.decode_for(image, options), inputs, options).to_pil()
+
+    def process(
+        self, picture: Picture, inputs: Values | None = None, options: Options | None = None
+    ) -> Picture:
+        """Runs a picture that `decode` returned, with what `read_keywords` returned."""
+        if inputs is None:
+            inputs = self.read_keywords({})[0]
+        given = {self.signature.inputs[0].name: picture, **inputs}
+        (result,) = self._run_one(given, options).values()
+        return result
+
+    def parameters_of(self, call: Call) -> Values:
+        """The call's further inputs, with the default of each parameter that it leaves out."""
+        further = self.signature.further
+        defaults = {name: f.parameter.default for name, f in further.items() if f.parameter}
+        return defaults | {name: call.inputs[name] for name in further if name in call.inputs}
+
+    def _photo_of(self, call: Call) -> Picture:
+        return call.inputs[self.signature.inputs[0].name]
+
+    def _before(self, call: Call) -> tuple[Call, Picture]:
+        photo = self._photo_of(call)
+        if size := asked_size(call.options, photo, photo):  # refused before any work is done
+            self.limits.admit_result(*size)
+        return call, photo
+
+    def _compute(self, batch: list[tuple[Call, Picture]], control: Control) -> list[Picture]:
+        return [self._make(call, picture, control) for call, picture in batch]
+
+    @abstractmethod
+    def _make(self, call: Call, picture: Picture, control: Control) -> Picture: ...
+
+    def _after(self, call: Call, result: Picture) -> Values:
+        name = next(each.name for each in self.signature.outputs if each.kind is Kind.PICTURE)
+        return {name: finished(result, self._photo_of(call), call.options, self.limits)}
