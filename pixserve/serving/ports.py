@@ -45,4 +45,16 @@ def reserve(host: str, port: int, others: int, flag: str = "--port") -> list[int
                     f"Check `--host` and `{flag}`."
                 ) from None
             ports.append(probe.getsockname()[1])
+            if address in (("127.0.0.1", 0), ("0.0.0.0", 0)):  # a firewall may guard other hosts
+                _set_aside(probe)
         return ports
+
+
+def _set_aside(listener: socket.socket) -> None:
+    """Keeps the system from handing the port to another program while a server starts.
+
+    The side that closes a connection first waits in TIME_WAIT, for a minute on Linux. Its port is
+    not offered as a free one in that time, but a server that asks for it by number gets it.
+    """
+    with socket.create_connection(("127.0.0.1", listener.getsockname()[1])):
+        listener.accept()[0].close()
