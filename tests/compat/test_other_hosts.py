@@ -3,13 +3,13 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import zipfile
 
 import requests
 
+from pixserve.serving.ports import reserve
 from tests.compat.released import PLAIN, PROBE, V1, status_of
 from tests.servers import BIN, plain_torchserve, post
 from tests.support import decibels, eventually, pixels_of, write
@@ -63,8 +63,7 @@ def test_the_collector_that_released_config_files_name():
 def test_the_containers_entry_point_and_the_replace_command(tmp_path):
     with zipfile.ZipFile(V1 / "upscaler.mar") as archive:
         archive.extractall(tmp_path / "model")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    (port,) = reserve("127.0.0.1", 0, 0)
     url = f"http://127.0.0.1:{port}"
     variables = {
         "SAGEMAKER_BASE_DIR": str(tmp_path),
