@@ -83,6 +83,9 @@ class Backend(ABC):
             self.threads = threads
             self.open()
 
+    def abort(self) -> None:  # noqa: B027
+        """Makes the current `run` fail at its next layer, if it can. Another thread calls this."""
+
     def release_memory(self) -> None:  # noqa: B027
         """Gives back what an unusually large input made it take."""
 

@@ -42,6 +42,7 @@ class OnnxBackend(Backend):
         r"No Op registered for (\w+)"
     )
     _session: Any
+    _running: Any = None
 
     def open(self) -> None:
         self._start(session_options(self.threads))
@@ -57,10 +58,18 @@ class OnnxBackend(Backend):
                     self.warnings.append(f"These operators run on the CPU: {', '.join(left)}.")
 
     def run(self, tensors: Tensors) -> Tensors:
+        import onnxruntime
+
+        self._running = running = onnxruntime.RunOptions()
+        running.log_severity_level = 4
         as_text = np.vectorize(lambda item: item.decode("utf-8"), [BYTES])
         feeds = {k: as_text(v) if v.dtype == BYTES else v for k, v in tensors.items()}
-        results = self._session.run([spec.name for spec in self.outputs], feeds)
+        results = self._session.run([spec.name for spec in self.outputs], feeds, running)
         return {spec.name: array for spec, array in zip(self.outputs, results, strict=True)}
+
+    def abort(self) -> None:
+        if self._running:
+            self._running.terminate = True
 
     def operators_on_cpu(self) -> list[str]:
         """Only a profile says where ONNX Runtime has put each one."""

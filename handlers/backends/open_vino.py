@@ -35,6 +35,7 @@ class OpenVinoBackend(Backend):
             "ENABLE_CPU_PINNING": False,  # or every worker would take the same cores
         }
         self._model = core.compile_model(self._read(core), "CPU", options)
+        self._request = self._model.create_infer_request()
         self.inputs = [_spec(spec, f"input_{i}") for i, spec in enumerate(self._model.inputs)]
         self.outputs = [_spec(spec, f"output_{i}") for i, spec in enumerate(self._model.outputs)]
         if self.kind == "tflite":  # OpenVINO does not say how a spec is quantised
@@ -45,8 +46,12 @@ class OpenVinoBackend(Backend):
 
     def run(self, tensors: Tensors) -> Tensors:
         arrays = (tensors[spec.name] for spec in self.inputs)
-        results = self._model([a.astype(bytes) if a.dtype == BYTES else a for a in arrays])
+        inputs = [a.astype(bytes) if a.dtype == BYTES else a for a in arrays]
+        results = self._request.infer(inputs, share_inputs=True)
         return {spec.name: results[index] for index, spec in enumerate(self.outputs)}
+
+    def abort(self) -> None:
+        self._request.cancel()
 
     def release_memory(self) -> None:
         self._model.release_memory()

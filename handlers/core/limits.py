@@ -23,11 +23,17 @@ class Pace:
     remedy: str
 
 
+class NotShort(TooLarge):
+    """A request that was let in ahead of long work is long itself, and must wait for its turn."""
+
+
 @dataclass
 class Limits:
     settings: Settings
     traits: Traits
     pace: Pace | None = None
+    short_pixels: int | None = None
+    """For a request that other work has paused for: how many more pixels it may have computed."""
 
     def max_side(self, asked: int | None) -> int | None:
         return min(filter(None, (asked, self.settings.max_side)), default=None)
@@ -63,6 +69,8 @@ class Limits:
         shrink = min(1, (max_side or max(width, height)) / max(width, height, 1))
         # Padding counts: a strip one pixel high may be run hundreds of pixels high.
         tall, wide = self.traits.padded(round(height * shrink), round(width * shrink))
+        if self.short_pixels is not None and tall * wide > self.short_pixels:
+            raise NotShort
 
         def side_for(share: float) -> int:
             return max(1, int(max(tall, wide) * share**0.5) - self.traits.multiple)

@@ -20,6 +20,7 @@ from ..errors import Cancelled
 from .limits import Limits
 from .parameters import Parameter
 from .settings import Settings
+from .smoothing import Smoothing
 from .tensors import BYTES, Tensors, TensorSpec
 
 
@@ -119,6 +120,9 @@ class Options:
     metadata: str = "strip"
     strict: bool = False
     """Whether a field that is not understood is an error."""
+    frames: str | None = None
+    """`all` or `first`. By default a video gives all, and an animation its first."""
+    smoothing: float = 0.0
 
 
 @dataclass
@@ -146,6 +150,15 @@ Values = dict[str, Any]
 
 
 @dataclass(eq=False)
+class Ticket:
+    """One request in a worker, as the gateway follows it."""
+
+    id: str
+    done: float = 0.0
+    is_cancelled: bool = False
+
+
+@dataclass(eq=False)
 class Call:
     """One run of a model. A request that holds several images becomes a call for each."""
 
@@ -156,6 +169,15 @@ class Call:
     """Whether its tensors may lack their batch axis, as they may in CSV and npy."""
     notes: dict[str, str] = field(default_factory=dict)
     """What the model tells the caller. `{"Batch": "3"}` becomes the header `X-Pixserve-Batch`."""
+    ticket: Ticket | None = None
+    span: tuple[float, float] = (0.0, 1.0)
+    """The part of its request's progress that this call stands for."""
+    smoothing: Smoothing | None = None
+    """For a frame: what it shares with the frames before it."""
+
+
+Keeping = Callable[[], AbstractContextManager[object]]
+"""Surrounds other work that runs during a pause, and then restores what that has changed."""
 
 
 @dataclass
@@ -170,16 +192,83 @@ class Control:
     """A time on the clock of `time.monotonic`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
     done: float = 0.0
-    """How much of the current picture's result is written, from 0 to 1."""
+    """How much of the current request's work is done, from 0 to 1."""
+    give_way: Callable[[Keeping], None] = lambda _: None
+    """Answers the short requests that wait, if there are any."""
+    pauses_within_calls: bool = True
+    """Whether a checkpoint gives way. If not, a worker still does between two calls."""
+    tickets: Sequence[Ticket] = ()
+    """Those of the calls that are being computed."""
+    smoothing: Smoothing | None = None
+    _span: tuple[float, float] | None = None
+    _abort: Callable[[], object] | None = None
 
-    def checkpoint(self, done: float | None = None) -> None:
-        """Long loops call this between steps. It raises `Cancelled` if they should stop."""
-        self.done = self.done if done is None else done
+    @property
+    def is_cancelled(self) -> bool:
+        """Calls that are computed together go on while any of them is still wanted."""
+        tickets = self.tickets
+        return self.cancelled.is_set() or (bool(tickets) and all(t.is_cancelled for t in tickets))
+
+    def checkpoint(self, done: float | None = None, keeping: Keeping = nullcontext) -> None:
+        """Long loops call this between steps. It raises `Cancelled` if they should stop.
+
+        `done` is the share of the innermost `part` that is done.
+        """
+        if done is not None:
+            start, end = self._span or (0, 1)
+            self.done = max(self.done, start + min(done, 1) * (end - start))
+            for ticket in self.tickets:
+                ticket.done = max(ticket.done, self.done)
         self.on_progress()
-        if self.cancelled.is_set():
+        if self.pauses_within_calls:
+            self.give_way(keeping)
+        if self.is_cancelled:
             raise Cancelled("The work was cancelled before it finished. Send it again.")
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise Cancelled("The work passed its deadline. Send a smaller input.")
+
+    @contextmanager
+    def running(self, calls: Sequence[Call]) -> Iterator[None]:
+        """Surrounds the computing of these calls. The calls of a model's own steps inherit it."""
+        if self._span:
+            yield
+            return
+        self._span, self.smoothing, self.done = calls[0].span, calls[0].smoothing, calls[0].span[0]
+        tickets = [call.ticket or Ticket("") for call in calls]
+        self.tickets = tickets if any(ticket.id for ticket in tickets) else ()
+        try:
+            yield
+        finally:
+            self._span, self.smoothing, self.tickets = None, None, ()
+
+    @contextmanager
+    def part(self, start: float, end: float) -> Iterator[None]:
+        """Surrounds a step that takes the work around it from `start` to `end`."""
+        outer = self._span
+        low, high = outer or (0, 1)
+        self._span = low + start * (high - low), low + end * (high - low)
+        try:
+            yield
+        finally:
+            self._span = outer
+
+    @contextmanager
+    def abortable(self, abort: Callable[[], object]) -> Iterator[None]:
+        """Surrounds a backend's run, which another thread can make fail by calling `abort`."""
+        self._abort = abort
+        try:
+            with self.computing():
+                yield
+        except Exception:
+            if self.is_cancelled:
+                self.checkpoint()
+            raise
+        finally:
+            self._abort = None
+
+    def abort_if_cancelled(self) -> None:
+        if (abort := self._abort) and self.is_cancelled:
+            abort()
 
 
 Outcome = Values | BaseException

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..core.smoothing import Smoothing
 from .nodes import BandMoments, Derived, FeatureMap, Graph, Input, Moments, Summary, Window
 from .packer import Packer
 from .schedule import Schedule
@@ -53,8 +55,11 @@ class BandRun:
         plan: Plan,
         read_input: Callable[[int, int], Tensor],
         packer: Packer,
-        on_progress: Callable[[], None] = lambda: None,
+        on_progress: Callable[[float], None] = lambda _: None,
+        smoothing: Smoothing | None = None,
     ) -> None:
+        """`on_progress` is given the share of the work that is done, after each band."""
+        self._smoothing = smoothing
         self._schedule, self._read_input, self._on_progress = plan.schedule, read_input, on_progress
         self.allowance = Allowance(plan.held_bytes)
         self._stores = {
@@ -72,7 +77,7 @@ class BandRun:
         graph = self._schedule.graph
         measured = {moments.feature_map for moments in graph.moments}
         try:
-            for step in self._schedule.steps:
+            for number, step in enumerate(self._schedule.steps, 1):
                 feature_map = step.feature_map
                 band = self._compute(feature_map, step.top, step.bottom)
                 if feature_map in measured:
@@ -87,7 +92,7 @@ class BandRun:
                 del band
                 for finished, row in step.frees:
                     self._stores[finished].free_above(row)
-                self._on_progress()
+                self._on_progress(number / len(self._schedule.steps))
         finally:
             for store in self._stores.values():
                 store.close()
@@ -107,7 +112,11 @@ class BandRun:
         if summary not in self._values:
             if isinstance(summary, Moments):
                 moments = self._moments[summary.feature_map]
-                self._values[summary] = moments.mean, moments.squares / moments.count
+                both = moments.mean, moments.squares / moments.count
+                if self._smoothing:
+                    mean, variance = self._smoothing.blend(torch.stack(both).numpy())
+                    both = torch.tensor(mean), torch.tensor(variance)
+                self._values[summary] = both
             elif isinstance(summary, Derived):
                 self._values[summary] = summary.function(*map(self._value, summary.summaries))
         return self._values[summary]

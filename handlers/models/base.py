@@ -55,7 +55,7 @@ class BatchedModel(Model):
                 if call in results:
                     outcome = results.pop(call)
                 elif not isinstance(outcome := values[call], BaseException):
-                    outcome = attempt(call, compute, self._alone, outcome, control)
+                    outcome = attempt(call, compute, self._alone, call, outcome, control)
                 del values[call]
                 if not isinstance(outcome, BaseException):
                     outcome = attempt(call, after, self._after, call, outcome)
@@ -125,15 +125,16 @@ class BatchedModel(Model):
             groups += [calls[start : start + most] for start in range(0, len(calls), most)]
         return groups
 
-    def _alone(self, value: Any, control: Control) -> Any:
-        control.checkpoint(0)
-        return self._compute([value], control)[0]
+    def _alone(self, call: Call, value: Any, control: Control) -> Any:
+        with control.running([call]):
+            control.checkpoint(0)
+            return self._compute([value], control)[0]
 
     def _together(
         self, group: list[Call], values: dict[Call, Any], control: Control
     ) -> dict[Call, Any]:
         """Returns nothing if they fail. They are then run one by one, to find whose fault it is."""
-        with suppress(Exception):
+        with suppress(Exception), control.running(group):
             control.checkpoint(0)
             started = time.perf_counter()
             results = self._compute([values[call] for call in group], control)

@@ -28,7 +28,7 @@ from .pictures import PictureModel
 REQUEST = "request"
 _PHOTO = (REQUEST, "image")
 _PICTURES = (Kind.PICTURE, Kind.MASK)
-_STEP_OPTIONS = OPTION_NAMES - {"format", "quality", "metadata", "strict"}
+_STEP_OPTIONS = OPTION_NAMES - {"format", "quality", "metadata", "strict", "frames", "smoothing"}
 
 Origin = tuple[str, str]
 """A step's name or `request`, and the name of one of its values."""
@@ -180,7 +180,8 @@ class Chain(PictureModel):
             step = Call(self._inputs_of(link, values), link.options)
             later = {o for other in self._links[index + 1 :] for o in other.origins.values()}
             values = {origin: value for origin, value in values.items() if origin in later}
-            outputs = link.model.run_step(step, control)
+            with control.part(index / len(self._links), (index + 1) / len(self._links)):
+                outputs = link.model.run_step(step, control)
             for name, value in outputs.items():
                 values[link.name, name] = value
                 for key, text in value.notes.items() if isinstance(value, Picture) else ():

@@ -111,9 +111,11 @@ class Faces(PictureModel):
                 {**picture.notes, **notes}
             )
         rgb = picture.rgb.copy() if faces else picture.rgb
-        for face in reversed(faces[:MOST_FACES]):  # a larger face is nearer, and so lies on top
+        faces = faces[:MOST_FACES][::-1]  # a larger face is nearer, and so lies on top
+        for index, face in enumerate(faces):
             alignment = Alignment.of(face.points)
-            result = self._on_face(call, aligned(picture, alignment), Options(), control)
+            with control.part(index / len(faces), (index + 1) / len(faces)):
+                result = self._on_face(call, aligned(picture, alignment), Options(), control)
             blend(result.with_depth(rgb.dtype), rgb, alignment)
             notes = {**result.notes, **notes}
         return Picture(rgb, picture.alpha, {**picture.notes, **notes})

@@ -93,11 +93,11 @@ class Pipeline(PictureModel):
     def run(self, calls: Sequence[Call], control: Control) -> Iterator[tuple[Call, Outcome]]:
         raw = [call for call in calls if isinstance(next(iter(call.inputs.values())), np.ndarray)]
         # A hook calls `inference` with a picture alone, so the tiler holds the control meanwhile.
-        self.tiler.control = control
+        paused, self.tiler.control = (self.tiler.control, self.parameters), control
         try:
             yield from super().run([call for call in calls if call not in raw], control)
         finally:
-            self.tiler.control, self.parameters = self.control, {}
+            self.tiler.control, self.parameters = paused
         for call in raw:
             yield call, attempt(call, "inference", self._run_own_tensors, call, control)
 
@@ -265,7 +265,7 @@ class Pipeline(PictureModel):
                 f"The tensor has {pixels:,} pixels, and {most:,} fit in `memory_mb` at once. "
                 "Send an image file, which may have any size."
             )
-        with control.computing():
+        with control.running([call]), control.abortable(backend.abort):
             return backend.answer(backend.conform(call.inputs, call.loose))
 
 

@@ -154,7 +154,7 @@ class TensorModel(BatchedModel):
         return max(1, _BATCH_BYTES // sum(array.nbytes for array in tensors.values()))
 
     def _compute(self, batch: list[Tensors], control: Control) -> list[Tensors]:
-        with control.computing():
+        with control.abortable(self.backend.abort):
             if len(batch) == 1:
                 return [self.backend.answer(batch[0])]
             joined = {name: np.concatenate([each[name] for each in batch]) for name in batch[0]}

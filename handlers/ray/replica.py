@@ -44,8 +44,8 @@ class Replica:
     async def said(self) -> list[tuple[int, str]]:
         return self._worker.said
 
-    async def further_inputs(self) -> dict[str, Any]:
-        return self._worker.handler.describe()["further_inputs"]
+    async def facts(self) -> dict[str, Any]:
+        return self._worker.handler.facts()
 
     async def answer(self, fields: dict[str, Any], headers: dict[str, str]) -> dict[str, Any]:
         fields = {name: bytes(content) for name, content in fields.items()}  # or a shared buffer

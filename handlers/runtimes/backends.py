@@ -27,6 +27,9 @@ class ExportedRuntime(Runtime):
     def __call__(self, images: Tensor) -> Tensor:
         return self.network.module(images)
 
+    def abort(self) -> None:
+        self._backend.abort()
+
     @property
     def label(self) -> str:
         return self._backend.label
@@ -51,6 +54,9 @@ class _OnnxExportRuntime(Runtime):
     def __call__(self, images: Tensor) -> Tensor:
         outputs = self._backend.run({self._backend.inputs[0].name: images.contiguous().numpy()})
         return torch.from_numpy(next(iter(outputs.values())))
+
+    def abort(self) -> None:
+        self._backend.abort()
 
     def release_memory(self) -> None:
         super().release_memory()

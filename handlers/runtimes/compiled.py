@@ -14,7 +14,7 @@ from .interface import Unavailable
 
 class CompiledRuntime(EagerRuntime):
     name = "compile"
-    follows_inputs = False
+    follows_inputs = has_layers = False
     devices = ("cpu", "cuda")
     least_tune_seconds = 180
 

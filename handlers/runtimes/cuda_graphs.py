@@ -27,7 +27,7 @@ class _Recording:
 
 class CudaGraphRuntime(EagerRuntime):
     name = "cudagraph"
-    follows_inputs = False
+    follows_inputs = has_layers = False
     devices = ("cuda",)
     runs_to_settle = 2
 

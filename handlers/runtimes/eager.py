@@ -15,6 +15,7 @@ from .interface import DTYPES, Runtime
 class EagerRuntime(Runtime):
     name = "torch"
     follows_inputs: ClassVar[bool] = True
+    has_layers: ClassVar[bool] = True
     precisions = ("fp32", "fp16", "bf16")
     devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda", "mps")
 

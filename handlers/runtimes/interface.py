@@ -38,6 +38,8 @@ class Runtime(ABC):
     always_in_bands: ClassVar[bool] = False
     follows_inputs: ClassVar[bool] = False
     """Whether it runs the network anew for each call, and so sees that call's further inputs."""
+    has_layers: ClassVar[bool] = False
+    """Whether it calls the network's modules one by one, so that checkpoints fit between them."""
     runs_to_settle: ClassVar[int] = 0
     """After this many runs at one size it changes how it works, so checks wait until then."""
 
@@ -74,6 +76,9 @@ class Runtime(ABC):
     def rewrite(self, graph: Graph) -> Graph:
         """The graph with this runtime's own kernels in it, for running in bands."""
         return graph
+
+    def abort(self) -> None:  # noqa: B027
+        """Makes the current run fail soon, if it can. Another thread calls this."""
 
     def release_memory(self) -> None:
         """Gives back what an unusually large image made it take."""

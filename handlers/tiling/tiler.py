@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property, lru_cache, partial
+from contextlib import nullcontext
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ from ..runtimes.eager import EagerRuntime
 from ..runtimes.interface import Runtime
 from ..samples import COFFEE, PORTRAIT, sample
 from .exactness import why_not_exact
+from .layers import Layers
 from .tiles import Footprint, blended_tiles
 
 logger = logging.getLogger("pixserve")
@@ -47,7 +49,7 @@ class Tiler:
         self.inexact_because = why_not_exact(network)
         """Why images too large for memory get tiles, or None if they get exact bands."""
         self._reference = EagerRuntime(network, "fp32", threads=None)
-        self._heap = HeapLimit()
+        self._heap, self._layers = HeapLimit(), Layers()
         self._live_bytes = lru_cache(16)(self._measure)
         self._unused: dict[tuple[int, int, Hashable], Graph] = {}
         """The graph that was captured last. Planning uses a graph up, so it serves one plan."""
@@ -110,37 +112,44 @@ class Tiler:
         obstacle = self._obstacle(*size)
         fits = traits.fixed_size in (None, size) and self.whole_bytes(pixels, runtime) <= budget
         strips: Strips
-        shuffle = 1
-        if not obstacle and (runtime.always_in_bands or not fits):
+        shuffle, control = 1, self.control
+        if not obstacle and (runtime.always_in_bands or not fits or control.smoothing):
             runtime, fit = band_runtime, "bands"
             plan, shuffle = self._plan(runtime, *size, self._inputs, budget)
 
-            def after_each_band() -> None:
+            def after_each_band(done: float) -> None:
                 self._heap.keep_within(budget)
-                self.control.checkpoint()
+                control.checkpoint(done)
 
-            strips = BandRun(
-                plan, lambda a, b: self._tensor(pixels[a:b]), runtime.packer, after_each_band
-            )
+            def read(top: int, bottom: int) -> Tensor:
+                return self._tensor(pixels[top:bottom])
+
+            strips = BandRun(plan, read, runtime.packer, after_each_band, control.smoothing)
         elif fits or size == (tile := self._tile(size, budget)):
             fit, strips = "whole", [(0, self.forward(runtime, pixels))]
         else:
             fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {obstacle}"
             fit += "" if traits.tiles_well else f"; {self.network.name} is not made for tiles"
-            run = partial(self.forward, runtime)
+
+            def run(part: Pixels, start: float, end: float) -> Tensor:
+                with control.part(start, end):
+                    return self.forward(runtime, part)
+
             strips = blended_tiles(pixels, tile, traits.scale, run, output.shape[2])
         packer = runtime.packer if output.shape[2] == 3 else Packer()  # the kernels write only RGB
         for top, strip in strips:
             packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
             adapt_to_neighbours()
-            self.control.checkpoint(min(1, (top + strip.shape[2]) * shuffle / len(output)))
+        control.checkpoint(1)
         return {"Runtime": runtime.label, "Fit": fit}
 
     def forward(self, runtime: Runtime, *batch: Pixels) -> Tensor:
         """Padded pictures of one size, run whole."""
         images = [self._tensor(pixels) for pixels in batch]
-        self.control.checkpoint()
-        with self.control.computing():
+        control = self.control
+        control.checkpoint(0)
+        layers = self._layers.checked(control) if runtime.has_layers else nullcontext()
+        with control.abortable(runtime.abort), layers:
             output = runtime(torch.cat(images) if len(images) > 1 else images[0])
         height, width = (side * self.network.traits.scale for side in batch[0].shape[:2])
         if output.shape != (due := (len(batch), self.network.output_channels, height, width)):

@@ -22,16 +22,20 @@ def blended_tiles(
     pixels: Pixels,
     tile: tuple[int, int],
     scale: int,
-    run: Callable[[Pixels], Tensor],
+    run: Callable[[Pixels, float, float], Tensor],
     channels: int = 3,
 ) -> Iterator[tuple[int, Tensor]]:
-    """The output in finished strips, each with its first row. `pixels` is at least one tile."""
+    """The output in finished strips, each with its first row. `pixels` is at least one tile.
+
+    `run` gets a tile, and the shares of the work that are done before and after it.
+    """
     (tops, down), (lefts, across) = (_layout(pixels.shape[i], tile[i], scale) for i in (0, 1))
     unfinished = torch.zeros(1, channels, 0, pixels.shape[1] * scale)
     for row, top in enumerate(tops):
         strip = torch.zeros(1, channels, tile[0] * scale, pixels.shape[1] * scale)
-        for left, weights in zip(lefts, across, strict=True):
-            output = run(pixels[top : top + tile[0], left : left + tile[1]]).float().cpu()
+        for number, (left, weights) in enumerate(zip(lefts, across, strict=True), row * len(lefts)):
+            shares = (n / len(tops) / len(lefts) for n in (number, number + 1))
+            output = run(pixels[top : top + tile[0], left : left + tile[1]], *shares).float().cpu()
             strip[..., left * scale : (left + tile[1]) * scale].addcmul_(output, weights)
         strip *= down[row][:, None]
         strip[:, :, : unfinished.shape[2]] += unfinished

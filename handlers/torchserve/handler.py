@@ -16,8 +16,7 @@ from ts.utils.util import PredictionException
 from ..core import telemetry
 from ..core.files import write_atomically
 from ..errors import FileError, ModelUnavailable
-from ..wire.headers import INPUTS_FILE, SPOOLED
-from ..wire.inputs import describe_inputs
+from ..wire.headers import FACTS_FILE, SPOOLED
 from ..wire.messages import Request
 from ..worker.context import Context, Setup
 from ..worker.handler import Handler
@@ -67,10 +66,10 @@ class ImageHandler(Handler, BaseHandler):
     def warm_up(self) -> None:
         super().warm_up()
         health.warn_of_missing_plugin()
-        if frontend.has_our_launcher() and (inputs := describe_inputs(self.served.signature)):
+        if frontend.has_our_launcher():
             folder = Path(self.context.system_properties["model_dir"])
-            with suppress(FileError), write_atomically(folder / INPUTS_FILE) as file:
-                file.write(json.dumps(inputs).encode())
+            with suppress(FileError), write_atomically(folder / FACTS_FILE) as file:
+                file.write(json.dumps(self.facts()).encode())
 
     def find_setup(self, context: Any) -> Setup:
         if isinstance(context, Context):  # a user's subclass, on Ray or in Python

@@ -8,7 +8,7 @@ calls run and which of them share a batch.
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,8 +68,11 @@ class ReplyLimit:
 
 
 class Exchange:
-    def __init__(self, request: Request, model: Model, limit: ReplyLimit) -> None:
-        self.request, self.usage = request, Usage()
+    def __init__(
+        self, request: Request, model: Model, limit: ReplyLimit, short_pixels: int | None = None
+    ) -> None:
+        """With `short_pixels`, a request that needs more work than that raises `NotShort`."""
+        self.request, self.usage, self._short_pixels = request, Usage(), short_pixels
         self._model, self._signature, self._limit = model, model.signature, limit
         self._accept = request.headers.get("accept", "")
         self._ignored = name_ignored(Names(options=()).sort(query_of(request.headers))[1])
@@ -150,7 +153,9 @@ class Exchange:
             rows = {
                 k: _row(signature.further[k], v, index, len(form.images)) for k, v in named.items()
             }
-            picture = self._picture_in((yield self._call_for(image, options, further | rows)))
+            call = self._call_for(image, options, further | rows)
+            call.span = index / len(images), (index + 1) / len(images)
+            picture = self._picture_in((yield call))
             with self.usage.timing("encode"):
                 if not write:
                     return image_reply(picture, options, threads)
@@ -245,6 +250,8 @@ class Exchange:
         limits = self._model.limits
         with self.usage.timing("decode"):
             inputs = read_inputs(self._signature, further or {}, limits)
+            if self._short_pixels is not None:
+                limits = replace(limits, short_pixels=self._short_pixels - self.usage.input_pixels)
             picture = read_picture(image, limits, options.max_side, options.metadata == "keep")
         self.usage.input_pixels += picture.width * picture.height
         return Call({self._signature.inputs[0].name: picture, **inputs}, options, self.usage)

@@ -11,10 +11,17 @@ QUERY = "pixserve-query"
 """The URL's query string, as it came."""
 SPOOLED = "pixserve-spooled"
 """Names the fields that the gateway left in the model's folder, each with its file, as JSON."""
+TICKET = "pixserve-ticket"
+"""The id by which a worker speaks of this request when it checks in with the gateway."""
+SEGMENT = "pixserve-segment"
+"""Names the field that holds one segment of a clip, which the gateway has cut."""
+ONLY_FROM_THE_GATEWAY = (SPOOLED, TICKET, SEGMENT)
+STEERING_VARIABLE = "PIXSERVE_STEERING"
+"""Tells a worker where to check in, as JSON with an `address` and a `secret`."""
 ACCOUNT = "pixserve-account"
 """Carries `Reply.account` from a TorchServe worker to the gateway."""
-INPUTS_FILE = ".pixserve-inputs.json"
-"""Where a TorchServe worker describes its model's further inputs, in the model's folder."""
+FACTS_FILE = ".pixserve-facts.json"
+"""Where a TorchServe worker leaves `Handler.facts`, in the model's folder."""
 
 
 def cleaned(headers: Mapping[str, object]) -> dict[str, str]:

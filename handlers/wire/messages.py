@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.model import Options, Signature, Usage
+from ..core.model import Options, Signature, Ticket, Usage
 from ..errors import PixserveError, SettingsError
 from ..images.encode import MEDIA_TYPES, encode
 from ..images.picture import Picture
@@ -25,6 +25,8 @@ class Request:
     model: str = "model"
     position: int = 0
     """Its place in the server's batch."""
+    ticket: Ticket | None = None
+    """Set only if it came through the gateway."""
 
     @property
     def payload(self) -> bytes | bytearray:

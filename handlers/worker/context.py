@@ -75,6 +75,15 @@ class Context:
         config = yaml.safe_load((folder / manifest["model"]["configFile"]).read_bytes())
         return cls(manifest["model"]["modelName"], folder, config, manifest, **properties)
 
+    @classmethod
+    def beside(cls, other: Any, request: RequestContext) -> Context:
+        """A context like `other`, which may be TorchServe's, for one further request."""
+        folder = Path(other.system_properties["model_dir"])
+        context = cls(other.model_name, folder, other.model_yaml_config, other.manifest)
+        context.system_properties, context.metrics = other.system_properties, other.metrics
+        context.request_processor = [request]
+        return context
+
     def get_request_header(self, index: int, name: str) -> str | None:
         return self.request_processor[index].get_request_property(name)
 

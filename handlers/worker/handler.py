@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import torch
 from PIL import Image
 
 from ..core.endpoint import current_endpoint
-from ..core.model import Control
+from ..core.limits import NotShort
+from ..core.model import Control, Kind, Ticket
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable
 from ..images.picture import Picture
@@ -21,10 +24,12 @@ from ..models.base import BatchedModel
 from ..models.opening import open_model
 from ..models.pipeline import Pipeline
 from ..wire.exchange import ReplyLimit
+from ..wire.headers import TICKET
 from ..wire.inputs import describe_inputs
 from ..wire.messages import Reply, Request
 from . import heartbeat, log, startup
-from .context import Setup
+from .context import Context, RequestContext, Setup
+from .steering import Steering
 from .watchdog import Watchdog
 from .worker import Worker
 
@@ -109,6 +114,7 @@ class Handler:
         self.served = open_model(setup.source, self.settings, gpu_id, self.workers, context)
         self.served.attach(self)
         self.worker = Worker(self.served, self._reply_limit())
+        self._steering = Steering.find(self._answer_short)
         self.initialized = True
 
     def warm_up(self) -> None:
@@ -118,13 +124,54 @@ class Handler:
     def describe(self) -> dict[str, Any]:
         return self.served.describe() | {"further_inputs": describe_inputs(self.served.signature)}
 
+    def facts(self) -> dict[str, Any]:
+        """What the gateway needs to know of the model."""
+        signature = self.served.signature
+        return {
+            "further_inputs": describe_inputs(signature),
+            "makes_pictures": signature.takes(Kind.PICTURE) and signature.gives(Kind.PICTURE),
+        }
+
     def describe_handle(self) -> str:
         return json.dumps(self.describe())
 
     def respond(self, requests: list[Request], watchdog: Watchdog) -> list[Reply]:
         """Returns one reply for each request. It never raises."""
         named = [replace(request, model=self.context.model_name) for request in requests]
-        return self.worker.answer(named, Control(watchdog.progress, watchdog.while_computing))
+        self._control = control = Control(watchdog.progress, watchdog.while_computing)
+        control.pauses_within_calls = not self._may_keep_state
+        for index, request in enumerate(named if self._steering else ()):
+            if ticket := request.headers.get(TICKET):
+                named[index] = replace(request, ticket=Ticket(ticket))
+        with self._steering.steering(named, control) if self._steering else nullcontext():
+            return self.worker.answer(named, control)
+
+    def _answer_short(
+        self, fields: dict[str, bytes], headers: dict[str, str], ticket: Ticket
+    ) -> Reply | None:
+        """Answers a request while another is paused. Its hooks see a context of its own."""
+        paused, own = self.context, RequestContext(headers)
+        self.context = Context.beside(paused, own)
+        lowered = {name.lower(): value for name, value in headers.items()}
+        request = Request(fields, lowered, paused.model_name, ticket=ticket)
+        control = Control(self._control.on_progress, self._control.computing)
+        try:
+            with torch.inference_mode(False):
+                (reply,) = self.worker.answer([request], control, if_short=True)
+        finally:
+            self.context = paused
+        reply.headers = own.reply_headers | reply.headers
+        return None if isinstance(reply.error, NotShort) else reply
+
+    @property
+    def _may_keep_state(self) -> bool:
+        """Whether a hook may leave something in `self` that it or a later one reads again."""
+        kind = type(self)
+        has_both = (
+            kind.preprocess is not Handler.preprocess
+            and kind.postprocess is not Handler.postprocess
+        )
+        return has_both or self.overrides_inference
 
     def watchdog(self) -> Watchdog:
         return Watchdog(self.settings.stall_seconds, self.setup.cpu_seconds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 from ..core.endpoint import EndpointLimits
@@ -16,32 +17,56 @@ from ..wire.exchange import Exchange, ReplyLimit
 from ..wire.inputs import describe_inputs, sample_request
 from ..wire.messages import Reply, Request, error_reply
 
+_SHORT_SECONDS = 1.0
+_SHORT_PIXELS = (128 * 128, 1024 * 1024)
+"""A picture up to the first size is always short. The second bounds the memory that it adds."""
+
 
 class Worker:
     def __init__(self, model: Model, limit: ReplyLimit | None = None) -> None:
         self.model, self.limit = model, limit or ReplyLimit()
+        self._pixels_a_second = 0.0
 
-    def answer(self, requests: Sequence[Request], control: Control | None = None) -> list[Reply]:
+    @property
+    def short_pixels(self) -> int:
+        """The size of the largest picture that long work pauses for."""
+        least, most = _SHORT_PIXELS
+        return int(min(max(least, _SHORT_SECONDS * self._pixels_a_second), most))
+
+    def answer(
+        self, requests: Sequence[Request], control: Control | None = None, if_short: bool = False
+    ) -> list[Reply]:
         """Returns one reply for each request, in order. It never raises.
 
         Each round takes the next call of every unfinished request, so a request of many images
         holds only one in memory. In a batch, other threads decode and encode while the model and
-        its hooks run in this one.
+        its hooks run in this one. With `if_short`, a long request gets the error `NotShort`.
         """
-        control = control or Control()
+        most = self.short_pixels if if_short else None
         answers = [
-            _Answer(Exchange(replace(request, position=position), self.model, self.limit))
+            _Answer(Exchange(replace(request, position=position), self.model, self.limit, most))
             for position, request in enumerate(requests)
         ]
+        replies = self._work_through(answers, control or Control())
+        for usage in (reply.usage for reply in replies if not reply.error):
+            # A small picture's time is mostly overhead, so it can only prove the model faster.
+            speed = usage.input_pixels / max(usage.milliseconds.get("inference", 0) / 1000, 1e-6)
+            is_large = usage.input_pixels > self.short_pixels
+            self._pixels_a_second = speed if is_large else max(speed, self._pixels_a_second)
+        return replies
+
+    def _work_through(self, answers: list[_Answer], control: Control) -> list[Reply]:
         if len(answers) == 1:
             answers[0].advance(None)
             while call := answers[0].call:
+                control.give_way(nullcontext)
                 for _, outcome in self.model.run([call], control):
                     answers[0].advance(outcome)
             return [answers[0].reply]
         with ThreadPoolExecutor(max(1, min(len(answers), self.model.threads))) as codecs:
             steps = [codecs.submit(answer.advance, None) for answer in answers]
             while [step.result() for step in steps]:
+                control.give_way(nullcontext)
                 waiting = {answer.call: answer for answer in answers if answer.call}
                 outcomes = self.model.run(list(waiting), control)
                 steps = [codecs.submit(waiting[call].advance, got) for call, got in outcomes]
@@ -57,7 +82,8 @@ class Worker:
             )  # tight ones must not refuse our sample
             try:
                 body = sample_request(describe_inputs(model.signature))
-                (reply,) = Worker(model).answer([Request({"body": body})])
+                (reply,) = (trial := Worker(model)).answer([Request({"body": body})])
+                self._pixels_a_second = trial._pixels_a_second
             finally:
                 model.limits = limits
             # A hook that turns the sample away with a 4xx is working as it was written to.
@@ -85,6 +111,7 @@ class _Answer:
             if isinstance(outcome, BaseException):
                 raise outcome
             self.call = next(self._steps) if outcome is None else self._steps.send(outcome)
+            self.call.ticket = self._exchange.request.ticket
             return
         except StopIteration as finished:
             # A hook may raise StopIteration too, and that is a failure like any other.

@@ -80,6 +80,8 @@ class Deployment(ABC):
         """Its workers that are ready."""
         self.further_inputs: dict[str, Any] = {}
         """A schema of each input that the model takes beside the photo, once it has started."""
+        self.makes_pictures = False
+        """Whether it turns a picture into a picture, and so can take a clip."""
         self.batch_size, self.max_queue = 1, shipment.settings.max_queue
         self.calls: set[asyncio.Task[Answer]] = set()
         """The requests that the engine holds."""
@@ -91,6 +93,10 @@ class Deployment(ABC):
         """How many requests the engine may hold at once. The rest wait in the gateway."""
         return len(self.pids) * self.batch_size
 
+    def learn(self, facts: dict[str, Any]) -> None:
+        """Takes what one of its workers says of the model."""
+        self.further_inputs, self.makes_pictures = facts["further_inputs"], facts["makes_pictures"]
+
     @abstractmethod
     async def answer(self, message: Message) -> Answer:
         """Raises a `PixserveError` if no worker answered."""
@@ -98,6 +104,11 @@ class Deployment(ABC):
     @abstractmethod
     def has_started(self, is_replacement: bool) -> bool:
         """Whether its workers are ready. Raises `ModelUnavailable` if they never will be."""
+
+
+OpenSteering = Callable[[str | None], dict[str, str]]
+"""Takes the address at which workers on other machines reach this one, if there are any. Returns
+the variables that tell a worker where to check in. An engine is given this, and calls it once."""
 
 
 class Engine(ABC):

@@ -12,6 +12,7 @@ from ..handlers.errors import ServerError
 from .engine import Deployment, Engine
 from .gateway.app import Gateway
 from .gateway.listener import Listener
+from .gateway.steering import Steering
 from .hosting import Hosting
 from .shipment import Shipment
 
@@ -22,7 +23,9 @@ class Service:
     def __init__(self, _: object, engine: str, *options: Any) -> None:
         """`engine` is the dotted name of a class, so that only the one in use is imported."""
         self._listener = Listener()
-        self._engine: Engine = resolve_name(engine)(self._listener.loop, *options)
+        loop = self._listener.loop
+        self._steering = Steering(loop)
+        self._engine: Engine = resolve_name(engine)(loop, self._steering.open, *options)
 
     def start(self, shipments: Sequence[Shipment], hosting: Hosting) -> tuple[int, int, int]:
         """Returns its port, its metrics' port and the engine's process id, once all is ready."""
@@ -30,6 +33,7 @@ class Service:
             self._listener.serve(app, "127.0.0.1", port)
         deployments = [self._engine.deploy(shipment) for shipment in shipments]
         self._gateway = Gateway(self._listener.loop, deployments, hosting.token, self._engine)
+        self._steering.queues = self._gateway.queues
         ports = self._listener.listen(self._gateway, hosting)
         self._wait_for(deployments, is_replacement=False)
         return *ports, self._engine.pid

@@ -228,7 +228,7 @@ def test_attention_gets_tiles_and_says_so(tmp_path):
 def test_tiles_cover_every_pixel_with_weight_one(tall, wide, more_rows, more_columns, scale):
     pixels = photo(tall + more_rows, wide + more_columns)
 
-    def enlarge(part):
+    def enlarge(part, *_):
         return (
             torch.from_numpy(part.repeat(scale, 0).repeat(scale, 1)).permute(2, 0, 1)[None].float()
         )

@@ -21,7 +21,7 @@ from ...handlers.core.machine import host_memory
 from ...handlers.core.traits import Traits
 from ...handlers.images import decode
 from ...handlers.wire.forms import Part, parts_of
-from ...handlers.wire.headers import QUERY, ROUTE, SPOOLED
+from ...handlers.wire.headers import ONLY_FROM_THE_GATEWAY, QUERY, ROUTE, TICKET
 from ..engine import Answer, Deployment, Engine, Message
 from . import pages
 from .budget import Budget, Outbox
@@ -200,7 +200,8 @@ class Gateway:
     ) -> Message:
         """Builds what a worker gets, which is what TorchServe's own port would have given it."""
         kind = visit.headers.get("content-type", "")
-        changed: dict[str, str | None] = {ROUTE: route.dialect, SPOOLED: None, "url_path": tail}
+        changed: dict[str, str | None] = dict.fromkeys(ONLY_FROM_THE_GATEWAY)
+        changed |= {ROUTE: route.dialect, "url_path": tail, TICKET: visit.id if is_ours else None}
         if route.explains or "explain" not in visit.headers:
             changed["explain"] = str(route.explains)
         if self._token:

@@ -83,7 +83,7 @@ class Application(Deployment):
         if len(self.pids) >= (1 if is_replacement and not self._cluster.is_ours else self._least):
             for level, text in self._handle.said.remote().result():
                 logger.log(level, "%s", text)
-            self.further_inputs = self._handle.further_inputs.remote().result()
+            self.learn(self._handle.facts.remote().result())
             return True
         if time.monotonic() - self._deployed_at > settings.load_seconds + settings.stall_seconds:
             raise ModelUnavailable(

@@ -18,8 +18,17 @@ import psutil
 from starlette.types import ASGIApp
 
 from ...handlers import errors
-from ...handlers.wire.headers import ACCOUNT, INPUTS_FILE, SPOOLED, cleaned
-from ..engine import LARGE_BYTES, WORKER_DIED, Answer, Deployment, Engine, Message, State
+from ...handlers.wire.headers import ACCOUNT, FACTS_FILE, SEGMENT, SPOOLED, cleaned
+from ..engine import (
+    LARGE_BYTES,
+    WORKER_DIED,
+    Answer,
+    Deployment,
+    Engine,
+    Message,
+    OpenSteering,
+    State,
+)
 from ..gateway.log import log_request
 from ..shipment import Shipment
 from .link import Head, Link
@@ -37,6 +46,7 @@ class TorchServeEngine(Engine):
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
+        open_steering: OpenSteering,
         java: Path,
         variables: Mapping[str, str],
         management_ports: tuple[int, int],
@@ -44,7 +54,7 @@ class TorchServeEngine(Engine):
         """`management_ports` are the one that users know, and the one that TorchServe has."""
         self._management_ports = management_ports
         self._deployed: dict[str, _Version] = {}
-        self._link = Link(loop, java, variables, self._hear)
+        self._link = Link(loop, java, {**variables, **open_steering(None)}, self._hear)
         self.pid = self._link.process.pid
         threading.Thread(target=self._end_stopped_workers, daemon=True).start()
 
@@ -165,13 +175,13 @@ class _Version(Deployment):
         if self._state_of_all is not State.Healthy or not self._link.output.listening:
             return False
         with suppress(FileNotFoundError):
-            self.further_inputs = json.loads((self.shipment.folder / INPUTS_FILE).read_bytes())
+            self.learn(json.loads((self.shipment.folder / FACTS_FILE).read_bytes()))
         return True
 
     async def answer(self, message: Message) -> Answer:
         """Java would copy a large part many times, so our own handler gets it as a file."""
         large = [part for part in message.parts if len(part.content) > LARGE_BYTES]
-        if not (large and self.shipment.decodes_pictures):
+        if not (large and (self.shipment.decodes_pictures or SEGMENT in message.headers)):
             return await self._ask(message)
         with ExitStack() as cleanup:
             files = {part.name: f"{uuid.uuid4()}.part" for part in large}
