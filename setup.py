@@ -30,12 +30,14 @@ EXTRAS = {
         "tensorflow; platform_machine != 'x86_64'",
     ],
     "tflite": ["ai-edge-litert"],
+    "video": ["av>=18"],
     "sagemaker": ["boto3>=1.36"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
 EXTRAS["bench"] = ["matplotlib", "ncnn", "pnnx"]
 EXTRAS["dev"] = [
     "ai-edge-litert",
+    "av>=18",
     "boto3",
     "cryptography",
     "einops",

@@ -8,10 +8,13 @@ PixserveError                  500
 │   ├── MethodNotAllowed       405
 │   ├── NotAcceptable          406
 │   ├── RequestTimeout         408
+│   ├── Conflict               409
 │   ├── TooLarge               413
-│   └── UnsupportedMedia       415
+│   ├── UnsupportedMedia       415
+│   └── RangeNotSatisfiable    416
 ├── InferenceError             500
 ├── OutOfMemory                507
+├── StoreFull                  507
 ├── ModelUnavailable           503
 ├── Overloaded                 503
 ├── WorkerDied                 503
@@ -63,6 +66,10 @@ class RequestTimeout(BadRequest):
     status = 408
 
 
+class Conflict(BadRequest):
+    status = 409
+
+
 class TooLarge(BadRequest):
     status = 413
 
@@ -71,11 +78,19 @@ class UnsupportedMedia(BadRequest):
     status = 415
 
 
+class RangeNotSatisfiable(BadRequest):
+    status = 416
+
+
 class InferenceError(PixserveError):
     pass
 
 
 class OutOfMemory(PixserveError):
+    status = 507
+
+
+class StoreFull(PixserveError):
     status = 507
 
 

@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,7 @@ def run(
 ) -> Report:
     """Runs files and folders through a model. Files that fail are in the report's `failed`.
 
+    A video, or an animation with `frames="all"`, goes on from where an earlier run stopped.
     `engine="ray"` spreads them over a local Ray or the cluster at `address`, and takes s3:// too.
     The model's further inputs, and options such as `strength`, are keywords or go into `params`.
     """
@@ -73,24 +75,33 @@ def run(
         raise SettingsError("`--address` and s3:// are for Ray. Add `--engine ray`.")
     params = dict(params or {}) | {key: options.pop(key) for key in _not_settings(options)}
     format, quality = params.pop("format", format), params.pop("quality", quality)
-    plan = plan_jobs(listed(inputs), os.fspath(output), format, quality, params)
+    replan = partial(plan_jobs, listed(inputs), os.fspath(output))
+    plan = replan(format, quality, params, takes_clips=format != "json")
     if engine == "local":
         from .handlers.wire.messages import check_file_format
 
         loaded = load(model, **options)
         if loaded.signature.gives_tensors and plan.journal and not format:
-            plan = plan_jobs(listed(inputs), os.fspath(output), "json", quality, params)
+            plan = replan("json", quality, params, takes_clips=False)
+        elif not loaded.signature.takes_clips and any(job.is_clip for job in plan.jobs):
+            plan = replan(format, quality, params, takes_clips=False)
         check_file_format(plan.options.format, loaded.signature)
         return run_jobs(loaded, plan, progress)
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = resolve_ours(model, Path(scratch), **sorted_out(options))
+        if found.source.script and any(job.is_clip for job in plan.jobs):
+            plan = replan(format, quality, params, takes_clips=False)
         return run_on_ray(found, plan, address, progress)
 
 
 def _not_settings(options: Mapping[str, Any]) -> list[str]:
     """A keyword that is very like a setting is taken for one, so that a slip is named at once."""
     known = [*(each.name for each in fields(Settings)), *FILE_OPTIONS, "name", "settings"]
-    return [key for key in options if not get_close_matches(key_name(key), known, cutoff=0.8)]
+    return [
+        key
+        for key in options
+        if key_name(key) == "frames" or not get_close_matches(key_name(key), known, cutoff=0.8)
+    ]
 
 
 def build(model: PathLike, output: PathLike, *, engine: str = "torchserve", **options: Any) -> Path:
@@ -163,6 +174,9 @@ def serve(
     engine: str = "torchserve",
     address: str | None = None,
     max_workers: int | None = None,
+    jobs_dir: PathLike | None = None,
+    jobs_max_mb: int = Hosting.jobs_max_mb,
+    jobs_keep_seconds: int = Hosting.jobs_keep_seconds,
     **options: Any,
 ) -> Server:
     """Starts a server in the background, and returns once every model has answered an image.
@@ -171,7 +185,7 @@ def serve(
     """
     hosting = checked_hosting(
         host, port, no_auth, token, tls_cert, tls_key, drain_seconds, metrics_port
-    )
+    ).keeping_jobs(jobs_dir, jobs_max_mb, jobs_keep_seconds)
     if not is_ray(engine, "torchserve") and (address is not None or max_workers is not None):
         raise SettingsError("`--address` and `--max-workers` are for Ray. Add `--engine ray`.")
     named = _named(models, options.pop("name", None))

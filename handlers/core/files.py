@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,24 +21,40 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
     """Yields a file that replaces `path` only if the block ends without an error."""
     partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")
     try:
-        if path.exists() and not path.is_file() and not path.is_dir():
-            with path.open("wb") as device:  # /dev/null or a pipe must not be replaced
-                yield device
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with writing(path):
+            if path.exists() and not path.is_file() and not path.is_dir():
+                with path.open("wb") as device:  # /dev/null or a pipe must not be replaced
+                    yield device
+                return
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def put(content: bytes | Path, file: BinaryIO) -> None:
+    """Writes bytes, or else a file that may be too large for memory."""
+    if isinstance(content, Path):
+        with content.open("rb") as source:
+            shutil.copyfileobj(source, file, 2**20)
+    else:
+        file.write(content)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise FileError(
             f"Cannot write {path}: {error.strerror or error}. "
             "Make room there, or choose a path that you may write to."
         ) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def cache_folder() -> Path:

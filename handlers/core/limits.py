@@ -45,6 +45,26 @@ class Limits:
                 "Send it as JPEG, or raise the setting `max_bytes`."
             )
 
+    def admit_video_bytes(self, size: int) -> None:
+        if size > self.settings.max_video_bytes:
+            raise TooLarge(
+                f"The video has {size:,} bytes, over the limit of "
+                f"{self.settings.max_video_bytes:,}. Split it, or raise `max_video_bytes`."
+            )
+
+    def admit_clip(self, frames: int, seconds: float) -> None:
+        settings = self.settings
+        if frames > settings.max_frames:
+            raise TooLarge(
+                f"The clip has over {settings.max_frames:,} frames. Split it, or raise the "
+                "setting `max_frames`."
+            )
+        if seconds > settings.max_clip_seconds:
+            raise TooLarge(
+                f"The clip lasts {seconds:,.1f} s, over the limit of "
+                f"{settings.max_clip_seconds:,} s. Split it, or raise `max_clip_seconds`."
+            )
+
     def admit_result(self, width: int, height: int) -> None:
         """For a size that a request asks for."""
         most = self.settings.max_output_pixels
@@ -54,7 +74,7 @@ class Limits:
                 f"{_LONGEST_SIDE:,} a side. Ask for a smaller one, or raise `max_output_pixels`."
             )
 
-    def admit(self, width: int, height: int, max_side: int | None) -> None:
+    def admit(self, width: int, height: int, max_side: int | None, frames: int = 1) -> None:
         settings, scale = self.settings, self.traits.scale
         if width * height > settings.max_pixels:
             raise TooLarge(
@@ -82,12 +102,11 @@ class Limits:
                 f"max_side={side_for(settings.max_output_pixels / made)} or less, or raise the "
                 "setting `max_output_pixels`."
             )
-        if (
-            self.pace
-            and (needed := tall * wide * self.pace.seconds_a_pixel) > self.pace.most_seconds
-        ):
+        needed = frames * tall * wide * self.pace.seconds_a_pixel if self.pace else 0
+        if self.pace and needed > self.pace.most_seconds:
+            what = "image" if frames == 1 else f"clip of {frames:,} frames"
             raise TooLarge(
-                f"A {wide}x{tall} image takes about {needed:.0f} s here, and this endpoint cuts "
+                f"A {wide}x{tall} {what} takes about {needed:.0f} s here, and this endpoint cuts "
                 f"requests off at {self.pace.most_seconds} s. Ask for "
                 f"max_side={side_for(_SAFE_SHARE * self.pace.most_seconds / needed)} or less, or "
                 f"{self.pace.remedy}."

@@ -90,6 +90,11 @@ class Signature:
         return has_bytes or not self.takes(Kind.TENSOR)
 
     @property
+    def takes_clips(self) -> bool:
+        """Whether it turns a picture into a picture, and so can run frames."""
+        return self.takes(Kind.PICTURE) and self.gives(Kind.PICTURE)
+
+    @property
     def gives_tensors(self) -> bool:
         """Whether its answer to a file is numbers or classes, and so is sent as JSON."""
         return not (self.gives(Kind.PICTURE) or self.gives(Kind.PAYLOAD))

@@ -83,6 +83,11 @@ class Settings:
     region: str = _setting("whole", values.one_of("whole", "faces", face="faces"))
     face_detector: str = _setting("yunet", values.text)
 
+    max_video_bytes: int = _setting(16 * 1024 * _MIB, values.whole_number(1))
+    max_frames: int = _setting(1_000_000, values.whole_number(1))
+    max_clip_seconds: int = _setting(12 * 3600, values.whole_number(1))
+    segment_frames: int = _setting(60, values.whole_number(1, 10_000))
+
     @property
     def load_seconds(self) -> int:
         """How long loading may take. That includes waiting for other workers to autotune."""

@@ -58,7 +58,7 @@ _BINARY_KINDS = (
     (
         rb"....(ftyp|moov)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01",
         "a video",
-        "Export one frame as PNG or JPEG.",
+        "Export it as MP4, MOV, WebM or MKV and run it as a clip, or export one frame.",
     ),
     (rb"8BPS", "a Photoshop document", _EXPORT),
     (rb"\xff\x0a|\0\0\0\x0cJXL ", "a JPEG XL image", _EXPORT),
@@ -108,6 +108,21 @@ def image_format(head: bytes) -> str | None:
         if re.match(signature, head, re.DOTALL):
             return name
     return None
+
+
+def video_format(head: bytes) -> str | None:
+    """One of mp4, mov, webm and mkv, or None."""
+    head = bytes(head[:_HEAD_BYTES])
+    if head.startswith(b"\x1a\x45\xdf\xa3"):
+        return "webm" if b"webm" in head[:64] else "mkv"
+    if re.match(rb"....(ftypqt  |moov)|\0...(wide|mdat)", head, re.DOTALL):
+        return "mov"
+    is_other = head[8:12] in {b"crx ", b"M4A "} or image_format(head)
+    return "mp4" if head[4:8] == b"ftyp" and not is_other else None
+
+
+def media_format(head: bytes) -> str | None:
+    return image_format(head) or video_format(head)
 
 
 def describe(head: bytes) -> str:

@@ -32,6 +32,7 @@ _NO_EFFECT_ON_RESULTS = (
     *("runtime", "device", "threads", "tune_seconds", "memory_mb", "workers", "batch_size"),
     *("batch_delay_ms", "max_queue", "stall_seconds", "max_bytes", "max_pixels"),
     *("max_output_pixels", "max_reply_bytes", "face_detector"),
+    *("max_video_bytes", "max_frames", "max_clip_seconds"),
 )
 _FOR_EVERY_FORMAT = ("device", "threads", "memory_mb", "max_pixels", "max_output_pixels")
 STEP_INHERITS = ("runtime", "precision", "tune_seconds", *_FOR_EVERY_FORMAT)

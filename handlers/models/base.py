@@ -6,13 +6,14 @@ import threading
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
+from ..clips.conversion import Conversion
 from ..core.limits import Limits
-from ..core.model import Call, Control, Kind, Model, Options, Outcome, Values
+from ..core.model import Call, Control, Kind, Model, Options, Outcome, Usage, Values
 from ..core.openmp import adapt_to_neighbours
 from ..core.settings import Settings
 from ..core.traits import Traits
@@ -20,6 +21,8 @@ from ..errors import BadRequest, SettingsError
 from ..images.reading import ImageLike, read_picture
 from ..loading.source import Source
 from ..wire.inputs import read_keywords
+
+T = TypeVar("T")
 
 
 class BatchedModel(Model):
@@ -95,6 +98,20 @@ class BatchedModel(Model):
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
+
+    def run_frames(self, steps: Generator[Call, Values, T]) -> T:
+        """Runs each call that a clip yields, and sends it the outputs."""
+        with self._one_at_a_time, closing(steps):
+            outputs: Any = None
+            while True:
+                try:
+                    call = steps.send(outputs)
+                except StopIteration as finished:
+                    return finished.value
+                outputs = self.run_step(call, self.control)
+
+    def run_segments(self, conversion: Conversion, inputs: Values) -> None:
+        self.run_frames(conversion.run(self, inputs, Usage()))
 
     def _run_one(self, inputs: Values, options: Options | None = None) -> Values:
         with self._one_at_a_time:  # a network holds the further inputs of one call

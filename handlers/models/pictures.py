@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
+import pickle
 from abc import abstractmethod
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from ..clips.conversion import converting, folder_beside
+from ..clips.formats import BY_SUFFIX, CLIP_TYPES
+from ..core.files import put, stamp, write_atomically
 from ..core.model import Call, Control, Kind, Options, Values
-from ..errors import BadRequest
+from ..errors import BadRequest, FileError
 from ..images.finishing import asked_size, finished
 from ..images.picture import Picture
 from ..images.reading import ImageLike
+from ..wire.options import parse_options
 from .base import BatchedModel
 
 
@@ -29,7 +38,38 @@ class PictureModel(BatchedModel):
         if unfit := keywords.keys() & {"format", "quality"}:
             raise BadRequest(f"A PIL image has no {min(unfit)}. Give that to its `save`.")
         inputs, options = self.read_keywords(keywords | {"max_side": max_side})
+        if options.frames == "all":
+            raise BadRequest("This returns one image. For every frame, use `convert(IN, OUT)`.")
         return self.process(self.decode_for(image, options), inputs, options).to_pil()
+
+    def convert(
+        self, source: str | os.PathLike[str], target: str | os.PathLike[str], /, **keywords: Any
+    ) -> dict[str, str]:
+        """Runs every frame of an animation or a video, and writes a file of `target`'s kind.
+
+        If it is interrupted, the same call goes on from the last finished segment. It returns
+        notes, such as the number of frames.
+        """
+        source, target = Path(source), Path(target)
+        usual = {"frames": "all", "format": BY_SUFFIX.get(target.suffix.lower(), target.suffix)}
+        inputs, options = self.read_keywords(keywords)
+        chosen = parse_options(usual | {k: keywords[k] for k in usual.keys() & keywords.keys()})
+        options = replace(options, frames=chosen.frames, format=chosen.format)
+        if options.format not in CLIP_TYPES:
+            raise BadRequest(f"A clip is written as one of {', '.join(CLIP_TYPES)}. Name one.")
+        if source.resolve() == target.resolve():
+            raise FileError(f"The result would overwrite the input {source}. Choose another name.")
+        values = {k: v.to_array() if isinstance(v, Picture) else v for k, v in inputs.items()}
+        given = hashlib.sha256(pickle.dumps(values)).hexdigest()
+        recipe = ascii((self.fingerprint, source.resolve(), stamp(source), given))
+        with converting(
+            source, folder := folder_beside(target), options, self.limits, recipe
+        ) as clip:
+            self.run_segments(clip, inputs)
+            notes = clip.join(folder / "result")
+            with write_atomically(target) as file:
+                put(folder / "result", file)
+        return notes
 
     def process(
         self, picture: Picture, inputs: Values | None = None, options: Options | None = None

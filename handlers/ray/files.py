@@ -7,8 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..clips.rendering import render
 from ..core.failures import as_our_error
-from ..core.model import Options
+from ..core.model import Options, Usage
 from ..errors import FileError, PixserveError, summarise
 from ..models.base import read_params
 from ..wire.messages import check_file_format, file_content, notes_of
@@ -56,6 +57,24 @@ class Convert:
                     model.decode_for(row["content"], self._options), self._inputs, self._options
                 )
             return _row(row, file_content(result, self._options), notes=notes_of(result))
+        except (Exception, SystemExit) as error:
+            return _failed(row, as_our_error(error))
+
+    def parsed_options(self) -> Row:
+        """Only the model knows which of the parameters are options, and which its own inputs."""
+        facts = {"broken": self._broken} if self._broken else {"options": vars(self._options)}
+        return _row({"index": 0}, b"", **facts)
+
+    def render(self, segment: bytes) -> Row:
+        """Runs one segment of a clip."""
+        row = {"index": 0}
+        if self._broken:
+            return _row(row, b"", broken=self._broken)
+        try:
+            model = self._handler.served
+            with self._handler.watchdog() as watchdog:
+                model.watch(watchdog.progress, watchdog.while_computing)
+                return _row(row, model.run_frames(render(segment, model, self._inputs, Usage())))
         except (Exception, SystemExit) as error:
             return _failed(row, as_our_error(error))
 

@@ -52,7 +52,7 @@ def unwrap(
             blobs.append((key, name, blob))
             if len(blobs) > _MOST_FIELDS:
                 raise BadRequest(f"The request has over {_MOST_FIELDS} fields. {_HOW}")
-    images = [found for found in blobs if sniff.image_format(bytes(found[2][:4096]))]
+    images = [found for found in blobs if sniff.media_format(bytes(found[2][:4096]))]
     if len(images) > 1:
         names = ", ".join(quoted(name) for _, name, _ in images[:3])
         fix = f"Beside the photo, the model takes {', '.join(inputs)}" if inputs else None
@@ -95,7 +95,7 @@ def files_in(tensor: Array) -> list[bytes]:
 def _opened(body: object) -> object:
     """Parses a body that is JSON or a form, whatever its content type said."""
     raw = body.encode("utf-8", "replace") if isinstance(body, str) else body
-    if not isinstance(raw, bytes | bytearray) or sniff.image_format(bytes(raw[:4096])):
+    if not isinstance(raw, bytes | bytearray) or sniff.media_format(bytes(raw[:4096])):
         return body
     if raw[:200].decode(json.detect_encoding(raw), "replace").lstrip().startswith(("{", "[", '"')):
         if sum(map(raw.count, (b",", b"[", b"{"))) > _LARGEST_JSON_STRUCTURE:
@@ -115,7 +115,7 @@ def _blobs(value: object, name: str, depth: int) -> Iterator[tuple[str, Blob]]:
     if isinstance(value, str):
         yield name, decoded(value.encode("utf-8", "replace"))
     elif isinstance(value, bytes | bytearray):
-        yield name, value if sniff.image_format(bytes(value[:4096])) else decoded(value)
+        yield name, value if sniff.media_format(bytes(value[:4096])) else decoded(value)
     elif depth and isinstance(value, Mapping):
         for key, inner in value.items():
             yield from _blobs(inner, str(key), depth - 1)
@@ -138,7 +138,7 @@ def decoded(text: Blob) -> Blob:
             content = base64.b64decode(attempt + b"=" * (-len(attempt) % 4), validate=True)
         except binascii.Error:
             continue
-        if url or sniff.image_format(content[:4096]):
+        if url or sniff.media_format(content[:4096]):
             return content
     if url:
         raise BadRequest("The data URL is not valid base64. Encode the whole file again.")

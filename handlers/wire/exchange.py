@@ -7,13 +7,22 @@ calls run and which of them share a batch.
 
 from __future__ import annotations
 
+import io
+import tempfile
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..clips.conversion import Conversion
+from ..clips.formats import ALL_TYPES, HEAD_BYTES, is_clip
+from ..clips.rendering import render
 from ..core import sniff
+from ..core.limits import NotShort
 from ..core.model import Call, Field, Kind, Model, Options, Payload, Usage, Values
 from ..core.parameters import TYPES
 from ..core.tensors import (
@@ -37,7 +46,7 @@ from .compression import inflated
 from .dialects import open_inference, tf_serving
 from .dialects.detect import choose_writer, read_tensors
 from .dialects.request import MOST_WRITTEN_VALUES, TensorRequest
-from .headers import ROUTE
+from .headers import ROUTE, SEGMENT
 from .inputs import read_inputs
 from .messages import Reply, Request, image_reply, json_reply
 from .options import OPTION_NAMES, Names, accept_rank, name_ignored, query_of, request_choices
@@ -59,12 +68,15 @@ class ReplyLimit:
     """What lifts the limit, as the end of a sentence."""
 
     def check(self, reply: Reply, advice: str, subject: str = "The reply") -> Reply:
-        if len(reply.body) > self.most_bytes:
+        self.check_size(len(reply.body), advice, subject)
+        return reply
+
+    def check_size(self, size: int, advice: str, subject: str = "The reply") -> None:
+        if size > self.most_bytes:
             raise TooLarge(
-                f"{subject} has {len(reply.body):,} bytes, over this server's limit of "
+                f"{subject} has {size:,} bytes, over this server's limit of "
                 f"{self.most_bytes:,}. {advice}, or {self.remedy}."
             )
-        return reply
 
 
 class Exchange:
@@ -93,6 +105,8 @@ class Exchange:
                 further = map(_spec_of, signature.further.values())
                 return describe(self.request.model, [_FILES, *further], [_FILES])
             return describe(self.request.model, signature.input_specs, signature.output_specs)
+        if self.request.ticket and SEGMENT in self.request.headers:
+            return (yield from self._segment())
         with self.usage.timing("decode"):
             self.request = inflated(self.request, self._model.settings.max_bytes)
         if signature.takes(Kind.PAYLOAD):
@@ -112,12 +126,42 @@ class Exchange:
         """The common case: one image file in, and one out."""
         with self.usage.timing("decode"):
             file, in_body = unwrap(self.request.fields, self._signature.further)
-            options, further = self._choices(in_body, self.request.headers)
+            head = bytes(file[:HEAD_BYTES])
+            options, further = self._choices(in_body, self.request.headers, head)
+        if is_clip(head, options):
+            return (yield from self._clip(bytes(file), options, further))
         picture = self._picture_in((yield self._call_for(file, options, further)))
         with self.usage.timing("encode"):
             reply = image_reply(picture, options, self._model.threads)
         advice = "Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`"
         return self._limit.check(reply, advice, f"The {options.format} reply")
+
+    def _clip(self, file: bytes, options: Options, further: Mapping[str, object]) -> Steps:
+        """A whole animation or video in this worker. The gateway cuts up what should resume."""
+        model = self._model
+        if self._short_pixels is not None:
+            raise NotShort
+        inputs = read_inputs(self._signature, further, model.limits)
+        with (
+            tempfile.TemporaryDirectory(prefix="pixserve-") as name,
+            closing(Conversion(io.BytesIO(file), Path(name), options, model.limits)) as conversion,
+        ):
+            yield from conversion.run(model, inputs, self.usage)
+            with self.usage.timing("encode"):
+                notes = conversion.join(result := Path(name, "result"))
+            self._limit.check_size(result.stat().st_size, "Ask for a smaller `max_side`, or a job")
+            return Reply(result.read_bytes(), ALL_TYPES[options.format]).note(notes)
+
+    def _segment(self) -> Steps:
+        """One segment of a clip. The other fields are the model's further inputs."""
+        model, further = self._model, dict(self.request.fields)
+        segment: Any = further.pop(self.request.headers[SEGMENT])
+        inputs = read_inputs(self._signature, further, model.limits)
+        made = yield from render(
+            bytes(segment), model, inputs, self.usage, fingerprint=_fingerprint(model)
+        )
+        reply = Reply(made, "application/octet-stream")
+        return self._limit.check(reply, "Lower the setting `segment_frames`", "A segment")
 
     def _pictures_in_tensors(self, given: TensorRequest) -> Steps:
         """In a tensor dialect, a generator gives files for files and pixels for pixels."""
@@ -142,6 +186,8 @@ class Exchange:
         }
         headers = {**self.request.headers, "accept": "" if write else accept}
         options, further = self._choices(in_body, headers)
+        if options.format not in {*MEDIA_TYPES, "json"} or options.frames == "all":
+            raise BadRequest("A tensor holds stills. Send a clip as the body, or as a form field.")
         traits = self._model.limits.traits
         form = _Files(array, options) if array.dtype == BYTES else _Pixels(array, traits)
         if not write and len(form.images) > 1:
@@ -238,9 +284,9 @@ class Exchange:
         return self._limit.check(reply, "Return less")
 
     def _choices(
-        self, in_body: Mapping[str, object], headers: Mapping[str, str]
+        self, in_body: Mapping[str, object], headers: Mapping[str, str], head: bytes = b""
     ) -> tuple[Options, dict[str, object]]:
-        choices = request_choices(in_body, headers, self._signature.further)
+        choices = request_choices(in_body, headers, self._signature.further, head)
         self._ignored = choices.ignored
         return choices.options, choices.inputs
 
@@ -260,6 +306,12 @@ class Exchange:
         (picture,) = outputs.values()
         self.usage.output_pixels += picture.width * picture.height
         return picture
+
+
+@lru_cache(1)
+def _fingerprint(model: Model) -> str:
+    """It reads all the model's files, and a clip has many segments."""
+    return model.fingerprint
 
 
 def _spec_of(field: Field) -> TensorSpec:

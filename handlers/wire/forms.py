@@ -7,7 +7,7 @@ from email.message import Message
 from email.parser import HeaderParser
 from email.utils import collapse_rfc2231_value
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..errors import BadRequest
 
@@ -23,12 +23,38 @@ class Part(NamedTuple):
     content: bytes
 
 
+class Span(NamedTuple):
+    """Where a part's content lies in the body."""
+
+    name: str
+    content_type: str
+    start: int
+    end: int
+
+
+class Body(Protocol):
+    """Bytes, or a file that is too large for memory."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, part: slice, /) -> bytes: ...
+    def find(self, wanted: bytes, start: int, end: int, /) -> int: ...
+
+
+def is_form(content_type: str) -> bool:
+    return content_type.lower().startswith("multipart/form-data")
+
+
 def parts_of(body: bytes, content_type: str) -> list[Part]:
     """Returns a form's fields, or else the whole body as one part called `body`."""
-    if not content_type.lower().startswith("multipart/form-data"):
-        return [Part("body", content_type.partition(";")[0].strip(), body)]
+    return [Part(name, kind, body[a:b]) for name, kind, a, b in spans_of(body, content_type)]
+
+
+def spans_of(body: Body, content_type: str) -> list[Span]:
+    whole = Span("body", content_type.partition(";")[0].strip(), 0, len(body))
+    if not is_form(content_type):
+        return [whole]
     try:
-        parts = _split(body, _parsed(f"Content-Type: {content_type}"), "")
+        parts = _split(body, whole._replace(name=""), _parsed(f"Content-Type: {content_type}"))
     except (ValueError, TypeError):  # what the email package raises on a broken `name*=`
         raise BadRequest(
             "A header of the form cannot be read. Let your HTTP client write the form, or send "
@@ -46,33 +72,33 @@ def fields_of(parts: list[Part]) -> dict[str, bytes]:
     return {part.name: part.content for part in parts}
 
 
-def _split(body: bytes, head: Message, outer_name: str) -> list[Part]:
+def _split(body: Body, outer: Span, head: Message) -> list[Span]:
     """The email package reads only the headers: it takes seconds over a large file's lines."""
     mark = b"--" + (head.get_boundary() or "\0").encode("latin-1", "replace")
-    starts = [0] if body.startswith(mark) else []
-    at = 0
-    while len(starts) < _MOST_PARTS + 2 and (at := body.find(b"\n" + mark, at) + 1):
+
+    def is_at(place: int, text: bytes) -> bool:
+        return body[place : min(place + len(text), outer.end)] == text
+
+    starts, at = [outer.start] if is_at(outer.start, mark) else [], outer.start
+    while len(starts) < _MOST_PARTS + 2 and (at := body.find(b"\n" + mark, at, outer.end) + 1):
         starts.append(at)
-    parts: list[Part] = []
+    parts: list[Span] = []
     for start, end in pairwise([*starts, 0]):
-        if body.startswith(mark + b"--", start):
+        if is_at(start, mark + b"--"):
             return parts
-        if not (gap := _BLANK_LINE.search(body, start, min(end, start + _LONGEST_HEAD))):
+        lines = body[start : min(end, start + _LONGEST_HEAD)]
+        if not (gap := _BLANK_LINE.search(lines)):
             break
-        head = _parsed(body[start : gap.start()].partition(b"\n")[2].decode("utf-8", "replace"))
-        name = collapse_rfc2231_value(head.get_param("name", outer_name, "content-disposition"))
-        content = body[gap.end() : end - 1 - body.startswith(b"\r", end - 2)]
-        if head.get_content_maintype() == "multipart" and name and not outer_name:
-            parts += _split(content, head, name)  # how older clients send several files as one
+        head = _parsed(lines[: gap.start()].partition(b"\n")[2].decode("utf-8", "replace"))
+        name = collapse_rfc2231_value(head.get_param("name", outer.name, "content-disposition"))
+        is_file = head.get_filename() is not None
+        kind = head.get_content_type() if is_file and head["content-type"] else ""
+        first = start + gap.end()
+        part = Span(name, kind, first, max(first, end - 1 - is_at(end - 2, b"\r")))
+        if head.get_content_maintype() == "multipart" and name and not outer.name:
+            parts += _split(body, part, head)  # how older clients send several files as one
         else:
-            is_file = head.get_filename() is not None
-            parts.append(
-                Part(
-                    name,
-                    head.get_content_type() if is_file and head["content-type"] else "",
-                    content,
-                )
-            )
+            parts.append(part)
         if len(parts) > _MOST_PARTS:
             raise BadRequest(f"The form has over {_MOST_PARTS} fields. Send one image a request.")
     raise BadRequest(

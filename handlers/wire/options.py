@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
+from ..clips.formats import ALL_TYPES, CLIP_TYPES, default_format, moving_format
 from ..core import values
 from ..core.model import Options
 from ..core.parameters import Parameter
@@ -16,8 +17,19 @@ from ..images.encode import MEDIA_TYPES
 from .headers import QUERY
 
 _METADATA = values.one_of("keep", "strip")
+_FRAMES = values.one_of("all", "first")
+_USUAL_SMOOTHING = 0.9
+
+
+def _smoothing(value: object) -> float:
+    try:
+        return _USUAL_SMOOTHING * values.boolean(value)
+    except ValueError:
+        return float(Parameter(min=0, max=0.999).parse(value))
+
+
 _PARSERS = {
-    "format": values.one_of(*MEDIA_TYPES, "json", jpg="jpeg"),
+    "format": values.one_of(*ALL_TYPES, "json", jpg="jpeg"),
     "quality": values.whole_number(1, 100),
     "max_side": values.whole_number(1),
     "output_width": values.whole_number(1),
@@ -26,12 +38,13 @@ _PARSERS = {
     "strength": Parameter(min=0, max=1).parse,
     "metadata": _METADATA,
     "strict": values.boolean,
+    "frames": _FRAMES,
+    "smoothing": _smoothing,
 }
 OPTION_NAMES = frozenset(_PARSERS)
 
 _HEADER_PREFIX = "x-pixserve-"
 _SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"
-_ALSO_CALLED = {"image/jpg": "image/jpeg", "application/octet-stream": "image/png"}
 _MOST_NAMED = 10
 
 
@@ -83,9 +96,15 @@ def parse_options(given: Mapping[str, object]) -> Options:
 
 
 def request_choices(
-    in_body: Mapping[str, object], headers: Mapping[str, str], inputs: Collection[str] = ()
+    in_body: Mapping[str, object],
+    headers: Mapping[str, str],
+    inputs: Collection[str] = (),
+    head: bytes = b"",
 ) -> Choices:
-    """`headers` has lower-case names. The body outranks the query, and that outranks headers."""
+    """`headers` has lower-case names. The body outranks the query, and that outranks headers.
+
+    `head` is the start of the file, since a clip comes back in its own format by default.
+    """
     names = Names(inputs)
     attributes = re.findall(r"([\w-]+)\s*=\s*([^,;&\s]*)", headers.get(_SAGEMAKER_HEADER, ""))
     # Custom attributes also carry the caller's own data, so unknown names there are left alone.
@@ -102,8 +121,15 @@ def request_choices(
     except ValueError:  # many callers send data of their own under this name
         del given["metadata"]
         unknown.append("metadata")
+    if not moving_format(head):  # released callers may use these names for data of their own
+        for name in given.keys() & {"frames", "smoothing"}:
+            if name == "smoothing" or str(_as_text(given[name])).lower() not in {"all", "first"}:
+                del given[name]
+                unknown.append(name)
     if not given.get("format"):
-        given["format"] = _negotiate(headers.get("accept", ""))
+        frames = parse_options({"frames": given.get("frames")}).frames
+        accept, usual = headers.get("accept", ""), default_format(head, frames)
+        given["format"] = _negotiate(accept, usual, bool(moving_format(head)))
     options = parse_options(given)
     ignored = name_ignored(unknown, [*names.all, "metadata=keep"])
     if ignored and options.strict:
@@ -148,18 +174,22 @@ def accept_rank(accept: str, media_type: str) -> tuple[float, bool]:
     ), media_type in weights
 
 
-def _negotiate(accept: str) -> str:
-    plain = accept.lower()
-    for other, media_type in _ALSO_CALLED.items():
-        plain = plain.replace(other, media_type)
-    ranks = {name: accept_rank(plain, media_type) for name, media_type in MEDIA_TYPES.items()}
+def _negotiate(accept: str, own: str | None, moves: bool) -> str:
+    """`own` is the format that wins a tie, if that is not PNG."""
+    plain = accept.lower().replace("image/jpg", "image/jpeg")
+    offered = {own: ALL_TYPES[own]} | CLIP_TYPES | MEDIA_TYPES if own else MEDIA_TYPES
+    plain = plain.replace("application/octet-stream", next(iter(offered.values())))
+    ranks = {name: accept_rank(plain, media_type) for name, media_type in offered.items()}
     best = max(ranks, key=ranks.__getitem__)
     if ranks[best][0] > 0:
         return best
     # Many clients list JSON first out of habit, so it is used only when no image will do.
     if accept_rank(plain, "application/json")[0] > 0:
         return "json"
+    for name, media_type in CLIP_TYPES.items() if moves else ():
+        if accept_rank(plain, media_type)[0] > 0:
+            return name
     raise NotAcceptable(
         f"Accept is {values.quoted(accept)}, which allows no format that the server makes. "
-        f"Accept one of {', '.join(MEDIA_TYPES.values())} or application/json."
+        f"Accept one of {', '.join(offered.values())} or application/json."
     )

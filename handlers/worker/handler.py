@@ -14,7 +14,7 @@ from PIL import Image
 
 from ..core.endpoint import current_endpoint
 from ..core.limits import NotShort
-from ..core.model import Control, Kind, Ticket
+from ..core.model import Control, Ticket
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable
 from ..images.picture import Picture
@@ -129,7 +129,7 @@ class Handler:
         signature = self.served.signature
         return {
             "further_inputs": describe_inputs(signature),
-            "makes_pictures": signature.takes(Kind.PICTURE) and signature.gives(Kind.PICTURE),
+            "makes_pictures": signature.takes_clips,
         }
 
     def describe_handle(self) -> str:

@@ -26,10 +26,13 @@ def register(commands: Commands) -> None:
         commands, "run", "run files and folders through a model, with no server"
     )
     run.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    run.add_argument("inputs", nargs="+", metavar="INPUT", help="an image or a folder of them")
-    run.add_argument("-o", "--output", required=True, help="a file for one image, else a folder")
-    run.add_argument("--format", help="png, jpeg, webp, npy or json (default: by suffix, else png)")
-    run.add_argument("--quality", type=int, help="1 to 100, for JPEG and WebP")
+    run.add_argument("inputs", nargs="+", metavar="INPUT", help="an image, a video or a folder")
+    run.add_argument("-o", "--output", required=True, help="a file for one input, else a folder")
+    run.add_argument(
+        "--format",
+        help="png, jpeg, webp, npy, json, gif, apng, avif, mp4, mov, webm or mkv",
+    )
+    run.add_argument("--quality", type=int, help="1 to 100, for lossy formats")
     run.add_argument(
         "--param",
         dest="params",

@@ -24,6 +24,7 @@ logger = logging.getLogger("pixserve")
 _PASSED_ON = (
     *("name", "port", "host", "drain_seconds", "no_auth", "token", "tls_cert", "tls_key"),
     *("metrics_port", "engine", "address", "max_workers"),
+    *("jobs_dir", "jobs_max_mb", "jobs_keep_seconds"),
 )
 
 
@@ -60,6 +61,25 @@ def _register_serve(commands: Commands) -> None:
     token.add_argument("--no-auth", action="store_true", help="no token, even off loopback")
     access.add_argument("--tls-cert", metavar="FILE.pem", help="serve HTTPS with this chain")
     access.add_argument("--tls-key", metavar="FILE.pem", help="its key, if in another file")
+
+    jobs = serve.add_argument_group("jobs")
+    jobs.add_argument(
+        "--jobs-dir", metavar="DIR", help="where they are kept (default: by port, in the cache)"
+    )
+    jobs.add_argument(
+        "--jobs-max-mb",
+        type=int,
+        default=Hosting.jobs_max_mb,
+        metavar="N",
+        help="new jobs are refused once all take this much (default: %(default)s)",
+    )
+    jobs.add_argument(
+        "--jobs-keep-seconds",
+        type=int,
+        default=Hosting.jobs_keep_seconds,
+        metavar="N",
+        help="how long a job is kept once it has ended (default: %(default)s)",
+    )
 
     engine = serve.add_argument_group("the engine")
     engine.add_argument("--engine", choices=["torchserve", "ray"], default="torchserve")

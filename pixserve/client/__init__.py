@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, overload
 from urllib.parse import quote
 
 import numpy as np
@@ -15,9 +16,12 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from ..handlers.core import sniff
-from ..handlers.errors import BadRequest, PixserveError, UnsupportedMedia
+from ..handlers.core.files import write_atomically
+from ..handlers.errors import BadRequest, NotFound, PixserveError, UnsupportedMedia
 from ..handlers.images.encode import MEDIA_TYPES
 from ..handlers.wire.dialects.datatypes import BY_OPEN_INFERENCE_NAME, DATATYPES
+from . import jobs
+from .jobs import Job
 from .payloads import ImageLike, as_body, as_image, image_options, media_type, with_keywords
 from .transport import Transport
 
@@ -115,6 +119,59 @@ class Client:
         """Bytes in and out, for a script's own payloads or a reply's exact file."""
         return self._post(body, {"Content-Type": content_type, "Accept": accept})
 
+    def submit(self, file: ImageLike, *, idempotency_key: str | None = None, **inputs: Any) -> Job:
+        """Starts a job for an image, an animation or a video, and returns without waiting.
+
+        The keywords are those of `predict`, and options such as `frames="all"`. A file that is
+        given by its path is never held in memory. A second call with the same `idempotency_key`
+        returns the same job.
+        """
+        return jobs.submit(self._transport, self._path, file, inputs, idempotency_key)
+
+    def job(self, job: Job | str) -> Job:
+        """A job as it is now. Here and below, its id will do in its place."""
+        return jobs.ask(self._transport, "GET", job)
+
+    def wait(
+        self,
+        job: Job | str,
+        progress: Callable[[float], object] | bool = False,
+        timeout: float | None = None,
+    ) -> Job:
+        """Returns the job once it has succeeded. It raises a failed job's error, or `Cancelled`.
+
+        `progress` is called with a number from 0 to 1, and True shows a bar. Waiting outlasts a
+        restart of the server that takes less than `retry_seconds`.
+        """
+        return jobs.wait(self._transport, job, progress, timeout)
+
+    def cancel(self, job: Job | str) -> Job:
+        """Stops a job. One that has already ended is left as it is."""
+        now = self.job(job)
+        return now if now.has_ended else jobs.ask(self._transport, "DELETE", job)
+
+    def delete(self, job: Job | str) -> None:
+        """Removes a job and its result from the server, and first cancels it if need be."""
+        self.cancel(job)
+        with suppress(NotFound):
+            jobs.ask(self._transport, "DELETE", job)
+
+    @overload
+    def result(self, job: Job | str) -> bytes: ...
+    @overload
+    def result(self, job: Job | str, path: str | os.PathLike[str]) -> Path: ...
+    def result(self, job: Job | str, path: str | os.PathLike[str] | None = None) -> bytes | Path:
+        """Waits for a job, and returns its result's bytes or writes them to `path`.
+
+        A download that breaks off goes on from where it was. `path` is written whole or not at all.
+        """
+        self.wait(job)
+        if path is None:
+            return b"".join(jobs.download(self._transport, job))
+        with write_atomically(path := Path(path).expanduser()) as file:
+            file.writelines(jobs.download(self._transport, job))
+        return path
+
     def ping(self) -> bool:
         """Whether every model is ready now. It neither retries nor raises."""
         try:
@@ -132,9 +189,12 @@ class Client:
         body = as_body(image)
         return self._post(body, {"Content-Type": media_type(body), **headers})
 
+    @property
+    def _path(self) -> str:
+        return f"/predictions/{quote(self.model, safe='')}" if self.model else "/invocations"
+
     def _post(self, body: bytes, headers: Mapping[str, str]) -> bytes:
-        path = f"/predictions/{quote(self.model, safe='')}" if self.model else "/invocations"
-        return self._transport.request(path, body, headers)
+        return self._transport.request(self._path, body, headers)
 
     def _only_model(self) -> str:
         names = self.models()

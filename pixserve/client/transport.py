@@ -10,9 +10,10 @@ import random
 import re
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import urllib3
 from urllib3 import exceptions
@@ -36,6 +37,9 @@ _BY_NAME = {
 }
 # For errors that a proxy or plain TorchServe made. The first class with a status stands for it.
 _BY_STATUS = {kind.status: kind for kind in reversed(_BY_NAME.values()) if kind.status < 504}
+Upload = Callable[[], Iterator[bytes]]
+"""Gives a body in pieces, from its start at every try."""
+
 _JITTER = random.SystemRandom()  # leaves the caller's seeded sequence alone
 
 
@@ -70,17 +74,29 @@ class Transport:
         retry: bool = True,
     ) -> bytes:
         """GETs `path`, or POSTs `body` to it. Returns the body of a 2xx reply, or raises."""
+        return self.exchange("GET" if body is None else "POST", path, body, headers, retry).data
+
+    def exchange(
+        self,
+        method: str,
+        path: str,
+        body: bytes | Upload | None = None,
+        headers: Mapping[str, str] | None = None,
+        retry: bool = True,
+        streams: bool = False,
+    ) -> urllib3.BaseHTTPResponse:
+        """Returns a 2xx reply, or raises. With `streams`, the caller reads its body."""
         deadline = time.monotonic() + self._timeout
         last_try, pause, deaths = math.inf, _FIRST_PAUSE_SECONDS, 0
         while True:
             try:
-                reply = self._send(path, body, headers or {}, deadline - time.monotonic())
+                reply = self._send(method, path, body, headers or {}, deadline, streams)
             except exceptions.HTTPError as cause:
                 error, passing = self._unreachable(cause)
                 asked = 0.0
             else:
                 if 200 <= reply.status < 300:
-                    return reply.data
+                    return reply
                 error, passing, asked = _error_of(reply), reply.status in _RETRIED, _asked(reply)
             deaths += isinstance(error, WorkerDied)
             now = time.monotonic()
@@ -93,14 +109,25 @@ class Transport:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _send(
-        self, path: str, body: bytes | None, headers: Mapping[str, str], seconds: float
+        self,
+        method: str,
+        path: str,
+        body: bytes | Upload | None,
+        headers: Mapping[str, str],
+        deadline: float,
+        streams: bool,
     ) -> urllib3.BaseHTTPResponse:
+        seconds = deadline - time.monotonic()
+        seconds = None if seconds == math.inf else max(seconds, 0.001)  # type: ignore[assignment]
+        # A large upload may take longer than that in all, as long as it moves.
+        each = urllib3.Timeout(connect=seconds, read=seconds)
         return self._pool.request(
-            "GET" if body is None else "POST",
+            method,
             self.url + path,
-            body=body,
+            body=body() if callable(body) else body,
             headers={**headers, **self._headers},
-            timeout=urllib3.Timeout(total=None if seconds == math.inf else max(seconds, 0.001)),
+            timeout=each if callable(body) else urllib3.Timeout(total=seconds),
+            preload_content=not streams,
             retries=False,
             redirect=False,
         )
@@ -153,6 +180,13 @@ def _asked(reply: urllib3.BaseHTTPResponse) -> float:
     return 0.0
 
 
+def error_in(said: Any, status: int) -> PixserveError:
+    """The error that a server's JSON describes."""
+    general = errors.BadRequest if 400 <= status < 500 else ServerError
+    kind = _BY_NAME.get(str(said.get("type"))) or _BY_STATUS.get(status, general)
+    return kind(str(said.get("message")))
+
+
 def _error_of(reply: urllib3.BaseHTTPResponse) -> PixserveError:
     if place := reply.get_redirect_location():
         return ServerError(
@@ -163,5 +197,4 @@ def _error_of(reply: urllib3.BaseHTTPResponse) -> PixserveError:
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         said = json.loads(reply.data)
         message, name = str(said["message"]), str(said["type"])
-    general = errors.BadRequest if 400 <= reply.status < 500 else ServerError
-    return (_BY_NAME.get(name) or _BY_STATUS.get(reply.status, general))(message)
+    return error_in({"type": name, "message": message}, reply.status)

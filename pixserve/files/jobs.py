@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import unicodedata
 from collections import Counter
@@ -14,25 +15,28 @@ from pathlib import Path
 
 from ..archiver.model import PathLike
 from ..client.payloads import portable
+from ..handlers.clips import formats
+from ..handlers.clips.formats import BY_SUFFIX, SUFFIXES, VIDEO_SUFFIXES
 from ..handlers.core import sniff
 from ..handlers.core.files import stamp
 from ..handlers.core.model import Options
 from ..handlers.errors import FileError
 from ..handlers.images import decode
-from ..handlers.wire.options import parse_options
+from ..handlers.wire.options import Names, parse_options
 from .journal import Journal
 from .s3 import SCHEME, S3Journal, S3Object
 
 Place = Path | S3Object
 
-_SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp", "npy": ".npy", "json": ".json"}
-_FORMATS = {suffix: name for name, suffix in _SUFFIXES.items()} | {".jpeg": "jpeg"}
+logger = logging.getLogger("pixserve")
 
 
 @dataclass(frozen=True)
 class Job:
     source: Place
     target: Place
+    format: str = "png"
+    is_clip: bool = False
 
     @property
     def size(self) -> int:
@@ -67,28 +71,56 @@ def plan_jobs(
     format: str | None,
     quality: int | None,
     params: Mapping[str, object] | None = None,
+    takes_clips: bool = True,
 ) -> JobPlan:
+    """Without `takes_clips`, every file goes to the model as it is."""
+    frames = Names().sort(params or {})[0].get("frames")
+    frames = frames if str(frames).lower() in {"all", "first"} else None  # else a model's own input
+
+    def job_for(source: Place, target: Place, format: str | None) -> Job:
+        options = parse_options({"format": format, "frames": frames})
+        may_move = formats.runs_every_frame(options) or _suffix(source) not in decode.SUFFIXES
+        head = _head(source) if takes_clips and (may_move or isinstance(source, Path)) else b""
+        options = (
+            replace(options, format=formats.default_format(head, options.frames) or "png")
+            if not format
+            else options
+        )
+        return Job(source, target, options.format, takes_clips and formats.is_clip(head, options))
+
     sources, out = [_place(os.fspath(path)) for path in inputs], _place(output)
     only = sources[0] if len(sources) == 1 else None
     names_a_file = isinstance(out, Path) and not out.is_dir() and not output.endswith(os.sep)
     if isinstance(only, Path) and not only.is_dir() and isinstance(out, Path) and names_a_file:
         if not only.exists():
             raise FileError(f"There is no file {only}. Check the path.")
-        by_suffix = _FORMATS.get(out.suffix.lower())
+        by_suffix = BY_SUFFIX.get(out.suffix.lower())
         if not (format or by_suffix or not out.suffix):
-            raise FileError(f"Cannot write a {out.suffix} file. Use one of {', '.join(_FORMATS)}.")
-        plan = JobPlan([Job(only, out)], _options(format or by_suffix, quality))
+            raise FileError(f"Cannot write a {out.suffix} file. Use one of {', '.join(BY_SUFFIX)}.")
+        job = job_for(only, out, format or by_suffix)
+        plan = JobPlan([job], _options(job.format, quality))
     else:
         if _is_file(out):
             raise FileError(f"These inputs need a folder for their results, not the file {out}.")
         options = _options(format, quality)
-        journal = Journal(out) if isinstance(out, Path) else S3Journal(out, options.format)
+        journal = Journal(out) if isinstance(out, Path) else S3Journal(out)
         found = {path.resolve(): (path, name) for path, name in _images(sources, out, journal)}
-        if not found:
-            raise FileError(f"There are no images in {', '.join(map(str, sources))}.")
-        plan = JobPlan(
-            _named(list(found.values()), out, _SUFFIXES[options.format]), options, journal
-        )
+        # A camera's folder holds both, and its videos could take days.
+        wants_videos = takes_clips and (frames or options.format in formats.ONLY_FOR_CLIPS)
+        videos = {path for path, _ in found.values() if _suffix(path) in VIDEO_SUFFIXES}
+        unwanted = set() if wants_videos else videos - set(sources)
+        advice = f"To run the {len(unwanted)} videos too, add `--param frames=all`."
+        images = [
+            (job_for(path, out, format), name)
+            for path, name in found.values()
+            if path not in unwanted
+        ]
+        if not images:
+            places = ", ".join(map(str, sources))
+            raise FileError(f"There are no images in {places}. {advice * bool(unwanted)}".strip())
+        if unwanted and takes_clips:
+            logger.warning("%s", advice)
+        plan = JobPlan(_named(images, out), options, journal)
     _protect_inputs(plan.jobs)
     return replace(plan, params={name: portable(v) for name, v in (params or {}).items()})
 
@@ -99,8 +131,25 @@ def _place(text: str) -> Place:
 
 def _is_file(out: Place) -> bool:
     if isinstance(out, S3Object):
-        return Path(out.name).suffix.lower() in _FORMATS
-    return out.is_file() or (out.suffix.lower() in _FORMATS and not out.is_dir())
+        return _suffix(out) in BY_SUFFIX
+    return out.is_file() or (_suffix(out) in BY_SUFFIX and not out.is_dir())
+
+
+def _suffix(place: Place) -> str:
+    return Path(place.name).suffix.lower()
+
+
+def _head(source: Place) -> bytes:
+    """Empty for a file that cannot be read, which then fails as a job."""
+    if isinstance(source, S3Object):
+        return source.head(formats.HEAD_BYTES)
+    if source.is_file():  # a pipe could be read only once
+        with suppress(OSError), source.open("rb") as file:
+            head = file.read(4096)
+            return head + file.read(
+                formats.HEAD_BYTES if b"IDAT" not in head and head[1:4] == b"PNG" else 0
+            )
+    return b""
 
 
 def _options(format: str | None, quality: int | None) -> Options:
@@ -131,28 +180,24 @@ def _images(
 
 
 def _is_image(path: Path) -> bool:
-    if path.suffix.lower() in decode.SUFFIXES:
-        return True
-    if path.is_file():
-        with suppress(OSError), path.open("rb") as file:
-            return sniff.image_format(file.read(4096)) is not None
-    return False
+    has_suffix = _suffix(path) in decode.SUFFIXES | VIDEO_SUFFIXES
+    return has_suffix or sniff.image_format(_head(path)) is not None
 
 
-def _named(images: list[tuple[Place, Path]], out: Place, suffix: str) -> list[Job]:
+def _named(images: list[tuple[Job, Path]], out: Place) -> list[Job]:
     """a.jpg becomes a.png; with an a.png beside it, they become a.jpg.png and a.png.png."""
-    wanted = Counter(_folded(name.with_suffix(suffix)) for _, name in images)
+    wanted = Counter(_folded(name.with_suffix(SUFFIXES[job.format])) for job, name in images)
     taken = {name for name, times in wanted.items() if times == 1}
     jobs = []
-    for source, name in images:
-        target = name.with_suffix(suffix)
+    for job, name in images:
+        target = name.with_suffix(suffix := SUFFIXES[job.format])
         if wanted[_folded(target)] > 1:
             target, serial = name.with_name(name.name + suffix), 1
             while _folded(target) in taken:
                 serial += 1
                 target = name.with_name(f"{name.name}-{serial}{suffix}")
             taken.add(_folded(target))
-        jobs.append(Job(source, out / target))
+        jobs.append(replace(job, target=out / target))
     return jobs
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..handlers.core.files import stamp, write_atomically
+from ..handlers.core.files import put, stamp, write_atomically
 
 NAME = ".pixserve-run.jsonl"
 FORMAT_VERSION = 2
@@ -39,12 +39,17 @@ class Journal:
         return (self._entry(target) or {}).get("recipe") == recipe
 
     def write(
-        self, target: Path, content: bytes, source: Any, recipe: str, other_names: Iterator[str]
+        self,
+        target: Path,
+        content: bytes | Path,
+        source: Any,
+        recipe: str,
+        other_names: Iterator[str],
     ) -> Path | None:
         """Returns where a file that lay in the result's place went, under one of `other_names`."""
         origin, kept = self._origin(source), None
         with write_atomically(target) as file:
-            file.write(content)
+            put(content, file)
             file.flush()  # so that nothing is moved for a result that finds no room
             is_earlier_result = (self._entry(target) or {}).get("input") == origin
             if not is_earlier_result and _would_be_lost(target, content):
@@ -92,9 +97,11 @@ class Journal:
         return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
 
 
-def _would_be_lost(target: Path, content: bytes) -> bool:
+def _would_be_lost(target: Path, content: bytes | Path) -> bool:
     if target.is_symlink():
         return True
+    if isinstance(content, Path):
+        return target.is_file() and not _are_equal(target, content)
     try:
         status = target.stat()
         return target.is_file() and (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import hashlib
 import logging
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,12 +14,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..handlers.core.files import stamp, write_atomically
+from ..handlers.core.files import put, stamp, write_atomically
 from ..handlers.errors import FileError, PixserveError
 from .jobs import Job, JobPlan, Place
 
 logger = logging.getLogger("pixserve")
 
+_BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed} gone, {remaining} left]"
+_QUIET_SECONDS = 1
+"""One file that takes less than this shows no bar."""
 _FAULTS_OF_ONE_NAME = {
     errno.EISDIR,
     errno.EEXIST,
@@ -47,24 +51,29 @@ class Report:
 class Ledger:
     def __init__(self, plan: JobPlan, fingerprint: str, progress: bool) -> None:
         self.report, self._journal = Report(), plan.journal
-        self._plan, self._settled, self._lock = plan, set[Job](), threading.Lock()
+        self._plan, self._settled, self._lock = plan, set[Job](), threading.RLock()
         self.has_stopped = False
         """Whether a write has failed in a way that every later one would."""
         params = hashlib.sha256(ascii(sorted(plan.params.items())).encode()).hexdigest()
         setup = (fingerprint, plan.options, params)
-        self._recipes = {job: _recipe(job, setup) for job in plan.jobs}
+        self.recipes = {job: _recipe(job, setup) for job in plan.jobs}
         self.waiting = []
         for job in plan.jobs:
-            if self._journal and self._journal.is_current(job.target, self._recipes[job]):
+            if self._journal and self._journal.is_current(job.target, self.recipes[job]):
                 self.report.skipped.append(job.target)
             else:
                 self.waiting.append(job)
         self._bar = tqdm(
             total=len(plan.jobs),
             initial=len(self.report.skipped),
-            unit="image",
-            disable=not (progress and self._journal),
+            bar_format=_BAR if self._journal else _BAR.replace("{desc} ", ""),
+            desc=f"{len(self.report.skipped)}/{len(plan.jobs)}",
+            delay=0 if self._journal else _QUIET_SECONDS,
+            miniters=0,
+            smoothing=0,
+            disable=not progress,
         )
+        self._shares: dict[Job, float] = {}
 
     def __enter__(self) -> Ledger:
         return self
@@ -74,41 +83,61 @@ class Ledger:
         if self.has_stopped:
             self.report.unfinished = [j.source for j in self.waiting if j not in self._settled]
 
+    def advance(self, job: Job, done: float, took_no_time: bool = False) -> None:
+        """Shows that this share of a job is done."""
+        with self._lock:
+            step = max(0, done - self._shares.get(job, 0))
+            self._shares[job] = self._shares.get(job, 0) + step
+            if not self._bar.disable:
+                self._bar.initial += step * took_no_time  # type: ignore[attr-defined]
+                settled = len(self._settled) + len(self.report.skipped)
+                self._bar.desc = f"{settled}/{len(self._plan.jobs)}"
+                self._bar.update(min(step, len(self._plan.jobs) - self._bar.n))
+
     def save(self, job: Job, encode: Callable[[], bytes], notes: Mapping[str, str]) -> None:
-        if self.has_stopped:
-            return
         try:
-            self._write(job, encode())
+            if not self.has_stopped:
+                self.write(job, encode(), notes)
         except Exception as error:
+            self.fail(job, error)
+
+    def write(self, job: Job, content: bytes | Path, notes: Mapping[str, str]) -> None:
+        """As `save`, but it raises. The caller gives that error to `fail`."""
+        try:
+            self._write(job, content)
+        except FileError as error:
             with self._lock:  # on Ray, several threads write
-                if not self.has_stopped:
-                    self.fail(job, error)
-                    self.has_stopped = isinstance(error, FileError) and _spoils_all(error)
-            return
+                self.fail(job, error)
+                self.has_stopped |= _spoils_all(error)
+            raise
         self._settled.add(job)
         self.report.written.append(job.target)
+        self.advance(job, 1)
         for name, text in notes.items():
             if text not in {"whole", "bands", notes.get("Runtime")}:
-                logger.info("%r: %s: %s", job.source.name, name, text)
-        self._bar.update()
+                with tqdm.external_write_mode(sys.stderr):
+                    logger.info("%r: %s: %s", job.source.name, name, text)
 
     def fail(self, job: Job, error: Exception) -> None:
         from ..handlers.core.failures import as_our_error
 
-        failure = as_our_error(error)
-        # A fresh error, since the old one's traceback holds the whole image.
-        self.report.failed[job.source] = type(failure)(str(failure))
-        self._settled.add(job)
-        self._bar.update()
+        with self._lock:
+            if job in self._settled or self.has_stopped:
+                return
+            failure = as_our_error(error)
+            # A fresh error, since the old one's traceback holds the whole image.
+            self.report.failed[job.source] = type(failure)(str(failure))
+            self._settled.add(job)
+            self.advance(job, 1)
 
-    def _write(self, job: Job, content: bytes) -> None:
+    def _write(self, job: Job, content: bytes | Path) -> None:
         target: Any = job.target  # of the journal's own kind
         if not self._journal:  # the user named this very file
             with write_atomically(target) as file:
-                file.write(content)
+                put(content, file)
             return
         names = self._plan.other_names(target)
-        if kept := self._journal.write(target, content, job.source, self._recipes[job], names):
+        if kept := self._journal.write(target, content, job.source, self.recipes[job], names):
             self.report.moved[target] = kept
             logger.warning(
                 "%r was in the way of the result of %r, and is now %r.",

@@ -4,29 +4,72 @@ from __future__ import annotations
 
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..archiver.model import ModelSpec
 from ..handlers import errors
+from ..handlers.clips.conversion import Conversion
 from ..handlers.core.limits import Limits
 from ..handlers.core.traits import Traits
 from ..serving.process import Child
 from ..serving.shipment import Shipment, prepare
+from .clips import run_clip
 from .jobs import Job, JobPlan
 from .ledger import Ledger, Report
 
 _WRITERS = 8
+_SPREADER = "pixserve.serving.ray.spreading:Spreader"
 
 
 def run_on_ray(model: ModelSpec, plan: JobPlan, address: str | None, progress: bool) -> Report:
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         shipment = prepare(model, Path(scratch), for_cluster=address is not None)
         with Ledger(plan, model.source.fingerprint(model.settings), progress) as ledger:
-            if jobs := [job for job in ledger.waiting if _admitted(job, model, ledger)]:
+            stills = (job for job in ledger.waiting if not job.is_clip)
+            if jobs := [job for job in stills if _admitted(job, model, ledger)]:
                 _spread(shipment, jobs, ledger, address, plan)
+            if clips := [job for job in ledger.waiting if job.is_clip and not ledger.has_stopped]:
+                _spread_segments(shipment, clips, ledger, address, plan)
     return ledger.report
+
+
+def _spread_segments(
+    shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | None, plan: JobPlan
+) -> None:
+    """This process cuts and joins each clip, and the workers get only its segments."""
+    limits = Limits(shipment.settings, Traits("0..1"))
+
+    def drive(job: Job, conversion: Conversion) -> None:
+        has_failed = threading.Event()
+
+        def work() -> None:
+            while not has_failed.is_set() and (segment := conversion.take()):
+                conversion.keep(driver.call("render", segment.content))
+                ledger.advance(job, conversion.done)
+
+        while conversion.done < 1:
+            running = [threads.submit(work) for _ in range(workers)]
+            wait(running, return_when=FIRST_EXCEPTION)
+            has_failed.set()
+            wait(running)
+            for each in running:
+                each.result()
+            has_failed.clear()
+
+    driver = Child(on_ray=True, address=address)
+    try:
+        driver.create(_SPREADER, address)
+        workers, options = driver.call("start_renderers", shipment, plan.options, dict(plan.params))
+        threads = ThreadPoolExecutor(workers)
+        for job in (job for job in jobs if not ledger.has_stopped):
+            run_clip(job, replace(options, format=job.format), limits, ledger, partial(drive, job))
+        threads.shutdown()
+    finally:
+        driver.close()
 
 
 def _spread(
@@ -51,7 +94,7 @@ def _spread(
     with ThreadPoolExecutor(_WRITERS) as writers:
         driver = Child(on_ray=True, address=address, on_event=take)
         try:
-            driver.create("pixserve.serving.ray.spreading:Spreader", address)
+            driver.create(_SPREADER, address)
             sources = [str(job.source.resolve()) for job in jobs]
             driver.call("run", shipment, sources, plan.options, dict(plan.params))
         except errors.ServerError:

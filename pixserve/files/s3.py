@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+from ..handlers.clips.formats import ALL_TYPES, BY_SUFFIX, VIDEO_SUFFIXES
+from ..handlers.core.files import writing
 from ..handlers.errors import FileError, PixserveError
 from ..handlers.images import decode
-from ..handlers.images.encode import MEDIA_TYPES
 
 SCHEME = "s3://"
 
@@ -67,7 +68,7 @@ class S3Object:
             else:
                 continue
             # Leaving out hidden names also leaves out `..`, which a key may hold.
-            if Path(found.name).suffix.lower() in decode.SUFFIXES and all(
+            if Path(found.name).suffix.lower() in decode.SUFFIXES | VIDEO_SUFFIXES and all(
                 part[0] != "." for part in inner
             ):
                 yield found, Path(*inner)
@@ -93,22 +94,36 @@ class S3Object:
             source = {"Bucket": self.bucket, "Key": self.key}
             self.client.copy_object(CopySource=source, Bucket=other.bucket, Key=other.key)
 
-    def write(self, content: bytes, format: str, metadata: dict[str, str]) -> None:
+    def head(self, length: int) -> bytes:
+        if not self.size:
+            return b""
+        with _explained(f"read {self}"):
+            part = f"bytes=0-{length - 1}"
+            return self.client.get_object(Bucket=self.bucket, Key=self.key, Range=part)[
+                "Body"
+            ].read()
+
+    def download_to(self, path: Path) -> Path:
+        with writing(path), _explained(f"read {self}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.client.download_file(self.bucket, self.key, str(path))
+        return path
+
+    def write(self, content: bytes | Path, metadata: dict[str, str]) -> None:
+        media_type = ALL_TYPES.get(BY_SUFFIX[Path(self.name).suffix], "application/json")
+        labels = {"ContentType": media_type, "Metadata": metadata}
         with _explained(f"write {self}"):
-            self.client.put_object(
-                Bucket=self.bucket,
-                Key=self.key,
-                Body=content,
-                ContentType=MEDIA_TYPES.get(format, "application/json"),
-                Metadata=metadata,
-            )
+            if isinstance(content, Path):
+                self.client.upload_file(str(content), self.bucket, self.key, labels)
+            else:
+                self.client.put_object(Bucket=self.bucket, Key=self.key, Body=content, **labels)
 
 
 class S3Journal:
     """What `Journal` is to a folder."""
 
-    def __init__(self, folder: S3Object, format: str) -> None:
-        there, self._format = list(folder.listing(folder.prefix)), format
+    def __init__(self, folder: S3Object) -> None:
+        there = list(folder.listing(folder.prefix))
         self._etags = {each: each.etag.strip('"') for each in there}
         with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
             self._metadata = dict(zip(there, pool.map(S3Object.metadata, there), strict=True))
@@ -122,17 +137,24 @@ class S3Journal:
         )
 
     def write(
-        self, target: S3Object, content: bytes, source: Any, recipe: str, other_names: Iterator[str]
+        self,
+        target: S3Object,
+        content: bytes | Path,
+        source: Any,
+        recipe: str,
+        other_names: Iterator[str],
     ) -> S3Object | None:
         # A digest, because metadata must be short and in ASCII.
         origin, kept = hashlib.sha256(os.fsencode(source.resolve())).hexdigest(), None
         etag = self._etags.get(target)
-        is_lost = etag not in {None, hashlib.md5(content, usedforsecurity=False).hexdigest()}
+        # A file is sent in parts, whose ETag is no digest of the whole.
+        own = isinstance(content, bytes) and hashlib.md5(content, usedforsecurity=False).hexdigest()
+        is_lost = etag not in {None, own}
         if is_lost and self._metadata[target].get(_INPUT) != origin:
             places = map(target.with_name, other_names)
             kept = next(place for place in places if self._etags.get(place) in {None, etag})
             target.copy_to(kept)
-        target.write(content, self._format, {_RECIPE: recipe, _INPUT: origin})
+        target.write(content, {_RECIPE: recipe, _INPUT: origin})
         return kept
 
 

@@ -64,6 +64,8 @@ class Answer:
     """What the request took, if a worker of ours answered it."""
     rest: AsyncIterator[bytes] | None = None
     """The further parts of a body that the worker streams."""
+    is_paced: bool = False
+    """Whether `rest` can wait for the client, as a file can. A worker's stream cannot."""
 
 
 class Deployment(ABC):
@@ -82,6 +84,8 @@ class Deployment(ABC):
         """A schema of each input that the model takes beside the photo, once it has started."""
         self.makes_pictures = False
         """Whether it turns a picture into a picture, and so can take a clip."""
+        self.has_been_ready = False
+        """Whether it has started, so that the two attributes above are known."""
         self.batch_size, self.max_queue = 1, shipment.settings.max_queue
         self.calls: set[asyncio.Task[Answer]] = set()
         """The requests that the engine holds."""

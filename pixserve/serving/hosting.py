@@ -6,10 +6,11 @@ import os
 import re
 import ssl
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..archiver.model import ForeignArchive, ModelSpec, PathLike
+from ..handlers.core.files import cache_folder
 from ..handlers.core.values import quoted
 from ..handlers.errors import SettingsError
 from .ports import ipv4_address, reserve
@@ -29,6 +30,25 @@ class Hosting:
     """How long a stop waits for accepted requests. SageMaker kills a container after 30 s."""
     metrics_port: int = 0
     """On loopback. 0 is any free one."""
+    jobs_dir: Path | None = None
+    jobs_max_mb: int = 50 * 1024
+    jobs_keep_seconds: int = 24 * 3600
+    """How long a job is kept once it has ended."""
+    default_jobs_dir: Path | None = None
+    """Used without `jobs_dir`. With no fixed port there is none, and jobs end with the server."""
+
+    def keeping_jobs(self, folder: PathLike | None, max_mb: int, keep_seconds: int) -> Hosting:
+        for flag, value in ("--jobs-max-mb", max_mb), ("--jobs-keep-seconds", keep_seconds):
+            if value < 1:
+                raise SettingsError(f"`{flag}` is {value}, but must be 1 or more.")
+        usual = (cache_folder() / "jobs" / str(self.port)).absolute() if self.port else None
+        return replace(
+            self,
+            jobs_dir=None if folder is None else Path(folder).expanduser().absolute(),
+            jobs_max_mb=max_mb,
+            jobs_keep_seconds=keep_seconds,
+            default_jobs_dir=usual,
+        )
 
     def url(self, port: int) -> str:
         """Where this machine reaches the server, given the port that it took."""

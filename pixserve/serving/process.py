@@ -60,14 +60,23 @@ class Child:
     """A process with a temp folder of its own. Both go when this is closed, or when we die."""
 
     def __init__(
-        self, on_ray: bool, address: str | None, on_event: Callable[..., None] | None = None
+        self,
+        on_ray: bool,
+        address: str | None,
+        on_event: Callable[..., None] | None = None,
+        *,
+        name: str | None = None,
+        inside: Path | None = None,
     ) -> None:
+        """`name` is what errors call it, if it holds no engine. Its folder then lies `inside`."""
         if on_ray and not find_spec("ray"):
             raise SettingsError(f"`--engine ray` needs Ray. {RAY_HINT}")
-        self._engine = engine = "Ray" if on_ray else "TorchServe"
+        self._engine = engine = name or ("Ray" if on_ray else "TorchServe")
         with needing_room():
-            roomy = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER[engine]
-            self.folder = Path(tempfile.mkdtemp(prefix="pixserve-", dir=None if roomy else "/tmp"))
+            roomy = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER.get(engine, 0)
+            self.folder = Path(
+                tempfile.mkdtemp(prefix="pixserve-", dir=inside or (None if roomy else "/tmp"))
+            )
             try:
                 environment = telemetry.switched_off(_environment(on_ray, address), self.folder)
             except OSError:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ..handlers.errors import ServerError
+from ..handlers.errors import FileError, ServerError, StoreFull
 from .engine import Deployment, Engine
 from .gateway.app import Gateway
 from .gateway.listener import Listener
 from .gateway.steering import Steering
 from .hosting import Hosting
+from .jobs.store import Store
 from .shipment import Shipment
+
+logger = logging.getLogger("pixserve")
 
 _POLL_SECONDS = 0.05
 
@@ -32,10 +38,16 @@ class Service:
         for port, app in (self._engine.guard(hosting.token) if hosting.token else {}).items():
             self._listener.serve(app, "127.0.0.1", port)
         deployments = [self._engine.deploy(shipment) for shipment in shipments]
-        self._gateway = Gateway(self._listener.loop, deployments, hosting.token, self._engine)
+        folder = hosting.jobs_dir or hosting.default_jobs_dir or Path.cwd() / "jobs"
+        store = Store(folder, hosting.jobs_max_mb * 2**20, hosting.jobs_keep_seconds)
+        self._gateway = Gateway(
+            self._listener.loop, deployments, hosting.token, self._engine, store
+        )
+        self._open_jobs(is_needed=bool(hosting.jobs_dir))
         self._steering.queues = self._gateway.queues
         ports = self._listener.listen(self._gateway, hosting)
         self._wait_for(deployments, is_replacement=False)
+        self._listener.between_requests(self._gateway.jobs.runner.start)
         return *ports, self._engine.pid
 
     def worker_pids(self, name: str) -> list[int]:
@@ -63,6 +75,8 @@ class Service:
     def drain(self, seconds: int) -> int:
         """Refuses new requests and waits for accepted ones. Returns how many it had to cut off."""
         self._gateway.stopping = True
+        with suppress(StoreFull):
+            self._listener.wait_for(self._gateway.jobs.runner.stop())
         with suppress(ServerError):  # the engine has ended already
             self._engine.drain()
         self._wait_until_quiet(seconds)
@@ -73,10 +87,22 @@ class Service:
     def leave(self) -> None:
         self._engine.leave()
 
+    def _open_jobs(self, is_needed: bool) -> None:
+        """A server that may never get a job writes no folder for them, and starts without one."""
+        try:
+            if is_needed or os.path.isdir(self._gateway.jobs.store.folder):  # noqa: PTH112
+                self._listener.wait_for(self._gateway.jobs.open())
+        except FileError as error:
+            if is_needed:
+                raise
+            logger.warning("%s", error)
+
     def _wait_for(self, deployments: list[Deployment], is_replacement: bool) -> None:
-        while deployments := [d for d in deployments if not d.has_started(is_replacement)]:
+        while starting := [each for each in deployments if not each.has_been_ready]:
+            for each in starting:
+                each.has_been_ready = each.has_started(is_replacement)
             self._engine.check()
-            time.sleep(_POLL_SECONDS)
+            time.sleep(0 if all(each.has_been_ready for each in starting) else _POLL_SECONDS)
 
     def _wait_until_quiet(self, seconds: int) -> None:
         deadline = time.monotonic() + seconds

@@ -217,13 +217,18 @@ def test_the_openapi_description_is_valid_and_true(server):
         "data": [base64.b64encode(PNG).decode()],
     }
     body, answered = json.dumps({"inputs": [tensor]}), 0
+    job = server.call("POST", "/predictions/up", PNG, BEARER | {"Prefer": "respond-async"}).json()
+    server.call("GET", f"/jobs/{job['id']}/events")  # which ends with the job
     for path, operations in description["paths"].items():
         for method in operations.keys() & {"get", "post"}:
             url, operation = path.replace("{name}", "up") + "?model_name=up", operations[method]
+            url = url.replace("{id}", job["id"])
             reply = server.call(method, url, body if method == "post" else None)
             assert reply.status_code == 200, (path, reply.text)
             due = operation["responses"]["200"]
-            due = description["components"]["responses"]["Answer"] if "$ref" in due else due
+            due = description["components"]["responses"].get(
+                due.get("$ref", "").split("/")[-1], due
+            )
             if found := due.get("content", {}).get("application/json"):
                 jsonschema.validate(
                     reply.json(), found["schema"] | {"components": description["components"]}

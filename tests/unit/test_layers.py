@@ -11,7 +11,8 @@ from tests.support import ROOT
 ADAPTERS = ["torchserve", "ray", "sagemaker", "metrics"]
 # Lowest first. The packages of one layer do not import each other.
 HANDLERS = [
-    *(["errors"], ["core"], ["images"], ["samples"], ["wire"], ["backends"], ["architectures"]),
+    *(["errors"], ["core"], ["images"], ["samples"], ["clips"], ["wire"], ["backends"]),
+    ["architectures"],
     *(["loading"], ["graph"], ["native"], ["runtimes"], ["tiling"], ["models"], ["worker"]),
     ADAPTERS,
 ]

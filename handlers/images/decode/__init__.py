@@ -5,7 +5,8 @@ Each format's reader gives a `Raster`, the samples as stored, and `develop` does
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +19,7 @@ from . import bmp, gif, heif, jpeg, npy, pillow, png, tiff, webp
 from .develop import develop
 from .raster import Admit, Damaged, Raster
 
-__all__ = ["SUFFIXES", "decode", "from_array", "from_pil", "screen"]
+__all__ = ["SUFFIXES", "decode", "explaining", "from_array", "from_pil", "screen"]
 
 SUFFIXES = frozenset(
     {".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".avifs"}
@@ -69,10 +70,18 @@ def decode(data: bytes | bytearray, admit: Admit) -> Picture:
             raise _Refused(error) from None
 
     body = bytes(data)
-    try:
-        if sniff.image_format(body) == "npy":
+    if sniff.image_format(body) == "npy":
+        with explaining(body):
             body = npy.unwrap_file(body)
+    with explaining(body):
         return develop(_reader_for(body)(body, checked_admit))
+
+
+@contextmanager
+def explaining(body: bytes) -> Iterator[None]:
+    """Turns whatever a reader raises on this file into an error of ours."""
+    try:
+        yield
     except _Refused as refusal:
         raise refusal.error from None
     except (PixserveError, MemoryError):

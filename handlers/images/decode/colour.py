@@ -31,7 +31,7 @@ def _conversion(raster: Raster) -> Callable[[Pixels], Pixels] | None:
     for primaries, curve in filter(None, (raster.cicp, icc.cicp_in(raster.icc or b""))):
         if curve in hdr.CURVES and raster.colour.shape[2] != 4:
             raster.notes["Profile"] = f"tone-mapped from HDR ({hdr.CURVES[curve]})"
-            return hdr.tone_mapping(raster.colour, primaries, curve)
+            return hdr.tone_mapping(raster.colour, primaries, curve, raster.hdr_peak)
     if raster.icc is not None:
         try:
             return icc.conversion(raster.icc, raster.colour.shape[2], raster.colour.itemsize)

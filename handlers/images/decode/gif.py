@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import struct
+from collections.abc import Iterator
 
 from PIL import GifImagePlugin
 
@@ -14,7 +15,7 @@ MOST_BLOCKS, MOST_SUB_BLOCKS = 50_000, 500_000
 """A block is a frame or an extension. Its data comes in sub-blocks of up to 255 bytes."""
 
 _EXTENSION, _FRAME, _TRAILER = b"!,;"
-_GRAPHIC_CONTROL = b"!\xf9\x04"
+GRAPHIC_CONTROL = b"!\xf9\x04"
 
 
 def read(data: bytes, admit: Admit) -> Raster:
@@ -37,29 +38,38 @@ def survey(data: bytes) -> tuple[int, int, int, bytes]:
 
     Pillow gets no more than that file, because it takes quadratic time over comments.
     """
-    width, height, flags = struct.unpack_from("<HHB", data, 6)
-    position, frames, blocks, sub_blocks = 13 + _palette_bytes(flags), 0, 0, 0
-    header, control, first = data[:position], b"", b""
+    width, height = struct.unpack_from("<HH", data, 6)
+    frames, control, first = 0, b"", b""
+    for block in blocks(data):
+        if block[0] == _FRAME and (frames := frames + 1) == 1:
+            left, top, across, down = struct.unpack_from("<HHHH", first := block, 1)
+            width, height = max(width, left + across), max(height, top + down)
+        elif not frames and block.startswith(GRAPHIC_CONTROL):
+            control = block[:7] + b"\0"
+    return width, height, frames, b"".join([data[: header_length(data)], control, first, b";"])
+
+
+def blocks(data: bytes) -> Iterator[bytes]:
+    """Each frame and extension. Raises `IndexError` if one is cut short."""
+    position, count, sub_blocks, has_frame = header_length(data), 0, 0, False
     # Some programs leave the trailer out.
-    while not (frames and position == len(data)) and (block := data[position]) != _TRAILER:
+    while not (has_frame and position == len(data)) and (block := data[position]) != _TRAILER:
         start, position = position, position + 1
         if block == _FRAME:
-            left, top, across, down, flags = struct.unpack_from("<HHHHB", data, position)
-            position += 9 + _palette_bytes(flags)
+            position, has_frame = position + 9 + _palette_bytes(data[position + 8]), True
         if block in (_FRAME, _EXTENSION):
             position += 1
             while (size := data[position]) and sub_blocks <= MOST_SUB_BLOCKS:
                 position += size + 1
                 sub_blocks += 1
             position += 1
-        check_limit(blocks := blocks + 1, MOST_BLOCKS, "blocks")
+        check_limit(count := count + 1, MOST_BLOCKS, "blocks")
         check_limit(sub_blocks, MOST_SUB_BLOCKS, "sub-blocks")
-        if block == _FRAME and (frames := frames + 1) == 1:
-            width, height = max(width, left + across), max(height, top + down)
-            first = data[start:position]
-        elif not frames and data.startswith(_GRAPHIC_CONTROL, start):
-            control = data[start : start + 7] + b"\0"
-    return width, height, frames, b"".join([header, control, first, b";"])
+        yield data[start:position]
+
+
+def header_length(data: bytes) -> int:
+    return 13 + _palette_bytes(data[10])
 
 
 def _palette_bytes(flags: int) -> int:

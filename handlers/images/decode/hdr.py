@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
@@ -20,29 +21,40 @@ _SAMPLED_SIDE = 512
 _PEAK_PERCENTILE = 99.9
 
 
-def tone_mapping(samples: Pixels, primaries: int, curve: int) -> Callable[[Pixels], Pixels]:
+def tone_mapping(
+    samples: Pixels, primaries: int, curve: int, peak: float | None = None
+) -> Callable[[Pixels], Pixels]:
     """A conversion for any rows of these samples. It dims only a picture that exceeds white."""
-    is_pq = CURVES[curve] == "PQ"
-    table = (_pq if is_pq else _hlg)(spaces.levels())
-    space = spaces.Space([table], spaces.cicp_to_xyz(primaries))
-
-    def light(part: Pixels) -> list[Pixels]:
-        planes = [np.maximum(plane, 0) for plane in space.to_linear(part)]
-        if is_pq:
-            return planes
-        # HLG holds the scene's light, which a display shows with more contrast.
-        gain = sum(map(np.multiply, _LUMINANCE, planes)) ** (_HLG_GAMMA - 1)
-        return [plane * gain * (_HLG_DISPLAY_NITS / _WHITE_NITS) for plane in planes]
-
-    down, across = (1 + side // _SAMPLED_SIDE for side in samples.shape[:2])
-    peak = float(np.percentile(np.max(light(samples[::down, ::across]), axis=0), _PEAK_PERCENTILE))
+    brightest = peak_of(samples, primaries, curve) if peak is None else peak
 
     def convert(part: Pixels) -> Pixels:
-        planes = light(part)
-        gain = _roll_off(np.max(planes, axis=0), peak) if peak > 1 else 1
+        planes = _light(part, primaries, curve)
+        gain = _roll_off(np.max(planes, axis=0), brightest) if brightest > 1 else 1
         return spaces.encoded([plane * gain for plane in planes], part.dtype)
 
     return convert
+
+
+def peak_of(samples: Pixels, primaries: int, curve: int) -> float:
+    """The picture's brightest light, a few stray pixels aside, in multiples of white."""
+    down, across = (1 + side // _SAMPLED_SIDE for side in samples.shape[:2])
+    planes = _light(samples[::down, ::across], primaries, curve)
+    return float(np.percentile(np.max(planes, axis=0), _PEAK_PERCENTILE))
+
+
+def _light(part: Pixels, primaries: int, curve: int) -> list[Pixels]:
+    planes = [np.maximum(plane, 0) for plane in _space(primaries, curve).to_linear(part)]
+    if CURVES[curve] == "PQ":
+        return planes
+    # HLG holds the scene's light, which a display shows with more contrast.
+    gain = sum(map(np.multiply, _LUMINANCE, planes)) ** (_HLG_GAMMA - 1)
+    return [plane * gain * (_HLG_DISPLAY_NITS / _WHITE_NITS) for plane in planes]
+
+
+@lru_cache(4)
+def _space(primaries: int, curve: int) -> spaces.Space:
+    table = (_pq if CURVES[curve] == "PQ" else _hlg)(spaces.levels())
+    return spaces.Space([table], spaces.cicp_to_xyz(primaries))
 
 
 def _roll_off(brightest: Pixels, peak: float) -> Pixels:

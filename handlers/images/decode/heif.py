@@ -28,9 +28,13 @@ def read_avif(data: bytes, admit: Admit) -> Raster:
     admit(*orientation.upright_size(*image.size, orientation.from_exif(image.info.get("exif"))))
     raster = pillow.to_raster(image)
     raster.frames = image.n_frames
-    if (found := meta.find(b"colrnclx")) >= 0:
-        raster.cicp = struct.unpack_from(">HH", meta, found + 8)
+    raster.cicp = cicp_in(meta)
     return raster
+
+
+def cicp_in(meta: bytes) -> tuple[int, int] | None:
+    found = meta.find(b"colrnclx")
+    return struct.unpack_from(">HH", meta, found + 8) if found >= 0 else None
 
 
 def read_heic(data: bytes, admit: Admit) -> Raster:

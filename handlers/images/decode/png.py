@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 import zlib
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from PIL import Image
@@ -79,26 +80,36 @@ def read(data: bytes, admit: Admit) -> Raster:
 
 def survey(data: bytes) -> tuple[dict[bytes, bytes], bytes]:
     """The chunks that matter, and the compressed pixels."""
-    view, position = memoryview(data), 8
-    chunks: dict[bytes, bytes] = {}
-    stream, count = bytearray(), 0
+    found: dict[bytes, bytes] = {}
+    stream = bytearray()
+    for name, body in chunks(data):
+        if name == b"IDAT":
+            stream += body
+        else:
+            found.setdefault(name, bytes(body))
+    return found, bytes(stream)
+
+
+def chunks(
+    data: bytes, also_essential: Collection[bytes] = ()
+) -> Iterator[tuple[bytes, memoryview]]:
+    """Those that matter and are sound. An essential one that is not sound raises."""
+    view, position, count, name, has_pixels = memoryview(data), 8, 0, b"", False
+    essential = {*_ESSENTIAL, *also_essential}
     # A file may lack its end chunk. If it lacks pixels too, that shows when they are inflated.
-    while b"IEND" not in chunks and not (stream and position + _EMPTY_CHUNK_BYTES > len(data)):
+    while name != b"IEND" and not (has_pixels and position + _EMPTY_CHUNK_BYTES > len(data)):
         check_limit(count := count + 1, MOST_CHUNKS, "chunks")
         end = position + 8 + int.from_bytes(view[position : position + 4], "big")
         if end + 4 > len(data):
             raise CutShort
         name, body = data[position + 4 : position + 8], view[position + 8 : end]
-        if name in _ESSENTIAL or name in _OPTIONAL:
-            if zlib.crc32(body, zlib.crc32(name)) != int.from_bytes(view[end : end + 4], "big"):
-                if name in _ESSENTIAL:
-                    raise Damaged(f"its {name.decode()} chunk fails its checksum")
-            elif name == b"IDAT":
-                stream += body
-            else:
-                chunks.setdefault(name, bytes(body))
+        if name in essential or name in _OPTIONAL:
+            if zlib.crc32(body, zlib.crc32(name)) == int.from_bytes(view[end : end + 4], "big"):
+                has_pixels |= name == b"IDAT" and len(body) > 0
+                yield name, body
+            elif name in essential:
+                raise Damaged(f"its {name.decode()} chunk fails its checksum")
         position = end + 4
-    return chunks, bytes(stream)
 
 
 def _samples(stream: bytes, size: tuple[int, int], depth: int, kind: int, interlace: int) -> Pixels:

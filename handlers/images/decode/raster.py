@@ -43,6 +43,8 @@ class Raster:
     """Empty when the file has a profile that could not be extracted."""
     cicp: tuple[int, int] | None = None
     """The ITU-T H.273 codes of the primaries and of the transfer curve."""
+    hdr_peak: float | None = None
+    """The light that becomes white, where that is not to be measured in this picture."""
     gamma: float | None = None
     chromaticity: tuple[float, ...] | None = None
     """x and y of white, red, green and blue."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import struct
+from collections.abc import Iterator
 
 from PIL import WebPImagePlugin
 
@@ -29,14 +30,18 @@ def read(data: bytes, admit: Admit) -> Raster:
 
 def survey(data: bytes) -> bytes:
     """Counts the chunks, and returns the EXIF block."""
-    position, end, count, exif = 12, 8 + int.from_bytes(data[4:8], "little"), 0, b""
+    found = [body for name, body in chunks(data) if name == b"EXIF" and len(body)]
+    return bytes(found[0]) if found else b""
+
+
+def chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    position, end, count = 12, 8 + int.from_bytes(data[4:8], "little"), 0
+    view = memoryview(data)
     while position + 8 <= end:
         check_limit(count := count + 1, MOST_CHUNKS, "chunks")
         name, size = struct.unpack_from("<4sI", data, position)
-        if name == b"EXIF":
-            exif = exif or data[position + 8 : position + 8 + size]
+        yield name, view[position + 8 : position + 8 + size]
         position += 8 + size + size % 2
-    return exif
 
 
 def _canvas(data: bytes) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from ..picture import Picture
 from . import deflate, paeth
 from .rows import blocks, channels, interleaved
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {3: 2, 4: 6}
 _MIN_BLOCKS_A_THREAD = 4
 _INCH = 0.0254
@@ -37,25 +37,28 @@ def _compressed(picture: Picture, rows: slice) -> deflate.Piece:
     return deflate.piece(paeth.filtered(stored, has_row_above=rows.start > 0), repeats=is_grey)
 
 
+def chunk(name: bytes, body: bytes) -> bytes:
+    checksum = deflate.crc32(body, zlib.crc32(name))
+    return b"".join([struct.pack(">I4s", len(body), name), body, struct.pack(">I", checksum)])
+
+
 def _file(picture: Picture, pieces: Iterable[deflate.Piece]) -> bytes:
     file = io.BytesIO()
 
-    def chunk(name: bytes, body: bytes) -> None:
-        file.write(struct.pack(">I4s", len(body), name))
-        file.write(body)
-        file.write(struct.pack(">I", deflate.crc32(body, zlib.crc32(name))))
+    def put(name: bytes, body: bytes) -> None:
+        file.write(chunk(name, body))
 
-    file.write(_SIGNATURE)
+    file.write(SIGNATURE)
     depth, kind = 8 * picture.rgb.itemsize, _COLOUR_TYPES[channels(picture)]
-    chunk(b"IHDR", struct.pack(">IIBB3x", picture.width, picture.height, depth, kind))
+    put(b"IHDR", struct.pack(">IIBB3x", picture.width, picture.height, depth, kind))
     if kept := picture.metadata:
         if kept.dpi:
-            chunk(b"pHYs", struct.pack(">IIB", *(round(dots / _INCH) for dots in kept.dpi), 1))
+            put(b"pHYs", struct.pack(">IIB", *(round(dots / _INCH) for dots in kept.dpi), 1))
         if kept.exif:
-            chunk(b"eXIf", kept.exif.removeprefix(b"Exif\0\0"))
+            put(b"eXIf", kept.exif.removeprefix(b"Exif\0\0"))
         if kept.xmp:
-            chunk(b"iTXt", b"XML:com.adobe.xmp" + bytes(5) + kept.xmp)
+            put(b"iTXt", b"XML:com.adobe.xmp" + bytes(5) + kept.xmp)
     for part in deflate.stream(pieces):
-        chunk(b"IDAT", part)
-    chunk(b"IEND", b"")
+        put(b"IDAT", part)
+    put(b"IEND", b"")
     return file.getvalue()

@@ -6,7 +6,7 @@ import asyncio
 import hmac
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...handlers import errors
+from ...handlers.core import sniff
 from ...handlers.core.limits import Limits
 from ...handlers.core.machine import host_memory
 from ...handlers.core.traits import Traits
@@ -23,8 +24,11 @@ from ...handlers.images import decode
 from ...handlers.wire.forms import Part, parts_of
 from ...handlers.wire.headers import ONLY_FROM_THE_GATEWAY, QUERY, ROUTE, TICKET
 from ..engine import Answer, Deployment, Engine, Message
+from ..jobs import intake
+from ..jobs.store import Job, Store
 from . import pages
 from .budget import Budget, Outbox
+from .jobs import Jobs, asks_for_a_job
 from .metrics import Metrics
 from .queue import Queue
 from .routes import Route, find_route
@@ -42,12 +46,13 @@ class Gateway:
         deployments: Sequence[Deployment],
         token: str | None,
         engine: Engine,
+        store: Store,
     ) -> None:
         self.queues: dict[str, Queue] = {}
-        self.metrics = Metrics(self.queues, [each.name for each in deployments], engine)
+        self.metrics = Metrics(self.queues, [each.name for each in deployments], engine, store)
         for each in sorted(deployments, key=lambda deployment: deployment.name):
             self.queues[each.name] = Queue(loop, each, self.metrics.count)
-        self.stopping = False
+        self.jobs, self.stopping = Jobs(store, self.queues), False
         self.accepted: set[Visit] = set()
         """The requests for a model whose clients do not yet have their whole reply."""
         self._token, self._turns = token, asyncio.Lock()
@@ -80,8 +85,8 @@ class Gateway:
 
     async def _answer(self, visit: Visit, cleanup: ExitStack) -> Answer:
         try:
-            answer = await self._respond(visit)
-            if answer.rest or len(answer.body) > PIECE_BYTES:
+            answer = await self._respond(visit, cleanup)
+            if not answer.is_paced and (answer.rest or len(answer.body) > PIECE_BYTES):
                 outbox = Outbox(visit, self._replies, self._spool)
                 cleanup.callback(outbox.close)
                 await outbox.take(answer)
@@ -100,7 +105,7 @@ class Gateway:
         self.metrics.count_refusal(type(error).__name__)
         return pages.refusal(error)
 
-    async def _respond(self, visit: Visit) -> Answer:
+    async def _respond(self, visit: Visit, cleanup: ExitStack) -> Answer:
         if _STRAY_PERCENT.search(visit.scope["raw_path"] + b"?" + visit.scope["query_string"]):
             raise errors.BadRequest("The URL has a stray %. Write it as %25.")
         route, named = find_route(visit.scope["path"])
@@ -118,7 +123,9 @@ class Gateway:
             return answer
         if route.action == "predict":
             with visit.interruptible():
-                return await self._predict(visit, route, named)
+                return await self._predict(visit, route, named, cleanup)
+        if route.action.startswith("job"):
+            return await self.jobs.respond(visit, route.action, named["name"], cleanup)
         if route.action == "openapi":
             return pages.openapi(self._described_to(visit))
         return self._page(route.action, named.get("name"))
@@ -152,7 +159,9 @@ class Gateway:
             raise errors.NotFound(f"There is no such model. This server has {names}.")
         return self.queues[name or next(iter(self.queues))]
 
-    async def _predict(self, visit: Visit, route: Route, named: dict[str, str]) -> Answer:
+    async def _predict(
+        self, visit: Visit, route: Route, named: dict[str, str], cleanup: ExitStack
+    ) -> Answer:
         queue = self._queue(named.get("name") or dict(visit.query).get("model_name"))
         shipment = queue.deployment.shipment
         if named.get("version", shipment.versions[0]) not in shipment.versions:
@@ -162,17 +171,44 @@ class Gateway:
             )
         if self.stopping:
             raise errors.ModelUnavailable(pages.STOPPING)
-        reserve = partial(self._reserve, visit, shipment.settings.max_request_bytes)
-        reserve(0)
+        headers = self._headers(visit, route, named.get("tail", ""), shipment.is_ours)
+        kind = next(
+            (value for name, value in headers.items() if name.lower() == "content-type"), ""
+        )
+        fields = visit.query[::-1] if route.query_is_fields and not shipment.is_ours else []
+        takes_videos = queue.deployment.makes_pictures and not route.dialect
+        if visit.method in {"POST", "PUT"} and asks_for_a_job(visit):
+            if not queue.deployment.has_been_ready:  # what the model takes is not known yet
+                raise errors.ModelUnavailable(queue.deployment.cause)
+            self.accepted.add(visit)
+            return await self.jobs.submit(visit, Job(shipment.name, headers, fields))
+        reserve = partial(self._reserve, visit, shipment.settings.max_request_bytes, takes_videos)
+        if not (says_video := takes_videos and kind.lower().startswith("video/")):
+            reserve(0)
         queue.check_room()
         visit.model = shipment.name
         self.accepted.add(visit)
-        body = await visit.body(reserve)
-        message = self._message(visit, body, route, named.get("tail", ""), shipment.is_ours)
-        del body  # a form's parts are copies
+        if says_video:
+            return await self.jobs.run_now(
+                visit, Job(shipment.name, headers), visit.pieces(), cleanup
+            )
+        bodies = [await visit.body(reserve)]
+        parts = [Part(name, "", text.encode()) for name, text in fields] + parts_of(bodies[0], kind)
+        if takes_videos and any(sniff.video_format(part.content) for part in parts):
+            del parts
+            job, pieces = Job(shipment.name, headers), self._handed_over(visit, bodies)
+            return await self.jobs.run_now(visit, job, pieces, cleanup)
+        del bodies  # a form's parts are copies
+        ticket = {TICKET: visit.id} if shipment.is_ours else {}
+        message = Message(visit.id, parts, headers | ticket, visit.arrived)
         if shipment.decodes_pictures and message.size > _SCREENED_FROM_BYTES:
             await self._screen(message, Limits(shipment.settings, Traits("0..1")))
         return await visit.unless_the_client_leaves(queue.submit(message))
+
+    async def _handed_over(self, visit: Visit, bodies: list[bytes]) -> AsyncIterator[bytes]:
+        """Once the body is on disk, it no longer takes memory."""
+        yield bodies.pop()
+        self._uploads.release(visit)
 
     async def _screen(self, message: Message, limits: Limits) -> None:
         """A worker would refuse the same files, but only after a wait and a long transfer."""
@@ -181,43 +217,34 @@ class Gateway:
             self._screener, decode.screen, largest, limits.admit_bytes
         )
 
-    def _reserve(self, visit: Visit, limit: int, arrived: int) -> None:
+    def _reserve(self, visit: Visit, limit: int, takes_videos: bool, arrived: int) -> None:
         """Raises unless there is room for the body. Only the bytes that have arrived take any."""
         stated = int(visit.headers.get("content-length", 0))
         if max(arrived, stated) > limit:
-            raise errors.TooLarge(
-                f"The request is over this server's limit of {limit:,} bytes. Send the image as "
-                "JPEG, or raise the setting `max_bytes`."
-            )
+            raise intake.too_large(limit, takes_videos)
         if not self._uploads.hold(visit, arrived, stated):
             raise errors.Overloaded(
                 "The server is overloaded: the requests that it has accepted fill the "
                 f"{self._uploads.size >> 20} MiB set aside for them. Try again shortly."
             )
 
-    def _message(
-        self, visit: Visit, body: bytes, route: Route, tail: str, is_ours: bool
-    ) -> Message:
-        """Builds what a worker gets, which is what TorchServe's own port would have given it."""
+    def _headers(self, visit: Visit, route: Route, tail: str, is_ours: bool) -> dict[str, str]:
+        """Those that a worker gets, which are what TorchServe's own port would have given it."""
         kind = visit.headers.get("content-type", "")
         changed: dict[str, str | None] = dict.fromkeys(ONLY_FROM_THE_GATEWAY)
-        changed |= {ROUTE: route.dialect, "url_path": tail, TICKET: visit.id if is_ours else None}
+        changed |= {ROUTE: route.dialect, "url_path": tail}
         if route.explains or "explain" not in visit.headers:
             changed["explain"] = str(route.explains)
         if self._token:
             changed["authorization"] = None
         if kind.lower().startswith("application/x-www-form-urlencoded"):
-            changed["content-type"] = kind = "application/octet-stream"  # curl's label for any file
-        parts = parts_of(body, kind)
+            changed["content-type"] = "application/octet-stream"  # curl's label for any file
         if is_ours and visit.query:
             changed[QUERY] = urlencode(visit.query)
-        for key, value in visit.query if route.query_is_fields and not is_ours else ():
-            parts.insert(0, Part(key, "", value.encode()))
         # Handlers look headers up by their exact spelling, so the client's is kept.
         spelling = visit.scope["spelling"]
         merged = {**visit.headers, **changed}.items()
-        headers = {spelling.get(k, k) if k != ROUTE else k: v for k, v in merged if v is not None}
-        return Message(visit.id, parts, headers, visit.arrived)
+        return {spelling.get(k, k) if k != ROUTE else k: v for k, v in merged if v is not None}
 
 
 def check_token(token: str | None, authorization: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import socket
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -23,6 +23,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...handlers.errors import ServerError
 from ..engine import Engine
+from ..jobs.store import STATUSES, Store
 from .queue import Queue
 
 _REFUSALS = (
@@ -30,7 +31,7 @@ _REFUSALS = (
     *("ModelUnavailable", "Overloaded", "WorkerDied", "OutOfMemory"),
 )
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_GAUGES = {"PixserveReadyWorkers", "PixserveQueued"}
+_GAUGES = {"PixserveReadyWorkers", "PixserveQueued", "PixserveJobs", "PixserveJobBytes"}
 _FAMILY = re.compile(rb"(?:# \w+ )?([\w:]*)")
 
 Labels = tuple[tuple[str, str], ...]
@@ -39,7 +40,10 @@ Labels = tuple[tuple[str, str], ...]
 class Metrics:
     """Counts what the gateway sees. As an ASGI application, it serves /metrics."""
 
-    def __init__(self, queues: Mapping[str, Queue], names: Sequence[str], engine: Engine) -> None:
+    def __init__(
+        self, queues: Mapping[str, Queue], names: Sequence[str], engine: Engine, store: Store
+    ) -> None:
+        self._store = store
         self._queues, self._engine, self._registry = queues, engine, CollectorRegistry()
         self._host = ("Hostname", socket.gethostname())
         self._counts: dict[tuple[str, Labels], float] = defaultdict(float)
@@ -98,7 +102,13 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         samples = dict(self._counts)
+        jobs = Counter((job.model, job.status) for job in self._store.jobs.values())
+        samples["PixserveJobBytes", ()] = self._store.used
         for name, queue in self._queues.items():
+            for status in STATUSES:
+                samples["PixserveJobs", (("ModelName", name), ("Status", status))] = jobs[
+                    name, status
+                ]
             samples["PixserveReadyWorkers", (("ModelName", name),)] = len(queue.deployment.pids)
             samples["PixserveQueued", (("ModelName", name),)] = queue.length
         families: dict[str, Metric] = {}

@@ -43,6 +43,9 @@ _ROUTES = (
     Route(rf"{_V2}/infer", _SEND, dialect="oip"),
     Route(rf"{_V2}/ready", _READ, "ready"),
     Route(_V2, _READ, dialect="oip-metadata"),
+    Route(rf"/jobs/{_NAME}/result", _READ, "job-result"),
+    Route(rf"/jobs/{_NAME}/events", _READ, "job-events"),
+    Route(r"/jobs/(?!predict$)(?P<name>[^/]+)", (*_READ, "DELETE"), "job"),
     # TorchServe's own, which archives with a handler of their own may rely on.
     Route(rf"/explanations/{_NAME}{_TAIL}", _SEND, explains=True),
     Route(rf"{_V1}:explain", _SEND, explains=True),

@@ -6,9 +6,9 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
@@ -17,6 +17,8 @@ from starlette.types import Receive, Scope, Send
 from ...handlers.errors import Overloaded, PixserveError
 from ..engine import Answer, joined
 from .log import log_request
+
+T = TypeVar("T")
 
 PIECE_BYTES = 2**18
 """A larger reply is written in pieces of this size."""
@@ -85,7 +87,11 @@ class Visit:
         finally:
             pieces.clear()  # an error's traceback would keep them
 
-    async def unless_the_client_leaves(self, answer: asyncio.Future[Answer]) -> Answer:
+    async def pieces(self) -> AsyncIterator[bytes]:
+        while not self._received:
+            yield await self._next_piece()
+
+    async def unless_the_client_leaves(self, answer: Awaitable[T]) -> T:
         async def watch() -> None:
             while (await self._receive())["type"] != "http.disconnect":
                 pass

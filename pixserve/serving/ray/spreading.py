@@ -5,7 +5,10 @@ from __future__ import annotations
 import json
 import logging
 import math
+import sys
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import ray
@@ -25,6 +28,7 @@ logger = logging.getLogger("pixserve")
 
 _FILES_A_READ = 16
 _WORKERS_A_READER = 8
+_TRIES = 3
 
 
 class Spreader:
@@ -59,6 +63,40 @@ class Spreader:
         # A file that kills its worker takes the next few along, unless it is alone.
         for index in list(self._waiting) if len(self._waiting) > 1 else ():
             self._pass([index])
+
+    def start_renderers(
+        self, shipment: Shipment, options: Options, params: dict[str, object]
+    ) -> tuple[int, Options]:
+        """Prepares workers for the segments of clips. Returns their number, and the options."""
+        workers, actor = self._workers(shipment, sys.maxsize)
+        kind = ray.remote(bundled("ray.files").Convert).options(**actor)
+        self._new_renderer = partial(kind.remote, options.format, options.quality, params)
+        self._idle = deque(self._new_renderer() for _ in range(workers))
+        return workers, Options(**self._ask("parsed_options")[0]["options"])
+
+    def render(self, segment: bytes) -> bytes:
+        """Call it from as many threads as there are workers."""
+        return self._ask("render", segment)[1]
+
+    def _ask(self, method: str, *arguments: Any) -> tuple[dict[str, Any], bytes]:
+        for _ in range(_TRIES):
+            worker = self._idle.popleft()
+            try:
+                row = ray.get(getattr(worker, method).remote(*arguments))
+            except RayError as error:
+                logger.warning("A worker died (%s), and is replaced.", summarise(error))
+                worker = self._new_renderer()
+                continue
+            finally:
+                self._idle.append(worker)
+            outcome = json.loads(row["outcome"])
+            if failure := outcome.get("broken") or outcome.get("error"):
+                raise getattr(errors, failure["type"], errors.InferenceError)(failure["message"])
+            return outcome, row["content"]
+        raise errors.WorkerDied(
+            f"Its worker died {_TRIES} times in a row. Usually memory ran out: run it again with "
+            "`max_side`, or use --verbose for Ray's log."
+        )
 
     def _pass(self, indices: list[int]) -> RayError | None:
         """Returns what cut it short, if anything."""

@@ -1,0 +1,210 @@
+"""Runs one segment's frames through a model. Decoding, the model and encoding overlap.
+
+A segment goes in and comes out as one message of bytes, so any worker on any machine can take it.
+The message's head says what it holds. Its first block is what smoothing carries from one segment to
+the next, and the others are the frames.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from PIL import Image
+
+from ..core import framing
+from ..core.framing import Head
+from ..core.model import Call, Model, Options, Usage, Values
+from ..core.smoothing import Smoothing
+from ..errors import InferenceError
+from ..images import decode, resample
+from ..images.picture import Picture, Pixels
+from ..images.reading import read_picture
+from .animation_writer import StillWriter
+from .clip import Look, SegmentWriter
+from .formats import VIDEO_TYPES, need_pyav
+
+_THUMBNAIL = (32, 18)
+_CUT_LEVELS = 30
+"""The mean change of a thumbnail, of 255, above which a new scene has begun."""
+_REPEAT_PIXEL_LEVELS, _REPEAT_BLOCK_LEVELS, _REPEAT_FRAME_LEVELS = 25, 4, 0.25
+"""A lossy codec repeats a frame only roughly. These bound the change of any pixel, and the mean
+change of any block and of the whole frame. x264 leaves about as much by default."""
+_REPEAT_BLOCK = 16
+_NO_SMOOTHING = "no effect, because the model does not run in exact bands or has no norm layer"
+_OF_ONE_FRAME = {"Faces", "Face-Points", "Batch"}
+
+
+@dataclass(frozen=True)
+class _Frame:
+    number: int
+    picture: Picture | None
+    """None if it repeats the frame before it."""
+    thumbnail: Pixels | None = None
+
+
+def render(
+    segment: bytes,
+    model: Model,
+    inputs: Values,
+    usage: Usage,
+    span: tuple[float, float] = (0, 1),
+    fingerprint: str = "",
+) -> Generator[Call, Values, bytes]:
+    """Yields a call for each frame, is sent its outputs, and returns the finished segment."""
+    head, (carried, *content) = framing.unpack(segment)
+    look, numbers = Look(**head["look"]), range(*head["range"])
+    options = Options(**head["options"] | {"metadata": "strip"})
+    statistics = _arrays(carried)
+    thumbnail = statistics.pop(0) if statistics else None
+    smoothing = Smoothing(options.smoothing, statistics) if options.smoothing else None
+    writer = _writer(head, look, options, model.threads)
+    frames, made = _frames(head, content, look, model, options), _Made()
+
+    def write(result: Picture) -> None:
+        with usage.timing("encode"):
+            writer.add(result)
+
+    def read() -> _Frame | None:
+        with usage.timing("decode"):
+            return next(frames, None)
+
+    with ThreadPoolExecutor(1) as decoder, ThreadPoolExecutor(1) as encoder:
+        upcoming, writing = decoder.submit(read), Future[None]()
+        writing.set_result(None)
+        while frame := upcoming.result():
+            upcoming = decoder.submit(read)
+            if frame.picture:
+                if smoothing and _is_a_cut(thumbnail, thumbnail := frame.thumbnail):
+                    smoothing.reset()
+                done = frame.number - numbers.start
+                start, end = (np.interp(n, (0, len(numbers)), span) for n in (done, done + 1))
+                call = Call(
+                    {model.signature.inputs[0].name: frame.picture, **inputs}, options, usage
+                )
+                call.span, call.smoothing = (float(start), float(end)), smoothing
+                usage.input_pixels += frame.picture.width * frame.picture.height
+                (result,) = (yield call).values()
+                usage.output_pixels += result.width * result.height
+                result = made.note(_with_square_pixels(result, look, options.format))
+                if smoothing:
+                    smoothing.end_frame()
+                    made.is_smoothed |= bool(smoothing.earlier)
+            made.frames.append(frame.number)
+            writing.result()
+            writing = encoder.submit(write, result)
+        writing.result()
+    with usage.timing("encode"):
+        content = writer.finish()
+    made.notes |= writer.notes
+    made.notes |= {"Smoothing": _NO_SMOOTHING} if smoothing and not made.is_smoothed else {}
+    facts = {key: head[key] for key in ("version", "recipe", "range")} | vars(made)
+    state = [thumbnail, *smoothing.earlier] if smoothing and thumbnail is not None else []
+    np.savez(file := io.BytesIO(), *state)
+    return framing.pack(facts | {"model": fingerprint}, [file.getvalue(), *content])
+
+
+class _Made:
+    """What the head of a finished segment tells."""
+
+    def __init__(self) -> None:
+        self.frames: list[int] = []
+        self.computed, self.has_alpha, self.is_smoothed = 0, False, False
+        self.size: tuple[int, int] | None = None
+        self.notes: dict[str, str] = {}
+
+    def note(self, result: Picture) -> Picture:
+        self.size = check_size(self.size, (result.width, result.height))
+        self.computed, self.has_alpha = (
+            self.computed + 1,
+            self.has_alpha or result.alpha is not None,
+        )
+        self.notes |= {
+            name: text for name, text in result.notes.items() if name not in _OF_ONE_FRAME
+        }
+        return result
+
+
+def check_size(earlier: tuple[int, int] | None, size: tuple[int, int]) -> tuple[int, int]:
+    if earlier not in (None, size):
+        raise InferenceError(
+            "The model's results are {}x{} and {}x{}, but the frames of a clip must have one size. "
+            "Give output_width and output_height.".format(*earlier or (), *size)
+        )
+    return size
+
+
+def _writer(head: Head, look: Look, options: Options, threads: int) -> SegmentWriter:
+    if options.format not in VIDEO_TYPES:
+        return StillWriter(options.format, options.quality, head["is_animated"])
+    need_pyav()
+    from .video_writer import VideoWriter
+
+    return VideoWriter(options.format, look, options.quality, threads)
+
+
+def _frames(
+    head: Head, content: list[bytes], look: Look, model: Model, options: Options
+) -> Iterator[_Frame]:
+    numbers = range(*head["range"])
+    pictures: Iterator[tuple[int, Picture]]
+    if head["is_video"]:
+        need_pyav()
+        from .video_reader import frames_in
+
+        most, threads = model.settings.max_pixels, max(1, model.threads // 4)
+        pictures = frames_in(
+            content[0], numbers, look, most, threads, options.format not in VIDEO_TYPES
+        )
+    else:
+        stills = (decode.decode(still, lambda *_: None) for still in content)
+        pictures = zip(numbers, stills, strict=True)
+    computed = None
+    for number, picture in pictures:
+        if computed and _repeats(picture, computed, roughly=head["is_video"]):
+            yield _Frame(number, None)
+            continue
+        computed, picture = picture, read_picture(picture, model.limits, options.max_side)
+        yield _Frame(number, picture, _thumbnail(picture) if options.smoothing else None)
+
+
+def _repeats(picture: Picture, earlier: Picture, roughly: bool) -> bool:
+    if not np.array_equal(picture.alpha, earlier.alpha):  # type: ignore[arg-type]
+        return False
+    if not roughly:
+        return np.array_equal(picture.rgb, earlier.rgb)
+    level = np.iinfo(picture.rgb.dtype).max // 255
+    for step in (8, 1):  # a few rows are enough to tell most frames apart
+        new, old = picture.rgb[::step], earlier.rgb[::step]
+        change = np.maximum(new, old) - np.minimum(new, old)
+        if change.max() > _REPEAT_PIXEL_LEVELS * level:
+            return False
+    if change.mean() > _REPEAT_FRAME_LEVELS * level:
+        return False
+    blocks = Image.fromarray(change.max(axis=2).astype(np.float32)).reduce(_REPEAT_BLOCK)
+    return bool(np.asarray(blocks).max() <= _REPEAT_BLOCK_LEVELS * level)
+
+
+def _thumbnail(picture: Picture) -> Pixels:
+    return np.asarray(Picture(picture.rgb).to_pil().resize(_THUMBNAIL, Image.Resampling.BOX), float)
+
+
+def _is_a_cut(earlier: Pixels | None, later: Pixels | None) -> bool:
+    return earlier is None or later is None or np.abs(later - earlier).mean() > _CUT_LEVELS
+
+
+def _with_square_pixels(result: Picture, look: Look, format: str) -> Picture:
+    """For the formats in which we cannot state a pixel's shape."""
+    aspect = Fraction(*look.pixel_aspect[:: -1 if look.orientation > 4 else 1])
+    if aspect == 1 or (format in VIDEO_TYPES and format != "webm"):
+        return result
+    size = round(result.height / min(float(aspect), 1)), round(result.width * max(float(aspect), 1))
+    return resample.resize(result, *size).noting({"Pixels": f"stretched from {aspect} to square"})
+
+
+def _arrays(saved: bytes) -> list[Pixels]:
+    return list(np.load(io.BytesIO(saved)).values()) if saved else []

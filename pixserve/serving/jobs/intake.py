@@ -1,0 +1,174 @@
+"""Takes a job's body to disk as it arrives, and finds out whether it holds a clip."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+from collections.abc import AsyncIterator, Collection
+from dataclasses import asdict
+from email.message import Message
+from pathlib import Path
+from typing import IO
+
+from ...handlers.clips import formats
+from ...handlers.core import framing, sniff
+from ...handlers.core.limits import Limits
+from ...handlers.core.settings import Settings
+from ...handlers.core.traits import Traits
+from ...handlers.errors import BadRequest, TooLarge
+from ...handlers.wire.forms import is_form, spans_of
+from ...handlers.wire.headers import QUERY, ROUTE
+from ...handlers.wire.options import Names, request_choices
+from ..engine import Deployment
+from .store import Job, Store
+
+_PIECE_BYTES = 2**20
+_SNIFFED_BYTES = 1024
+
+
+def too_large(limit: int, takes_videos: bool) -> TooLarge:
+    return TooLarge(
+        f"The request is over this server's limit of {limit:,} bytes. Send the image as JPEG, or "
+        "raise the setting `max_bytes`."
+        + " Send a larger video with `Content-Type: video/mp4`, or as a job."
+        * takes_videos
+    )
+
+
+def check_size(size: int, settings: Settings, may_be_video: bool) -> None:
+    if may_be_video and size > settings.max_request_bytes:
+        Limits(settings, Traits("0..1")).admit_video_bytes(size)
+    elif size > settings.max_request_bytes:
+        raise too_large(settings.max_request_bytes, takes_videos=False)
+
+
+async def receive(
+    job: Job, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment, store: Store | None
+) -> None:
+    """Writes the job's files and sets its `digest`. Without a store it does only the second."""
+    settings, digest = deployment.shipment.settings, _Digest(job)
+    takes_clips = deployment.makes_pictures and not _header(job, ROUTE)
+    may_be_video, head, size = takes_clips, b"", 0
+    check_size(stated, settings, may_be_video)
+    if store:
+        store.check_room(stated, counted=store.counts_for(job))
+        with store.writing():
+            store.path(job).mkdir(0o700)
+    with _opened(job, store) as file:
+        async for piece in pieces:
+            size, head = size + len(piece), head + piece[: _SNIFFED_BYTES - len(head)]
+            if len(head) == _SNIFFED_BYTES and not is_form(_header(job, "content-type")):
+                may_be_video = takes_clips and bool(sniff.video_format(head))
+            check_size(max(size, stated), settings, may_be_video)
+            if job.key:
+                digest.add(piece)
+            if store:
+                store.check_room(size, counted=store.counts_for(job))
+                store.resize(job, size)
+                await asyncio.to_thread(_write, file, piece, store)
+    job.digest, job.request_bytes = digest.finish(), size
+    if store and takes_clips:
+        await asyncio.to_thread(_set_clip_apart, job, store, deployment.further_inputs, settings)
+    check_size(size, settings, may_be_video=bool(job.clip) or not store)
+
+
+def _opened(job: Job, store: Store | None) -> IO[bytes]:
+    if not store:
+        return Path(os.devnull).open("wb")
+    with store.writing():
+        return store.path(job, "request").open("wb", buffering=0)
+
+
+def _write(file: IO[bytes], piece: bytes, store: Store) -> None:
+    with store.writing():
+        while piece:
+            piece = piece[file.write(piece) :]
+
+
+def _header(job: Job, name: str) -> str:
+    return next((value for key, value in job.headers.items() if key.lower() == name), "")
+
+
+class _Digest:
+    """Of all that a result depends on. A client picks a new boundary for a form at every try."""
+
+    def __init__(self, job: Job) -> None:
+        (parsed := Message())["content-type"] = _header(job, "content-type")
+        self._boundary, self._tail = (parsed.get_boundary() or "").encode("latin-1", "replace"), b""
+        named = {name.lower(): value for name, value in job.headers.items()}
+        chosen = sorted(
+            (name, value)
+            for name, value in named.items()
+            if name in {"accept", QUERY, ROUTE} or name.startswith(("x-pixserve-", "x-amzn-sage"))
+        )
+        self._hash = hashlib.sha256(ascii((job.model, chosen, job.fields)).encode())
+
+    def add(self, piece: bytes) -> None:
+        if not self._boundary:
+            return self._hash.update(piece)
+        *whole, last = (self._tail + piece).split(self._boundary)
+        end = max(0, len(last) - len(self._boundary) + 1)  # the rest may begin a boundary
+        self._tail = last[end:]
+        return self._hash.update(b"".join([*whole, last[:end]]))
+
+    def finish(self) -> str:
+        self._hash.update(self._tail)
+        return self._hash.hexdigest()
+
+
+class _OnDisk:
+    """As much of `bytes` as is needed to take a form apart, for a file of any size."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._descriptor = file.fileno()
+
+    def __len__(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def __getitem__(self, part: slice) -> bytes:
+        return os.pread(self._descriptor, max(0, part.stop - part.start), part.start)
+
+    def find(self, wanted: bytes, start: int, end: int) -> int:
+        for place in range(start, end, _PIECE_BYTES):
+            piece = self[place : min(place + _PIECE_BYTES + len(wanted), end)]
+            if (found := piece.find(wanted)) >= 0:
+                return place + found
+        return -1
+
+
+def _set_clip_apart(job: Job, store: Store, inputs: Collection[str], settings: Settings) -> None:
+    """If the request is for a clip, that gets its own file, which FFmpeg can then read."""
+    request = store.path(job, "request")
+    with store.writing(), request.open("rb") as file:
+        body = _OnDisk(file)
+        spans = spans_of(body, _header(job, "content-type"))
+        heads = {
+            span: body[span.start : min(span.end, span.start + formats.HEAD_BYTES)]
+            for span in spans
+            if not Names(inputs).find(span.name)
+        }
+        files = [span for span, head in heads.items() if sniff.media_format(head)]
+        if not any(formats.moving_format(heads[span]) for span in files):
+            return
+        clip, *further = files
+        if further:
+            raise BadRequest(
+                f"The request holds {len(files)} images or videos. Send one a request."
+            )
+        check_size(len(body) - (clip.end - clip.start), settings, may_be_video=False)
+        fields = {span.name: body[span.start : span.end] for span in spans if span is not clip}
+        headers = {name.lower(): value for name, value in job.headers.items()}
+        choices = request_choices(fields, headers, inputs, heads[clip])
+        if not formats.is_clip(heads[clip], choices.options):
+            return
+        if len(body) == clip.end - clip.start:
+            request.rename(store.path(job, "clip"))
+        else:
+            with store.path(job, "clip").open("wb") as copy:
+                for start in range(clip.start, clip.end, _PIECE_BYTES):
+                    copy.write(body[start : min(start + _PIECE_BYTES, clip.end)])
+        given = [v if isinstance(v, bytes) else str(v).encode() for v in choices.inputs.values()]
+        request.write_bytes(framing.pack({"fields": list(choices.inputs)}, given))
+    notes = {"Ignored": choices.ignored} if choices.ignored else {}
+    job.clip = {"options": asdict(choices.options), "notes": notes}

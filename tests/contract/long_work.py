@@ -1,0 +1,76 @@
+"""A model whose work a test can make as long as it likes, and ways to kill a whole server."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from tests.servers import is_alive
+from tests.support import eventually, one_weight_model
+
+HELD, CRASHES = 201, 202
+"""A picture whose first level is the one stays in the network, and with the other it ends it."""
+
+_TOP = """
+    import os, pathlib, time
+    FOLDER, LAYER = pathlib.Path({folder!r}), torch.nn.Identity()
+"""
+_FORWARD = """
+    mark = round(255 * float(image[0, 0, 0, 0])) if float(image[0, :, :2, :2].std()) < 1e-4 else 0
+    with (FOLDER / "calls").open("a") as file:
+        print(os.getpid(), mark, file=file)
+    if mark == {crashes}:
+        os._exit(1)
+    self.width = image.shape[-1]
+    while mark == {held} and not (FOLDER / "open").exists():
+        time.sleep(0.01)
+        LAYER(image)
+    return image[..., : self.width] * self.gain
+"""
+
+
+class Holding:
+    """It returns its picture. Like some real networks, it keeps the picture's size in itself."""
+
+    def __init__(self, folder):
+        self._folder = Path(folder)
+        body, top = _FORWARD.format(held=HELD, crashes=CRASHES), _TOP.format(folder=str(folder))
+        self.weights, self.code = one_weight_model(self._folder, body, top)
+        self.settings = {"runtime": "torch", "precision": "fp32", "range": "0..1"}
+        self.close()
+
+    def close(self):
+        """Also forgets the calls so far."""
+        (self._folder / "open").unlink(missing_ok=True)
+        (self._folder / "calls").write_text("")
+
+    def open(self):
+        (self._folder / "open").touch()
+
+    def calls(self):
+        """The process and the mark of each."""
+        lines = (self._folder / "calls").read_text().splitlines()
+        return [tuple(map(int, line.split())) for line in lines]
+
+    def held(self, times=1):
+        eventually(lambda: [mark for _, mark in self.calls()].count(HELD) >= times, 300)
+
+
+def marked(mark, height=40, width=56, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    pixels[:2, :2] = mark
+    return pixels
+
+
+def kill_everything(pid):
+    """As a power cut would: none of them sees another die."""
+    family = [root := psutil.Process(pid)]
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(psutil.Error):
+            process.suspend()
+    family += root.children(recursive=True)
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    eventually(lambda: not any(map(is_alive, family)))
