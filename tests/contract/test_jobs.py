@@ -38,7 +38,7 @@ def running(engine, tmp_path_factory):
     own = model.settings | {"segment_frames": 5, "max_bytes": 200_000}
     models = [
         archive(folder / "same.mar", model.weights, own, model_file=model.code),
-        archive(folder / "up.mar", settings=QUICK | {"memory_mb": 16, "batch_size": 4}),
+        archive(folder / "up.mar", settings=QUICK | {"memory_mb": 100, "batch_size": 4}),
         gated(folder / "gated.mar"),
     ]
     options = {"token": TOKEN, "jobs_dir": folder / "jobs", "jobs_max_mb": 30}
@@ -131,7 +131,7 @@ def test_work_in_bands_finishes_under_a_stream_of_short_requests_with_any_batch_
             answered += now["status"] == "running" and 0 < now["progress"] < 0.9
             seen.append(now["progress"])
     assert answered > 1 and seen == sorted(seen)
-    due = quickly(memory_mb=16)(large)
+    due = quickly(memory_mb=100)(large)
     assert (
         levels_apart([pixels_of(server.call("GET", f"{job}/result").content)], [pixels_of(due)])
         < 0.01
@@ -347,7 +347,7 @@ def test_a_damaged_video_is_refused_and_leaves_nothing(server, tmp_path):
 def test_the_client_waits_with_progress_and_cancels(server, tmp_path):
     frames = [marked(HELD * (number == 7), seed=number) for number in range(12)]
     client, seen = server.client, []
-    job = client.submit(clip := lossless(tmp_path / "in.mkv", frames), format="png")
+    job = client.submit(clip := lossless(tmp_path / "in.mkv", frames), format="apng")
     server.model.held()
     with pytest.raises(errors.ServerError, match="still running"):
         client.wait(job, seen.append, timeout=0.5)
