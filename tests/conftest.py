@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PIXSERVE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         # No test may reach the real home of the named checkpoints.
         patch.setenv("PIXSERVE_MIRROR", str(tmp_path_factory.mktemp("no-mirror").as_uri()))
         yield

@@ -64,6 +64,7 @@ class Conversion:
         ranges = clip.split(max(most, 1)) if self._count > 1 else [range(1)]
         self._recipe = hashlib.sha256(ascii((recipe, options, ranges)).encode()).hexdigest()
         self._ranges = {frames.start: frames for frames in ranges}
+        self._before = {frames.stop: frames.start for frames in ranges}
         self._finished: dict[int, Head] = {}
         self._waiting = dict.fromkeys(self._ranges)
         self._finished_frames = 0
@@ -73,6 +74,10 @@ class Conversion:
                 if (head.get("version"), head.get("recipe")) == (FORMAT_VERSION, self._recipe):
                     self._record(head)
         self._resumed = self._finished_frames
+        if options.format in VIDEO_TYPES and not self._resumed:
+            from . import video_writer
+
+            video_writer.try_tracks(options.format, clip)
 
     @property
     def done(self) -> float:
@@ -86,9 +91,9 @@ class Conversion:
                 return None
             frames, carried = self._ranges[next(iter(self._waiting))], b""
             if self._options.smoothing and frames.start:
-                if self._finished_frames < frames.start:
+                if self._before[frames.start] not in self._finished:
                     return None
-                carried = self._blocks(max(s for s in self._finished if s < frames.start))[0]
+                carried = self._blocks(self._before[frames.start])[0]
             content = self._clip.cut(frames)
             del self._waiting[frames.start]
         head = {

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import av
@@ -31,7 +30,6 @@ class Tracks:
         self._source, self._output, self._keeps_metadata = source, output, keeps_metadata
         self._carriers: dict[int, Carry] = {}
         self._told: list[str] = []
-        self._label(output.streams[0], source.streams[picture])
         output.metadata.update(self._tags(source.metadata, set()))
         output.set_chapters(source.chapters())
         for stream in source.streams:
@@ -52,7 +50,7 @@ class Tracks:
             self._output.add_stream_from_template(stream)
         elif is_readable and _fits(stream, muxer):
             new = self._output.add_stream_from_template(stream, opaque=True)
-            self._follow(stream, new, partial(_copied, new))
+            self._follow(stream, new, _copier(new))
         elif is_readable and stream.type == "audio":
             self._convert_sound(stream, "libopus" if muxer == "webm" else "aac")
         elif is_readable and codec.codec.text_sub:
@@ -94,9 +92,9 @@ class Tracks:
 
     def _follow(self, stream: Any, new: Any, carry: Carry) -> None:
         self._carriers[stream.index] = carry
-        self._label(new, stream)
+        self.label(new, stream)
 
-    def _label(self, new: Any, stream: Any) -> None:
+    def label(self, new: Any, stream: Any) -> None:
         new.metadata.update(self._tags(stream.metadata, _OWN_TAGS))
         new.disposition = int(stream.disposition)
 
@@ -122,7 +120,18 @@ def _fits(stream: Any, muxer: str) -> bool:
     return True
 
 
-def _copied(new: Any, packet: Any) -> Iterator[Any]:
-    if packet.size:
-        packet.stream = new
+def _copier(new: Any) -> Carry:
+    earlier = None
+
+    def copy(packet: Any) -> Iterator[Any]:
+        nonlocal earlier
+        if not packet.size:
+            return
+        # Recorders repeat or omit a time now and then. Players do not mind, but a muxer does.
+        time = packet.pts if packet.dts is None else packet.dts
+        if new.type == "audio" and (time is None or (earlier is not None and time <= earlier)):
+            packet.pts = packet.dts = time = 0 if earlier is None else earlier + 1
+        packet.stream, earlier = new, time
         yield packet
+
+    return copy

@@ -22,7 +22,7 @@ from ..errors import InferenceError, TooLarge
 from ..images.decode.orientation import upright
 from ..images.encode.lossy import DEFAULT_QUALITY
 from ..images.picture import Picture, Pixels
-from .clip import BT709, Clip, Look
+from .clip import BT709, Clip, Look, damaged
 from .tracks import Tracks
 from .video_reader import ORIENTATIONS, Video, opened
 
@@ -191,12 +191,29 @@ def join(
         notes = {}
         if source and isinstance(clip, Video):
             tracks = Tracks(source, clip.stream_index, output, keeps_metadata)
+            tracks.label(stream, source.streams[clip.stream_index])
             packets.append(tracks.packets())
             notes = tracks.notes
         output.start_encoding()
         for packet in heapq.merge(*packets, key=lambda each: (each.dts or 0) * each.time_base):
             output.mux(packet)
     return notes
+
+
+def try_tracks(format: str, clip: Clip) -> None:
+    """Finds any fault in the sound or the subtitles now, and not once all frames are done."""
+    if not isinstance(clip, Video):
+        return
+    try:
+        with (
+            opened(clip.file) as source,
+            Path(os.devnull).open("wb") as nowhere,
+            av.open(nowhere, "w", _MUXERS[format]) as output,
+        ):
+            for packet in Tracks(source, clip.stream_index, output, keeps_metadata=False).packets():
+                output.mux(packet)
+    except (av.FFmpegError, ValueError) as error:
+        raise damaged("a video", "its sound or its subtitles are damaged") from error
 
 
 def _orient(stream: Any, orientation: int) -> None:

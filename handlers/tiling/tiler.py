@@ -250,6 +250,7 @@ class Batcher:
             results = tiler.forward(tiler.runtime, *map(tiler.padded, batch))
             for result, output in zip(results.split(1), outputs, strict=True):
                 write_pixels(result, traits.range, output)
+        tiler.control.checkpoint(1)
         return outputs, {"Runtime": tiler.runtime.label, "Fit": "whole", "Batch": str(len(batch))}
 
     @cached_property

@@ -64,7 +64,7 @@ def _register_serve(commands: Commands) -> None:
 
     jobs = serve.add_argument_group("jobs")
     jobs.add_argument(
-        "--jobs-dir", metavar="DIR", help="where they are kept (default: by port, in the cache)"
+        "--jobs-dir", metavar="DIR", help="where they are kept (default: in ~/.local/state)"
     )
     jobs.add_argument(
         "--jobs-max-mb",

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..archiver.model import ForeignArchive, ModelSpec, PathLike
-from ..handlers.core.files import cache_folder
 from ..handlers.core.values import quoted
 from ..handlers.errors import SettingsError
 from .ports import ipv4_address, reserve
@@ -41,7 +40,9 @@ class Hosting:
         for flag, value in ("--jobs-max-mb", max_mb), ("--jobs-keep-seconds", keep_seconds):
             if value < 1:
                 raise SettingsError(f"`{flag}` is {value}, but must be 1 or more.")
-        usual = (cache_folder() / "jobs" / str(self.port)).absolute() if self.port else None
+        # Not in the cache, which people may delete.
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
+        usual = Path(state, "pixserve", "jobs", str(self.port)).absolute() if self.port else None
         return replace(
             self,
             jobs_dir=None if folder is None else Path(folder).expanduser().absolute(),

@@ -73,6 +73,7 @@ async function predict(signal) {
   const options = {};
   if ($("format").value !== "png") options["X-Pixserve-Format"] = $("format").value;
   if ($("max-side").value) options["X-Pixserve-Max-Side"] = $("max-side").value;
+  if (photo.type.startsWith("video/")) options["X-Pixserve-Frames"] = "first";
   $("stage").ariaBusy = true;
   $("status").textContent = `Running ${model} on ${photo.name}…`;
   watchHealth();

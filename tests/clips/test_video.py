@@ -217,6 +217,40 @@ def test_sound_subtitles_and_chapters(source, sound, text, target, converted, sa
         )
 
 
+def with_sound_changed(clip, change):
+    with (
+        av.open(str(clip)) as source,
+        av.open(str(changed := clip.with_stem("changed")), "w") as copy,
+    ):
+        streams = [copy.add_stream_from_template(each, opaque=True) for each in source.streams]
+        packets = [packet for packet in source.demux() if packet.size]
+        change([packet for packet in packets if packet.stream.type == "audio"])
+        for packet in packets:
+            packet.stream = streams[packet.stream.index]
+            copy.mux(packet)
+    return changed
+
+
+def test_sound_that_repeats_a_time_is_copied(same, tmp_path):
+    def stutter(packets):
+        packets[6].pts = packets[6].dts = packets[5].pts
+
+    clip = with_sound_changed(video(tmp_path / "in.mkv", panning(12), sound="aac"), stutter)
+    same.convert(clip, tmp_path / "out.mp4")
+    assert played(tmp_path / "out.mp4").sound == played(clip).sound
+
+
+def test_sound_that_cannot_be_converted_is_refused_before_any_frame_runs(tmp_path):
+    def garble(packets):
+        packets[9].update(b"\xff" * packets[9].size)
+
+    clip = with_sound_changed(video(tmp_path / "in.mkv", panning(12), sound="aac"), garble)
+    seen = counting(model := identity(tmp_path))
+    with pytest.raises(errors.CorruptImage, match="its sound"):
+        model.convert(clip, tmp_path / "out.webm")
+    assert not seen
+
+
 def test_transparency_survives_in_webm_and_is_laid_on_white_elsewhere(same, tmp_path):
     frames = [np.dstack([rgb, np.full((48, 64), 255, np.uint8)]) for rgb in panning(3)]
     for frame in frames:

@@ -229,7 +229,8 @@ def test_the_openapi_description_is_valid_and_true(server):
             due = description["components"]["responses"].get(
                 due.get("$ref", "").split("/")[-1], due
             )
-            if found := due.get("content", {}).get("application/json"):
+            is_a_picture = path.endswith("/result")
+            if (found := due.get("content", {}).get("application/json")) and not is_a_picture:
                 jsonschema.validate(
                     reply.json(), found["schema"] | {"components": description["components"]}
                 )

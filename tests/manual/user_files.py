@@ -4,8 +4,11 @@ import re
 import shutil
 import subprocess
 
+from PIL import Image
+
 import pixserve
 from tests.architectures import generators
+from tests.clips.media import panning, video
 from tests.formats import with_tensorflow
 from tests.manual.pages import PAGES
 from tests.support import ANIMEGAN, RLFN, ROOT, UPSCALER, photo, saved, write
@@ -61,6 +64,11 @@ def _make(name, path):
         provide(write(path, SHOWN[name]).read_text(), path.parent)
     elif name == "photo.jpg":
         path.write_bytes(saved(photo(), "JPEG"))
+    elif name == "clip.mp4":
+        video(path, panning(5), sound="aac")
+    elif name == "sticker.gif":
+        first, *rest = map(Image.fromarray, panning(3))
+        first.save(path, save_all=True, append_images=rest)
     elif name in {"photos", "model-folder"}:
         path.mkdir()
         _make("photo.jpg", path / "photo.jpg")

@@ -9,7 +9,9 @@ import requests
 import pixserve
 from pixserve.files.journal import NAME
 from pixserve.serving.ports import reserve
-from tests.contract.gates import Gate, gated
+from tests.clips.media import levels_apart, shown, video
+from tests.contract.gates import Gate, archive, gated
+from tests.contract.long_work import HELD, Holding, marked
 from tests.ray_engine.nodes import kill_family, outside_addresses, ray_nodes
 from tests.servers import ping, post
 from tests.support import UPSCALER, eventually, noise, pixels_of, saved, write
@@ -89,6 +91,25 @@ def test_serving_goes_on_when_a_node_is_killed(cluster, tmp_path):
         eventually(lambda: len(server.worker_pids("m")) == 2, 300)
     assert cluster.run("-c", LIST).splitlines()[-1] == "default"
     assert requests.get(f"http://127.0.0.1:{port}/", timeout=60).text == "hello"
+
+
+def test_a_clip_spreads_over_the_nodes_and_its_work_is_steered_there(cluster, tmp_path):
+    model = Holding(tmp_path)
+    own = model.settings | {"segment_frames": 3, "workers": 2}
+    packed = archive(tmp_path / "m.mar", model.weights, own, model_file=model.code)
+    frames = [marked(HELD if number % 3 == 1 else 1, seed=number) for number in range(12)]
+    clip = video(tmp_path / "in.mkv", frames, "ffv1", pixels="bgr0")
+    with pixserve.serve(packed, engine="ray", address=cluster.address, port=0) as server:
+        model.close()
+        client = pixserve.Client(server.url)
+        job = client.submit(clip, format="apng")
+        model.held(2)
+        assert {pid for pid, _ in model.calls()} & pids_on(cluster.second)
+        assert client.predict(noise(8, 9)).size == (9, 8)
+        assert eventually(lambda: client.job(job).progress > 0.16)
+        model.open()
+        made = [each[..., :3] for each in shown(client.result(job)).pixels]
+    assert levels_apart(made, frames) == 0
 
 
 def test_a_folder_is_finished_when_a_node_is_killed(cluster, tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -67,7 +67,8 @@ class Queue:
         deployment = self.deployment
         if not deployment.accepts:
             raise ModelUnavailable(deployment.cause)
-        if self.length >= deployment.max_queue:
+        could_be_full = len(self._waiting) + len(deployment.calls) >= deployment.max_queue
+        if could_be_full and self.length >= deployment.max_queue:
             raise Overloaded(
                 f"The server is overloaded: {deployment.max_queue} requests already wait for "
                 f"{deployment.name}. Try again shortly, add workers, or raise `max_queue`."
@@ -151,15 +152,21 @@ class Queue:
 
         Jobs never take two turns in a row while someone is waiting on a connection.
         """
-        ready = [e for e in self._waiting.values() if not (e.is_a_guest or e.answer.done())]
-        if self._a_job_was_last:
-            ready = [entry for entry in ready if not entry.on_progress] or ready
-        if not ready:
+
+        def ready(jobs_too: bool) -> Iterator[Entry]:
+            for entry in self._waiting.values():
+                if not (entry.is_a_guest or entry.answer.done()) and (
+                    jobs_too or not entry.on_progress
+                ):
+                    yield entry
+
+        jobs_too = not (self._a_job_was_last and any(ready(jobs_too=False)))
+        if not (oldest := next(ready(jobs_too), None)):
             return None
-        chosen = oldest = ready[0]
+        chosen = oldest
         if oldest.message.size > _LARGE_BYTES and self._passed < _MOST_PASSING:
             most = oldest.message.size / _TIMES_SMALLER
-            chosen = next((entry for entry in ready if entry.message.size < most), oldest)
+            chosen = next((entry for entry in ready(jobs_too) if entry.message.size < most), oldest)
         self._passed = 0 if chosen is oldest else self._passed + 1
         self._a_job_was_last = bool(chosen.on_progress)
         return chosen

@@ -8,7 +8,7 @@ from typing import Any
 from ...handlers.clips.conversion import Conversion, Segment
 from ...handlers.core.limits import Limits
 from ...handlers.core.model import Options
-from ...handlers.core.settings import Settings
+from ...handlers.core.settings import SECTION, Settings
 from ...handlers.core.traits import Traits
 
 
@@ -16,6 +16,7 @@ class Cutter:
     def __init__(
         self, _: object, folder: Path, options: dict[str, Any], settings: Settings
     ) -> None:
+        settings = Settings.for_worker({SECTION: settings.to_stored()})  # as the workers have them
         file, limits = (folder / "clip").open("rb"), Limits(settings, Traits("0..1"))
         self._folder = folder
         self._conversion = Conversion(file, folder, Options(**options), limits)

@@ -1,0 +1,170 @@
+"""A clip's frame rate beside the model's own, its memory by length, and what smoothing does.
+
+scripts/bench video [rate] [memory] [flicker] [--rounds N]
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import av
+import numpy as np
+import psutil
+from PIL import Image
+
+import pixserve
+from benchmarks.harness import DATA, MODELS, interleaved, seconds, served
+from pixserve.handlers import Picture
+from pixserve.handlers.core.machine import cpu_name, usable_cores
+
+ANIMEGAN = MODELS["AnimeGANv2"][0]
+FILM = DATA / "video/sample_with_increasing_timestamps_320w_240h_5s.mp4"
+
+
+def frames_of(path, size=()):
+    with av.open(str(path)) as container:
+        for frame in container.decode(video=0):
+            yield frame.reformat(*size, format="rgb24", interpolation="LANCZOS").to_ndarray()
+
+
+def film(path, frames, crf=20):
+    """A filmed scene in which every frame differs, so none is skipped as a repeat."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 30, {"crf": str(crf), "preset": "veryfast"})
+        for rgb in frames:
+            if not stream.codec_context.is_open:
+                stream.height, stream.width = rgb.shape[:2]
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(rgb, "rgb24")))
+        container.mux(stream.encode(None))
+    return path
+
+
+def client_of(server):
+    return pixserve.Client(server.url.removesuffix("/invocations"))
+
+
+def rate(folder, rounds):
+    for name, path, count in ("AnimeGANv2", ANIMEGAN, 30), ("upscale-x2", "upscale-x2", 120):
+        clip = film(folder / "in.mp4", islice(frames_of(FILM, (1280, 720)), count))
+        pictures, model = list(map(Picture, frames_of(clip))), pixserve.load(path, runtime="native")
+        with served(path, "torchserve") as server:
+            times = rate_of(model, pictures, clip, client_of(server), rounds)
+        own = times.pop("model")
+        shares = ", ".join(f"{way} {own / spent:.1%}" for way, spent in times.items())
+        print(
+            f"{name}, {count} frames of 720p: the model alone {count / own:.2f} a second; {shares}"
+        )
+
+
+def rate_of(model, pictures, clip, client, rounds):
+    def alone():
+        for picture in pictures:
+            model.process(picture)
+
+    def in_python():
+        if "Repeats" in model.convert(clip, clip.with_name("out.mp4")):
+            raise RuntimeError("Some frames were not computed.")
+
+    model.process(pictures[0])
+    client.predict(pictures[0].rgb)
+    ways = {
+        "model": alone,
+        "file to file": in_python,
+        "as a job": lambda: client.result(client.submit(clip)),
+    }
+    return interleaved({way: lambda act=act: seconds(act) for way, act in ways.items()}, rounds)
+
+
+def memory(folder, _):
+    scene, peaks = list(frames_of(FILM, (640, 360))), {"pixserve run": [], "a job": []}
+    for count in (300, 3000):
+        clip = film(folder / "in.mp4", islice(cycle(scene), count))
+        words = ["run", "upscale-x2", clip, "-o", folder / "out.mp4", "--set", "runtime=native"]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        running = subprocess.Popen([sys.executable, "-m", "pixserve", *words], **quiet)
+        _, status, usage = os.wait4(running.pid, 0)
+        if status:
+            raise RuntimeError("`pixserve run` failed.")
+        peaks["pixserve run"].append(usage.ru_maxrss * 1024 / 1e6)
+        with served("upscale-x2", "torchserve") as server:
+            peaks["a job"].append(servers_peak(server, clip))
+    for way, (short, long) in peaks.items():
+        print(
+            f"Peak memory of {way}: {short:.0f} MB for 300 frames, "
+            f"{long:.0f} MB for 3,000 ({long / short:.2f}x)"
+        )
+
+
+def servers_peak(server, clip):
+    """The sum of the peaks of its processes, the collector of host metrics aside."""
+    client, root, peaks = client_of(server), psutil.Process(server.pid), {}
+
+    def look():
+        for process in [root, *root.children(recursive=True)]:
+            try:
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                if "handlers.metrics" not in " ".join(process.cmdline()):
+                    peaks[process.pid] = int(status.split("VmHWM:")[1].split()[0])
+            except (OSError, IndexError, psutil.Error):
+                continue
+
+    job = client.submit(clip)
+    while not client.job(job).has_ended:
+        look()
+        time.sleep(0.1)
+    client.result(job, clip.with_name("out.mp4"))
+    look()
+    alive = {process.pid for process in [root, *root.children(recursive=True)]}
+    cutter = max(size for pid, size in peaks.items() if pid not in alive)
+    return (cutter + sum(size for pid, size in peaks.items() if pid in alive)) * 1024 / 1e6
+
+
+def flicker(folder, _):
+    """A camera on a tripod: the right of the picture stands still while things move in the left."""
+    with Image.open(DATA / "images/photos/coffee.png") as photo:
+        still = np.array(photo.convert("RGB").resize((640, 360)))
+    with Image.open(DATA / "images/photos/astronaut.png") as photo:
+        figure = np.array(photo.convert("RGB").resize((220, 300)))
+
+    def screen(inset):
+        frame = still.copy()
+        frame[60:300, :320] = inset
+        return frame
+
+    def walking(number):
+        frame, shown = still.copy(), round(110 + 109 * np.sin(number / 30 * 2 * np.pi))
+        frame[60:, :shown] = figure[:, -shown:]
+        return frame
+
+    scenes = {
+        "a screen that shows a film": map(screen, islice(frames_of(FILM), 0, 180, 2)),
+        "a figure that steps in and out": map(walking, range(90)),
+    }
+    model = pixserve.load(ANIMEGAN, runtime="native")
+    for name, frames in scenes.items():
+        clip, changes = film(folder / "in.mp4", frames, crf=0), []
+        for smoothing in ("off", "on"):
+            model.convert(clip, folder / "out.png", smoothing=smoothing)
+            made = np.array([frame[:, 480:] for frame in frames_of(folder / "out.png")], np.int16)
+            changes.append(np.abs(np.diff(made, axis=0)).mean())
+        print(
+            f"Change from frame to frame beside {name}: {changes[0]:.3f} levels, and "
+            f"{changes[1]:.3f} with smoothing ({changes[1] / changes[0]:.2f}x)"
+        )
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (rate, memory, flicker)}
+    parser = argparse.ArgumentParser("scripts/bench video", description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    print(f"{usable_cores()} cores of {cpu_name()}")
+    for part in given.parts:
+        with TemporaryDirectory() as scratch:
+            parts[part](Path(scratch), given.rounds)

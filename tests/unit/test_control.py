@@ -1,0 +1,134 @@
+"""Progress, cancelling and pausing, in each way that a picture can run."""
+
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pixserve.handlers import ImageHandler, Picture
+from pixserve.handlers.core import framing
+from pixserve.handlers.core.model import Call, Control, Ticket
+from pixserve.handlers.errors import Cancelled
+from pixserve.serving.jobs.intake import _Digest
+from pixserve.serving.jobs.store import Job
+from tests.support import load_zoo, noise, photo, quickly, write
+
+WAYS = ["layers", "bands", "kernels", "tiles", "chain"]
+
+
+def model_for(way, folder):
+    if way == "tiles":
+        return load_zoo("Attention", folder, memory_mb=16)[1]
+    if way == "chain":
+        return quickly(
+            write(folder / "chain.yaml", "steps: [{model: upscale-x2}, {model: upscale-x2}]")
+        )
+    return quickly(**{"bands": {"memory_mb": 16}, "kernels": {"runtime": "native"}}.get(way, {}))
+
+
+def run(model, pixels, control):
+    ((_, outcome),) = model.run([Call({"image": Picture(pixels)})], control)
+    return outcome if isinstance(outcome, BaseException) else outcome["image"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_progress_rises_and_other_work_can_run_at_every_checkpoint(way, tmp_path):
+    model, large, seen, small = model_for(way, tmp_path), noise(200, 240), [], []
+    due, small_due = (run(model, pixels, Control()) for pixels in (large, photo(16, 24)))
+    assert due.notes["Fit"].startswith(
+        {"layers": "whole", "chain": "whole", "kernels": "bands"}.get(way, way)
+    )
+
+    def give_way(keeping):
+        seen.append(control.done)
+        if len(small) < 30:
+            with keeping():
+                small.append(run(model, photo(16, 24), Control()))
+
+    control = Control(give_way=give_way)
+    assert np.array_equal(run(model, large, control).rgb, due.rgb)
+    assert all(np.array_equal(each.rgb, small_due.rgb) for each in small)
+    assert seen == sorted(seen) and len(set(seen)) > 5 and seen[-1] == 1
+
+    control = Control(on_progress=lambda: control.done > 0.3 and control.cancelled.set())
+    assert isinstance(run(model, large, control), Cancelled) and control.done < 0.6
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_a_backend_is_stopped_inside_its_run_and_works_afterwards(runtime):
+    model, has_returned = quickly(runtime=runtime), []
+    before = run(model, photo(), Control()).rgb
+
+    @contextmanager
+    def computing():
+        def keep_aborting():
+            while not is_over.wait(0.005):
+                control.abort_if_cancelled()
+
+        is_over = threading.Event()
+        control.cancelled.set()
+        (thread := threading.Thread(target=keep_aborting)).start()
+        try:
+            yield
+            has_returned.append(True)
+        finally:
+            is_over.set()
+            thread.join()
+
+    control = Control(computing=computing)
+    assert isinstance(run(model, noise(700, 700), control), Cancelled) and not has_returned
+    assert np.array_equal(run(model, photo(), Control()).rgb, before)
+
+
+def test_a_batch_goes_on_for_those_who_still_wait():
+    calls = [
+        Call({"image": Picture(photo(16, side))}, ticket=Ticket(str(n)))
+        for n, side in enumerate([16, 16, 24])
+    ]
+    calls[0].ticket.is_cancelled = calls[2].ticket.is_cancelled = True
+    outcomes = dict(quickly().run(calls, Control()))
+    assert outcomes[calls[1]]["image"].width == 32 and calls[1].ticket.done == 1
+    assert isinstance(outcomes[calls[2]], Cancelled)
+
+
+@pytest.mark.parametrize(
+    ("hooks", "may_keep_state"),
+    [
+        ([], False),
+        (["preprocess"], False),
+        (["postprocess"], False),
+        (["preprocess", "postprocess"], True),
+        (["inference"], True),
+    ],
+)
+def test_hooks_that_may_share_state_are_not_paused_between(hooks, may_keep_state):
+    handler = type("Own", (ImageHandler,), dict.fromkeys(hooks, lambda self, picture: picture))()
+    assert handler._may_keep_state == may_keep_state
+
+
+@given(st.dictionaries(st.text(), st.integers()), st.lists(st.binary()), st.floats(0, 0.999))
+def test_a_message_comes_back_whole_or_not_at_all(head, blocks, share):
+    message = framing.pack(head, blocks)
+    assert framing.unpack(message) == (head, blocks)
+    with pytest.raises(EOFError):
+        framing.unpack(message[: int(share * len(message))])
+
+
+@given(
+    st.lists(st.binary(max_size=30), min_size=1, max_size=4), st.integers(1, 20), st.integers(1, 20)
+)
+def test_a_forms_digest_depends_on_neither_its_boundary_nor_its_pieces(parts, first, second):
+    def digest(boundary, step, parts):
+        total = _Digest(Job("m", {"Content-Type": f"multipart/form-data; boundary={boundary}"}))
+        body = f"\r\n--{boundary}\r\n".encode().join([b"", *parts, b""])
+        for start in range(0, len(body), step):
+            total.add(body[start : start + step])
+        return total.finish()
+
+    assert digest("7a1f09c2", first, parts) == digest("e4b6d8355ca9", second, parts)
+    assert digest("7a1f09c2", first, parts) != digest(
+        "7a1f09c2", first, [*parts[:-1], parts[-1] + b"x"]
+    )
