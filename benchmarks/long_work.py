@@ -20,7 +20,7 @@ from pixserve.handlers.core.machine import cpu_name, usable_cores
 THUMBNAIL = photo_file(72, 72)
 ONLY_FOR_A_FREE_WORKER = THUMBNAIL + bytes(5 * 2**20)
 """Long work pauses for no body of this size."""
-SHARES = (0.02, 0.2, 0.5, 0.9)
+SHARES = (0.02, 0.2, 0.5, 0.8, 0.95)
 """Of its time alone, after which the work is given up."""
 
 

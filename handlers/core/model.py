@@ -232,6 +232,14 @@ class Control:
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise Cancelled("The work passed its deadline. Send a smaller input.")
 
+    def pause(self, ticket: Ticket | None) -> None:
+        """A checkpoint for a request's own work, once the model has finished with it."""
+        self.tickets = [ticket] if ticket else ()
+        try:
+            self.checkpoint()
+        finally:
+            self.tickets = ()
+
     @contextmanager
     def running(self, calls: Sequence[Call]) -> Iterator[None]:
         """Surrounds the computing of these calls. The calls of a model's own steps inherit it."""

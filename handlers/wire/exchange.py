@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import io
 import tempfile
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -86,6 +86,8 @@ class Exchange:
         """With `short_pixels`, a request that needs more work than that raises `NotShort`."""
         self.request, self.usage, self._short_pixels = request, Usage(), short_pixels
         self._model, self._signature, self._limit = model, model.signature, limit
+        self.pause: Callable[[], None] = lambda: None
+        """A checkpoint for the encoding of a large picture."""
         self._accept = request.headers.get("accept", "")
         self._ignored = name_ignored(Names(options=()).sort(query_of(request.headers))[1])
 
@@ -132,7 +134,7 @@ class Exchange:
             return (yield from self._clip(bytes(file), options, further))
         picture = self._picture_in((yield self._call_for(file, options, further)))
         with self.usage.timing("encode"):
-            reply = image_reply(picture, options, self._model.threads)
+            reply = image_reply(picture, options, self._model.threads, self.pause)
         advice = "Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`"
         return self._limit.check(reply, advice, f"The {options.format} reply")
 

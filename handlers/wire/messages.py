@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,15 +64,17 @@ class Reply:
         return {**vars(self.usage), "error": self.error and self.error.as_json()}
 
 
-def image_reply(picture: Picture, options: Options, threads: int) -> Reply:
+def image_reply(
+    picture: Picture, options: Options, threads: int, pause: Callable[[], None] = lambda: None
+) -> Reply:
     if options.format != "json":
-        body = encode(picture, options.format, options.quality, threads)
+        body = encode(picture, options.format, options.quality, threads, pause)
         return Reply(body, MEDIA_TYPES[options.format]).note(picture.notes)
     envelope = {
         "content_type": MEDIA_TYPES["png"],
         "width": picture.width,
         "height": picture.height,
-        "image": base64.b64encode(encode(picture, "png", None, threads)).decode(),
+        "image": base64.b64encode(encode(picture, "png", None, threads, pause)).decode(),
     }
     return Reply(json.dumps(envelope).encode(), "application/json").note(picture.notes)
 

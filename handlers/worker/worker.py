@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from ..core.endpoint import EndpointLimits
 from ..core.failures import as_our_error
@@ -57,6 +58,7 @@ class Worker:
 
     def _work_through(self, answers: list[_Answer], control: Control) -> list[Reply]:
         if len(answers) == 1:
+            answers[0].exchange.pause = partial(control.pause, answers[0].exchange.request.ticket)
             answers[0].advance(None)
             while call := answers[0].call:
                 control.give_way(nullcontext)
@@ -99,7 +101,7 @@ class _Answer:
     reply: Reply
 
     def __init__(self, exchange: Exchange) -> None:
-        self._exchange, self._steps = exchange, exchange.steps()
+        self.exchange, self._steps = exchange, exchange.steps()
         self.call: Call | None = None
 
     def advance(self, outcome: Outcome | None) -> None:
@@ -111,14 +113,14 @@ class _Answer:
             if isinstance(outcome, BaseException):
                 raise outcome
             self.call = next(self._steps) if outcome is None else self._steps.send(outcome)
-            self.call.ticket = self._exchange.request.ticket
+            self.call.ticket = self.exchange.request.ticket
             return
         except StopIteration as finished:
             # A hook may raise StopIteration too, and that is a failure like any other.
             reply = self._failed(finished) if finished is outcome else finished.value.note(notes)
         except (Exception, SystemExit) as error:
             reply = self._failed(error)
-        usage = self._exchange.usage
+        usage = self.exchange.usage
         timings = (f"{stage};dur={spent:.1f}" for stage, spent in usage.milliseconds.items())
         reply.headers["Server-Timing"], reply.usage = ", ".join(timings), usage
         self.call, self.reply = None, reply

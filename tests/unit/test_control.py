@@ -12,9 +12,11 @@ from pixserve.handlers import ImageHandler, Picture
 from pixserve.handlers.core import framing
 from pixserve.handlers.core.model import Call, Control, Ticket
 from pixserve.handlers.errors import Cancelled
+from pixserve.handlers.wire.messages import Request
+from pixserve.handlers.worker.worker import Worker
 from pixserve.serving.jobs.intake import _Digest
 from pixserve.serving.jobs.store import Job
-from tests.support import load_zoo, noise, photo, quickly, write
+from tests.support import load_zoo, noise, photo, quickly, saved, write
 
 WAYS = ["layers", "bands", "kernels", "tiles", "chain"]
 
@@ -81,6 +83,18 @@ def test_a_backend_is_stopped_inside_its_run_and_works_afterwards(runtime):
     control = Control(computing=computing)
     assert isinstance(run(model, noise(700, 700), control), Cancelled) and not has_returned
     assert np.array_equal(run(model, photo(), Control()).rgb, before)
+
+
+def test_the_encoding_of_a_result_is_cancelled_too():
+    model, ticket = quickly(), Ticket("1")
+
+    def leave(picture):
+        ticket.is_cancelled = True
+        return picture
+
+    model.postprocess = leave
+    (reply,) = Worker(model).answer([Request({"body": saved(photo())}, ticket=ticket)])
+    assert isinstance(reply.error, Cancelled) and ticket.done == 1
 
 
 def test_a_batch_goes_on_for_those_who_still_wait():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...errors import BadRequest
 from ..picture import Picture
 from . import lossy, npy, png
@@ -16,14 +18,23 @@ MEDIA_TYPES = {
 }
 
 
-def encode(picture: Picture, format: str, quality: int | None = None, threads: int = 1) -> bytes:
-    """`quality` (1 to 100) is for JPEG and WebP. `threads` is for PNG, and changes no byte."""
+def encode(
+    picture: Picture,
+    format: str,
+    quality: int | None = None,
+    threads: int = 1,
+    pause: Callable[[], None] = lambda: None,
+) -> bytes:
+    """`quality` (1 to 100) is for JPEG and WebP.
+
+    `threads` and `pause`, which is called now and then, are for PNG. They change no byte.
+    """
     if format not in MEDIA_TYPES:
         raise BadRequest(f"That output format is unknown. Ask for {', '.join(MEDIA_TYPES)}.")
     if quality is not None and not 1 <= quality <= 100:
         raise BadRequest(f"The quality is {quality}. Ask for 1 to 100.")
     if format == "png":
-        return png.write(picture, threads)
+        return png.write(picture, threads, pause)
     if format == "npy":
         return npy.write(picture)
     write = lossy.write_jpeg if format == "jpeg" else lossy.write_webp

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -19,14 +19,24 @@ _MIN_BLOCKS_A_THREAD = 4
 _INCH = 0.0254
 
 
-def write(picture: Picture, threads: int = 1) -> bytes:
+def write(picture: Picture, threads: int = 1, pause: Callable[[], None] = lambda: None) -> bytes:
+    """`pause` is called after each block of rows, and may raise."""
+
+    def paced(pieces: Iterable[deflate.Piece]) -> Iterator[deflate.Piece]:
+        for piece in pieces:
+            yield piece
+            pause()
+
     spans = blocks(picture)
     compress = partial(_compressed, picture)
     threads = min(threads, len(spans) // _MIN_BLOCKS_A_THREAD)
     if threads <= 1:
-        return _file(picture, map(compress, spans))
-    with ThreadPoolExecutor(threads) as pool:
-        return _file(picture, pool.map(compress, spans))
+        return _file(picture, paced(map(compress, spans)))
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return _file(picture, paced(pool.map(compress, spans)))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _compressed(picture: Picture, rows: slice) -> deflate.Piece:
