@@ -29,8 +29,6 @@ from .clip import Look, SegmentWriter
 from .formats import VIDEO_TYPES, need_pyav
 
 _THUMBNAIL = (32, 18)
-_CUT_LEVELS = 30
-"""The mean change of a thumbnail, of 255, above which a new scene has begun."""
 _REPEAT_PIXEL_LEVELS, _REPEAT_BLOCK_LEVELS, _REPEAT_FRAME_LEVELS = 25, 4, 0.25
 """A lossy codec repeats a frame only roughly. These bound the change of any pixel, and the mean
 change of any block and of the whole frame. x264 leaves about as much by default."""
@@ -44,7 +42,6 @@ class _Frame:
     number: int
     picture: Picture | None
     """None if it repeats the frame before it."""
-    thumbnail: Pixels | None = None
 
 
 def render(
@@ -59,9 +56,7 @@ def render(
     head, (carried, *content) = framing.unpack(segment)
     look, numbers = Look(**head["look"]), range(*head["range"])
     options = Options(**head["options"] | {"metadata": "strip"})
-    statistics = _arrays(carried)
-    thumbnail = statistics.pop(0) if statistics else None
-    smoothing = Smoothing(options.smoothing, statistics) if options.smoothing else None
+    smoothing = Smoothing(options.smoothing, _arrays(carried)) if options.smoothing else None
     writer = _writer(head, look, options, model.threads)
     frames, made = _frames(head, content, look, model, options), _Made()
 
@@ -79,8 +74,8 @@ def render(
         while frame := upcoming.result():
             upcoming = decoder.submit(read)
             if frame.picture:
-                if smoothing and _is_a_cut(thumbnail, thumbnail := frame.thumbnail):
-                    smoothing.reset()
+                if smoothing:
+                    smoothing.begin_frame(_thumbnail(frame.picture))
                 done = frame.number - numbers.start
                 start, end = (np.interp(n, (0, len(numbers)), span) for n in (done, done + 1))
                 call = Call(
@@ -91,9 +86,7 @@ def render(
                 (result,) = (yield call).values()
                 usage.output_pixels += result.width * result.height
                 result = made.note(_with_square_pixels(result, look, options.format))
-                if smoothing:
-                    smoothing.end_frame()
-                    made.is_smoothed |= bool(smoothing.earlier)
+                made.is_smoothed |= bool(smoothing and smoothing.statistics)
             made.frames.append(frame.number)
             writing.result()
             writing = encoder.submit(write, result)
@@ -103,8 +96,7 @@ def render(
     made.notes |= writer.notes
     made.notes |= {"Smoothing": _NO_SMOOTHING} if smoothing and not made.is_smoothed else {}
     facts = {key: head[key] for key in ("version", "recipe", "range")} | vars(made)
-    state = [thumbnail, *smoothing.earlier] if smoothing and thumbnail is not None else []
-    np.savez(file := io.BytesIO(), *state)
+    np.savez(file := io.BytesIO(), *smoothing.state if smoothing else ())
     return framing.pack(facts | {"model": fingerprint}, [file.getvalue(), *content])
 
 
@@ -169,7 +161,7 @@ def _frames(
             yield _Frame(number, None)
             continue
         computed, picture = picture, read_picture(picture, model.limits, options.max_side)
-        yield _Frame(number, picture, _thumbnail(picture) if options.smoothing else None)
+        yield _Frame(number, picture)
 
 
 def _repeats(picture: Picture, earlier: Picture, roughly: bool) -> bool:
@@ -191,10 +183,6 @@ def _repeats(picture: Picture, earlier: Picture, roughly: bool) -> bool:
 
 def _thumbnail(picture: Picture) -> Pixels:
     return np.asarray(Picture(picture.rgb).to_pil().resize(_THUMBNAIL, Image.Resampling.BOX), float)
-
-
-def _is_a_cut(earlier: Pixels | None, later: Pixels | None) -> bool:
-    return earlier is None or later is None or np.abs(later - earlier).mean() > _CUT_LEVELS
 
 
 def _with_square_pixels(result: Picture, look: Look, format: str) -> Picture:

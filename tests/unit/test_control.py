@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pixserve.handlers import ImageHandler, Picture
 from pixserve.handlers.core import framing
 from pixserve.handlers.core.model import Call, Control, Ticket
+from pixserve.handlers.core.smoothing import Smoothing
 from pixserve.handlers.errors import Cancelled
 from pixserve.handlers.wire.messages import Request
 from pixserve.handlers.worker.worker import Worker
@@ -95,6 +96,17 @@ def test_the_encoding_of_a_result_is_cancelled_too():
     model.postprocess = leave
     (reply,) = Worker(model).answer([Request({"body": saved(photo())}, ticket=ticket)])
     assert isinstance(reply.error, Cancelled) and ticket.done == 1
+
+
+@pytest.mark.parametrize(("rows", "least", "most"), [(0, 0, 0), (4, 0.01, 0.1), (18, 0.85, 1)])
+def test_statistics_follow_a_fade_and_hardly_a_change_in_one_corner(rows, least, most):
+    smoothing, thumbnail = Smoothing(0.9), np.zeros((18, 32, 3))
+    for level in range(100):
+        thumbnail = thumbnail.copy()
+        thumbnail[:rows] = level
+        smoothing.begin_frame(thumbnail)
+        used = smoothing.blend(np.array([level / 100]))
+    assert least <= used[0] <= most
 
 
 def test_a_batch_goes_on_for_those_who_still_wait():
