@@ -181,7 +181,7 @@ class Conversion:
         if made < self._count:
             notes["Frames"] += f" ({self._count - made} further packets held no picture)"
         if computed < made:
-            notes["Repeats"] = f"{made - computed} frames repeat the one before them"
+            notes["Repeats"] = f"{made - computed} of the frames, which were not computed again"
         return notes | ({"Resumed": f"after {self._resumed} frames"} if self._resumed else {})
 
     def _record(self, head: Head) -> None:

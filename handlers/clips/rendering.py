@@ -111,10 +111,8 @@ class _Made:
 
     def note(self, result: Picture) -> Picture:
         self.size = check_size(self.size, (result.width, result.height))
-        self.computed, self.has_alpha = (
-            self.computed + 1,
-            self.has_alpha or result.alpha is not None,
-        )
+        self.computed += 1
+        self.has_alpha |= result.alpha is not None
         self.notes |= {
             name: text for name, text in result.notes.items() if name not in _OF_ONE_FRAME
         }

@@ -52,7 +52,8 @@ def unwrap(
             blobs.append((key, name, blob))
             if len(blobs) > _MOST_FIELDS:
                 raise BadRequest(f"The request has over {_MOST_FIELDS} fields. {_HOW}")
-    images = [found for found in blobs if sniff.media_format(bytes(found[2][:4096]))]
+    images = [found for found in blobs if sniff.image_format(bytes(found[2][:4096]))]
+    images = images or [found for found in blobs if sniff.video_format(bytes(found[2][:4096]))]
     if len(images) > 1:
         names = ", ".join(quoted(name) for _, name, _ in images[:3])
         fix = f"Beside the photo, the model takes {', '.join(inputs)}" if inputs else None

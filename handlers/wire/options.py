@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
-from ..clips.formats import ALL_TYPES, CLIP_TYPES, default_format, moving_format
-from ..core import values
+from ..clips.formats import ALL_TYPES, CLIP_TYPES, default_format, is_clip, moving_format
+from ..core import sniff, values
 from ..core.model import Options
 from ..core.parameters import Parameter
 from ..errors import BadRequest, NotAcceptable
@@ -116,22 +116,20 @@ def request_choices(
     known, unknown = names.sort({**query_of(headers), **in_body})
     given |= known
     own = {name: given.pop(name) for name in inputs if name in given}
-    try:
-        _METADATA(_as_text(given.get("metadata")) or "strip")
-    except ValueError:  # many callers send data of their own under this name
-        del given["metadata"]
-        unknown.append("metadata")
-    if not moving_format(head):  # released callers may use these names for data of their own
-        for name in given.keys() & {"frames", "smoothing"}:
-            if name == "smoothing" or str(_as_text(given[name])).lower() not in {"all", "first"}:
-                del given[name]
-                unknown.append(name)
+    # Many callers send data of their own under these names.
+    for name in ["metadata", *(() if sniff.video_format(head) else ("frames", "smoothing"))]:
+        try:
+            parse_options({name: given.get(name)})
+        except BadRequest:
+            del given[name]
+            unknown.append(name)
     if not given.get("format"):
         frames = parse_options({"frames": given.get("frames")}).frames
         accept, usual = headers.get("accept", ""), default_format(head, frames)
         given["format"] = _negotiate(accept, usual, bool(moving_format(head)))
     options = parse_options(given)
-    ignored = name_ignored(unknown, [*names.all, "metadata=keep"])
+    unknown += ["smoothing"] if options.smoothing and not is_clip(head, options) else []
+    ignored = name_ignored(unknown, [*names.all, "metadata=keep", "frames=all"])
     if ignored and options.strict:
         raise BadRequest(f"The model takes no {ignored}. Choose from {', '.join(names.all)}.")
     return Choices(options, own, ignored)

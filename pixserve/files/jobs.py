@@ -79,14 +79,13 @@ def plan_jobs(
 
     def job_for(source: Place, target: Place, format: str | None) -> Job:
         options = parse_options({"format": format, "frames": frames})
+        if not takes_clips or options.format == "json":
+            return Job(source, target, options.format)
         may_move = formats.runs_every_frame(options) or _suffix(source) not in decode.SUFFIXES
-        head = _head(source) if takes_clips and (may_move or isinstance(source, Path)) else b""
-        options = (
-            replace(options, format=formats.default_format(head, options.frames) or "png")
-            if not format
-            else options
-        )
-        return Job(source, target, options.format, takes_clips and formats.is_clip(head, options))
+        head = _head(source) if may_move or isinstance(source, Path) else b""  # S3 is slow to ask
+        if not format and (own := formats.default_format(head, options.frames)):
+            options = replace(options, format=own)
+        return Job(source, target, options.format, formats.is_clip(head, options))
 
     sources, out = [_place(os.fspath(path)) for path in inputs], _place(output)
     only = sources[0] if len(sources) == 1 else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import hashlib
 import logging
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -115,8 +114,9 @@ class Ledger:
         self.advance(job, 1)
         for name, text in notes.items():
             if text not in {"whole", "bands", notes.get("Runtime")}:
-                with tqdm.external_write_mode(sys.stderr):
-                    logger.info("%r: %s: %s", job.source.name, name, text)
+                if not self._bar.disable and self._bar.format_dict["elapsed"] > _QUIET_SECONDS:
+                    self._bar.clear()  # it comes back at its next step
+                logger.info("%r: %s: %s", job.source.name, name, text)
 
     def fail(self, job: Job, error: Exception) -> None:
         from ..handlers.core.failures import as_our_error

@@ -85,6 +85,9 @@ class Service:
         return late
 
     def leave(self) -> None:
+        if hasattr(self, "_gateway"):  # or its jobs would be blamed for the end of their workers
+            with suppress(StoreFull):
+                self._listener.wait_for(self._gateway.jobs.runner.stop())
         self._engine.leave()
 
     def _open_jobs(self, is_needed: bool) -> None:

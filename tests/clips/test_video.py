@@ -2,6 +2,7 @@
 
 import socket
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -117,6 +118,33 @@ def test_other_codecs(codec, pixels, suffix, in_short_segments, tmp_path):
     clip = video(tmp_path / f"in{suffix}", panning(20, 64, 96), codec, pixels=pixels)
     in_short_segments.convert(clip, tmp_path / "out.mp4")
     assert_same_frames(played(clip), played(tmp_path / "out.mp4"), 3.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "muxing", "first_time", "trailer"),
+    [
+        ("recorded live.webm", {"live": "1"}, 0, b""),
+        ("fragmented.mp4", {"movflags": "frag_keyframe+empty_moov"}, 0, b""),
+        ("trimmed without encoding.mp4", {}, -200, b""),
+        ("with a phone's trailer.mp4", {}, 0, b"\0\0\x01\x0a\x0e\0\0\0Image_UTC_Data" * 9),
+        ("concat:a|b %03d.mkv", {}, 0, b""),
+    ],
+)
+def test_files_as_people_save_them(name, muxing, first_time, trailer, in_short_segments, tmp_path):
+    codec, options = ("libvpx", {"b": "2M"}) if name.endswith("webm") else ("libx264", B_FRAMES)
+    times, suffix = list(range(first_time, first_time + 1200, 40)), Path(name).suffix
+    clip = video(
+        tmp_path / f"in{suffix}",
+        panning(30),
+        codec,
+        options,
+        times,
+        prepare=lambda container, _: container.container_options.update(muxing),
+    )
+    (tmp_path / name).write_bytes(clip.read_bytes() + trailer)
+    in_short_segments.convert(tmp_path / name, result := tmp_path / f"out {name}")
+    assert len(played(clip).pixels) == 30 + first_time // 40
+    assert_same_frames(played(clip), played(result.read_bytes()), 2.5)
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".webm"])

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 import requests
 from PIL import Image
@@ -374,6 +375,35 @@ def test_a_job_that_keeps_killing_its_worker_fails_with_the_cause_and_others_suc
     assert (killer["status"], killer["error"]["type"]) == ("failed", "WorkerDied")
     assert "3 times" in killer["error"]["message"] and other["status"] == "succeeded"
     assert [mark for _, mark in server.model.calls()].count(CRASHES) == 3
+
+
+def test_long_work_outlives_a_short_request_that_kills_their_worker(server):
+    with ThreadPoolExecutor() as threads:
+        long = threads.submit(server.call, "POST", "/predictions/same", LONG)
+        server.model.held()
+        fatal = server.call("POST", "/predictions/same", saved(marked(CRASHES)))
+        assert fatal.json()["type"] == "WorkerDied"
+        server.model.open()
+        assert (pixels_of(long.result().content) == pixels_of(LONG)).all()
+
+
+def test_a_clip_outlives_the_process_that_cuts_it(server, tmp_path):
+    frames = [marked(HELD * (number == 7), seed=number) for number in range(12)]
+    job = server.client.submit(lossless(tmp_path / "in.mkv", frames), format="apng")
+    server.model.held()
+    family = psutil.Process(server._child.process.pid).children()
+    (cutter,) = [each for each in family if each.cmdline()[-1:] == ["FFmpeg"]]
+    cutter.kill()
+    server.model.open()
+    assert len(shown(server.client.result(job)).pixels) == 12
+
+
+def test_fields_that_were_ignored_still_are(server, tmp_path):
+    gif, clip = saved(photo(), "GIF"), video(tmp_path / "live.mov", panning(2)).read_bytes()
+    fields = {"image": gif, "motion": clip, "frames": (None, "30"), "smoothing": (None, "1")}
+    reply = server.call("POST", "/predictions/same", files=fields)
+    assert pixels_of(reply.content).shape == (40, 56, 3)
+    assert all(name in reply.headers["X-Pixserve-Ignored"] for name in fields.keys() - {"image"})
 
 
 def test_after_kill_9_of_everything_a_restart_finishes_every_job(engine, tmp_path):

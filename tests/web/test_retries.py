@@ -160,3 +160,29 @@ def test_bad_arguments_are_named_and_secrets_are_not(given):
     with pytest.raises((errors.SettingsError, errors.FileError)) as raised:
         Client(**given)
     assert next(iter(given)) in str(raised.value).lower() and "secret" not in str(raised.value)
+
+
+def a_job(status):
+    return json.dumps({"id": "7", "status": status, "progress": 1}).encode()
+
+
+def test_a_download_that_breaks_off_goes_on_and_is_written_whole_or_not_at_all(stub, tmp_path):
+    client, finished = Client(stub.url), (200, {}, a_job("succeeded"))
+    half = (200, {"Content-Length": str(2**20 + 4)}, bytes(2**20))
+    stub.replies = [finished, half, (206, {}, b"rest")]
+    assert client.result("7", tmp_path / "out").read_bytes() == bytes(2**20) + b"rest"
+    stub.seen.clear()
+    stub.replies = [finished, half, DONE]
+    with pytest.raises(errors.ServerError, match="hides ranges"):
+        client.result("7", tmp_path / "other")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_submission_is_sent_whole_at_every_try(stub, tmp_path):
+    (tmp_path / "clip.mp4").write_bytes(b"content")
+    stub.replies = [DROPPED, (202, {}, a_job("queued"))]
+    assert Client(stub.url).submit(tmp_path / "clip.mp4").id == "7"
+    assert [body for *_, body in stub.seen] == [b"content"] * 2
+    stub.replies = [DONE]
+    with pytest.raises(errors.ServerError, match="has no jobs"):
+        Client(stub.url).submit(b"photo")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ...handlers.errors import ModelUnavailable, Overloaded, PixserveError
+from ...handlers.errors import ModelUnavailable, Overloaded, PixserveError, WorkerDied
 from ...handlers.wire.headers import SEGMENT
 from ..engine import LARGE_BYTES, Answer, Deployment, Message
 
@@ -29,6 +29,10 @@ class Entry:
     may_be_short: bool = True
     is_a_guest: bool = False
     """Whether a worker has paused its long work for it."""
+    hosts: Sequence[Entry] = ()
+    """That work."""
+    is_paused: bool = False
+    """Whether it is the long work, and its worker is busy with a guest."""
     sent_to: Deployment | None = None
     seen_at: float = 0.0
     """When it went to the engine, or was last reported by the worker that has it."""
@@ -115,8 +119,17 @@ class Queue:
         )
         return min(fitting, key=_size_class, default=None)
 
+    def begin_visit(self, guest: Entry, batch: Collection[str]) -> None:
+        guest.is_a_guest = True
+        guest.hosts = [self.sent[key] for key in batch if key in self.sent]
+        for host in guest.hosts:
+            host.is_paused = host is not guest
+
     def end_visit(self, guest: Entry, outcome: Answer | PixserveError | None) -> None:
         """With no outcome the request was not short, and it keeps its place."""
+        for host in () if isinstance(outcome, WorkerDied) else guest.hosts:
+            host.is_paused = False
+        guest.hosts = ()
         guest.is_a_guest = guest.may_be_short = False
         if outcome:
             self._settle(guest, outcome)
@@ -174,9 +187,13 @@ class Queue:
     def _finish(self, deployment: Deployment, entry: Entry, call: asyncio.Task[Answer]) -> None:
         deployment.calls.discard(call)
         del self.sent[entry.message.id]
-        self._dispatch()
         error = ModelUnavailable(deployment.cause) if call.cancelled() else call.exception()
-        self._settle(entry, error or call.result())
+        if isinstance(error, WorkerDied) and entry.is_paused and not entry.answer.done():
+            entry.is_paused = False  # its guest was to blame, so it runs again
+            self._waiting = {entry.message.id: entry, **self._waiting}
+        else:
+            self._settle(entry, error or call.result())
+        self._dispatch()
 
     def _settle(self, entry: Entry, outcome: Answer | BaseException) -> None:
         is_answered = entry.answer.done() and not entry.answer.cancelled()

@@ -23,7 +23,7 @@ from ...handlers.core import framing
 from ...handlers.core.framing import Head
 from ...handlers.errors import WorkerDied
 from ...handlers.wire.headers import STEERING_VARIABLE
-from ..engine import WORKER_DIED, Answer
+from ..engine import WORKER_DIED, Answer, Message
 from .queue import Entry, Queue
 
 _SOCKET_NAME = "steering"
@@ -59,7 +59,8 @@ class Steering:
                         (queue, guest), visit = visit, None
                         queue.end_visit(guest, _answer_in(head, blocks))
                     if head["action"] == "take" and (visit := self._find_guest(head)):
-                        writer.write(_admit(visit[1]))
+                        visit[0].begin_visit(visit[1], head["progress"])
+                        writer.write(_packed(visit[1].message))
                     else:
                         writer.write(framing.pack(self._check_in(head)))
                     del rest, blocks
@@ -87,8 +88,7 @@ class Steering:
         return None
 
 
-def _admit(guest: Entry) -> bytes:
-    guest.is_a_guest, message = True, guest.message
+def _packed(message: Message) -> bytes:
     head = {"id": message.id, "headers": message.headers, "fields": [p.name for p in message.parts]}
     return framing.pack(head, [part.content for part in message.parts])
 

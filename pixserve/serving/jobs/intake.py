@@ -148,7 +148,8 @@ def _set_clip_apart(job: Job, store: Store, inputs: Collection[str], settings: S
             for span in spans
             if not Names(inputs).find(span.name)
         }
-        files = [span for span, head in heads.items() if sniff.media_format(head)]
+        files = [span for span, head in heads.items() if sniff.image_format(head)]
+        files = files or [span for span, head in heads.items() if sniff.video_format(head)]
         if not any(formats.moving_format(heads[span]) for span in files):
             return
         clip, *further = files

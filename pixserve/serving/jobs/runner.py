@@ -179,6 +179,14 @@ class Runner:
         return answer
 
     async def _run_clip(self, job: Job, queue: Queue) -> Answer:
+        while True:
+            try:
+                return await self._cut_and_join(job, queue)
+            except errors.ServerError as error:  # the cutter has died
+                logger.warning("%s", error)
+                await self._blame(job)
+
+    async def _cut_and_join(self, job: Job, queue: Queue) -> Answer:
         assert job.clip
         store, deployment = self._store, queue.deployment
         request = await asyncio.to_thread(store.path(job, "request").read_bytes)
@@ -250,13 +258,18 @@ class Runner:
                 async with self._suspects:
                     return await once()
             except errors.WorkerDied:
-                job.worker_deaths += 1
-                await self._save_if_possible(job)
-                _check_record(job)
+                await self._blame(job)
             except errors.ModelUnavailable:
                 if not job.is_durable:
                     raise
                 await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _blame(self, job: Job) -> None:
+        """Counts a death, and raises if it is one too many."""
+        await asyncio.sleep(_PAUSE_SECONDS)  # if the whole server is being killed, it is none
+        job.worker_deaths += 1
+        await self._save_if_possible(job)
+        _check_record(job)
 
     async def _save_if_possible(self, job: Job) -> None:
         with suppress(errors.StoreFull):
@@ -310,18 +323,16 @@ async def _all(chores: list[Coroutine[Any, Any, None]]) -> None:
 
 
 def _lane(job: Job) -> Lane:
-    return (
-        job.model,
-        "clip" if job.clip else "large" if job.request_bytes > _SMALL_BYTES else "small",
-    )
+    by_size = "large" if job.request_bytes > _SMALL_BYTES else "small"
+    return job.model, "clip" if job.clip else by_size
 
 
 def _check_record(job: Job) -> None:
     if job.worker_deaths >= MOST_WORKER_DEATHS:
         raise errors.WorkerDied(
             f"The job's worker died {job.worker_deaths} times while running it, so it was given "
-            "up. Usually memory ran out, or the model crashed or hung on this input: try a "
-            "smaller `max_side`, and see the server's log."
+            "up. Usually memory ran out, or this input made the model or FFmpeg crash or hang: "
+            "try a smaller `max_side`, and see the server's log."
         )
     if job.starts >= MOST_STARTS:
         raise errors.WorkerDied(
