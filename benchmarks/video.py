@@ -81,7 +81,7 @@ def rate_of(model, pictures, clip, client, rounds):
 
 
 def memory(folder, _):
-    scene, peaks = list(frames_of(FILM, (640, 360))), {"pixserve run": [], "a job": []}
+    scene, peaks = list(frames_of(FILM, (480, 270))), {"pixserve run": [], "a job": []}
     for count in (300, 3000):
         clip = film(folder / "in.mp4", islice(cycle(scene), count))
         words = ["run", "upscale-x2", clip, "-o", folder / "out.mp4", "--set", "runtime=native"]

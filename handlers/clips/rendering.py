@@ -8,10 +8,12 @@ the next, and the others are the frames.
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 
 import numpy as np
 from PIL import Image
@@ -28,6 +30,8 @@ from .animation_writer import StillWriter
 from .clip import Look, SegmentWriter
 from .formats import VIDEO_TYPES, need_pyav
 
+_FRAMES_BETWEEN_TRIMS = 30
+"""Frames and packets of all sizes fragment the heap, which would otherwise keep growing."""
 _THUMBNAIL = (32, 18)
 _REPEAT_PIXEL_LEVELS, _REPEAT_BLOCK_LEVELS, _REPEAT_FRAME_LEVELS = 25, 4, 0.25
 """A lossy codec repeats a frame only roughly. These bound the change of any pixel, and the mean
@@ -53,6 +57,8 @@ def render(
     fingerprint: str = "",
 ) -> Generator[Call, Values, bytes]:
     """Yields a call for each frame, is sent its outputs, and returns the finished segment."""
+    from ..core import memory  # which needs torch, as the cutting of a clip does not
+
     head, (carried, *content) = framing.unpack(segment)
     look, numbers = Look(**head["look"]), range(*head["range"])
     options = Options(**head["options"] | {"metadata": "strip"})
@@ -68,10 +74,13 @@ def render(
         with usage.timing("decode"):
             return next(frames, None)
 
-    with ThreadPoolExecutor(1) as decoder, ThreadPoolExecutor(1) as encoder:
-        upcoming, writing = decoder.submit(read), Future[None]()
-        writing.set_result(None)
+    decoder, encoder = _codec_threads(os.getpid())
+    upcoming, writing = decoder.submit(read), Future[None]()
+    writing.set_result(None)
+    try:
         while frame := upcoming.result():
+            if len(made.frames) % _FRAMES_BETWEEN_TRIMS == 0:
+                memory.release_freed_memory()
             upcoming = decoder.submit(read)
             if frame.picture:
                 if smoothing:
@@ -91,13 +100,21 @@ def render(
             writing.result()
             writing = encoder.submit(write, result)
         writing.result()
+    finally:
+        wait([upcoming, writing])  # type: ignore[arg-type]
     with usage.timing("encode"):
-        content = writer.finish()
+        content = encoder.submit(writer.finish).result()
     made.notes |= writer.notes
     made.notes |= {"Smoothing": _NO_SMOOTHING} if smoothing and not made.is_smoothed else {}
     facts = {key: head[key] for key in ("version", "recipe", "range")} | vars(made)
     np.savez(file := io.BytesIO(), *smoothing.state if smoothing else ())
     return framing.pack(facts | {"model": fingerprint}, [file.getvalue(), *content])
+
+
+@cache
+def _codec_threads(process: int) -> tuple[ThreadPoolExecutor, ThreadPoolExecutor]:
+    """The same two serve every segment. glibc gives each new thread another heap to fill."""
+    return ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
 
 class _Made:

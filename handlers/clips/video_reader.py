@@ -291,7 +291,7 @@ def frames_in(
 
 def _decoded(cut: bytes, frames: range, max_pixels: int, threads: int) -> Iterator[av.VideoFrame]:
     place = f" between frames {frames.start + 1:,} and {frames.stop:,}"
-    with _explaining(place), opened(io.BytesIO(cut), max_pixels) as container:
+    with _explaining(place), io.BytesIO(cut) as file, opened(file, max_pixels) as container:
         stream = container.streams.video[0]
         decoder: Any = stream.codec_context
         if _has_webm_alpha(stream):  # FFmpeg's own decoders leave it out

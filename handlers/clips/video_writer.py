@@ -73,7 +73,8 @@ class VideoWriter:
         if self._stream:
             self._container.mux(self._stream.encode(None))
         self._container.close()
-        return [self._file.getvalue()] if self._stream else []
+        with self._file:  # PyAV's objects refer to each other, and would keep it for a while
+            return [self._file.getvalue()] if self._stream else []
 
     def _samples(self, picture: Picture) -> Pixels:
         peak, alpha = np.iinfo(picture.rgb.dtype).max, picture.alpha

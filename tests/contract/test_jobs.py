@@ -431,9 +431,11 @@ def test_after_kill_9_of_everything_a_restart_finishes_every_job(engine, tmp_pat
         marks = [mark for _, mark in model.calls() if 0 < mark <= len(frames)]
         assert sorted(marks) == [11, 12, 14, 15, 16, 17, 18]
         model.close()
+        again = client.submit(clip, format="mp4")
+        # While one worker is held in the third segment, the other does the fourth.
+        eventually(lambda: {HELD, 18} <= {mark for _, mark in model.calls()}, 300)
         model.open()
-        unbroken = played(client.result(client.submit(clip, format="mp4")))
-        assert len({pid for pid, _ in model.calls()}) == 2, "its segments spread over the workers"
+        unbroken = played(client.result(again))
     assert resumed.times.tolist() == unbroken.times.tolist() == played(clip).times.tolist()
     assert resumed.sound == unbroken.sound == played(clip).sound
     assert levels_apart(resumed.pixels, unbroken.pixels) < 1
@@ -444,7 +446,7 @@ def test_jobs_of_format_1_open_and_results_expire(tmp_path):
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database, database:
         database.executescript(stored["schema"])
         for record in stored["records"]:
-            record["created"] = time.time()
+            record["created"] = time.time() + 600  # however long the server takes to start
             database.execute("INSERT INTO jobs VALUES (?, ?)", (record["id"], json.dumps(record)))
             (tmp_path / record["id"]).mkdir()
             (tmp_path / record["id"] / "request").write_bytes(PNG)
@@ -456,7 +458,7 @@ def test_jobs_of_format_1_open_and_results_expire(tmp_path):
         assert not (tmp_path / ("a" * 32)).exists() and (tmp_path / ("b" * 32)).exists()
         waiting = requests.get(f"{server.url}/jobs/{stranded}").json()
         assert pixels_of(pixserve.Client(server.url).result(ours)).shape == (80, 112, 3)
-        assert "no model gone" in waiting.get("waiting_because", waiting.get("message"))
+        assert "no model gone" in waiting["waiting_because"]
         with pytest.raises(errors.FileError, match="another server uses it"):
             pixserve.serve(port=0, jobs_dir=tmp_path, **QUICK)
         eventually(lambda: not (tmp_path / ours).exists())

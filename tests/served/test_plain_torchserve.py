@@ -14,6 +14,7 @@ from PIL import ImageFilter
 import pixserve
 from pixserve.handlers.errors import ModelUnavailable
 from tests import fake_gpu
+from tests.clips.media import panning, played, video
 from tests.servers import BIN, metric, ping, plain_torchserve, post, workers
 from tests.support import (
     ROOT,
@@ -63,6 +64,10 @@ def test_an_archive_needs_neither_pixserve_nor_our_config(archive, tmp_path):
         worker = workers(server, "up")[0]["pid"]
         too_big = post(server, "up", saved(noise(900, 900)))
         assert too_big.status_code == 413 and "6,553,500" in too_big.json()["message"]
+        clip = video(tmp_path / "in.mp4", panning(70), sound="aac")
+        forged = {"pixserve-ticket": "1", "pixserve-segment": "body"}
+        made = played(post(server, "up", clip.read_bytes(), headers=forged).content)
+        assert (len(made.pixels), made.first.width, made.sound) == (70, 128, played(clip).sound)
         assert workers(server, "up")[0]["pid"] == worker
 
 
