@@ -1,7 +1,9 @@
 """Progress, cancelling and pausing, in each way that a picture can run."""
 
+import asyncio
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +15,12 @@ from pixserve.handlers.core import framing
 from pixserve.handlers.core.model import Call, Control, Ticket
 from pixserve.handlers.core.smoothing import Smoothing
 from pixserve.handlers.errors import Cancelled
+from pixserve.handlers.wire.forms import Part
 from pixserve.handlers.wire.messages import Request
 from pixserve.handlers.worker.worker import Worker
+from pixserve.serving.engine import Message
+from pixserve.serving.gateway.queue import Queue
+from pixserve.serving.gateway.steering import Steering
 from pixserve.serving.jobs.intake import _Digest
 from pixserve.serving.jobs.store import Job
 from tests.support import load_zoo, noise, photo, quickly, saved, write
@@ -107,6 +113,29 @@ def test_statistics_follow_a_fade_and_hardly_a_change_in_one_corner(rows, least,
         smoothing.begin_frame(thumbnail)
         used = smoothing.blend(np.array([level / 100]))
     assert least <= used[0] <= most
+
+
+def test_a_short_request_that_has_run_in_a_long_batch_need_not_wait_for_its_end():
+    async def scenario():
+        deployment = SimpleNamespace(
+            accepts=True, makes_pictures=True, calls=set(), slots=2, max_queue=9
+        )
+        deployment.answer = lambda message: asyncio.Event().wait()
+        loop = asyncio.get_running_loop()
+        steering, queue = Steering(loop), Queue(loop, deployment, print)
+        steering.queues = {"m": queue}
+        for name, size in ("short", 9), ("long", 2**23):
+            queue.submit(Message(name, [Part("body", "", bytes(size))], {}, 0))
+
+        def someone_waits(batch, running):
+            report = {"progress": dict.fromkeys(batch, 0), "running": running}
+            return steering._check_in(report)["someone_waits"]
+
+        assert not someone_waits(["short"], [])
+        assert not someone_waits(["short", "long"], ["short"])
+        assert someone_waits(["short", "long"], ["long"])
+
+    asyncio.run(scenario())
 
 
 def test_a_batch_goes_on_for_those_who_still_wait():

@@ -107,6 +107,7 @@ class Queue:
         is_current = any(self.sent[key].sent_to is deployment for key in batch if key in self.sent)
         if not (is_current and deployment.makes_pictures):
             return None
+        running = running if len(batch) > 1 else batch  # a request that is alone waits for no one
         stuck = (
             entry
             for key, entry in self.sent.items()

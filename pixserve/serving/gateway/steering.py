@@ -76,7 +76,6 @@ class Steering:
             if entry:
                 entry.seen_at = time.monotonic()
                 entry.report(done)
-                entry.may_be_short &= key not in head["running"]
             if not entry or entry.answer.done():
                 cancelled.append(key)
         return {"cancelled": cancelled, "someone_waits": bool(self._find_guest(head))}
