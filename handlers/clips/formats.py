@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from importlib.util import find_spec
 
 from ..core import sniff
@@ -25,23 +26,30 @@ VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".qt", ".3gp", ".webm", ".mk
 
 HEAD_BYTES = 2**20
 """So much of a file's start shows whether it moves. A PNG may have a large profile first."""
+_SNIFFED_BYTES = 4096
+_CONTROL_OR_PIXELS = re.compile(rb"acTL|IDAT")
 
 
-def moving_format(head: bytes) -> str | None:
-    """The format of a video or an animation. None for a still, and for anything else."""
+def moving_format(file: bytes | bytearray | memoryview) -> str | None:
+    """The format of a video or an animation, from its start. None for anything else."""
+    head = bytes(file[:_SNIFFED_BYTES])
     kind = sniff.image_format(head)
     is_animated = (
         kind == "gif"
-        or (kind == "png" and b"acTL" in head[:HEAD_BYTES].partition(b"IDAT")[0])
+        or (kind == "png" and _is_apng(file))
         or (kind == "webp" and head[12:16] == b"VP8X" and any(b & 2 for b in head[20:21]))
         or (kind == "avif" and b"avis" in head[: int.from_bytes(head[:4], "big")][:1024])
     )
     return kind if is_animated else sniff.video_format(head)
 
 
-def default_format(head: bytes, frames: str | None) -> str | None:
-    """The file's own format, if that is what it comes back in when no other is asked for."""
-    own = moving_format(head)
+def _is_apng(file: bytes | bytearray | memoryview) -> bool:
+    first = _CONTROL_OR_PIXELS.search(file, 0, HEAD_BYTES)
+    return bool(first and first[0] == b"acTL")
+
+
+def default_format(own: str | None, frames: str | None) -> str | None:
+    """`own`, a file's moving format, if that is what it comes back in when none is asked for."""
     return own if frames == "all" or (own in VIDEO_TYPES and not frames) else None
 
 
@@ -49,9 +57,8 @@ def runs_every_frame(options: Options) -> bool:
     return options.frames == "all" or (not options.frames and options.format in ONLY_FOR_CLIPS)
 
 
-def is_clip(head: bytes, options: Options) -> bool:
-    """Whether a file needs a `Conversion`, which it also does for only a video's first frame."""
-    own = moving_format(head)
+def is_clip(own: str | None, options: Options) -> bool:
+    """Whether a file of this moving format needs a `Conversion`. A video always does."""
     if own and options.frames == "all" and options.format not in CLIP_TYPES:
         raise BadRequest(
             f"frames=all asks for every frame, and {options.format} holds one. "

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..clips.conversion import Conversion
-from ..clips.formats import ALL_TYPES, HEAD_BYTES, is_clip
+from ..clips.formats import ALL_TYPES, is_clip, moving_format
 from ..clips.rendering import render
 from ..core import sniff
 from ..core.limits import NotShort
@@ -128,9 +128,9 @@ class Exchange:
         """The common case: one image file in, and one out."""
         with self.usage.timing("decode"):
             file, in_body = unwrap(self.request.fields, self._signature.further)
-            head = bytes(file[:HEAD_BYTES])
-            options, further = self._choices(in_body, self.request.headers, head)
-        if is_clip(head, options):
+            moving = moving_format(file)
+            options, further = self._choices(in_body, self.request.headers, moving)
+        if is_clip(moving, options):
             return (yield from self._clip(bytes(file), options, further))
         picture = self._picture_in((yield self._call_for(file, options, further)))
         with self.usage.timing("encode"):
@@ -286,9 +286,9 @@ class Exchange:
         return self._limit.check(reply, "Return less")
 
     def _choices(
-        self, in_body: Mapping[str, object], headers: Mapping[str, str], head: bytes = b""
+        self, in_body: Mapping[str, object], headers: Mapping[str, str], moving: str | None = None
     ) -> tuple[Options, dict[str, object]]:
-        choices = request_choices(in_body, headers, self._signature.further, head)
+        choices = request_choices(in_body, headers, self._signature.further, moving)
         self._ignored = choices.ignored
         return choices.options, choices.inputs
 

@@ -30,3 +30,8 @@ def cleaned(headers: Mapping[str, object]) -> dict[str, str]:
         re.sub(r"[^A-Za-z0-9_.-]", "-", name) or "-": re.sub(r"[^ -~]", "?", str(text)).strip()
         for name, text in headers.items()
     }
+
+
+def header_in(headers: Mapping[str, str], name: str) -> str:
+    """`name` is in lower case, and the keys may be in any."""
+    return next((value for key, value in headers.items() if key.lower() == name), "")

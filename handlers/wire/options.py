@@ -8,8 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
-from ..clips.formats import ALL_TYPES, CLIP_TYPES, default_format, is_clip, moving_format
-from ..core import sniff, values
+from ..clips.formats import (
+    ALL_TYPES,
+    CLIP_TYPES,
+    VIDEO_TYPES,
+    default_format,
+    is_clip,
+)
+from ..core import values
 from ..core.model import Options
 from ..core.parameters import Parameter
 from ..errors import BadRequest, NotAcceptable
@@ -99,11 +105,11 @@ def request_choices(
     in_body: Mapping[str, object],
     headers: Mapping[str, str],
     inputs: Collection[str] = (),
-    head: bytes = b"",
+    moving: str | None = None,
 ) -> Choices:
     """`headers` has lower-case names. The body outranks the query, and that outranks headers.
 
-    `head` is the start of the file, since a clip comes back in its own format by default.
+    `moving` is the file's format if it is a clip, which by default comes back in the same.
     """
     names = Names(inputs)
     attributes = re.findall(r"([\w-]+)\s*=\s*([^,;&\s]*)", headers.get(_SAGEMAKER_HEADER, ""))
@@ -117,18 +123,19 @@ def request_choices(
     given |= known
     own = {name: given.pop(name) for name in inputs if name in given}
     # Many callers send data of their own under these names.
-    for name in ["metadata", *(() if sniff.video_format(head) else ("frames", "smoothing"))]:
+    doubtful = ["metadata", *(() if moving in VIDEO_TYPES else ("frames", "smoothing"))]
+    for name in filter(given.__contains__, doubtful):
         try:
-            parse_options({name: given.get(name)})
+            parse_options({name: given[name]})
         except BadRequest:
             del given[name]
             unknown.append(name)
     if not given.get("format"):
         frames = parse_options({"frames": given.get("frames")}).frames
-        accept, usual = headers.get("accept", ""), default_format(head, frames)
-        given["format"] = _negotiate(accept, usual, bool(moving_format(head)))
+        accept, usual = headers.get("accept", ""), default_format(moving, frames)
+        given["format"] = _negotiate(accept, usual, bool(moving))
     options = parse_options(given)
-    unknown += ["smoothing"] if options.smoothing and not is_clip(head, options) else []
+    unknown += ["smoothing"] if options.smoothing and not is_clip(moving, options) else []
     ignored = name_ignored(unknown, [*names.all, "metadata=keep", "frames=all"])
     if ignored and options.strict:
         raise BadRequest(f"The model takes no {ignored}. Choose from {', '.join(names.all)}.")

@@ -129,7 +129,7 @@ class Handler:
         signature = self.served.signature
         return {
             "further_inputs": describe_inputs(signature),
-            "makes_pictures": signature.takes_clips,
+            "takes_clips": signature.takes_clips,
         }
 
     def describe_handle(self) -> str:

@@ -83,9 +83,10 @@ def plan_jobs(
             return Job(source, target, options.format)
         may_move = formats.runs_every_frame(options) or _suffix(source) not in decode.SUFFIXES
         head = _head(source) if may_move or isinstance(source, Path) else b""  # S3 is slow to ask
-        if not format and (own := formats.default_format(head, options.frames)):
+        moving = formats.moving_format(head)
+        if not format and (own := formats.default_format(moving, options.frames)):
             options = replace(options, format=own)
-        return Job(source, target, options.format, formats.is_clip(head, options))
+        return Job(source, target, options.format, formats.is_clip(moving, options))
 
     sources, out = [_place(os.fspath(path)) for path in inputs], _place(output)
     only = sources[0] if len(sources) == 1 else None

@@ -82,7 +82,7 @@ class Deployment(ABC):
         """Its workers that are ready."""
         self.further_inputs: dict[str, Any] = {}
         """A schema of each input that the model takes beside the photo, once it has started."""
-        self.makes_pictures = False
+        self.takes_clips = False
         """Whether it turns a picture into a picture, and so can take a clip."""
         self.has_been_ready = False
         """Whether it has started, so that the two attributes above are known."""
@@ -99,7 +99,7 @@ class Deployment(ABC):
 
     def learn(self, facts: dict[str, Any]) -> None:
         """Takes what one of its workers says of the model."""
-        self.further_inputs, self.makes_pictures = facts["further_inputs"], facts["makes_pictures"]
+        self.further_inputs, self.takes_clips = facts["further_inputs"], facts["takes_clips"]
 
     @abstractmethod
     async def answer(self, message: Message) -> Answer:

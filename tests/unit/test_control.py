@@ -118,7 +118,7 @@ def test_statistics_follow_a_fade_and_hardly_a_change_in_one_corner(rows, least,
 def test_a_short_request_that_has_run_in_a_long_batch_need_not_wait_for_its_end():
     async def scenario():
         deployment = SimpleNamespace(
-            accepts=True, makes_pictures=True, calls=set(), slots=2, max_queue=9
+            accepts=True, takes_clips=True, calls=set(), slots=2, max_queue=9
         )
         deployment.answer = lambda message: asyncio.Event().wait()
         loop = asyncio.get_running_loop()

@@ -22,7 +22,7 @@ from ...handlers.core.machine import host_memory
 from ...handlers.core.traits import Traits
 from ...handlers.images import decode
 from ...handlers.wire.forms import Part, parts_of
-from ...handlers.wire.headers import ONLY_FROM_THE_GATEWAY, QUERY, ROUTE, TICKET
+from ...handlers.wire.headers import ONLY_FROM_THE_GATEWAY, QUERY, ROUTE, TICKET, header_in
 from ..engine import Answer, Deployment, Engine, Message
 from ..jobs import intake
 from ..jobs.store import Job, Store
@@ -172,11 +172,9 @@ class Gateway:
         if self.stopping:
             raise errors.ModelUnavailable(pages.STOPPING)
         headers = self._headers(visit, route, named.get("tail", ""), shipment.is_ours)
-        kind = next(
-            (value for name, value in headers.items() if name.lower() == "content-type"), ""
-        )
+        kind = header_in(headers, "content-type")
         fields = visit.query[::-1] if route.query_is_fields and not shipment.is_ours else []
-        takes_videos = queue.deployment.makes_pictures and not route.dialect
+        takes_videos = queue.deployment.takes_clips and not route.dialect
         if visit.method in {"POST", "PUT"} and asks_for_a_job(visit):
             if not queue.deployment.has_been_ready:  # what the model takes is not known yet
                 raise errors.ModelUnavailable(queue.deployment.cause)

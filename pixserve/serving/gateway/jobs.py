@@ -107,7 +107,7 @@ class Jobs:
         store, deployment = self.store, self._queues[job.model].deployment
         stated = int(visit.headers.get("content-length", 0))
         if earlier := store.by_key.get(job.key or ""):
-            await intake.receive(job, pieces, stated, deployment, None)
+            await intake.digest(job, pieces, stated, deployment)
             return await self._repeated(earlier, job)
         store.begin()
         try:

@@ -105,7 +105,7 @@ class Queue:
         """
         deployment, now = self.deployment, time.monotonic()
         is_current = any(self.sent[key].sent_to is deployment for key in batch if key in self.sent)
-        if not (is_current and deployment.makes_pictures):
+        if not (is_current and deployment.takes_clips):
             return None
         running = running if len(batch) > 1 else batch  # a request that is alone waits for no one
         stuck = (

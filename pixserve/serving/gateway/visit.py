@@ -80,9 +80,9 @@ class Visit:
         """`admit` is given the size so far after each piece, and raises if that is too much."""
         pieces, size = [], 0
         try:
-            while not self._received:
-                pieces.append(await self._next_piece())
-                admit(size := size + len(pieces[-1]))
+            async for piece in self.pieces():
+                pieces.append(piece)
+                admit(size := size + len(piece))
             return await joined(pieces)
         finally:
             pieces.clear()  # an error's traceback would keep them

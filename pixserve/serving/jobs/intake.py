@@ -8,7 +8,6 @@ import os
 from collections.abc import AsyncIterator, Collection
 from dataclasses import asdict
 from email.message import Message
-from pathlib import Path
 from typing import IO
 
 from ...handlers.clips import formats
@@ -18,7 +17,7 @@ from ...handlers.core.settings import Settings
 from ...handlers.core.traits import Traits
 from ...handlers.errors import BadRequest, TooLarge
 from ...handlers.wire.forms import is_form, spans_of
-from ...handlers.wire.headers import QUERY, ROUTE
+from ...handlers.wire.headers import QUERY, ROUTE, header_in
 from ...handlers.wire.options import Names, request_choices
 from ..engine import Deployment
 from .store import Job, Store
@@ -44,40 +43,53 @@ def check_size(size: int, settings: Settings, may_be_video: bool) -> None:
 
 
 async def receive(
-    job: Job, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment, store: Store | None
+    job: Job, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment, store: Store
 ) -> None:
-    """Writes the job's files and sets its `digest`. Without a store it does only the second."""
-    settings, digest = deployment.shipment.settings, _Digest(job)
-    takes_clips = deployment.makes_pictures and not _header(job, ROUTE)
-    may_be_video, head, size = takes_clips, b"", 0
-    check_size(stated, settings, may_be_video)
-    if store:
-        store.check_room(stated, counted=store.counts_for(job))
-        with store.writing():
-            store.path(job).mkdir(0o700)
-    with _opened(job, store) as file:
-        async for piece in pieces:
-            size, head = size + len(piece), head + piece[: _SNIFFED_BYTES - len(head)]
-            if len(head) == _SNIFFED_BYTES and not is_form(_header(job, "content-type")):
-                may_be_video = takes_clips and bool(sniff.video_format(head))
-            check_size(max(size, stated), settings, may_be_video)
-            if job.key:
-                digest.add(piece)
-            if store:
-                store.check_room(size, counted=store.counts_for(job))
-                store.resize(job, size)
-                await asyncio.to_thread(_write, file, piece, store)
-    job.digest, job.request_bytes = digest.finish(), size
-    if store and takes_clips:
-        await asyncio.to_thread(_set_clip_apart, job, store, deployment.further_inputs, settings)
-    check_size(size, settings, may_be_video=bool(job.clip) or not store)
-
-
-def _opened(job: Job, store: Store | None) -> IO[bytes]:
-    if not store:
-        return Path(os.devnull).open("wb")
+    """Writes the job's files, and sets its `digest`."""
+    settings, size = deployment.shipment.settings, 0
+    check_size(stated, settings, _takes_clips(job, deployment))
+    store.check_room(stated, counted=store.counts_for(job))
     with store.writing():
-        return store.path(job, "request").open("wb", buffering=0)
+        store.path(job).mkdir(0o700)
+        file = store.path(job, "request").open("wb", buffering=0)
+    with file:
+        async for piece in _digested(job, pieces, stated, deployment):
+            store.check_room(size := size + len(piece), counted=store.counts_for(job))
+            store.resize(job, size)
+            await asyncio.to_thread(_write, file, piece, store)
+    if _takes_clips(job, deployment):
+        await asyncio.to_thread(_set_clip_apart, job, store, deployment.further_inputs, settings)
+    check_size(size, settings, may_be_video=bool(job.clip))
+
+
+async def digest(
+    job: Job, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment
+) -> None:
+    """Sets the `digest` of a job that may repeat an earlier one, and keeps nothing of its body."""
+    check_size(stated, deployment.shipment.settings, _takes_clips(job, deployment))
+    async for _ in _digested(job, pieces, stated, deployment):
+        pass
+
+
+async def _digested(
+    job: Job, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment
+) -> AsyncIterator[bytes]:
+    """Passes the pieces on while they are within the limit, and then sets the job's `digest`."""
+    so_far, may_be_video, head, size = _Digest(job), _takes_clips(job, deployment), b"", 0
+    is_one_file = not is_form(header_in(job.headers, "content-type"))
+    async for piece in pieces:
+        size, head = size + len(piece), head + piece[: _SNIFFED_BYTES - len(head)]
+        if len(head) == _SNIFFED_BYTES and is_one_file:
+            may_be_video &= bool(sniff.video_format(head))
+        check_size(max(size, stated), deployment.shipment.settings, may_be_video)
+        if job.key:
+            so_far.add(piece)
+        yield piece
+    job.digest, job.request_bytes = so_far.finish(), size
+
+
+def _takes_clips(job: Job, deployment: Deployment) -> bool:
+    return deployment.takes_clips and not header_in(job.headers, ROUTE)
 
 
 def _write(file: IO[bytes], piece: bytes, store: Store) -> None:
@@ -86,15 +98,11 @@ def _write(file: IO[bytes], piece: bytes, store: Store) -> None:
             piece = piece[file.write(piece) :]
 
 
-def _header(job: Job, name: str) -> str:
-    return next((value for key, value in job.headers.items() if key.lower() == name), "")
-
-
 class _Digest:
     """Of all that a result depends on. A client picks a new boundary for a form at every try."""
 
     def __init__(self, job: Job) -> None:
-        (parsed := Message())["content-type"] = _header(job, "content-type")
+        (parsed := Message())["content-type"] = header_in(job.headers, "content-type")
         self._boundary, self._tail = (parsed.get_boundary() or "").encode("latin-1", "replace"), b""
         named = {name.lower(): value for name, value in job.headers.items()}
         chosen = sorted(
@@ -142,7 +150,7 @@ def _set_clip_apart(job: Job, store: Store, inputs: Collection[str], settings: S
     request = store.path(job, "request")
     with store.writing(), request.open("rb") as file:
         body = _OnDisk(file)
-        spans = spans_of(body, _header(job, "content-type"))
+        spans = spans_of(body, header_in(job.headers, "content-type"))
         heads = {
             span: body[span.start : min(span.end, span.start + formats.HEAD_BYTES)]
             for span in spans
@@ -160,8 +168,9 @@ def _set_clip_apart(job: Job, store: Store, inputs: Collection[str], settings: S
         check_size(len(body) - (clip.end - clip.start), settings, may_be_video=False)
         fields = {span.name: body[span.start : span.end] for span in spans if span is not clip}
         headers = {name.lower(): value for name, value in job.headers.items()}
-        choices = request_choices(fields, headers, inputs, heads[clip])
-        if not formats.is_clip(heads[clip], choices.options):
+        moving = formats.moving_format(heads[clip])
+        choices = request_choices(fields, headers, inputs, moving)
+        if not formats.is_clip(moving, choices.options):
             return
         if len(body) == clip.end - clip.start:
             request.rename(store.path(job, "clip"))

@@ -19,7 +19,7 @@ from ...handlers import errors
 from ...handlers.clips.formats import ALL_TYPES
 from ...handlers.core import framing
 from ...handlers.wire.forms import Part, parts_of
-from ...handlers.wire.headers import SEGMENT, TICKET
+from ...handlers.wire.headers import SEGMENT, TICKET, header_in
 from ...handlers.wire.messages import Reply
 from ..engine import Answer, Message
 from ..gateway.queue import Queue
@@ -163,7 +163,7 @@ class Runner:
 
     async def _run_whole(self, job: Job, queue: Queue) -> Answer:
         def read() -> list[Part]:
-            kind = next((v for k, v in job.headers.items() if k.lower() == "content-type"), "")
+            kind = header_in(job.headers, "content-type")
             added = [Part(name, "", text.encode()) for name, text in job.fields]
             return [*added, *parts_of(self._store.path(job, "request").read_bytes(), kind)]
 
