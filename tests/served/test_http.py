@@ -13,6 +13,7 @@ from PIL import Image
 
 from pixserve.archiver.model import resolve
 from pixserve.handlers.core.machine import usable_cores
+from pixserve.serving.engine import LARGE_BYTES
 from pixserve.serving.server import Server
 from tests.servers import metric, ping, post, workers
 from tests.support import eventually, noise, photo, pixels_of, saved, zoo
@@ -32,7 +33,7 @@ def server(tmp_path_factory):
 
     models = [
         model("same", "Identity", max_reply_bytes=10**6 * 12),
-        model("x4", "TimesFour", batch_size=3, batch_delay_ms=500, max_reply_bytes=2 * 10**7),
+        model("x4", "TimesFour", batch_size=3, batch_delay_ms=2000, max_reply_bytes=2 * 10**7),
     ]
     with Server(models, port=0) as running:
         before = [workers(running, name)[0]["pid"] for name in running.names]
@@ -119,7 +120,9 @@ def test_size_limits_leave_the_worker_alive(server):
 
 
 def test_a_batch_mixes_sizes_and_a_bad_item_fails_alone(server):
-    bodies = [saved(noise(512, 512), "JPEG"), b"some text", saved(noise(5, 7))]
+    # A shorter file could leave a slow batch, and be answered alone.
+    long = saved(noise(512, 512), "JPEG") + bytes(LARGE_BYTES)
+    bodies = [long, b"some text", saved(noise(5, 7))]
     with ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(lambda body: post(server, "x4", body), bodies))
     assert [reply.status_code for reply in replies] == [200, 415, 200]
