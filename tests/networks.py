@@ -134,3 +134,49 @@ class Baked(nn.Module):
 
     def forward(self, image):
         return functional.interpolate(image + 0.05 * self.layer(image), size=(96, 160))
+
+
+class Windowed(nn.Module):
+    """A transformer block. Its tokens are a window's pixels, a grid's, or a head's channels."""
+
+    def __init__(
+        self, side=4, heads=2, depth=10, shift=2, grid=False, by_channel=False, cosine=False
+    ):
+        super().__init__()
+        self.side, self.heads, self.grid, self.cosine = side, heads, grid, cosine
+        self.by_channel, self.shift = by_channel, 0 if grid or by_channel else shift % side
+        width, tokens = heads * depth, depth if by_channel else side**2
+        self.first, self.last, self.norm = conv(3, width), conv(width, 3), nn.LayerNorm(width)
+        self.qkv, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.bias = nn.Parameter(torch.randn(heads, tokens, tokens))
+        self.heat = nn.Parameter(torch.rand(heads, 1, 1) + 0.5)
+
+    def grouped(self, pixels):
+        """1×H×W×C to group × pixel × C."""
+        _, height, width, channels = pixels.shape
+        if self.grid:
+            cut = pixels.reshape(self.side, height // self.side, self.side, -1, channels)
+            return cut.permute(1, 3, 0, 2, 4).reshape(-1, self.side**2, channels)
+        cut = pixels.reshape(-1, self.side, width // self.side, self.side, channels)
+        return cut.transpose(1, 2).reshape(-1, self.side**2, channels)
+
+    def forward(self, image):
+        features = self.first(image).permute(0, 2, 3, 1)
+        _, height, width, channels = features.shape
+        rolled = self.norm(features).roll((-self.shift, -self.shift), (1, 2))
+        three = self.qkv(self.grouped(rolled)).unflatten(2, (3, self.heads, -1))
+        order = (2, 0, 3, 4, 1) if self.by_channel else (2, 0, 3, 1, 4)
+        queries, keys, values = three.permute(order).unbind(0)
+        if self.cosine:
+            queries, keys = (functional.normalize(t, dim=-1) for t in (queries, keys))
+        scores = queries @ keys.transpose(-2, -1) * self.heat + self.bias
+        if self.shift:
+            wrapped = (torch.arange(height) >= height - self.shift).float()
+            sides = self.grouped(wrapped.view(1, -1, 1, 1).expand(1, -1, width, 1))
+            scores = scores + (sides != sides.transpose(1, 2))[:, None] * -100.0
+        mixed = scores.softmax(-1) @ values
+        mixed = mixed.permute(0, 3, 1, 2) if self.by_channel else mixed.transpose(1, 2)
+        mixed = mixed.reshape(height // self.side, -1, self.side, self.side, channels)
+        mixed = mixed.permute(2, 0, 3, 1, 4) if self.grid else mixed.transpose(1, 2)
+        mixed = self.mix(mixed.reshape(features.shape)).roll((self.shift, self.shift), (1, 2))
+        return self.last((features + functional.gelu(mixed)).permute(0, 3, 1, 2))

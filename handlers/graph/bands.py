@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 
 from ..core.smoothing import Smoothing
-from .nodes import BandMoments, Derived, FeatureMap, Graph, Input, Moments, Summary, Window
+from .nodes import (
+    BandMoments,
+    Constant,
+    Derived,
+    FeatureMap,
+    Graph,
+    Input,
+    Moments,
+    Summary,
+    Window,
+)
 from .packer import Packer
 from .schedule import Schedule
 from .store import Allowance, RowStore
@@ -109,6 +119,8 @@ class BandRun:
         return feature_map.compute(windows, top, bottom, self._value)
 
     def _value(self, summary: Summary) -> Any:
+        if isinstance(summary, Constant):
+            return summary.value
         if summary not in self._values:
             if isinstance(summary, Moments):
                 moments = self._moments[summary.feature_map]

@@ -7,26 +7,29 @@ alike, and through any code that branches on the size. It takes milliseconds.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from ..errors import summarise
-from .nodes import Derived, FeatureMap, Graph, Input, Opaque
+from . import arithmetic, rules, scores, views
+from .masks import SmallMasks
+from .nodes import Derived, FeatureMap, Graph, Input, Opaque, Summary
 from .pixelwise import PerPixel
-from .rules import RULES
-from .traced import Traced, is_feature_map
+from .traced import Arguments, Traced, is_feature_map, traced_in
 
 # Each is per-pixel when its dimension argument names the channels alone.
 _ALONG_A_DIMENSION = {
     *("cat", "slice", "flip", "index_select", "softmax", "_softmax", "linalg_vector_norm"),
     *("sum", "mean", "var", "std", "amax", "amin", "repeat_interleave"),
 }
-_PER_PIXEL = {"_to_copy", "clone", "hardswish", "hardtanh", "hardsigmoid", "elu", "gelu", "mish"}
-_PER_PIXEL |= {"softplus", "celu", "silu", "rsub", "zeros_like", "ones_like"}
+_PER_PIXEL = {"_to_copy", "hardswish", "hardtanh", "hardsigmoid", "elu", "gelu", "mish"}
+_PER_PIXEL |= {"softplus", "celu", "silu", "rsub", "zeros_like", "ones_like", "relu6"}
 _SAME_TENSOR = {"detach", "alias", "contiguous", "lift_fresh"}
 
 
@@ -43,6 +46,7 @@ def capture(
             torch.inference_mode(),
             torch.jit.optimized_execution(False),
             warnings.catch_warnings(),
+            SmallMasks(),
         ):
             warnings.simplefilter("ignore")
             pixel = torch.ones(1, channels, 1, 1, device=device)
@@ -54,8 +58,8 @@ def capture(
         raise Opaque(summarise(error, 120).split("Opaque: ")[-1]) from error
     if not isinstance(output, Traced):
         raise Opaque("its output does not come from torch's operators")
-    _require_fresh(output)
-    return Graph(output.feature_map)
+    _require_fresh([output])
+    return Graph(views.as_image(output).feature_map)
 
 
 def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,24 +68,23 @@ def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0]
     if name == "_assert_tensor_metadata":
         return None
-    _require_fresh(args, kwargs)
+    traced = list(traced_in([*args, *kwargs.values()]))
+    _require_fresh(traced)
     if op._schema.is_mutable:
         return _record_in_place(op, args, kwargs)
-    if not any(map(is_feature_map, pytree.tree_leaves((args, kwargs)))):
-        return _record_generic(op, args, kwargs)
+    if all(isinstance(tensor.node, Summary) for tensor in traced):
+        return _record_on_summaries(op, name, args, kwargs)
 
     named = _by_name(op, args, kwargs)
-    result = RULES[name](op, named) if name in RULES else None
-    if result is None and _is_per_pixel(op, name, named):
-        result = _record_generic(op, args, kwargs)
+    result = next((r for r in _attempts(op, name, named, traced) if r is not None), None)
     if result is None:
         result = op.decompose(*args, **kwargs)
     if result is NotImplemented:
         raise Opaque(f"it uses {name}, which may mix distant pixels")
     if op.is_view and result is not args[0]:
-        for view in pytree.tree_leaves(result):
+        for view in traced_in([result]):
             args[0].add_view(view)
-        if name == "slice" and named["dim"] % 4 == named["step"] == 1:
+        if name == "slice" and not args[0].arrangement and named["dim"] % 4 == named["step"] == 1:
             first = slice(named["start"], None).indices(args[0].shape[1])[0]
             result.channels_of = args[0], first
     return result
@@ -90,15 +93,50 @@ def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 Traced.record = record
 
 
-def _require_fresh(*values: Any) -> None:
-    if any(isinstance(leaf, Traced) and leaf.stale for leaf in pytree.tree_leaves(values)):
+def _attempts(op: Any, name: str, named: Arguments, traced: list[Traced]) -> Iterator[Any]:
+    """What each rule that may fit makes of the operator, from the most special on."""
+
+    def by(table: dict[str, arithmetic.Rule]) -> Any:
+        return table[name](op, named) if name in table else None
+
+    yield by(rules.IN_ANY_LAYOUT)
+    yield by(views.REARRANGING)
+    maps = [tensor for tensor in traced if not isinstance(tensor.node, Summary)]
+    if not all(map(is_feature_map, maps)):
+        yield scores.record(name, named)
+        return
+    yield by(views.ANY_FEATURE_MAP)
+    if any(tensor.arrangement for tensor in maps):
+        yield by(views.ON_VIEWS)
+        if _is_pointwise(op, name):
+            yield views.pointwise(op, named)
+        if name in rules.RULES or name in {"cat", "prelu"}:
+            yield op(**pytree.tree_map_only(Traced, views.as_image, named))
+        return
+    if all(tensor.dtype == torch.float32 for tensor in traced):
+        yield by(arithmetic.RULES)
+    yield by(rules.RULES)
+    if _is_per_pixel(op, name, named):
+        yield _record_generic(op, (), named)
+
+
+def _require_fresh(tensors: list[Traced]) -> None:
+    if any(tensor.stale for tensor in tensors):
         raise Opaque("it overwrites part of a tensor")
 
 
-def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    parameters = op._schema.arguments
-    named = {parameter.name: parameter.default_value for parameter in parameters}
+def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    named = _defaults(op)
     return named | dict(zip(named, args, strict=False)) | kwargs
+
+
+@cache
+def _defaults(op: Any) -> Arguments:
+    return {parameter.name: parameter.default_value for parameter in op._schema.arguments}
+
+
+def _is_pointwise(op: Any, name: str) -> bool:
+    return name in _PER_PIXEL or torch.Tag.pointwise in op.tags
 
 
 def _is_per_pixel(op: Any, name: str, named: dict[str, Any]) -> bool:
@@ -111,7 +149,7 @@ def _is_per_pixel(op: Any, name: str, named: dict[str, Any]) -> bool:
         return len(indices) == 2 and indices[0] is None and indices[1].ndim == 1
     if name == "repeat":
         return list(named["repeats"][-2:]) == [1, 1]
-    return name in _PER_PIXEL or torch.Tag.pointwise in op.tags
+    return _is_pointwise(op, name)
 
 
 def _record_in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
@@ -126,9 +164,23 @@ def _record_in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return target
 
 
+def _record_on_summaries(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name == "conv2d":  # channel attention, for which a linear layer is ten times as fast
+        a = _by_name(op, args, kwargs)
+        sides = (*a["input"].shape[2:], *a["weight"].shape[2:])
+        if sides == (1, 1, 1, 1) and a["groups"] == 1 and a["padding"] in ([0], [0, 0]):
+            return _record_generic(_linear, (a["input"], a["weight"].flatten(1), a["bias"]), {})
+    return _record_generic(op, args, kwargs)
+
+
+def _linear(pixel: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(pixel.flatten(1), weight, bias).view(len(pixel), -1, 1, 1)
+
+
 def _record_generic(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Any operator on summaries alone, or a per-pixel one on feature maps."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
+    is_flat = not kwargs and not any(isinstance(arg, list | tuple) for arg in args)
     feature_maps = [i for i, leaf in enumerate(leaves) if is_feature_map(leaf)]
     small = [
         i for i, leaf in enumerate(leaves) if isinstance(leaf, Traced) and i not in feature_maps
@@ -144,7 +196,7 @@ def _record_generic(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             filled = [
                 v if i in feature_maps else _part(v, rows, columns) for i, v in enumerate(filled)
             ]
-        call_args, call_kwargs = pytree.tree_unflatten(filled, structure)
+        call_args, call_kwargs = (filled, {}) if is_flat else structure.unflatten(filled)
         return op(*call_args, **call_kwargs)
 
     examples, nodes = [t.example for t in traced], [t.node for t in traced]
@@ -158,10 +210,7 @@ def _record_generic(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if example.ndim != 4 or (example.shape[0], *example.shape[2:]) != (1, 1, 1):
         raise Opaque(f"it reshapes the image with {op.overloadpacket.__name__}")
     shape = (example.shape[1], *inputs[0].shape[1:])
-    operator = op.overloadpacket.__name__ if len(feature_maps) == len(leaves) else None
-    return Traced(
-        PerPixel(inputs, shape, call, operator, summaries=nodes[len(feature_maps) :]), example
-    )
+    return Traced(PerPixel(inputs, shape, call, summaries=nodes[len(feature_maps) :]), example)
 
 
 def _summaries(call: Callable[..., Any], example: Any, nodes: list[Any]) -> Any:

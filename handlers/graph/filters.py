@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,6 +15,8 @@ from .nodes import FeatureMap, Span, Values, Window
 
 Pair = tuple[int, int]
 """Vertical, then horizontal."""
+Extents = NDArray[np.int64]
+"""For each window along an axis, its first position and the one after its last."""
 
 
 @dataclass(eq=False, repr=False)
@@ -94,6 +98,27 @@ class Pool(FeatureMap):
     def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
         offset = windows[0].top // self.stride
         return self.function(windows[0].joined())[:, :, top - offset : bottom - offset]
+
+
+@dataclass(eq=False, repr=False)
+class MaxPool(FeatureMap):
+    """Plain or adaptive. Its windows are placed by the whole image's size."""
+
+    rows: Extents
+    columns: Extents
+    narrow: Callable[[Tensor], Tensor]
+    """The network's own pooling, applied to the width alone."""
+
+    costly = True
+
+    def needs(self, top: int, bottom: int) -> list[Span]:
+        return [(int(self.rows[top, 0]), int(self.rows[bottom - 1, 1]))]
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        source, rows = self.narrow(windows[0].joined()), self.rows[top:bottom] - windows[0].top
+        taps = np.minimum(rows[:, :1] + np.arange(np.diff(rows).max()), rows[:, 1:] - 1)
+        pixels = source.permute(0, 2, 3, 1)[:, torch.from_numpy(taps).to(source.device)]
+        return pixels.amax(2).permute(0, 3, 1, 2)
 
 
 def clipped(top: int, bottom: int, height: int) -> Span:

@@ -59,7 +59,8 @@ class FeatureMap:
     shape: Shape
     summaries: list[Summary] = field(default_factory=list, kw_only=True)
     step: int = field(default=1, kw_only=True)
-    """Rows are cheapest in multiples of this."""
+    """Rows are cheapest in multiples of this, counted from `phase`."""
+    phase: int = field(default=0, kw_only=True)
     fp32: bool = field(default=True, kw_only=True)
 
     costly: ClassVar[bool] = False
@@ -72,6 +73,11 @@ class FeatureMap:
     @property
     def row_bytes(self) -> int:
         return 4 * self.shape[0] * self.shape[2]
+
+    @property
+    def work_bytes(self) -> int:
+        """The size of the largest temporary that computing a row makes."""
+        return self.row_bytes
 
     def needs(self, top: int, bottom: int) -> list[Span]:
         """For each input, the rows that these rows depend on."""
@@ -114,6 +120,21 @@ class Derived(Summary):
     function: Callable[..., Any]
 
 
+@dataclass(eq=False, repr=False)
+class Constant(Summary):
+    """A value that is the same for every image."""
+
+    value: Any
+
+
+def derived(function: Callable[..., Any], *summaries: Summary) -> Summary:
+    """Worked out at once if it depends on no image."""
+    known = [summary.value for summary in summaries if isinstance(summary, Constant)]
+    if len(known) == len(summaries):
+        return Constant(function(*known))
+    return Derived(function, summaries=list(summaries))
+
+
 Node = FeatureMap | Summary
 
 
@@ -125,6 +146,17 @@ class Graph:
         self.feature_maps = [node for node in self.nodes if isinstance(node, FeatureMap)]
         self.moments = [node for node in self.nodes if isinstance(node, Moments)]
         self.readers = Counter(read for node in self.nodes for read in _reads(node))
+
+    def rewritten(self, replace: Callable[[FeatureMap], FeatureMap]) -> Graph:
+        """Uses this graph up. `replace` gets each feature map, with its inputs replaced already."""
+        new: dict[FeatureMap, FeatureMap] = {}
+        for node in self.nodes:
+            if isinstance(node, Moments):
+                node.feature_map = new[node.feature_map]
+            elif isinstance(node, FeatureMap):
+                node.inputs = [new[source] for source in node.inputs]
+                new[node] = replace(node)
+        return Graph(new[self.output])
 
     def live_bytes(self) -> int:
         """The most fp32 memory that whole feature maps hold at once, in a layer-by-layer run."""

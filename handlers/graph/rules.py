@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import statistics
-from .filters import Conv, Pair, Pool, TransposedConv
+from . import arithmetic, statistics
+from .filters import Conv, MaxPool, Pair, Pool, TransposedConv
 from .geometry import Pad, Resize, Shuffle, Taps, Unshuffle, interpolation_taps
 from .nodes import Opaque
-from .pixelwise import Add, Rectifier
-from .traced import Traced, is_feature_map
-
-Arguments = dict[str, Any]
+from .traced import Arguments, Traced, is_feature_map
 
 
 def _pair(value: Any) -> Pair:
@@ -57,6 +53,40 @@ def _pool(op: Any, a: Arguments) -> Traced:
     return image.following(Pool([image.feature_map], shape, pool, stride, padding, reach[0]))
 
 
+def _max_pool(op: Any, a: Arguments) -> Traced:
+    image, pool = a["self"], _pool(op, a)
+    if _pair(a["dilation"]) != (1, 1):
+        return pool
+    kernel, padding = _pair(a["kernel_size"]), _pair(a["padding"])
+    stride = _pair(a["stride"] or kernel)
+    firsts = (np.arange(pool.shape[2 + i]) * stride[i] - padding[i] for i in (0, 1))
+    rows, columns = (
+        np.stack([first, first + kernel[i]], 1).clip(0, image.shape[2 + i])
+        for i, first in enumerate(firsts)
+    )
+
+    def narrow(band: Tensor) -> Tensor:
+        return op(band, (1, kernel[1]), (1, stride[1]), (0, padding[1]), 1, a["ceil_mode"])
+
+    return image.following(MaxPool([image.feature_map], pool.node.shape, rows, columns, narrow))
+
+
+def _adaptive_max_pool(op: Any, a: Arguments) -> tuple[Traced, Tensor] | None:
+    image, size = a["self"], _pair(a["output_size"])
+    if min(size) < 1:
+        return None
+    edges = (np.arange(size[i] + 1) * image.shape[2 + i] for i in (0, 1))
+    rows, columns = (
+        np.stack([edge[:-1] // size[i], -(-edge[1:] // size[i])], 1) for i, edge in enumerate(edges)
+    )
+
+    def narrow(band: Tensor) -> Tensor:
+        return op(band, (band.shape[2], size[1]))[0]
+
+    pool = MaxPool([image.feature_map], (image.shape[1], *size), rows, columns, narrow)
+    return image.following(pool), torch.empty(0)  # a network that reads the indices is opaque
+
+
 def _padded(image: Traced, mode: str, sides: list[int], fill: float = 0.0) -> Traced:
     left, right, top, bottom, *further = [*map(int, sides), 0, 0, 0, 0]
     channels, height, width = image.feature_map.shape
@@ -73,8 +103,10 @@ def _slice(op: Any, a: Arguments) -> Traced | None:
     start, end, step = slice(a["start"], a["end"], a["step"]).indices(image.shape[dim])
     if (start, end, step) == (0, image.shape[dim], 1):
         return image
-    if dim < 2 or step != 1 or start >= end:
+    if dim == 0 or step != 1 or start >= end:
         return None
+    if dim == 1:
+        return arithmetic.channels(image, start, end - start)
     cut = [-start, end - image.shape[dim]]
     return _padded(image, "constant", [0, 0, *cut] if dim == 2 else cut)
 
@@ -124,22 +156,6 @@ def _unshuffle(op: Any, a: Arguments) -> Traced:
     return image.following(Unshuffle([image.feature_map], shape, factor))
 
 
-def _rectifier(op: Any, a: Arguments) -> Traced | None:
-    image, slope = a["self"], a["weight"] if "weight" in a else a.get("negative_slope", 0.0)
-    if isinstance(slope, Traced):
-        return None
-    return image.following(Rectifier([image.feature_map], image.feature_map.shape, slope))
-
-
-def _add(op: Any, a: Arguments) -> Traced | None:
-    first, second = a["self"], a["other"]
-    if not (is_feature_map(first) and is_feature_map(second)) or a["alpha"] != 1:
-        return None
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return None
-    return first.following(Add([first.feature_map, second.feature_map], first.feature_map.shape))
-
-
 def _dropout(op: Any, a: Arguments) -> Traced:
     if a["train"] and a["p"]:
         raise Opaque("it applies dropout at inference")
@@ -159,30 +175,30 @@ def _convert(op: Any, a: Arguments) -> Traced | None:
     return image if unchanged else None
 
 
-RULES: dict[str, Callable[[Any, Arguments], Any]] = {
+IN_ANY_LAYOUT: dict[str, arithmetic.Rule] = {
+    "split": _split,
+    "split_with_sizes": _split,
+    "dropout": _dropout,
+    "feature_dropout": _dropout,
+    "to": _convert,
+}
+
+RULES: dict[str, arithmetic.Rule] = {
     "convolution": _convolution,
     "_convolution": _convolution,
-    "max_pool2d": _pool,
+    "max_pool2d": _max_pool,
     "avg_pool2d": _pool,
+    "adaptive_max_pool2d": _adaptive_max_pool,
     "constant_pad_nd": lambda _, a: _padded(a["self"], "constant", a["pad"], a["value"]),
     "reflection_pad2d": lambda _, a: _padded(a["self"], "reflect", a["padding"]),
     "replication_pad2d": lambda _, a: _padded(a["self"], "replicate", a["padding"]),
     "slice": _slice,
-    "split": _split,
-    "split_with_sizes": _split,
     "upsample_nearest2d": _resize,
     "_upsample_nearest_exact2d": _resize,
     "upsample_bilinear2d": _resize,
     "upsample_bicubic2d": _resize,
     "pixel_shuffle": _shuffle,
     "pixel_unshuffle": _unshuffle,
-    "relu": _rectifier,
-    "leaky_relu": _rectifier,
-    "prelu": _rectifier,
-    "add": _add,
-    "dropout": _dropout,
-    "feature_dropout": _dropout,
-    "to": _convert,
     "group_norm": statistics.group_norm,
     "instance_norm": statistics.instance_norm,
     "batch_norm": statistics.batch_norm,

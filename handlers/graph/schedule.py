@@ -7,6 +7,7 @@ next pass consumes it. A network without norms is one pass and holds only a few 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,12 +51,15 @@ class Schedule:
             for source, _ in self._sources(feature_map, 0, feature_map.height):
                 self._needed[source][feature_map] = 0
             row_bytes = self._largest(feature_map) // feature_map.height + 1
-            rows = min(band_bytes // row_bytes, most_rows or feature_map.height)
+            rows = min(band_bytes // row_bytes, most_rows or band_bytes)
+            rows = min(rows, feature_map.height + 2 * feature_map.step)
             self._rows[feature_map] = max(1, rows // feature_map.step) * feature_map.step
             workspace = (
                 _WORKSPACE_BANDS * row_bytes * min(self._rows[feature_map], feature_map.height)
             )
             self.workspace_bytes = max(self.workspace_bytes, workspace)
+        self._depth = {node: index for index, node in enumerate(graph.feature_maps)}
+        self._ahead = self._running_ahead()
         for goal in [*(moments.feature_map for moments in graph.moments), graph.output]:
             self._finish(goal)
 
@@ -84,6 +88,18 @@ class Schedule:
                     alive.discard(feature_map)
         return passing_peak + self.workspace_bytes, held_peaks
 
+    def _running_ahead(self) -> dict[FeatureMap, int]:
+        """The rows to make at once where small layers feed far larger ones, as in an upscaler."""
+        shares: dict[FeatureMap, float] = {}
+        for node in filter(self.kept.__contains__, self.graph.feature_maps):
+            above = (shares[source] for source, _ in self._sources(node, 0, node.height))
+            shares[node] = min([self._rows[node] / node.height, 1, *above])
+        return {
+            node: math.ceil(shares[node] * node.height / node.step) * node.step
+            for node, readers in self._needed.items()
+            if node.costly and all(shares[node] >= 2 * shares[reader] for reader in readers)
+        }
+
     def _finish(self, goal: FeatureMap) -> None:
         wanted = [(goal, goal.height)]
         while wanted:
@@ -92,14 +108,19 @@ class Schedule:
             if top >= until:
                 wanted.pop()
                 continue
-            rows = min(
-                self._rows[feature_map], -((top - until) // feature_map.step) * feature_map.step
-            )
-            bottom = min(top + rows, feature_map.height)
+            step = feature_map.step
+            start = top - (top - feature_map.phase) % step
+            # The odd rows come first. Left to the end, they would pull a few rows through every
+            # layer above, once for each layer.
+            rows = (-((start - until) // step) * step - 1) % self._rows[feature_map] + 1
+            if feature_map in self._ahead:
+                rows = min(self._rows[feature_map], self._ahead[feature_map])
+            bottom = min(start + rows, feature_map.height)
             sources = list(self._sources(feature_map, top, bottom))
             lacking = [(source, end) for source, (_, end) in sources if self._done[source] < end]
             if lacking:
-                wanted.append(lacking[0])
+                # The deepest first, since it pulls the others further than this step would.
+                wanted.append(max(lacking, key=lambda entry: self._depth[entry[0]]))
                 continue
             self._pass_of.setdefault(feature_map, goal)
             self.held.update(s for s, _ in sources if self._pass_of[s] is not goal)
@@ -138,4 +159,4 @@ class Schedule:
             source.row_bytes * source.height if source in self.kept else self._largest(source)
             for source in feature_map.inputs
         )
-        return max([feature_map.row_bytes * feature_map.height, *sizes])
+        return max([feature_map.work_bytes * feature_map.height, *sizes])

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nodes import Derived, Moments, Opaque, Summary
-from .pixelwise import Affine
-from .traced import Traced
+from . import arithmetic
+from .nodes import Constant, FeatureMap, Moments, Opaque, Summary, derived
+from .pixelwise import Affine, Coefficients
+from .traced import Arguments, Traced
 
-Arguments = dict[str, Any]
 Statistics = tuple[Tensor, Tensor]
 
 
@@ -33,34 +33,56 @@ def global_average(op: Any, a: Arguments) -> Traced:
     return a["self"].mean((2, 3), keepdim=True)
 
 
-def reduction(op: Any, a: Arguments) -> Traced | None:
-    """mean, sum, var or std over the height and width, and maybe the channels too."""
+def reduction(op: Any, a: Arguments) -> Tensor | None:
+    """mean, sum, var or std over the height and width, over the channels, or over all three."""
     image, name = a["self"], op.overloadpacket.__name__
     dims = a.get("dim") or range(4)
     dims = sorted({dim % 4 for dim in ([dims] if isinstance(dims, int) else dims)})
+    correction = a.get("correction", a.get("unbiased"))
+    correction = 1 if correction is None else correction
+    if dims == [1] and image.feature_map.fp32 and not a.get("dtype"):
+        result = arithmetic.channel_reduction(image, name, correction)
+        return result if a.get("keepdim") else result.squeeze(1)
     if dims[-2:] != [2, 3]:
         return None
     channels, height, width = image.feature_map.shape
     groups = 1 if 1 in dims else channels
     count = height * width * channels // groups
-    correction = a.get("correction", a.get("unbiased"))
-    correction = 1 if correction is None else correction
     example = image.example.sum(dims, keepdim=a.get("keepdim", False))
 
     def reduce(statistics: Statistics) -> Tensor:
         mean, variance = _grouped(statistics, groups)
-        variance = variance * count / max(count - correction, 1e-30)
-        result = {"mean": mean, "sum": mean * count, "var": variance, "std": variance.sqrt()}[name]
+        if name in {"mean", "sum"}:
+            result = mean if name == "mean" else mean * count
+        else:
+            result = variance * (count / max(count - correction, 1e-30))
+            result = result if name == "var" else result.sqrt()
         return result.to(example).view(example.shape)
 
-    return Traced(Derived(reduce, summaries=[Moments(image.feature_map)]), example)
+    # A norm that is written out by hand then takes one pass over the image, like a built-in one.
+    root = arithmetic.square_root_of(image.feature_map) if name in {"mean", "sum"} else None
+    if root:
+        statistics = derived(lambda of: (of[0].square() + of[1], of[1]), _statistics(root))
+    else:
+        statistics = _statistics(image.feature_map)
+    return Traced(derived(reduce, statistics), example)
+
+
+def _statistics(feature_map: FeatureMap) -> Summary:
+    def scaled(statistics: Statistics, coefficients: Coefficients) -> Statistics:
+        scale, shift = (vector.double() for vector in coefficients)
+        return statistics[0] * scale + shift, statistics[1] * scale.square()
+
+    if isinstance(feature_map, Affine):
+        return derived(scaled, Moments(feature_map.inputs[0]), feature_map.summaries[0])
+    return Moments(feature_map)
 
 
 def _per_channel(a: Arguments, from_image: bool) -> Traced:
     source: Summary = Moments(a["input"].feature_map)
     if not from_image:
         running = (_in_fp64(a["running_mean"]), _in_fp64(a["running_var"]))
-        source = Derived(lambda: running)
+        source = Constant(running)
     return _normalised(a, source, groups=a["input"].shape[1])
 
 
@@ -77,13 +99,12 @@ def _normalised(a: Arguments, source: Summary, groups: int) -> Traced:
         scale = weight * (variance + epsilon).rsqrt()
         return scale.float(), (bias - mean * scale).float()
 
-    summary = Derived(scale_and_shift, summaries=[source])
-    return image.following(
-        Affine([image.feature_map], image.feature_map.shape, summaries=[summary])
-    )
+    return arithmetic.affine(image, derived(scale_and_shift, source))
 
 
 def _grouped(statistics: Statistics, groups: int) -> Statistics:
+    if groups == len(statistics[0]):
+        return statistics
     means, variances = (value.view(groups, -1) for value in statistics)
     mean = means.mean(1, keepdim=True)
     return mean[:, 0], (variances + (means - mean).square()).mean(1)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .nodes import FeatureMap, Node, Opaque
+from .layout import Layout
+from .nodes import FeatureMap, Opaque
+
+Arguments = dict[str, Any]
+"""An operator's arguments by their names, defaults included."""
 
 
 class Traced(Tensor):
-    node: Node
+    node: Any
+    """A feature map, a summary, or a half-finished attention."""
     example: Tensor
     """Stands in for the value when a result's shape is needed. For a feature map, one pixel."""
+    arrangement: Layout | None
+    """How it shows its node, unless that is as a summary or as a plain 1×C×H×W image."""
     aliases: list[Traced]
     """Every tensor that shares its memory, in one list that they all hold."""
     channels_of: tuple[Traced, int] | None
@@ -28,13 +35,18 @@ class Traced(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[Traced], node: Node, example: Tensor) -> Traced:
-        shape = (1, *node.shape) if isinstance(node, FeatureMap) else example.shape
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=example.dtype, device=example.device)
-        self.node, self.example = node, example
-        self.aliases, self.channels_of, self.stale = [], None, False
+    def __new__(
+        cls: type[Traced], node: Any, example: Tensor, arrangement: Layout | None = None
+    ) -> Traced:
+        shape: tuple[int, ...] = example.shape
         if isinstance(node, FeatureMap):
-            node.fp32 = example.dtype == torch.float32
+            shape, node.fp32 = (1, *node.shape), example.dtype == torch.float32
+            if arrangement and arrangement == Layout.plain(node.shape):
+                arrangement = None
+        shape = arrangement.shape if arrangement else shape
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=example.dtype, device=example.device)
+        self.node, self.example, self.arrangement = node, example, arrangement
+        self.aliases, self.channels_of, self.stale = [], None, False
         return self
 
     @classmethod
@@ -47,9 +59,22 @@ class Traced(Tensor):
             raise Opaque("it turns a pooled value back into an image")
         return self.node
 
+    @property
+    def placing(self) -> Layout:
+        return self.arrangement or Layout.plain(self.feature_map.shape)
+
+    def plain(self) -> Traced:
+        """Its feature map as 1×C×H×W."""
+        return Traced(self.feature_map, self.example)
+
+    def arranged(self, layout: Layout) -> Traced:
+        return Traced(self.node, self.example, layout)
+
     def following(self, feature_map: FeatureMap) -> Traced:
         """A traced tensor for a feature map of this one's type and device."""
-        return Traced(feature_map, self.example.new_ones(1, feature_map.shape[0], 1, 1))
+        same = feature_map.shape[0] == self.example.shape[1]
+        pixel = self.example if same else self.example.new_ones(1, feature_map.shape[0], 1, 1)
+        return Traced(feature_map, pixel)
 
     def add_view(self, view: Traced) -> None:
         self.aliases += [view] if self.aliases else [self, view]
@@ -64,7 +89,8 @@ class Traced(Tensor):
         for alias in self.aliases:
             alias.stale = True
         for tensor, new in changed:
-            tensor.node, tensor.example, tensor.stale = new.node, new.example, False
+            tensor.node, tensor.example, tensor.arrangement = new.node, new.example, new.arrangement
+            tensor.stale = False
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Traced{tuple(self.shape)}"
@@ -72,3 +98,10 @@ class Traced(Tensor):
 
 def is_feature_map(value: object) -> bool:
     return isinstance(value, Traced) and isinstance(value.node, FeatureMap)
+
+
+def traced_in(values: Iterable[Any]) -> Iterator[Traced]:
+    for value in values:
+        for each in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(each, Traced):
+                yield each

@@ -15,6 +15,7 @@ _FLAGS = [
     "-O2",
     "-ftree-vectorize",
     "-ffp-contract=fast",
+    "-fno-math-errno",
     "-fPIC",
     "-shared",
     "-fvisibility=hidden",

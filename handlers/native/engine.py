@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.traits import RANGES
+from ..graph.nodes import Window
 from ..graph.packer import Narrowed, Packer
 from ..images.picture import Pixels
 from ..images.tensors import NotFinite
@@ -22,31 +22,42 @@ _MOST_CACHED_WEIGHTS = 4096
 
 
 class Engine(Packer):
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, uses_levels: bool = False) -> None:
+        """With `uses_levels`, matrix products take 16-bit integers wherever that is faster."""
         super().__init__()
-        self.kernels = kernels
+        self.kernels, self.uses_levels = kernels, uses_levels
         self._callers = threading.local()
-        self._weights: dict[object, tuple[Tensor, Tensor]] = {}
+        self._weights: dict[object, tuple[Tensor, list[Tensor]]] = {}
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-        """h×W×C, with each pixel padded to whole vectors."""
-        height, width, channels = shape
-        return self.arena.empty((height, width, self.kernels.pitch(channels)), dtype)[
-            ..., :channels
-        ]
+    def empty_band(
+        self, channels: int, height: int, width: int, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """1×C×h×W, channels last. Each pixel is padded to whole vectors, and one more follows."""
+        pitch = self.kernels.pitch(channels)
+        memory = self.arena.empty([height * width * pitch + self.kernels.lanes], dtype)
+        strides = height * width * pitch, 1, width * pitch, pitch
+        return memory.as_strided((1, channels, height, width), strides)
 
-    def padded(self, rows: Tensor) -> Tensor:
-        """h×W×C rows as the kernels read them: as they are if they can be, else a copy."""
-        height, width, channels = rows.shape
+    def readable(self, band: Tensor) -> Tensor:
+        """A band as the kernels read it: itself if it is like an `empty_band`, else a copy."""
+        _, channels, height, width = band.shape
         pitch = self.kernels.pitch(channels)
         # What the padding holds reaches no result, but it must be there to be read.
-        end = (rows.storage_offset() + height * width * pitch) * rows.itemsize
-        if rows.stride() == (width * pitch, pitch, 1) and end <= rows.untyped_storage().nbytes():
-            return rows
-        copy = self.arena.empty((height, width, pitch), rows.dtype)
-        if pitch > channels:
-            copy.zero_()
-        return copy[..., :channels].copy_(rows)
+        end = (band.storage_offset() + height * width * pitch + self.kernels.lanes) * band.itemsize
+        if (
+            band.stride()[1:] == (1, width * pitch, pitch)
+            and end <= band.untyped_storage().nbytes()
+        ):
+            return band
+        return self.empty_band(channels, height, width, band.dtype).copy_(band)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """An `empty_band` as h×W×C."""
+        return self.empty_band(shape[2], shape[0], shape[1], dtype)[0].permute(1, 2, 0)
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """h×W×C rows, made `readable`."""
+        return self.readable(rows.permute(2, 0, 1)[None])[0].permute(1, 2, 0)
 
     def scratch(self, floats: int) -> int:
         """The address of `floats` floats for each thread. Each calling thread has its own."""
@@ -57,15 +68,17 @@ class Engine(Packer):
             ).zero_()
         return int(memory.data_ptr())
 
-    def packed(self, weight: Tensor, kind: object, pack: Callable[[], Tensor]) -> Tensor:
-        """Packs a weight once for all image sizes."""
+    def derived(
+        self, weight: Tensor, kind: object, make: Callable[[], list[Tensor]]
+    ) -> list[Tensor]:
+        """Another form of a weight, made once for all image sizes."""
         key = (weight.data_ptr(), weight.shape, weight.stride(), kind)
         if key not in self._weights:
             # A network that computes its weights on every call would fill this for ever.
             if len(self._weights) >= _MOST_CACHED_WEIGHTS:
                 self._weights.clear()
-            packed = pack()
-            self._weights[key] = weight, self.arena.empty(packed.shape).copy_(packed)
+            forms = [self.arena.empty(form.shape, form.dtype).copy_(form) for form in make()]
+            self._weights[key] = weight, forms
         return self._weights[key][1]
 
     def hold(self, rows: Tensor) -> Tensor:
@@ -108,7 +121,15 @@ class Engine(Packer):
         )
 
 
-def row_addresses(pieces: Sequence[Tensor]) -> NDArray[np.int64]:
-    return np.concatenate(
-        [piece.data_ptr() + 4 * piece.stride(0) * np.arange(len(piece)) for piece in pieces]
-    )
+class Windows:
+    """The addresses of the rows that a kernel reads. They hold as long as this lives."""
+
+    def __init__(self, engine: Engine, windows: Sequence[Window]) -> None:
+        self._pieces = [list(map(engine.readable, window.pieces)) for window in windows]
+        self._rows, self._table = [array("q") for _ in windows], array("q")
+        for window, pieces, rows in zip(windows, self._pieces, self._rows, strict=True):
+            for piece in pieces:
+                start, down = piece.data_ptr(), 4 * piece.stride(2)
+                rows.extend(range(start, start + piece.shape[2] * down, down))
+            self._table.extend((rows.buffer_info()[0], window.top, len(rows)))
+        self.address = self._table.buffer_info()[0]

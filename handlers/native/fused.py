@@ -1,152 +1,135 @@
-"""A feature map that one kernel call computes, with the layers around its convolution."""
+"""A feature map that one kernel call computes: maybe a convolution, and the layers round it."""
 
 from __future__ import annotations
 
 import ctypes
+from array import array
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..graph.filters import Conv
-from ..graph.geometry import Taps, padded_indices
-from ..graph.nodes import BandMoments, FeatureMap, Span, Values, Window
-from .engine import Engine, row_addresses
-from .job import SUMS_HEADER, TAP, Combine, Job, Method
-from .methods import Recipe, recipe_for
-
-
-@dataclass(frozen=True)
-class Axis:
-    """For each position along an axis, after resizing and padding, where it reads the source."""
-
-    taps: NDArray[np.void]
-    zero: NDArray[np.bool_]
-
-    @classmethod
-    def plain(cls, length: int) -> Axis:
-        return cls.resized(Taps(np.arange(length)[:, None], np.ones((length, 1), np.float32)))
-
-    @classmethod
-    def resized(cls, source: Taps) -> Axis:
-        taps = np.zeros(len(source.indices), TAP)
-        taps["first"], taps["second"] = source.indices[:, 0], source.indices[:, -1]
-        taps["weight"] = source.weights[:, -1]
-        return cls(taps, np.zeros(len(taps), bool))
-
-    def padded(self, before: int, after: int, mode: str) -> Axis:
-        index = padded_indices(len(self.taps), before, after, mode)
-        nearest = padded_indices(len(self.taps), before, after, "replicate")
-        # Zeros keep the nearest row's taps, so that the rows a band needs never jump back.
-        source = np.where(index < 0, nearest, index)
-        return Axis(self.taps[source], self.zero[source] | (index < 0))
-
-    def for_kernel(self) -> NDArray[np.void]:
-        taps = self.taps.copy()
-        taps["first"][self.zero] = -1
-        return taps
+from ..graph.nodes import BandMoments, Constant, FeatureMap, Span, Values, Window
+from . import methods
+from .engine import Engine, Windows
+from .job import SUMS_HEADER, Instruction, Job, Method, Source
+from .program import Program
+from .reading import Reader, Reading
 
 
 @dataclass(eq=False, repr=False)
 class Fused(FeatureMap):
-    """In order, each optional: norm (the one summary), rectifier, resize, padding, convolution,
-    rectifier, sigmoid, and a sum or product with the second input."""
-
     engine: Engine
-    rows: Axis
-    columns: Axis
-    blend: bool
-    slope: float | Tensor | None
     conv: Conv | None
-    out_slope: float | Tensor | None = None
-    sigmoid: bool = False
-    combine: Combine = Combine.ALONE
+    """The convolution that sees more than one pixel, which comes first."""
+    layers: list[FeatureMap]
+    """Those that see one pixel at a time."""
     measured: bool = False
     """Whether a norm will ask for its moments."""
     _moments: dict[int, BandMoments] = field(default_factory=dict)
 
     @property
     def costly(self) -> bool:  # type: ignore[override]
-        return self.conv is not None
+        return bool(self.convolutions)
+
+    @property
+    def convolutions(self) -> list[Conv]:
+        return [node for node in (self.conv, *self.layers) if isinstance(node, Conv)]
 
     @property
     def row_bytes(self) -> int:
         return 4 * self.engine.kernels.pitch(self.shape[0]) * self.shape[2]
 
+    def prepare(self, reader: Reader, result: FeatureMap) -> None:
+        """Finds its inputs, and fills in its job as far as that is the same for every band."""
+        engine, conv, pitch = self.engine, self.conv, self.engine.kernels.pitch
+        convolved = reader.read(conv.inputs[0]) if conv else []
+        if conv and any(conv.padding):
+            down, across = conv.padding
+            convolved = [part.padded(across, across, down, down, "constant") for part in convolved]
+        program = Program(engine, reader.read, list(convolved))
+        program.compile(conv, self.layers, result)
+        self._readings = program.readings
+        self.inputs = [reading.stored for reading in self._readings]
+
+        job = self._job = Job(width=self.shape[2], out_pitch=pitch(self.shape[0]))
+        job.source_count, job.convolved_count = len(self._readings), len(convolved)
+        job.reserve(2 * max(pitch(reading.channels) for reading in self._readings))  # for blending
+        places = np.cumsum([0] + [part.channels for part in convolved]).tolist()
+        self._kept: list[object] = [program.steps]
+        """What the job points at."""
+        if conv:
+            is_aligned = not any(place % engine.kernels.lanes for place in places[:-1])
+            job.reads_in_place = is_aligned and all(part.is_as_stored for part in convolved)
+            slack = 0 if is_aligned else engine.kernels.lanes
+            self._kept += methods.with_convolution(engine, job, conv, slack)
+        else:
+            methods.without_convolution(job, self.height, max([job.out_pitch, *program.widths]))
+        self.step = job.tile if job.method == Method.WINOGRAD else job.task_rows
+
+        sources = (Source * job.source_count)(*(self._source(r, program) for r in self._readings))
+        for source, place in zip(sources, places, strict=False):
+            source.place = place
+        steps = program.assemble(job)
+        instructions = (Instruction * len(steps))(*steps)
+        job.sources, job.program = ctypes.addressof(sources), ctypes.addressof(instructions)
+        job.instruction_count, self._vectors = len(steps), program.vectors
+        self._kept += [sources, instructions]
+        self.summaries = [vector for vector in self._vectors if not isinstance(vector, Constant)]
+
     def needs(self, top: int, bottom: int) -> list[Span]:
         stride, reach = (self.conv.stride[0], self.conv.reach) if self.conv else (1, 1)
-        taps = self.rows.taps[top * stride : (bottom - 1) * stride + reach]
-        source = int(taps["first"].min()), int(taps["second"].max()) + 1
-        return [source, (top, bottom)][: len(self.inputs)]
+        under, convolved = (top * stride, (bottom - 1) * stride + reach), self._job.convolved_count
+        return [
+            reading.needs(*(under if index < convolved else (top, bottom)))
+            for index, reading in enumerate(self._readings)
+        ]
 
     def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
-        engine, recipe = self.engine, self.recipe
-        job = Job.from_buffer_copy(recipe.job)
-        pieces = [[engine.padded(p[0].permute(1, 2, 0)) for p in w.pieces] for w in windows]
-        addresses = [row_addresses(rows) for rows in pieces]
-        job.rows, job.other_rows = addresses[0].ctypes.data, addresses[-1].ctypes.data
-        job.first_row, job.row_count = windows[0].top, len(addresses[0])
-        if self.summaries:
-            affine = [_per_channel(part, job.pitch) for part in values(self.summaries[0])]
-            job.scale, job.shift = (part.data_ptr() for part in affine)
-
-        band = engine.empty((bottom - top, job.width, self.shape[0]))
-        job.out, job.top, job.height = band.data_ptr(), top, bottom - top
-        job.task_count = recipe.task_count(job.height)
+        engine, job = self.engine, Job.from_buffer_copy(self._job)
+        rows = Windows(engine, windows)
+        vectors = array("q", [values(vector).data_ptr() for vector in self._vectors])
+        band = engine.empty_band(self.shape[0], bottom - top, job.width)
+        job.windows, job.vectors, job.out = rows.address, vectors.buffer_info()[0], band.data_ptr()
+        job.top, job.height = top, bottom - top
+        job.task_count = methods.task_count(job, job.height)
         job.scratch = engine.scratch(job.scratch_floats)
         if self.measured:
-            partials = engine.arena.empty((job.task_count, SUMS_HEADER + 3 * job.out_pitch))
-            job.partials = partials.data_ptr()
+            partials = np.empty((job.task_count, SUMS_HEADER + 3 * job.out_pitch), np.float32)
+            job.partials = partials.ctypes.data
         engine.kernels.run("convolve", job)
         if self.measured:
             self._moments[job.out] = self._merged(job)
-        return band.unsqueeze(0).permute(0, 3, 1, 2)
+        return band
 
     def moments_of(self, band: Tensor) -> BandMoments:
         return self._moments.pop(band.data_ptr())
 
-    @cached_property
-    def recipe(self) -> Recipe:
-        recipe = recipe_for(self.engine, self.conv, self.inputs[0].shape[0], self.shape[2])
-        job = recipe.job
-
-        def keep(value: float | Tensor, pitch: int) -> int:
-            recipe.tensors.append(_per_channel(value, pitch))
-            return recipe.tensors[-1].data_ptr()
-
-        self._taps = self.rows.for_kernel(), self.columns.for_kernel()
-        job.row_taps, job.column_taps = (taps.ctypes.data for taps in self._taps)
-        job.row_tap_count, job.column_tap_count = map(len, self._taps)
-        job.blend, job.sigmoid, job.combine = self.blend, self.sigmoid, self.combine
-        if self.summaries or self.slope is not None:
-            slope = 1.0 if self.slope is None else self.slope
-            job.scale, job.shift, job.slope = (keep(v, job.pitch) for v in (1.0, 0.0, slope))
-        if self.out_slope is not None:
-            job.out_slope = keep(self.out_slope, job.out_pitch)
-        bias = self.conv.bias if self.conv else None
-        if bias is not None or job.out_slope or job.sigmoid or job.combine:
-            job.bias = keep(0.0 if bias is None else bias, job.out_pitch)
-        return recipe
-
-    def settle(self) -> None:
-        """Once nothing more will be fused into it."""
-        job = self.recipe.job
-        self.step = job.tile if job.method == Method.WINOGRAD else job.task_rows
+    def _source(self, reading: Reading, program: Program) -> Source:
+        pitch, spread, channels = self.engine.kernels.pitch, reading.spread, reading.channels
+        source = Source(pitch(reading.stored.shape[0]), pitch(channels), vectors=-1, spread=spread)
+        each = reading.stored.shape[0] // spread**2
+        source.spread_floats, source.blend = spread * each, reading.blends
+        rows = reading.rows.for_kernel(lambda y: y)
+        columns = reading.columns.for_kernel(
+            lambda x: x // spread * source.pitch + x % spread * each + reading.first
+        )
+        source.row_taps, source.column_taps = rows.ctypes.data, columns.ctypes.data
+        source.row_tap_count, source.column_tap_count = len(rows), len(columns)
+        self._kept += [rows, columns]
+        if reading.is_prepared:
+            coefficients = reading.coefficients or Constant((1.0, 0.0))
+            source.vectors = program.vector(coefficients, channels, 0)
+            program.vector(coefficients, channels, 1)
+            program.vector(Constant(1.0 if reading.slope is None else reading.slope), channels)
+        return source
 
     def _merged(self, job: Job) -> BandMoments:
         merged = np.empty((2, job.out_pitch))
         outputs = (ctypes.c_void_p(row.ctypes.data) for row in merged)
         self.engine.kernels.library.merge_sums(ctypes.byref(job), *outputs)
-        mean, squares = torch.from_numpy(merged[:, : self.shape[0]])
-        return BandMoments(job.height * job.width, mean, squares.clamp(min=0))
-
-
-def _per_channel(value: float | Tensor, pitch: int) -> Tensor:
-    if not isinstance(value, Tensor) or value.numel() == 1:
-        return torch.full((pitch,), float(torch.as_tensor(value).detach()))
-    if len(value) == pitch:
-        return value.contiguous()
-    return torch.cat([value, torch.zeros(pitch - len(value))])
+        merged[1].clip(min=0, out=merged[1])
+        mean, squares = map(torch.from_numpy, merged[:, : self.shape[0]])
+        return BandMoments(job.height * job.width, mean, squares)

@@ -1,4 +1,4 @@
-/* One band of one fused convolution. job.py mirrors these structures field by field. */
+/* What Python asks of the kernels. job.py mirrors these structures field by field. */
 #ifndef PIXSERVE_JOB_H
 #define PIXSERVE_JOB_H
 
@@ -7,46 +7,111 @@
 
 typedef int64_t i64;
 
-enum Method { COPY, DIRECT, DEPTHWISE, WINOGRAD };
-enum Combine { ALONE, ADD, MULTIPLY };
+enum Method { NO_CONVOLUTION, DIRECT, DEPTHWISE, WINOGRAD };
+enum Place { REGISTER, VECTOR, SOURCE, OUTPUT };
+enum Operation {
+    LOAD, COPY, AFFINE, AFFINE_RECTIFY, AFFINE_ADD, RECTIFY, ADD, SUB, MUL, DIV, MINIMUM, MAXIMUM,
+    SIGMOID, SILU, TANH, GELU, EXP, SQRT, RECIPROCAL, ABS, MEAN, MEAN_SQUARE, NORMALISE, MULTIPLY
+};
 
-/* Where a padded, resized position reads the source: first + weight * (second - first).
- * A negative `first` stands for zero padding. */
+/* The rows of one input that a band reads. Pixels are stored channels last. */
+typedef struct {
+    const float *const *rows;
+    i64 first, count;
+} Window;
+
+/* Where a padded, resized position reads its input: first + weight * (second - first).
+ * They count rows, or floats along a row. A negative `first` stands for zero padding. */
 typedef struct {
     int32_t first, second;
     float weight;
 } Tap;
 
-/* Pixels are stored channels last, `pitch` floats apart: the channels, rounded up to a vector. */
+/* An input, and what is done to it on the way in. */
 typedef struct {
-    /* What is read, and done to it on the way in. Null pointers mean "not done". */
-    const float *const *rows;
-    i64 first_row, row_count, pitch;
-    const float *scale, *shift, *slope;
+    i64 pitch;         /* floats between its pixels */
+    i64 floats, place; /* how many of a pixel's are read, and where they go in a concatenation */
+    i64 vectors;       /* the first of three: scale, shift and slope. Negative if there are none */
     const Tap *row_taps, *column_taps;
     i64 row_tap_count, column_tap_count, blend;
+    i64 spread, spread_floats; /* a stored row holds `spread` rows, this far apart in each pixel */
+} Source;
 
-    /* The convolution. */
-    i64 method, kernel_rows, kernel_columns, stride_y, stride_x, dilation_y, dilation_x;
-    const float *weights;
+/* [panel][depth][channel in panel]. With `steps`, each element is a pair of 16-bit levels. */
+typedef struct {
+    const float *weights, *steps;
     const int32_t *offsets; /* of each of a pixel's `depth` inputs, from its first */
-    i64 depth;
-    const float *transform; /* Winograd's coefficients */
-    i64 points, tile, block_stride;
+    i64 depth, channels, pitch; /* channels go in, and `pitch` floats come out */
+} Matrix;
 
-    /* What is written, and done to it on the way out. */
+typedef struct {
+    i64 place, index;   /* which vector or source. Registers lie in the thread's scratch memory */
+    i64 offset, stride; /* in floats: of the first channel, and between pixels */
+} Operand;
+
+/* With `spreads`, the first channel of `b` stands for all. */
+typedef struct {
+    i64 operation, channels, spreads;
+    Operand to, a, b, c, d;
+    Matrix matrix;
+} Instruction;
+
+/* One band of one fused layer: maybe a convolution, and then a program for each pixel. */
+typedef struct {
+    const Source *sources;
+    const Window *windows; /* one for each source */
+    const float *const *vectors;
+    i64 source_count;
+
+    /* The convolution reads the first sources, side by side. */
+    i64 method, convolved_count, pitch;
+    i64 kernel_rows, kernel_columns, stride_y, stride_x, dilation_y, dilation_x;
+    Matrix matrix;
+    const float *transform; /* Winograd's coefficients */
+    i64 points, tile, block_stride, tile_stride, reads_in_place;
+    Operand convolved;
+
+    const Instruction *program;
+    i64 instruction_count, product_blocks;
+
     float *out;
     i64 top, height, width, out_pitch;
-    const float *bias, *out_slope;
-    i64 sigmoid, combine;
-    const float *const *other_rows;
-    float *partials; /* for each task: a Sums header, then pivots, sums and squares */
+    float *partials; /* for each task: a header, then the pivots, sums and squares of a norm */
 
-    /* The division of work. Threads take tasks until none is left. */
-    i64 task_rows, task_columns, task_count, patch_columns, patch_pitch, patch_floats;
+    /* Threads take tasks until none is left. The program runs on a task batch by batch. */
+    i64 task_rows, task_columns, task_count, batch_rows, batch_columns;
+    i64 patch_columns, patch_pitch;
+    i64 patch_at, tiles_at, points_at, steps_at; /* in a thread's scratch memory */
     float *scratch;
     i64 scratch_floats, next_task, next_thread;
 } Job;
+
+/* One band of attention. A group is some pixels and a run of channels, which mix among
+ * themselves: either the pixels are the tokens, or the channels are. */
+typedef struct {
+    const Window *windows;       /* queries, keys and values */
+    const i64 *pitches, *firsts; /* for each: floats between its pixels, and its first channel */
+    const int32_t *pixels;       /* a row and a column for each, from the group's corner */
+    i64 pixel_count, run, by_channel, normalises;
+    const int32_t *tops, *lefts; /* the groups are every combination of these and a head */
+    i64 top_count, left_count, head_count;
+    const int32_t *kinds;       /* for each group, which scale and bias it has */
+    const float *scales, *bias; /* the bias is [kind][key][query], with queries in whole vectors */
+    const float *least_norm;
+    float *out;
+    i64 top, height, width, out_pitch;
+    float *scratch;
+    i64 scratch_floats, next_task, next_thread;
+} Attention;
+
+/* One band of max pooling. Each extent is a window's first row or column, and its end. */
+typedef struct {
+    const Window *window;
+    i64 pitch, first;
+    const i64 *rows, *columns;
+    float *out;
+    i64 height, width, out_pitch, next_task;
+} Pooling;
 
 /* Rows between fp32 and 16-bit fixed point: value = centre + step * level. */
 typedef struct {

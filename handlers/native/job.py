@@ -10,36 +10,91 @@ import numpy as np
 
 TAP = np.dtype([("first", np.int32), ("second", np.int32), ("weight", np.float32)])
 BLOCK = 16
+PIXELS = 6
 SUMS_HEADER = 16
 PATCH_TILES = 3
 
 
 class Method(enum.IntEnum):
-    COPY, DIRECT, DEPTHWISE, WINOGRAD = range(4)
+    NO_CONVOLUTION, DIRECT, DEPTHWISE, WINOGRAD = range(4)
 
 
-class Combine(enum.IntEnum):
-    ALONE, ADD, MULTIPLY = range(3)
+class Place(enum.IntEnum):
+    REGISTER, VECTOR, SOURCE, OUTPUT = range(4)
 
 
-def _fields(names: str) -> list[tuple[str, Any]]:
-    """A star marks a pointer. Everything else is a 64-bit integer."""
+class Operation(enum.IntEnum):
+    LOAD, COPY, AFFINE, AFFINE_RECTIFY, AFFINE_ADD, RECTIFY = range(6)
+    ADD, SUB, MUL, DIV, MINIMUM, MAXIMUM = range(6, 12)
+    SIGMOID, SILU, TANH, GELU, EXP, SQRT, RECIPROCAL, ABS = range(12, 20)
+    MEAN, MEAN_SQUARE, NORMALISE, MULTIPLY = range(20, 24)
+
+
+def _fields(names: str, **structures: type[ctypes.Structure]) -> list[tuple[str, Any]]:
+    """A star marks a pointer. What is not one of the `structures` is a 64-bit integer."""
     return [
-        (name.lstrip("*"), ctypes.c_void_p if name[0] == "*" else ctypes.c_int64)
+        (name[1:], ctypes.c_void_p)
+        if name[0] == "*"
+        else (name, structures.get(name, ctypes.c_int64))
         for name in names.split()
     ]
 
 
-class Job(ctypes.Structure):
+class Source(ctypes.Structure):
     _fields_ = _fields("""
-        *rows first_row row_count pitch *scale *shift *slope
-        *row_taps *column_taps row_tap_count column_tap_count blend
-        method kernel_rows kernel_columns stride_y stride_x dilation_y dilation_x
-        *weights *offsets depth *transform points tile block_stride
-        *out top height width out_pitch *bias *out_slope sigmoid combine *other_rows *partials
-        task_rows task_columns task_count patch_columns patch_pitch patch_floats
-        *scratch scratch_floats next_task next_thread
+        pitch floats place vectors *row_taps *column_taps row_tap_count column_tap_count blend
+        spread spread_floats
     """)
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = _fields("*weights *steps *offsets depth channels pitch")
+
+
+class Operand(ctypes.Structure):
+    _fields_ = _fields("place index offset stride")
+
+
+class Instruction(ctypes.Structure):
+    _fields_ = _fields(
+        "operation channels spreads to a b c d matrix",
+        **dict.fromkeys(["to", *"abcd"], Operand),
+        matrix=Matrix,
+    )
+
+
+class Job(ctypes.Structure):
+    _fields_ = _fields(
+        """
+        *sources *windows *vectors source_count method convolved_count pitch
+        kernel_rows kernel_columns stride_y stride_x dilation_y dilation_x matrix
+        *transform points tile block_stride tile_stride reads_in_place convolved
+        *program instruction_count product_blocks *out top height width out_pitch *partials
+        task_rows task_columns task_count batch_rows batch_columns patch_columns patch_pitch
+        patch_at tiles_at points_at steps_at *scratch scratch_floats next_task next_thread
+        """,
+        matrix=Matrix,
+        convolved=Operand,
+    )
+
+    def reserve(self, floats: int) -> int:
+        """Returns where these floats begin in each thread's scratch memory."""
+        start: int = self.scratch_floats
+        # One block more, for what is read or written in whole vectors.
+        self.scratch_floats += (pieces(floats, BLOCK) + 1) * BLOCK
+        return start
+
+
+class AttentionJob(ctypes.Structure):
+    _fields_ = _fields("""
+        *windows *pitches *firsts *pixels pixel_count run by_channel normalises
+        *tops *lefts top_count left_count head_count *kinds *scales *bias *least_norm
+        *out top height width out_pitch *scratch scratch_floats next_task next_thread
+    """)
+
+
+class PoolingJob(ctypes.Structure):
+    _fields_ = _fields("*window pitch first *rows *columns *out height width out_pitch next_task")
 
 
 class Packing(ctypes.Structure):
@@ -53,3 +108,7 @@ class PixelsJob(ctypes.Structure):
         *values rows columns pitch factor low high
         *target target_rows target_columns bytes not_finite next_task
     """)
+
+
+def pieces(length: int, piece: int) -> int:
+    return -(-length // piece)

@@ -3,28 +3,34 @@
 #include "vector.h"
 
 #include "gather.h"
-#include "finish.h"
 #include "prefetch.h"
 #include "multiply.h"
+#include "levels.h"
+#include "program.h"
 #include "direct.h"
 #include "winograd.h"
+#include "attention.h"
+#include "pooling.h"
 #include "packing.h"
 #include "pixels.h"
 
 EXPORT const i64 NAME(geometry)[] = {LANES, PANEL_FLOATS};
 
 /* Every thread calls this with the same job. */
-EXPORT void NAME(convolve)(Job *job) {
-    float *spare = job->scratch + TAKE(job->next_thread) * job->scratch_floats;
-    float *patch = spare + (2 * job->pitch + BLOCK - 1) / BLOCK * BLOCK;
-    const Job own = *job; /* the shared one's cache line changes with every task taken */
-    for (i64 task = TAKE(job->next_task), next; task < own.task_count; task = next) {
-        next = TAKE(job->next_task);
-        float *sums = own.partials ? own.partials + task * (SUMS_HEADER + 3 * own.out_pitch) : 0;
-        if (sums) sums[0] = 0;
-        if (own.method == WINOGRAD) winograd_task(&own, task, next, sums, patch, spare);
-        else rectangle_task(&own, task, next, sums, patch, spare);
+EXPORT void NAME(convolve)(Job *shared) {
+    const Job job = *shared; /* the shared one's cache line changes with every task taken */
+    const uint64_t mode = set_float_mode(0, 1);
+    Task task;
+    task.scratch = job.scratch + TAKE(shared->next_thread) * job.scratch_floats;
+    for (task.index = TAKE(shared->next_task); task.index < job.task_count; task.index = task.next) {
+        task.next = TAKE(shared->next_task);
+        task.sums = job.partials ? job.partials + task.index * (SUMS_HEADER + 3 * job.out_pitch) : 0;
+        if (task.sums) task.sums[0] = 0;
+        prefetch_reset(&task.ahead);
+        if (job.method == WINOGRAD) winograd_task(&job, &task);
+        else rectangle_task(&job, &task);
     }
+    set_float_mode(mode, 0);
 }
 
 /* Chains of multiply-adds that never leave the registers: the CPU's peak. Returns their FLOPs. */

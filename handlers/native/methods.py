@@ -1,16 +1,14 @@
-"""Picks how a convolution is computed, and lays out its weights and its tasks for that."""
+"""Picks how a convolution is computed, and divides a layer's work into tasks."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..graph.filters import Conv
+from . import weights
 from .engine import Engine
-from .job import BLOCK, PATCH_TILES, Job, Method
+from .job import BLOCK, PATCH_TILES, PIXELS, Job, Method, pieces
 from .winograd import TILINGS, Tiling
 
 _LEAST_WINOGRAD_CHANNELS = 8
@@ -18,21 +16,8 @@ _LEAST_WINOGRAD_CHANNELS = 8
 _TILE_FLOATS = 100_000
 """Transformed tiles in one task: about what a core's own cache holds."""
 _PATCH_FLOATS = 32_000
-
-
-@dataclass
-class Recipe:
-    job: Job
-    """Filled in as far as it is the same for every band."""
-    tensors: list[Tensor]
-    """What the job points at."""
-
-    def task_count(self, rows: int) -> int:
-        job = self.job
-        if job.method == Method.WINOGRAD:
-            tiles = _pieces(rows, job.tile) * _pieces(job.width, job.tile)
-            return _pieces(tiles, job.task_columns)
-        return _pieces(rows, job.task_rows) * _pieces(job.width, job.task_columns)
+_BATCH_PIXELS = 48
+_LEAST_TASKS = 8
 
 
 def is_supported(conv: Conv) -> bool:
@@ -40,26 +25,11 @@ def is_supported(conv: Conv) -> bool:
     return conv.weight.dtype == torch.float32 and (conv.groups == 1 or depthwise)
 
 
-def recipe_for(engine: Engine, conv: Conv | None, channels: int, width: int) -> Recipe:
-    """`channels` go in, and `width` pixels a row come out."""
-    pitch = engine.kernels.pitch(channels)
-    job = Job(pitch=pitch, out_pitch=pitch, width=width, patch_pitch=_spread(pitch))
-    job.kernel_rows = job.kernel_columns = job.stride_y = job.stride_x = 1
-    job.dilation_y = job.dilation_x = 1
-    tensors = []
-    if conv is None:
-        job.method, job.task_rows, job.task_columns = Method.COPY, 1, max(1, _PATCH_FLOATS // pitch)
-    else:
-        job.out_pitch = engine.kernels.pitch(conv.shape[0])
-        job.kernel_rows, job.kernel_columns = conv.weight.shape[2:]
-        job.stride_y, job.stride_x = conv.stride
-        job.dilation_y, job.dilation_x = conv.dilation
-        tiling = tiling_for(conv)
-        tensors = _winograd(engine, job, conv, tiling) if tiling else _rectangles(engine, job, conv)
-        job.weights, job.offsets = tensors[0].data_ptr(), tensors[1].data_ptr()
-        job.depth = len(tensors[1])
-    job.scratch_floats += _pieces(2 * pitch, BLOCK) * BLOCK + job.patch_floats
-    return Recipe(job, tensors)
+def is_per_pixel(conv: Conv) -> bool:
+    return (conv.weight.shape[2:], conv.stride, conv.padding, conv.groups) == _PER_PIXEL
+
+
+_PER_PIXEL = (1, 1), (1, 1), (0, 0), 1
 
 
 def tiling_for(conv: Conv) -> Tiling | None:
@@ -68,61 +38,95 @@ def tiling_for(conv: Conv) -> Tiling | None:
     return TILINGS.get(rows) if plain and channels >= _LEAST_WINOGRAD_CHANNELS else None
 
 
-def _winograd(engine: Engine, job: Job, conv: Conv, tiling: Tiling) -> list[Tensor]:
-    job.method, job.points, job.tile = Method.WINOGRAD, tiling.points, tiling.tile
-    job.block_stride = (tiling.points**2 + 1) * BLOCK
-    tile_floats = (_pieces(max(job.pitch, job.out_pitch), BLOCK) | 1) * job.block_stride
-    job.task_columns = 6 * min(max(_TILE_FLOATS // tile_floats // 6, 2), 4)
-    job.patch_columns = (PATCH_TILES - 1) * tiling.tile + tiling.points
-    job.patch_floats = _pieces(tiling.points * job.patch_columns * job.patch_pitch, BLOCK) * BLOCK
-    job.scratch_floats = job.task_columns * tile_floats
+def task_count(job: Job, rows: int) -> int:
+    if job.method == Method.WINOGRAD:
+        return pieces(pieces(rows, job.tile) * pieces(job.width, job.tile), job.task_columns)
+    return pieces(rows, job.task_rows) * pieces(job.width, job.task_columns)
 
-    weights = engine.packed(
-        conv.weight, tiling, lambda: _in_panels(engine, tiling.transform_weights(conv.weight))
+
+def without_convolution(job: Job, height: int, widest: int) -> None:
+    """`widest` is the most floats that a pixel has anywhere in the program."""
+    job.kernel_rows = job.kernel_columns = job.stride_y = job.stride_x = 1
+    job.batch_columns = _share(job.width, _BATCH_PIXELS, PIXELS)
+    job.batch_rows = _share(height, max(1, 4 * _BATCH_PIXELS // 3 // job.width), 1)
+    batches = pieces(job.width, job.batch_columns) * pieces(height, job.batch_rows)
+    most = min(_PATCH_FLOATS // 2 // widest // job.batch_columns, batches // _LEAST_TASKS)
+    job.task_rows = job.batch_rows
+    job.task_columns = _share(job.width, max(1, most) * job.batch_columns, job.batch_columns)
+
+
+def with_convolution(engine: Engine, job: Job, conv: Conv, slack: int) -> list[object]:
+    """Returns what the job points at. A patch's pixels get `slack` floats beyond their own."""
+    job.pitch = engine.kernels.pitch(conv.inputs[0].shape[0])
+    job.patch_pitch = spread(job.pitch + slack)
+    job.kernel_rows, job.kernel_columns = conv.weight.shape[2:]
+    job.stride_y, job.stride_x = conv.stride
+    job.dilation_y, job.dilation_x = conv.dilation
+    if not (tiling := tiling_for(conv)):
+        return [_rectangles(engine, job, conv)]
+    job.transform = tiling.coefficients.data_ptr()
+    return [_winograd(engine, job, conv, tiling)]
+
+
+def _winograd(engine: Engine, job: Job, conv: Conv, tiling: Tiling) -> weights.Packed:
+    levels, points = (
+        tiling.suits_levels and weights.in_levels(engine, conv.weight),
+        tiling.points**2,
     )
-    channel = torch.arange(conv.weight.shape[1], dtype=torch.int32)
-    coefficients = tiling.coefficients()
-    job.transform = coefficients.data_ptr()
-    return [weights, channel // BLOCK * job.block_stride + channel % BLOCK, coefficients]
+    element = weights.elements(conv.weight, levels)
+    job.method, job.points, job.tile = Method.WINOGRAD, tiling.points, tiling.tile
+    job.batch_rows = job.batch_columns = tiling.tile
+    job.block_stride = (points + 1) * BLOCK
+    # An odd number of blocks spreads the tiles over the cache's sets.
+    blocks = pieces(max(len(element) if levels else job.pitch, conv.shape[0]), BLOCK) | 1
+    job.tile_stride = blocks * job.block_stride
+    job.task_columns = PIXELS * min(max(_TILE_FLOATS // job.tile_stride // PIXELS, 2), 4)
+    job.patch_columns = (PATCH_TILES - 1) * tiling.tile + tiling.points
+    job.patch_at = job.reserve(tiling.points * job.patch_columns * job.patch_pitch)
+    job.tiles_at = job.reserve(job.task_columns * job.tile_stride)
+    if levels:
+        job.points_at = job.reserve(points * job.patch_pitch)
+        job.steps_at = job.reserve(job.task_columns * points)
+
+    def arrange(weight: Tensor) -> Tensor:
+        return tiling.transform_weights(weight)[:, None]
+
+    offsets = element // BLOCK * job.block_stride + element % BLOCK
+    packed = weights.pack(engine, conv.weight, tiling, arrange, offsets, levels)
+    job.matrix = packed.matrix
+    return packed
 
 
-def _rectangles(engine: Engine, job: Job, conv: Conv) -> list[Tensor]:
-    dense, weight = conv.groups == 1, conv.weight
+def _rectangles(engine: Engine, job: Job, conv: Conv) -> weights.Packed:
+    dense, levels = conv.groups == 1, weights.in_levels(engine, conv.weight)
     job.method = Method.DIRECT if dense else Method.DEPTHWISE
-    job.task_rows = 1 if job.kernel_rows == 1 else 6
+    job.task_rows = 1 if job.kernel_rows == 1 else _share(conv.height, 6, 1)
     patch_rows = (job.task_rows - 1) * job.stride_y + conv.reach
-    # Multiples of 12 are whole blocks for both kinds, so no kernel reads beyond the patch.
+    # In whole blocks of pixels, so that no kernel reads beyond the patch.
     columns = _PATCH_FLOATS // (patch_rows * job.stride_x * job.patch_pitch)
-    job.task_columns = 12 * min(max(columns // 12, 4 if job.kernel_rows == 1 else 1), 8)
+    columns = min(max(columns, _BATCH_PIXELS if job.kernel_rows == 1 else 12), 96)
+    job.task_columns = _share(job.width, columns, PIXELS)
+    job.batch_columns = _share(job.task_columns, _BATCH_PIXELS, PIXELS)
+    job.batch_rows = _share(job.task_rows, _BATCH_PIXELS // job.batch_columns, 1)
     reach = (job.kernel_columns - 1) * job.dilation_x + 1
     job.patch_columns = (job.task_columns - 1) * job.stride_x + reach
-    job.patch_floats = _pieces(patch_rows * job.patch_columns * job.patch_pitch, BLOCK) * BLOCK
+    job.patch_at = job.reserve(patch_rows * job.patch_columns * job.patch_pitch)
+    job.steps_at = job.reserve(job.patch_columns)
 
     rows = torch.arange(job.kernel_rows) * job.dilation_y * job.patch_columns
     taps = (rows[:, None] + torch.arange(job.kernel_columns) * job.dilation_x) * job.patch_pitch
-    offsets = (taps[..., None] + torch.arange(weight.shape[1])).flatten().int()
-
-    def pack() -> Tensor:
-        matrix = weight.permute(2, 3, 1, 0).reshape(1, len(offsets), len(weight))
-        return _in_panels(engine, matrix, None if dense else engine.kernels.lanes)
-
-    return [engine.packed(weight, job.method, pack), offsets]
+    offsets = taps[..., None] + weights.elements(conv.weight, levels)
+    panel = None if dense else engine.kernels.lanes
+    packed = weights.pack(engine, conv.weight, panel, weights.by_taps, offsets, levels, panel)
+    job.matrix = packed.matrix
+    return packed
 
 
-def _in_panels(engine: Engine, matrices: Tensor, panel: int | None = None) -> Tensor:
-    """[matrix][depth][channel] to [matrix][panel][depth][channel in panel]."""
-    channels = matrices.shape[2]
-    matrices = functional.pad(matrices, (0, engine.kernels.pitch(channels) - channels))
-    matrices[matrices.abs() < 1e-30] = 0  # denormals are many times slower on some CPUs
-    return torch.cat(
-        [part.flatten(1) for part in matrices.split(panel or engine.kernels.panel, 2)], 1
-    )
-
-
-def _spread(pitch: int) -> int:
+def spread(pitch: int) -> int:
     """Pixels a power of two apart would all compete for the same few cache sets."""
     return pitch + BLOCK if pitch % 64 == 0 else pitch
 
 
-def _pieces(length: int, piece: int) -> int:
-    return -(-length // piece)
+def _share(length: int, most: int, unit: int) -> int:
+    """The size of equal shares of about `most` at the most, in whole units."""
+    return unit * pieces(pieces(length, pieces(length, most)), unit)

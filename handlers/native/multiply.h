@@ -1,20 +1,42 @@
-/* The matrix product under every dense convolution: pixels × depth times depth × channels. */
+/* The matrix product under every dense layer: pixels × depth times depth × channels. */
 
 #define PIXELS 6 /* with PANEL vectors each, as many sums as there are registers for */
 #define PANEL_FLOATS (PANEL * LANES)
 #define BLOCK 16 /* channels that always lie together: one cache line */
 #define LOOK_AHEAD 512 /* floats of weights */
 
+enum Arithmetic { FLOATS, LEVELS, LEVELS_VNNI };
+
 typedef struct {
     const float *in;
     float *out;
-    i64 in_stride, out_stride; /* between pixels */
+    const float *steps;                     /* what a level stands for in each pixel */
+    i64 in_stride, out_stride, step_stride; /* between pixels */
     i64 out_block_stride;
     Prefetch *ahead;
 } Operands;
 
-INLINE void multiply_block(const Job *job, Operands at, const float *weights, i64 valid,
-                           const int pixels, const int vectors) {
+/* Levels travel in pairs, each in the place of one float, and their sums are 32-bit integers. */
+INLINE vec add_product(vec sum, vec x, vec weight, const int arithmetic) {
+    if (arithmetic == FLOATS) return sum + x * weight;
+#if defined(BUILT_IN) /* the compiler would reorder the additions, and run out of registers */
+    vec product;
+    if (arithmetic == LEVELS_VNNI) __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weight));
+    else __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(x), "v"(weight));
+    return sum;
+#else
+    const ivec low = ((ivec)((uvec)x << 16) >> 16) * ((ivec)((uvec)weight << 16) >> 16);
+    return (vec)((uvec)sum + (uvec)low + (uvec)(((ivec)x >> 16) * ((ivec)weight >> 16)));
+#endif
+}
+
+INLINE vec spread_bits(const float *place) {
+    return (vec)(*(const int32_t __attribute__((may_alias)) *)place - (ivec){0});
+}
+
+INLINE void multiply_block(const Matrix *matrix, Operands at, const float *weights,
+                           const float *weight_steps, i64 valid, const int pixels, const int vectors,
+                           const int arithmetic) {
     vec sum[PIXELS][PANEL];
     const float *in[PIXELS];
     UNROLL for (int p = 0; p < pixels; p++) {
@@ -24,7 +46,7 @@ INLINE void multiply_block(const Job *job, Operands at, const float *weights, i6
         UNROLL for (int v = 0; v < vectors; v++) sum[p][v] = (vec){0};
     }
     prefetch_step(at.ahead);
-    const int32_t *offset = job->offsets, *end = offset + job->depth;
+    const int32_t *offset = matrix->offsets, *end = offset + matrix->depth;
     do {
         const i64 k = *offset;
         vec w[PANEL];
@@ -33,48 +55,61 @@ INLINE void multiply_block(const Job *job, Operands at, const float *weights, i6
             if (v * LANES % BLOCK == 0) __builtin_prefetch(weights + v * LANES + LOOK_AHEAD);
         }
         UNROLL for (int p = 0; p < pixels; p++) {
-            vec x = splat(in[p][k]);
-            UNROLL for (int v = 0; v < vectors; v++) sum[p][v] += x * w[v];
+            vec x = arithmetic == FLOATS ? splat(in[p][k]) : spread_bits(in[p] + k);
+            UNROLL for (int v = 0; v < vectors; v++) sum[p][v] = add_product(sum[p][v], x, w[v], arithmetic);
         }
         weights += vectors * LANES;
     } while (++offset < end);
     UNROLL for (int p = 0; p < pixels; p++) {
         if (p >= valid) break;
-        UNROLL for (int v = 0; v < vectors; v++)
-            AT(at.out + p * at.out_stride + v * LANES / BLOCK * at.out_block_stride +
-               v * LANES % BLOCK) = sum[p][v];
+        const float step = arithmetic == FLOATS ? 1 : at.steps[p * at.step_stride];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            vec x = sum[p][v];
+            if (arithmetic != FLOATS)
+                x = __builtin_convertvector((ivec)x, vec) * AT(weight_steps + v * LANES) * step;
+            AT(at.out + p * at.out_stride + v * LANES / BLOCK * at.out_block_stride + v * LANES % BLOCK) = x;
+        }
     }
 }
 
 /* May read up to one pixel beyond `count`, which the scratch memory has room for. */
-INLINE void multiply_pixels(const Job *job, Operands at, const float *weights, i64 count,
-                            const int vectors) {
+INLINE void multiply_pixels(const Matrix *matrix, Operands at, const float *weights,
+                            const float *steps, i64 count, const int vectors, const int arithmetic) {
     for (; count > 4; count -= PIXELS) {
-        multiply_block(job, at, weights, count, PIXELS, vectors);
+        multiply_block(matrix, at, weights, steps, count, PIXELS, vectors, arithmetic);
         at.in += PIXELS * at.in_stride;
         at.out += PIXELS * at.out_stride;
+        at.steps += PIXELS * at.step_stride;
     }
-    if (count > 2) multiply_block(job, at, weights, count, 4, vectors);
-    else if (count > 0) multiply_block(job, at, weights, count, 2, vectors);
+    if (count > 2) multiply_block(matrix, at, weights, steps, count, 4, vectors, arithmetic);
+    else if (count > 0) multiply_block(matrix, at, weights, steps, count, 2, vectors, arithmetic);
 }
 
-INLINE i64 block_count(const Job *job, i64 pixels) {
-    return (pixels + PIXELS - 1) / PIXELS * ((job->out_pitch + PANEL_FLOATS - 1) / PANEL_FLOATS);
-}
-
-/* `weights` is [panel][depth][channel in panel]; the last panel may be narrower. */
-static __attribute__((noinline)) void multiply(const Job *job, Operands at, const float *weights,
-                                               i64 count) {
+INLINE void multiply_panels(const Matrix *matrix, i64 index, Operands at, i64 count, const int arithmetic) {
     float *out = at.out;
-    for (i64 c = 0; c < job->out_pitch; c += PANEL_FLOATS) {
-        const float *panel = weights + c * job->depth;
-        const i64 vectors = (job->out_pitch - c) / LANES;
+    for (i64 c = 0; c < matrix->pitch; c += PANEL_FLOATS) {
+        const float *panel = matrix->weights + (index * matrix->pitch + c) * matrix->depth;
+        const float *steps = arithmetic == FLOATS ? 0 : matrix->steps + index * matrix->pitch + c;
+        const i64 vectors = (matrix->pitch - c) / LANES;
         at.out = out + c / BLOCK * at.out_block_stride + c % BLOCK;
-        if (vectors >= PANEL) multiply_pixels(job, at, panel, count, PANEL);
+        if (vectors >= PANEL) multiply_pixels(matrix, at, panel, steps, count, PANEL, arithmetic);
 #if PANEL > 2
-        else if (vectors == 3) multiply_pixels(job, at, panel, count, 3);
-        else if (vectors == 2) multiply_pixels(job, at, panel, count, 2);
+        else if (vectors == 3) multiply_pixels(matrix, at, panel, steps, count, 3, arithmetic);
+        else if (vectors == 2) multiply_pixels(matrix, at, panel, steps, count, 2, arithmetic);
 #endif
-        else multiply_pixels(job, at, panel, count, 1);
+        else multiply_pixels(matrix, at, panel, steps, count, 1, arithmetic);
     }
+}
+
+/* `index` picks one of several matrices of the same shape. The last panel may be narrower. */
+static __attribute__((noinline)) void multiply(const Matrix *matrix, i64 index, Operands at, i64 count) {
+    if (!matrix->steps) multiply_panels(matrix, index, at, count, FLOATS);
+#if defined(BUILT_IN) && LANES == 16
+    else if (__builtin_cpu_supports("avx512vnni")) multiply_panels(matrix, index, at, count, LEVELS_VNNI);
+#endif
+    else multiply_panels(matrix, index, at, count, LEVELS);
+}
+
+INLINE i64 block_count(const Matrix *matrix, i64 pixels) {
+    return (pixels + PIXELS - 1) / PIXELS * ((matrix->pitch + PANEL_FLOATS - 1) / PANEL_FLOATS);
 }

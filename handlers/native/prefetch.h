@@ -1,7 +1,7 @@
 /* Pulls in what a task will write, and what the next will read, a few lines at a time while the
  * products keep the CPU busy. Otherwise both transforms would wait for main memory. */
 
-#define MOST_STRETCHES 64
+#define MOST_STRETCHES 160
 #define LINE 64
 
 typedef struct {
@@ -33,24 +33,34 @@ INLINE void prefetch_step(Prefetch *list) {
     list->next = next;
 }
 
-/* The source under a patch. Reflected edges are only approximated. */
-static void prefetch_source(const Job *job, Prefetch *list, i64 top, i64 rows, i64 left, i64 columns) {
-    const i64 count = job->column_tap_count;
-    const i64 first = MAX(tap_at(job->column_taps, count, left).first, 0);
-    const i64 last = tap_at(job->column_taps, count, MIN(left + columns, count) - 1).second;
-    for (i64 y = top, latest = -1; y < top + rows; y++) {
-        const i64 index = tap_at(job->row_taps, job->row_tap_count, y).second;
-        const float *row = row_at(job, index);
-        if (row && index != latest)
-            prefetch_add(list, row + first * job->pitch, (last + 1 - first) * job->pitch);
-        latest = index;
+/* Spreads the list over this many steps. */
+INLINE void prefetch_pace(Prefetch *list, i64 steps) { list->lines_a_step = list->lines / (steps + 1) + 2; }
+
+/* Reflected edges are only approximated. */
+static void prefetch_source(const Job *job, Prefetch *list, i64 index, Area area) {
+    const Source *source = job->sources + index;
+    const i64 right = MIN(area.left + area.columns, source->column_tap_count) - 1;
+    const i64 first = MAX(column_tap(source, area.left).first, 0);
+    const i64 end = column_tap(source, right).second + source->floats;
+    const float *latest = 0;
+    for (i64 y = area.top; y < area.top + area.rows; y++) {
+        const float *row = row_at(job, index, row_tap(source, y).second);
+        if (row && row != latest) prefetch_add(list, row + first, end - first);
+        latest = row;
     }
 }
 
-static void prefetch_output(const Job *job, Prefetch *list, i64 top, i64 rows, i64 left, i64 columns) {
-    const i64 floats = MIN(columns, job->width - left) * job->out_pitch;
-    for (i64 y = top; y < MIN(top + rows, job->height); y++) {
-        prefetch_add(list, out_at(job, y, left), floats);
-        if (job->combine) prefetch_add(list, job->other_rows[y] + left * job->out_pitch, floats);
-    }
+static void prefetch_patch(const Job *job, Prefetch *list, Area area) {
+    for (i64 i = 0; i < job->convolved_count; i++) prefetch_source(job, list, i, area);
+}
+
+/* What the program reads and writes for this part of the band. */
+static void prefetch_program(const Job *job, Prefetch *list, Area area) {
+    area.rows = MIN(area.rows, job->height - area.top);
+    area.columns = MIN(area.columns, job->width - area.left);
+    for (i64 i = job->convolved_count; i < job->source_count; i++)
+        prefetch_source(job, list, i, (Area){job->top + area.top, area.rows, area.left, area.columns});
+    for (i64 y = area.top; y < area.top + area.rows; y++)
+        prefetch_add(list, job->out + (y * job->width + area.left) * job->out_pitch,
+                     area.columns * job->out_pitch);
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,6 +21,12 @@ class Tiling:
     def points(self) -> int:
         return 2 * len(self.pairs) + 2
 
+    @property
+    def suits_levels(self) -> bool:
+        """More points magnify rounding errors too much for 16 bits."""
+        return self.points <= 8
+
+    @cached_property
     def coefficients(self) -> Tensor:
         """What `forward` and then `backward` in winograd.h read."""
         squares = np.square(self.pairs)
@@ -35,8 +42,9 @@ class Tiling:
         powers = np.arange(weight.shape[-1])
         rows = [p**powers / np.prod(p - np.delete(finite, i)) for i, p in enumerate(finite)]
         matrix = torch.from_numpy(np.array([*rows, powers == powers[-1]]))
-        transformed = matrix @ weight.double() @ matrix.T
-        return transformed.permute(3, 2, 1, 0).flatten(0, 1).float()
+        both = torch.kron(matrix, matrix)
+        taps = weight.permute(3, 2, 1, 0).flatten(0, 1).double()
+        return torch.tensordot(both, taps, 1).float()
 
 
 TILINGS = {

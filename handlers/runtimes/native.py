@@ -27,7 +27,9 @@ class NativeRuntime(Runtime):
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         super().__init__(network, precision, threads)
-        self.packer = self._engine = Engine(Kernels(load_library(), self.threads))
+        self.packer = self._engine = Engine(
+            Kernels(load_library(), self.threads), precision == "int16"
+        )
         self._plan = lru_cache(4)(self._plan_for)
 
     @classmethod

@@ -6,9 +6,10 @@ import torch
 
 from ..core.traits import RANGES
 from ..errors import summarise
+from ..graph.attention import Attention
 from ..graph.bands import BandRun, Plan
 from ..graph.capture import capture
-from ..graph.nodes import Opaque
+from ..graph.nodes import Graph, Opaque
 from ..graph.packer import Packer
 from ..graph.schedule import Schedule
 from ..images.tensors import psnr, to_tensor
@@ -16,6 +17,12 @@ from ..loading.network import Network
 from ..samples import COFFEE, sample
 
 _EXACT_DB = 55.0
+
+
+def require_bands(graph: Graph) -> None:
+    """The kernels can run any graph that can be captured, but not all within a few rows."""
+    if any(isinstance(node, Attention) and node.spans_the_image for node in graph.feature_maps):
+        raise Opaque("its attention reaches across the whole image")
 
 
 def why_not_exact(network: Network) -> str | None:
@@ -28,6 +35,7 @@ def why_not_exact(network: Network) -> str | None:
     image = to_tensor(sample(COFFEE, height, width), traits.range, network.device)
     try:
         graph = capture(network.module, height, width, network.device)
+        require_bands(graph)
         plan = Plan(Schedule(graph, 2**30, most_rows=height // 3), held_bytes=2**40)
         with torch.inference_mode():
             run = BandRun(plan, lambda top, bottom: image[:, :, top:bottom], Packer())

@@ -30,7 +30,7 @@ from ..loading.network import Network
 from ..runtimes.eager import EagerRuntime
 from ..runtimes.interface import Runtime
 from ..samples import COFFEE, PORTRAIT, sample
-from .exactness import why_not_exact
+from .exactness import require_bands, why_not_exact
 from .layers import Layers
 from .tiles import Footprint, blended_tiles
 
@@ -179,7 +179,7 @@ class Tiler:
         if self.inexact_because:
             return self.inexact_because
         try:
-            graph = self._capture(height, width)
+            require_bands(graph := self._capture(height, width))
         except Opaque as reason:
             return str(reason)
         scale = self.network.traits.scale

@@ -30,6 +30,7 @@ from tests.support import (
     photo,
     quickly,
 )
+from tests.unit import drawn
 from tests.viewer import DATA, needs_data
 
 CPU = torch.device("cpu")
@@ -108,6 +109,60 @@ def test_every_kind_of_layer_is_exact_in_bands(build, height, rows):
     assert_same(build(), torch.randn(1, 3, height, 11), rows, tolerance=2e-5)
 
 
+@settings(max_examples=150)
+@given(st.data(), st.integers(5, 20), st.integers(5, 20), st.integers(1, 9))
+def test_random_graphs_are_exact_in_bands(data, height, width, rows):
+    torch.manual_seed(0)
+    assert_same(drawn.Tangle(data.draw).eval(), torch.randn(1, 3, height, width), rows)
+
+
+@settings(max_examples=80)
+@given(st.data(), st.integers(1, 5), st.integers(1, 4), st.integers(1, 12))
+def test_attention_is_exact_in_bands(data, tall, wide, rows):
+    torch.manual_seed(0)
+    module = drawn.windowed(data.draw).eval()
+    assert_same(module, torch.randn(1, 3, tall * module.side, wide * module.side), rows)
+
+
+def shuffled(image, shape, order, result):
+    return image.view(shape).permute(order).reshape(result)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: shuffled(x, (1, 3, 2, 2, 8, 6), (0, 1, 4, 2, 5, 3), (1, 3, 16, 12)),
+        lambda x: shuffled(x, (1, 2, 2, 3, 8, 6), (0, 3, 4, 1, 5, 2), (1, 3, 16, 12)),
+        lambda x: shuffled(x, (1, 12, 4, 2, 3, 2), (0, 3, 5, 1, 2, 4), (1, 48, 4, 3)),
+        lambda x: shuffled(x, (1, 4, 3, 8, 6), (0, 2, 1, 3, 4), x.shape),
+        lambda x: functional.instance_norm(x.view(1, 2, -1)).view_as(x),
+        lambda x: (x.flatten(2) - x.flatten(2).mean(2, keepdim=True)).view_as(x),
+        lambda x: functional.pad(x.movedim(1, 3), (0, 0, 1, 2, 3, 0))[:, 1:, :, 1:].movedim(3, 1),
+        lambda x: (x.permute(0, 3, 2, 1) * torch.arange(8.0)[:, None]).transpose(1, 3),
+        lambda x: x.mean(1).unsqueeze(1).expand(-1, 5, -1, -1),
+    ],
+)
+def test_reshapes_that_only_move_pixels_are_followed(forward):
+    torch.manual_seed(0)
+    first = nn.Conv2d(3, 12, 1)
+    assert_same(lambda x: forward(first(x)), torch.randn(1, 3, 8, 6), 3)
+
+
+def test_shifted_windows_need_a_mask_that_keeps_the_edges_apart():
+    def forward(image):
+        tokens = image.roll(2, 2).view(3, 4, 4, 16).permute(1, 2, 3, 0).reshape(4, 64, 3)
+        mixed = functional.scaled_dot_product_attention(tokens, tokens, tokens)
+        return mixed.view(1, 16, 16, 3).permute(0, 3, 1, 2).roll(-2, 2)
+
+    with pytest.raises(Opaque, match="wrap round"):
+        capture(forward, 16, 16, CPU)
+
+
+def test_a_deep_network_takes_few_steps_for_each_layer():
+    graph = capture(Compact(8, 60, 2), 400, 50, CPU)
+    assert len(Schedule(graph, 2**30, most_rows=50).steps) < 61 * (400 / 50 + 3)
+
+
 def overwrites_a_slice(image):
     image = image * 1
     image[:, :, :2] *= 0
@@ -119,6 +174,12 @@ def overwrites_a_slice(image):
     [
         lambda x: x.flip(2),
         lambda x: x.cumsum(2),
+        lambda x: x.roll(1, 2),
+        lambda x: x.transpose(2, 3),
+        lambda x: x + x.transpose(2, 3),
+        lambda x: x @ torch.ones(16, 16),
+        lambda x: x.flatten(2).softmax(2).view_as(x),
+        lambda x: functional.layer_norm(x, [16]),
         lambda x: x / x.max(),
         lambda x: x + torch.randn_like(x),
         lambda x: x if x.mean() > 0 else -x,

@@ -30,6 +30,7 @@ from pixserve.handlers.native.fusion import fuse
 from pixserve.handlers.native.library import INSTRUCTION_SETS, Kernels, load_library
 from tests import networks
 from tests.support import decibels, photo, quickly
+from tests.unit import drawn
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
@@ -56,8 +57,8 @@ def kernels(request, tmp_path_factory):
     return Kernels(ctypes.CDLL(str(path)), 2, "portable")
 
 
-def natively(kernels, module, image, rows=None, narrow=False):
-    engine = Engine(kernels)
+def natively(kernels, module, image, rows=None, narrow=False, levels=False):
+    engine = Engine(kernels, levels)
     engine.arena = SimpleNamespace(empty=guarded_empty)
     graph = fuse(capture(module, *image.shape[2:], image.device), engine)
     schedule = Schedule(graph, 2**30, rows)
@@ -67,13 +68,18 @@ def natively(kernels, module, image, rows=None, narrow=False):
         return torch.cat([band for _, band in run], 2), graph
 
 
-def assert_close(kernels, module, image, rows=None, tolerance=1e-3, narrow=False):
+def assert_close(kernels, module, image, rows=None, tolerance=1e-3, narrow=False, levels=False):
     with torch.no_grad():
         expected = module(image.clone())
-    actual, graph = natively(kernels, module, image, rows, narrow)
+    actual, graph = natively(kernels, module, image, rows, narrow, levels)
     assert actual.shape == expected.shape
     assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
     return graph
+
+
+def left_to_torch(graph):
+    names = (type(node).__name__ for node in graph.feature_maps)
+    return [name for name in names if not name.startswith("Fused") and name != "Input"]
 
 
 class Sandwich(nn.Module):
@@ -124,15 +130,63 @@ class Sandwich(nn.Module):
 
 
 @settings(max_examples=150)
-@given(st.data(), st.integers(19, 45), st.integers(19, 110), st.integers(1, 30))
-def test_fused_convolutions_of_random_shapes(kernels, data, height, width, rows):
+@given(st.data(), st.integers(19, 45), st.integers(19, 110), st.integers(1, 30), st.booleans())
+def test_fused_convolutions_of_random_shapes(kernels, data, height, width, rows, levels):
     torch.manual_seed(0)
-    module = Sandwich(data.draw).eval()
-    graph = assert_close(kernels, module, torch.randn(1, 3, height, width), rows, 4e-3)
-    assert any(
-        isinstance(p, Fused) and p.conv and p.conv.weight is module.conv.weight
-        for p in graph.feature_maps
+    module, image = Sandwich(data.draw).eval(), torch.randn(1, 3, height, width)
+    graph = assert_close(kernels, module, image, rows, 2e-2 if levels else 4e-3, levels=levels)
+    fused = (c for node in graph.feature_maps if isinstance(node, Fused) for c in node.convolutions)
+    assert any(conv.weight is module.conv.weight for conv in fused)
+
+
+@settings(max_examples=200)
+@given(st.data(), st.integers(5, 20), st.integers(5, 70), st.integers(1, 20), st.booleans())
+def test_random_graphs(kernels, data, height, width, rows, levels):
+    torch.manual_seed(0)
+    module, image = drawn.Tangle(data.draw).eval(), torch.randn(1, 3, height, width)
+    assert_close(kernels, module, image, rows, 2e-2 if levels else 1e-3, levels=levels)
+
+
+@settings(max_examples=60)
+@given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
+def test_attention_of_random_shapes(kernels, data, tall, wide, rows):
+    torch.manual_seed(0)
+    module = drawn.windowed(data.draw).eval()
+    image = torch.randn(1, 3, tall * module.side, wide * module.side)
+    assert left_to_torch(assert_close(kernels, module, image, rows, 1e-4)) == []
+
+
+@given(st.integers(1, 5), st.integers(1, 3), st.integers(0, 2), st.booleans(), st.integers(1, 9))
+def test_transposed_convolutions(kernels, kernel, stride, padding, longer, rows):
+    torch.manual_seed(0)
+    layer = nn.ConvTranspose2d(3, 11, (kernel, 3), stride, padding, (stride - 1) * longer)
+    graph = assert_close(kernels, nn.Sequential(layer, nn.Tanh()), torch.randn(1, 3, 9, 13), rows)
+    assert left_to_torch(graph) == []
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "silu", "gelu", "hardswish", "hardsigmoid"])
+def test_activations_hold_from_the_tiny_to_the_huge(kernels, name):
+    values = torch.cat([torch.linspace(-12, 12, 2800), torch.logspace(-30, 30, 100)])
+    image = torch.cat([values, -values[-100:]]).view(1, 3, 10, 100)
+    function = getattr(functional, name)
+    torch.testing.assert_close(
+        natively(kernels, function, image)[0], function(image), atol=4e-6, rtol=1e-6
     )
+    assert natively(kernels, function, image * math.nan)[0].isnan().all()
+
+
+@pytest.mark.parametrize("kernel", [1, 2, 3])
+@pytest.mark.parametrize("value", [1.0, -1e12, 1e-9])
+def test_16_bit_sums_cannot_overflow(kernels, kernel, value):
+    """Pixels that point the same way as the weights give the largest sums there are."""
+    layer = nn.Conv2d(600, 16, kernel, bias=False)
+    nn.init.constant_(layer.weight, 0.5)
+
+    def forward(image):
+        return layer(torch.cat([image] * 200, 1))
+
+    assert_close(kernels, forward, torch.full((1, 3, 8, 8), value), tolerance=4e-3, levels=True)
+    assert not natively(kernels, forward, torch.full((1, 3, 8, 8), math.inf))[0].isfinite().any()
 
 
 @pytest.mark.parametrize(
@@ -146,15 +200,15 @@ def test_whole_networks(kernels, build, rows, narrow):
     assert_close(kernels, build().eval(), torch.rand(1, 3, 40, 72), rows, 2e-3, narrow)
 
 
-def test_animegan_leaves_only_tanh_to_torch():
+def test_animegan_leaves_nothing_to_torch():
     engine = Engine(Kernels(load_library(), 1))
-    graph = fuse(capture(AnimeGANv2(), 32, 32, torch.device("cpu")), engine)
-    others = [
-        type(feature_map).__name__
-        for feature_map in graph.feature_maps
-        if not isinstance(feature_map, Fused)
-    ]
-    assert others == ["Input", "PerPixel"]
+    assert left_to_torch(fuse(capture(AnimeGANv2(), 32, 32, torch.device("cpu")), engine)) == []
+
+
+def test_denormals_are_flushed_only_inside_the_kernels(kernels):
+    image = torch.full((1, 3, 8, 8), 1e-30)
+    assert not natively(kernels, lambda x: x * 1e-10, image)[0].any()
+    assert (image * 1e-10).all()
 
 
 def test_a_flat_images_variance_is_not_drowned(kernels):
@@ -190,13 +244,18 @@ def test_pixels_are_written_as_torch_writes_them(kernels, shuffle, height, width
         engine.write_pixels(band, shuffle, "-1..1", ours)
 
 
-def test_the_result_does_not_depend_on_the_threads(monkeypatch):
+@pytest.mark.parametrize("levels", [False, True])
+@pytest.mark.parametrize("build", [networks.Style, networks.Windowed])
+def test_the_result_does_not_depend_on_the_threads(monkeypatch, build, levels):
     torch.manual_seed(0)
-    module, image = networks.Style().eval(), torch.rand(1, 3, 64, 200)
-    alone = natively(Kernels(load_library(), 1), module, image)[0]
-    assert torch.equal(natively(Kernels(load_library(), 3), module, image)[0], alone)
+    module, image = build().eval(), torch.rand(1, 3, 64, 200)
+
+    def on(threads):
+        return natively(Kernels(load_library(), threads), module, image, levels=levels)[0]
+
+    assert torch.equal(on(3), alone := on(1))
     monkeypatch.setattr(library, "parallel_call", lambda: None)
-    assert torch.equal(natively(Kernels(load_library(), 3), module, image)[0], alone)
+    assert torch.equal(on(3), alone)
 
 
 @given(st.lists(st.tuples(st.integers(1, 50_000), st.integers(0, 9)), max_size=40))

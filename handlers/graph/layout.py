@@ -1,0 +1,131 @@
+"""Where each element of a reshaped, permuted or rolled tensor lies in the original."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .nodes import Opaque, Shape
+
+CHANNELS, ROWS, COLUMNS = AXES = range(3)
+
+
+class Factor(NamedTuple):
+    """One digit of an index along an axis: it has `size` values, which lie `stride` apart."""
+
+    axis: int
+    size: int
+    stride: int
+
+
+Factors = tuple[Factor, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    dims: tuple[Factors, ...]
+    """Each dimension's factors, the slowest first. One of length 1 has none."""
+    shift: tuple[int, int, int] = (0, 0, 0)
+    """Position i along an axis shows the element at i + shift, wrapping round."""
+
+    @classmethod
+    def plain(cls, shape: Shape) -> Layout:
+        return cls(((), *(merged([Factor(axis, shape[axis], 1)]) for axis in AXES)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(size_of, self.dims))
+
+    def factors(self, dims: Iterable[int] | None = None) -> Factors:
+        chosen = self.dims if dims is None else [self.dims[dim] for dim in dims]
+        return merged(factor for dim in chosen for factor in dim)
+
+    def extent(self, axis: int) -> int:
+        return size_of(on_axis(self.factors(), axis))
+
+    def reshaped(self, shape: Sequence[int]) -> Layout:
+        left, dims = list(self.factors()), []
+        for size in shape:
+            dim = []
+            while size > 1:
+                axis, whole, stride = left[0]
+                if size % whole == 0:
+                    dim.append(left.pop(0))
+                elif whole % size == 0:
+                    dim.append(Factor(axis, size, stride * whole // size))
+                    left[0] = Factor(axis, whole // size, stride)
+                else:
+                    raise Opaque("it reshapes the image across its rows")
+                size //= dim[-1].size
+            dims.append(tuple(dim))
+        return replace(self, dims=tuple(dims))
+
+    def permuted(self, order: Iterable[int]) -> Layout:
+        return replace(self, dims=tuple(self.dims[dim] for dim in order))
+
+    def outermost(self, dim: int) -> Factor | None:
+        """The dimension's only factor, if a run of its indices is a run along one axis."""
+        if not self.dims[dim]:
+            return Factor(CHANNELS, 1, 1) if self.extent(CHANNELS) == 1 else None
+        first, *others = self.dims[dim]
+        return None if others or first.size * first.stride != self.extent(first.axis) else first
+
+    def with_factor(self, dim: int, factor: Factor) -> Layout:
+        dims = list(self.dims)
+        dims[dim] = merged([factor])
+        return replace(self, dims=tuple(dims))
+
+    def without_channels(self) -> Layout:
+        dims = (merged(f for f in dim if f.axis != CHANNELS) for dim in self.dims)
+        return replace(self, dims=tuple(dims))
+
+    def to_plain(self, tensor: Tensor) -> Tensor:
+        """A tensor that broadcasts over this layout, as one that broadcasts over the plain one."""
+        lacking = len(self.dims) - tensor.ndim
+        sides = [*[1] * lacking, *tensor.shape]
+        if lacking < 0 or any(s not in (1, n) for s, n in zip(sides, self.shape, strict=True)):
+            raise Opaque("it broadcasts a feature map over a larger tensor")
+        digits = [(f, side > 1) for dim, side in zip(self.dims, sides, strict=True) for f in dim]
+        varying = {factor.axis for factor, varies in digits if varies}
+        if any(self.shift[axis] for axis in varying):
+            raise Opaque("it lays a pattern over a rolled image")
+        order = sorted(range(len(digits)), key=lambda i: (digits[i][0].axis, -digits[i][0].stride))
+        tensor = tensor.reshape([factor.size if varies else 1 for factor, varies in digits])
+        tensor = tensor.expand([f.size if f.axis in varying else 1 for f, _ in digits])
+        sides = [self.extent(axis) if axis in varying else 1 for axis in AXES]
+        return tensor.permute(order).reshape(1, *sides)
+
+
+def merged(factors: Iterable[Factor]) -> Factors:
+    """The shortest way to write them, so that equal layouts compare equal."""
+    result: list[Factor] = []
+    for factor in (each for each in factors if each.size > 1):
+        if result and result[-1][::2] == (factor.axis, factor.size * factor.stride):
+            result[-1] = factor._replace(size=result[-1].size * factor.size)
+        else:
+            result.append(factor)
+    return tuple(result)
+
+
+def size_of(factors: Factors) -> int:
+    return math.prod(factor.size for factor in factors)
+
+
+def on_axis(factors: Factors, axis: int) -> Factors:
+    """In the order in which they count along it."""
+    return merged(sorted((f for f in factors if f.axis == axis), key=lambda f: -f.stride))
+
+
+def offsets(factors: Factors, axis: int) -> NDArray[np.int32]:
+    """For each index that these factors make up, how far along the axis it lies."""
+    result = np.zeros((), np.int32)
+    for factor in factors:
+        steps = np.arange(factor.size, dtype=np.int32) * (factor.stride * (factor.axis == axis))
+        result = np.add.outer(result, steps)
+    return result.ravel()

@@ -1,0 +1,71 @@
+"""Attention as one call of attention.h."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..graph.attention import Attention
+from ..graph.nodes import Values, Window
+from .engine import Engine, Windows
+from .job import BLOCK, AttentionJob
+from .reading import Reader
+
+MOST_TOKENS = 1024
+"""With more, a group's scores leave the cache, and torch's own kernel does better."""
+
+
+@dataclass(eq=False, repr=False)
+class FusedAttention(Attention):
+    engine: Engine
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * self.engine.kernels.pitch(self.shape[0]) * self.shape[2]
+
+    @property
+    def work_bytes(self) -> int:
+        return self.row_bytes
+
+    def prepare(self, reader: Reader) -> None:
+        """Queries, keys and values are read where they lie, usually side by side in one map."""
+        groups, pitch = self.groups, self.engine.kernels.pitch
+        readings = list(map(reader.in_place, self.inputs))
+        self.inputs = [reading.stored for reading in readings]
+
+        pixels, tokens = len(groups.pixels), groups.tokens
+        job = self._job = AttentionJob(pixel_count=pixels, run=groups.run, width=self.shape[2])
+        job.by_channel, job.normalises = groups.by_channel, groups.least_norm is not None
+        job.left_count, job.head_count = groups.kinds.shape[1:]
+        job.out_pitch = pitch(self.shape[0])
+        rows = 2 + tokens + (pixels if groups.by_channel else groups.run)
+        floats = 8 * pixels + rows * pitch(tokens) + 2 * pixels * pitch(groups.run)
+        job.scratch_floats = (floats // BLOCK + 2) * BLOCK
+        self._tables = {
+            "pitches": torch.tensor([pitch(source.shape[0]) for source in self.inputs]),
+            "firsts": torch.tensor([reading.first for reading in readings]),
+            "pixels": torch.from_numpy(np.ascontiguousarray(groups.pixels)),
+            "lefts": torch.from_numpy(groups.lefts),
+            "scales": groups.scales.contiguous(),
+            "least_norm": torch.tensor(groups.least_norm or 0.0),
+        }
+        if groups.bias is not None:
+            by_key = groups.bias.transpose(1, 2)
+            self._tables["bias"] = functional.pad(by_key, (0, pitch(tokens) - tokens)).contiguous()
+        for name, table in self._tables.items():
+            setattr(job, name, table.data_ptr())
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        engine, job = self.engine, AttentionJob.from_buffer_copy(self._job)
+        rows, chosen = Windows(engine, windows), self.groups.touching(top, bottom)
+        tops, kinds = self.groups.tops[chosen], self.groups.kinds[chosen]
+        band = engine.empty_band(self.shape[0], bottom - top, job.width)
+        job.tops, job.top_count, job.kinds = tops.ctypes.data, len(tops), kinds.ctypes.data
+        job.windows, job.out, job.top, job.height = rows.address, band.data_ptr(), top, bottom - top
+        job.scratch = engine.scratch(job.scratch_floats)
+        engine.kernels.run("attend", job)
+        return band

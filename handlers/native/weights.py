@@ -1,0 +1,72 @@
+"""Lays a layer's weights out for multiply.h, in fp32 or as pairs of 16-bit levels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .engine import Engine
+from .job import Matrix, pieces
+
+_LEAST_LEVEL_CHANNELS = 16
+"""With fewer going in or coming out, rounding the pixels costs more than it saves."""
+_MOST_LEVEL, _MOST_NORM = 32_767, 65_000
+"""Times a pixel's norm in levels.h, the second stays below 2³¹."""
+
+
+@dataclass(frozen=True)
+class Packed:
+    matrix: Matrix
+    tensors: tuple[Tensor, ...]
+    """What it points at."""
+
+
+def in_levels(engine: Engine, weight: Tensor) -> bool:
+    return engine.uses_levels and min(weight.shape[:2]) >= _LEAST_LEVEL_CHANNELS
+
+
+def elements(weight: Tensor, levels: bool) -> Tensor:
+    """Counts the floats, or pairs of levels, that one pixel brings to the product."""
+    return torch.arange(pieces(weight.shape[1], 1 + levels))
+
+
+def pack(
+    engine: Engine,
+    weight: Tensor,
+    kind: object,
+    arrange: Callable[[Tensor], Tensor],
+    offsets: Tensor,
+    levels: bool,
+    panel: int | None = None,
+) -> Packed:
+    """`arrange` gives [matrix][tap][input][output], and `offsets` where each element lies."""
+    pitch = engine.kernels.pitch(len(weight))
+
+    def make() -> list[Tensor]:
+        matrices = functional.pad(arrange(weight), (0, pitch - len(weight)))
+        matrices, *steps = _rounded(matrices) if levels else [matrices]
+        panels = matrices.flatten(1, 2).split(panel or engine.kernels.panel, 2)
+        return [torch.cat([part.flatten(1) for part in panels], 1), *steps]
+
+    weights, *steps = engine.derived(weight, (kind, levels), make)
+    offsets = offsets.flatten().int()
+    matrix = Matrix(weights.data_ptr(), steps[0].data_ptr() if steps else None, offsets.data_ptr())
+    matrix.depth, matrix.channels, matrix.pitch = len(offsets), weight.shape[1], pitch
+    return Packed(matrix, (weights, *steps, offsets))
+
+
+def by_taps(weight: Tensor) -> Tensor:
+    return weight.permute(2, 3, 1, 0).flatten(0, 1)[None]
+
+
+def _rounded(matrices: Tensor) -> list[Tensor]:
+    """Pairs of levels, and what a level stands for in each column."""
+    norms, peaks = matrices.square().sum((1, 2)).sqrt(), matrices.abs().amax((1, 2))
+    steps = torch.maximum(norms / _MOST_NORM, peaks / _MOST_LEVEL).clamp(min=1e-30)
+    levels = (matrices / steps[:, None, None]).round_().short()
+    halves = functional.pad(levels, (0, 0, 0, levels.shape[2] % 2)).chunk(2, 2)
+    return [torch.stack(halves, -1).view(torch.int32)[..., 0], steps]

@@ -1,0 +1,81 @@
+"""Networks whose shapes Hypothesis draws."""
+
+import torch
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+from tests.networks import Windowed, conv
+
+
+def windowed(draw):
+    numbers = [draw(st.integers(*span)) for span in [(2, 5), (1, 3), (2, 18), (0, 3)]]
+    return Windowed(*numbers, *(draw(st.booleans()) for _ in range(3)))
+
+
+class Tangle(nn.Module):
+    """A random graph, in which any layer may read any earlier ones."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.layers, self.steps, widths = nn.ModuleList(), [], [3]
+        for _ in range(draw(st.integers(1, 9))):
+            picks = [len(widths) - draw(st.integers(1, len(widths))) for _ in range(2)]
+            made = self.choices(widths[picks[0]], draw(st.integers(1, 40)))
+            self.steps.append((draw(st.sampled_from(made))(), picks))
+            if isinstance(self.steps[-1][0], nn.Module):
+                self.layers.append(self.steps[-1][0])
+            widths.append(self.forward(torch.rand(1, 3, 5, 5)).shape[1])
+
+    @staticmethod
+    def choices(inputs, outputs):
+        vector, first = torch.randn(inputs, 1, 1), outputs % inputs
+
+        def alike(function):
+            count = lambda x, y: min(x.shape[1], y.shape[1])  # noqa: E731
+            return lambda x, y: function(x[:, -count(x, y) :], y[:, : count(x, y)])
+
+        def by_hand(x, _):
+            centred = x - x.mean(1, keepdim=True)
+            return centred / (centred.pow(2).mean(1, keepdim=True) + 0.1).sqrt() * vector + 0.3
+
+        def pooled(x, _):
+            small = functional.adaptive_max_pool2d(x, (x.shape[2] // 2, x.shape[3] // 3))
+            return functional.interpolate(
+                small, x.shape[2:], mode=["nearest", "bilinear"][first % 2]
+            )
+
+        functions = [
+            lambda x, y: torch.cat([x, y], 1),
+            lambda x, y: x[:, first:],
+            *map(alike, (torch.add, torch.sub, torch.mul, torch.maximum)),
+            lambda x, y: x * y[:, -1:].sigmoid(),
+            lambda x, y: y[:, :1] - x,
+            lambda x, y: x / (y.abs().mean(1, keepdim=True) + 1),
+            lambda x, y: (0.5 - x) * vector,
+            lambda x, y: x * x.mean((2, 3), keepdim=True).sigmoid(),
+            lambda x, y: x * (1 + torch.erf(x / 2**0.5)) * 0.5,
+            lambda x, y: x.clamp(-0.3, 0.4).sin(),
+            lambda x, y: x / (x.var(1, keepdim=True, correction=0) + 1).sqrt(),
+            by_hand,
+            pooled,
+        ]
+        shuffled = [conv(inputs, 4 * outputs), nn.PixelShuffle(2), conv(outputs, 17, stride=2)]
+        return [
+            lambda: conv(inputs, outputs),
+            lambda: conv(inputs, outputs, 1, bias=first % 2 == 0),
+            lambda: conv(inputs, inputs, 3 + first % 2 * 2, groups=inputs),
+            lambda: nn.Sequential(*shuffled),
+            lambda: nn.GroupNorm(1, inputs, eps=0.01),
+            lambda: nn.MaxPool2d(3, 1, 1),
+            lambda: nn.PReLU(inputs),
+            nn.SiLU,
+            *(lambda function=function: function for function in functions),
+        ]
+
+    def forward(self, image):
+        made = [image]
+        for step, picks in self.steps:
+            inputs = [made[pick] for pick in picks]
+            made.append(step(inputs[0]) if isinstance(step, nn.Module) else step(*inputs))
+        return made[-1]
