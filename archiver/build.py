@@ -75,7 +75,7 @@ def _with_ranges(source: Source, settings: Settings, facts: Any) -> tuple[Source
 def _runtimes_of(source: Source, facts: Any) -> Iterator[tuple[str, str]]:
     """The runtime and the format of each exported model in it."""
     if _is_exported(source):
-        yield facts["runtime"], weights_format(source.weights)
+        yield facts.get("engine", facts["runtime"]), weights_format(source.weights)
     if source.face_detector:
         yield "onnxruntime", "onnx"
     for step in source.steps:

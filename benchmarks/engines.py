@@ -8,6 +8,7 @@ import contextlib
 import io
 import itertools
 import multiprocessing
+import os
 import subprocess
 import tempfile
 import warnings
@@ -19,11 +20,12 @@ import torch
 from PIL import Image
 
 import pixserve
-from benchmarks.harness import MODELS, seconds
+from benchmarks.harness import seconds
 from pixserve.handlers.core import telemetry
 from pixserve.handlers.core.machine import usable_cores
 from pixserve.handlers.core.memory import release_freed_memory
 from pixserve.handlers.core.traits import RANGES
+from pixserve.handlers.errors import summarise
 from pixserve.handlers.images.tensors import psnr, to_tensor
 from pixserve.handlers.runtimes.interface import has_hardware_for
 
@@ -31,9 +33,10 @@ CPU = torch.device("cpu")
 THREADS = usable_cores()
 
 
-def exported(module, image):
+def exported(module, image, free=None):
     file = io.BytesIO()
-    torch.onnx.export(module, (image,), file, input_names=["image"], opset_version=17, dynamo=False)
+    options = {"input_names": ["image"], "opset_version": 17, "dynamo": False}
+    torch.onnx.export(module, (image,), file, dynamic_axes=free and {"image": free}, **options)
     return file.getvalue()
 
 
@@ -74,13 +77,19 @@ def ncnn_engine(module, image):
 
     with tempfile.TemporaryDirectory() as folder:
         # The converter keeps every feature map, so it gets two small sizes and leaves them free.
-        torch.jit.trace(module, torch.rand(1, 3, 64, 96)).save(f"{folder}/m.pt")
+        # A small picture is converted at its own size, which suits any network.
+        shapes = ["inputshape=[1,3,64,96]", "inputshape2=[1,3,128,160]"]
+        example = torch.rand(1, 3, 64, 96)
+        if image[0, 0].numel() < 100_000:
+            shapes, example = [f"inputshape={list(image.shape)}".replace(" ", "")], image
+        torch.jit.trace(module, example, check_trace=False).save(f"{folder}/m.pt")
         converter = Path(pnnx.__file__).with_name("pnnx")
         subprocess.run(
-            [converter, "m.pt", "inputshape=[1,3,64,96]", "inputshape2=[1,3,128,160]", "fp16=0"],
+            [converter, "m.pt", *shapes, "fp16=0"],
             cwd=folder,
             check=True,
             capture_output=True,
+            timeout=300,
         )
         precisions = [p for p in ("fp32", "bf16", "fp16") if has_hardware_for(p, CPU)]
         for precision, tile in itertools.product(precisions, ("any", "63", "43")):
@@ -91,7 +100,8 @@ def ncnn_engine(module, image):
             net.opt.use_fp16_storage = net.opt.use_fp16_packed = net.opt.use_fp16_arithmetic = half
             for size in ("23", "43", "63"):
                 setattr(net.opt, f"use_winograd{size}_convolution", tile in {"any", size})
-            net.load_param(f"{folder}/m.ncnn.param")
+            if net.load_param(f"{folder}/m.ncnn.param"):
+                raise RuntimeError("it lacks one of the network's layers")
             net.load_model(f"{folder}/m.ncnn.bin")
 
             def forward(net=net):
@@ -106,19 +116,19 @@ ENGINES = {"ONNX Runtime": onnx_runtime, "OpenVINO": open_vino, "ncnn": ncnn_eng
 _forward = None
 
 
-def _prepare(engine, model, photo, only):
+def _prepare(engine, files, photo, only):
     global _forward
     telemetry.switch_off()
     warnings.simplefilter("ignore")
-    weights, code = MODELS[model]
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # a failed export prints its whole graph
+    weights, code = files
     network = pixserve.load(
         weights, model_file=code, runtime="torch", precision="fp32", device="cpu"
     ).network
-    image = to_tensor(
-        np.asarray(Image.open(io.BytesIO(photo))), network.traits.range, CPU
-    ).contiguous()
+    pixels = np.asarray(Image.open(io.BytesIO(photo)))
+    image = to_tensor(pixels, network.traits.range, CPU).contiguous()
     with torch.no_grad():
-        expected = network.module(image.contiguous(memory_format=torch.channels_last))
+        expected = network.module(image.clone())
     release_freed_memory()
     best = (float("inf"), None, None)
     for setting, forward in ENGINES[engine](network.module.inner, image):
@@ -129,7 +139,7 @@ def _prepare(engine, model, photo, only):
         if decibels >= 45 and spent < best[0]:
             best, _forward = (spent, setting, decibels), forward
     if _forward is None:
-        raise RuntimeError(f"no setting of {engine} reaches 45 dB on {model}")
+        raise RuntimeError("no setting reaches 45 dB")
     release_freed_memory()
     _forward()  # takes back only what it needs
     return best[1:]
@@ -139,9 +149,16 @@ def _time():
     return seconds(_forward)
 
 
+class CannotRun(Exception):
+    """The engine's converter, or the engine, fails or crashes on this network."""
+
+
 @contextlib.contextmanager
-def bare_engine(engine, model, photo, only=None):
+def bare_engine(engine, files, photo, only=None):
     """Yields a function that times one pass, the setting that won, and its dB."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        setting, decibels = process.submit(_prepare, engine, model, photo, only).result()
+        try:
+            setting, decibels = process.submit(_prepare, engine, files, photo, only).result()
+        except Exception as error:
+            raise CannotRun(summarise(error, 70)) from None
         yield lambda: process.submit(_time).result(), setting, decibels

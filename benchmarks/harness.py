@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 import psutil
+import urllib3
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -59,6 +60,11 @@ def served(model, engine, tree=ROOT):
             yield server
         finally:
             server.terminate()
+
+
+def described(server):
+    url = f"{server.management_url}/models/{server.names[0]}?customized=true"
+    return urllib3.request("GET", url).json()[0]["customizedMetadata"]
 
 
 def post(url, body):

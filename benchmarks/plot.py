@@ -10,7 +10,7 @@ COLOURS = ["#d1495b", "#8d99ae", "#5c7c9e", "#2f4b68", "#c9b79c"]
 
 def draw(results, ours, machine, path):
     sides = list(max(results.values(), key=len))
-    figure, axes = pyplot.subplots(figsize=(9, 3.8), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(13, 4), layout="constrained")
     for index, (side, colour) in enumerate(zip(sides, COLOURS, strict=False)):
         cases = [
             (at, case[side] / case[ours])
@@ -21,7 +21,7 @@ def draw(results, ours, machine, path):
         label = f"{side} ({'whole request' if whole else 'forward pass'})"
         places, ratios = [at + (index - 2) * 0.17 for at, _ in cases], [ratio for _, ratio in cases]
         axes.bar_label(
-            axes.bar(places, ratios, 0.16, color=colour, label=label), fmt="%.1f", fontsize=8
+            axes.bar(places, ratios, 0.16, color=colour, label=label), fmt="%.1f", fontsize=7
         )
     axes.set_xticks(range(len(results)), list(results))
     axes.set_ylabel("time, relative to pixserve")

@@ -18,17 +18,24 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import urllib3
 from PIL import Image
 
 import pixserve
-from benchmarks.engines import CPU, ENGINES, THREADS, bare_engine
-from benchmarks.harness import MODELS, interleaved, peak_megabytes, photo_file, post, seconds
+from benchmarks.engines import ENGINES, THREADS, CannotRun, bare_engine, exported
+from benchmarks.harness import (
+    MODELS,
+    described,
+    interleaved,
+    peak_megabytes,
+    photo_file,
+    post,
+    seconds,
+)
+from benchmarks.networks import SEEDED, files_of
 from pixserve.handlers.core.machine import cpu_name
 from pixserve.handlers.core.memory import release_freed_memory
-from pixserve.handlers.graph.capture import capture
 from pixserve.handlers.native.library import Kernels, load_library
-from pixserve.handlers.native.methods import tiling_for
+from pixserve.handlers.runtimes.fidelity import Measurement
 from tests.servers import plain_torchserve
 from tests.support import by_hand, decibels
 
@@ -36,6 +43,7 @@ SIZES = {
     "AnimeGANv2": [(512, 512), (600, 400), (1280, 720)],
     "SRVGGNetCompact": [(512, 512)],
     "RLFN": [(512, 512)],
+    **{name: [(224, 160)] for name in SEEDED},
 }
 OURS, BY_HAND = "pixserve", "hand-written handler"
 
@@ -63,6 +71,7 @@ def handwritten_server():
 
 
 def peak_gigaflops():
+    """It shows how much of the CPU the machine's neighbours leave."""
     peak = Kernels(load_library(), THREADS).function("peak")
     peak.restype = ctypes.c_double
 
@@ -77,22 +86,7 @@ def peak_gigaflops():
     return max(rates) / 1e9
 
 
-def gigaflops(network, width, height):
-    """What direct convolution needs, and what is left of that in Winograd's products."""
-    direct = products = 0
-    for conv in (
-        p for p in capture(network.module, height, width, CPU).feature_maps if hasattr(p, "weight")
-    ):
-        work, tiling = (
-            2 * conv.weight.numel() * conv.shape[1] * conv.shape[2] / 1e9,
-            tiling_for(conv),
-        )
-        direct += work
-        products += work * (tiling.points / tiling.tile / conv.reach) ** 2 if tiling else work
-    return direct, products
-
-
-def compare(model, size, url, network, settings, rounds, peak):
+def compare(model, files, size, url, network, settings, rounds):
     photo = photo_file(*size)
     low, high = map(float, network.traits.range.split(".."))
     fidelity = decibels(
@@ -108,7 +102,7 @@ def compare(model, size, url, network, settings, rounds, peak):
     # At 1280×720 ncnn takes 15 GB, so there it takes its turns with pixserve alone.
     crowded = size[0] * size[1] > 500_000
     groups = [[name for name in names if name != "ncnn"], ["ncnn"]] if crowded else [names]
-    medians = {}
+    medians, failures = {}, {}
     for group in groups:
         with ExitStack() as stack:
             sides = {OURS: sides[OURS]}
@@ -119,8 +113,12 @@ def compare(model, size, url, network, settings, rounds, peak):
                     sides[name] = lambda stock=stock: seconds(lambda: post(stock, photo))
                     notes[name] = "whole request"
                     continue
-                bare = bare_engine(name, model, photo, settings.get(name))
-                sides[name], settings[name], faithful = stack.enter_context(bare)
+                bare = bare_engine(name, files, photo, settings.get(name))
+                try:
+                    sides[name], settings[name], faithful = stack.enter_context(bare)
+                except CannotRun as reason:
+                    failures[name] = reason
+                    continue
                 notes[name] = f"forward pass, {faithful:.0f} dB, {settings[name]}"
             timed = interleaved(sides, rounds)
         # Each ratio is to pixserve's time in the same turns.
@@ -129,13 +127,11 @@ def compare(model, size, url, network, settings, rounds, peak):
 
     print(f"\n{model} at {size[0]}x{size[1]}")
     for name, spent in medians.items():
-        print(f"  {name:<21} {spent:6.2f} s {spent / medians[OURS]:6.2f}x  {notes[name]}")
-    direct, products = (work / medians[OURS] / peak for work in gigaflops(network, *size))
-    print(
-        f"  share of peak: {products:.0%} in products; "
-        f"{direct:.0%} if counted as direct convolution",
-        flush=True,
-    )
+        print(f"  {name:<21} {spent:6.3f} s {spent / medians[OURS]:6.2f}x  {notes[name]}")
+    for name, reason in failures.items():
+        print(f"  {name:<21} cannot run it: {reason}")
+    best = min(medians[name] for name in ENGINES if name in medians)
+    print(f"  lead over the fastest engine: {best / medians[OURS]:.2f}x", flush=True)
     return medians
 
 
@@ -151,8 +147,21 @@ def throughput(url, rounds):
     print(f"  images a second: {one:.2f} with 1 client, {four:.2f} with 4: {four / one:.2f}x")
 
 
-def measure(model, rounds, peak):
-    weights, code = MODELS[model]
+def as_onnx(url, network, rounds, folder):
+    """The same weights as an ONNX file, on a second server."""
+    path, photo = Path(folder, "export.onnx"), photo_file(512, 512)
+    free = {2: "height", 3: "width"}
+    path.write_bytes(exported(network.module.inner, torch.rand(1, 3, 64, 96), free))
+    with pixserve.serve(path, port=0, device="cpu") as server:
+        urls = {".pt": url, "ONNX": server.prediction_url()}
+        fidelity = decibels(*(post(each, photo) for each in urls.values()))
+        sides = {k: lambda v=v: seconds(lambda: post(v, photo)) for k, v in urls.items()}
+        medians = interleaved(sides, rounds)
+    print(f"  as an ONNX file: {medians['ONNX'] / medians['.pt']:.2f}x the time, {fidelity:.0f} dB")
+
+
+def measure(model, rounds, folder):
+    weights, code = files = files_of(model, folder)
     options, starts = {"model_file": code, "device": "cpu"}, []
     network = pixserve.load(weights, runtime="torch", precision="fp32", **options).network
     starts.append(seconds(lambda: pixserve.serve(weights, port=0, **options).stop()))
@@ -162,25 +171,26 @@ def measure(model, rounds, peak):
         url, settings, results = server.prediction_url(), {}, {}
         for size in SIZES[model]:
             label = f"{model}\n{size[0]}×{size[1]}"
-            results[label] = compare(model, size, url, network, settings, rounds, peak)
+            results[label] = compare(model, files, size, url, network, settings, rounds)
             print(
                 "  peak memory: worker {:.0f} MB, frontend and gateway {:.0f} MB".format(
                     *peak_megabytes(server.pid)
                 )
             )
         print(f"\n{model}\n  start-up: {starts[0]:.1f} s cold, {starts[1]:.1f} s cached")
-        described = f"{server.management_url}/models/{server.names[0]}?customized=true"
-        facts = urllib3.request("GET", described).json()[0]["customizedMetadata"]
-        print("  runs with {runtime} {precision}, of {trials}".format(**facts))
+        facts = described(server)
+        timed = (Measurement(**trial) for trial in facts["trials"] if trial["milliseconds"])
+        print("  runs with {runtime} {precision}, of".format(**facts), "; ".join(map(str, timed)))
         if model == "AnimeGANv2":
             throughput(url, rounds)
+            as_onnx(url, network, rounds, folder)
     return results
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--plot", help="where to write a chart")
     arguments = parser.parse_args()
     peak, results = peak_gigaflops(), {}
@@ -195,7 +205,7 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ["PIXSERVE_CACHE"] = cache
         for model in arguments.models:
-            results |= measure(model, arguments.rounds, peak)
+            results |= measure(model, arguments.rounds, cache)
     if arguments.plot:
         from benchmarks.plot import draw
 

@@ -11,6 +11,7 @@ telemetry.switch_off()
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=20)
 settings.load_profile("seeded")
 
 

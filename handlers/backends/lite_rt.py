@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,20 +56,26 @@ def _interpreter(path: Path, threads: int) -> Any:
     return Interpreter(model_content=path.read_bytes(), num_threads=threads)
 
 
+def tensor_indices(path: Path) -> list[dict[str, int]]:
+    """Which tensor of the file each input is, and each output."""
+    sides = _named_slots(_interpreter(path, 1))
+    return [{name: slot["index"] for name, slot in side} for side in sides]
+
+
 def _specs(interpreter: Any) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    inputs, outputs = ([_spec(*pair) for pair in side] for side in _named_slots(interpreter))
+    return inputs, outputs
+
+
+def _named_slots(interpreter: Any) -> Iterator[list[tuple[str, dict[str, Any]]]]:
     # A signature has the names that the model's author gave.
     signatures = interpreter._get_full_signature_list()
     first: dict[str, Any] = next(iter(signatures.values()), {})
     signature = signatures.get("serving_default", first)
-
-    def specs(side: str, details: list[dict[str, Any]]) -> list[TensorSpec]:
+    details = interpreter.get_input_details(), interpreter.get_output_details()
+    for side, slots in zip(("inputs", "outputs"), details, strict=True):
         names = {index: name for name, index in signature.get(side, {}).items()}
-        return [_spec(names.get(slot["index"], slot["name"]), slot) for slot in details]
-
-    return (
-        specs("inputs", interpreter.get_input_details()),
-        specs("outputs", interpreter.get_output_details()),
-    )
+        yield [(names.get(slot["index"], slot["name"]), slot) for slot in slots]
 
 
 def _spec(name: str, slot: dict[str, Any]) -> TensorSpec:

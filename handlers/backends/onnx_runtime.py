@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core import telemetry
+from ..core.openmp import flushing_denormals
 from ..core.tensors import BYTES, Tensors, TensorSpec, shape_of
 from ..errors import ModelError
 from .interface import Backend
@@ -31,6 +32,7 @@ def session_options(threads: int) -> Any:
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     # Its threads would otherwise spin on while the reply is encoded.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
     return options
 
 
@@ -91,9 +93,10 @@ class OnnxBackend(Backend):
 
         on_gpu = self.gpu is not None and _CUDA in onnxruntime.get_available_providers()
         providers = [(_CUDA, {"device_id": self.gpu}), _CPU] if on_gpu else [_CPU]
-        self._session = onnxruntime.InferenceSession(
-            self.export or str(self.path), options, providers
-        )
+        with flushing_denormals():  # or this thread would flush them for good
+            self._session = onnxruntime.InferenceSession(
+                self.export or str(self.path), options, providers
+            )
 
 
 def _spec(info: Any) -> TensorSpec:

@@ -1,4 +1,4 @@
-"""Keeps torch's OpenMP threads from spinning while other processes need the cores.
+"""Steers torch's OpenMP threads: how they treat denormals, and whether they spin.
 
 Between two operators these threads spin for milliseconds, which is fastest on an idle machine. On a
 shared one, each spins while the thread that it waits for has no core, and both processes crawl.
@@ -13,7 +13,8 @@ import ctypes
 import os
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ SCHEDULER_FIGURES = Path("/proc/thread-self/schedstat")
 _SAMPLE_NANOSECONDS = 50_000_000
 _CROWDED, _QUIET = 0.25, 0.05
 """The time that a thread has waited for a core, as a share of the time that it has run."""
+_FLOAT_STATE_BYTES = 64
 _CHOSEN_BY_THE_USER = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
 
 _earlier, _lock = threading.local(), threading.Lock()
@@ -37,6 +39,29 @@ def parallel_call() -> Any:
     with suppress(OSError, AttributeError):
         return ctypes.CDLL(torch._C.__file__).GOMP_parallel
     return None
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Makes torch's threads treat denormals as zero, since some CPUs are far slower on them."""
+    if sys.platform != "linux" or not parallel_call():
+        yield
+        return
+    libm = _libm()
+    earlier, flushing = (ctypes.create_string_buffer(_FLOAT_STATE_BYTES) for _ in range(2))
+    libm.fegetenv(earlier)
+    torch.set_flush_denormal(True)  # which changes this thread alone
+    libm.fegetenv(flushing)
+    parallel_call()(libm.fesetenv, flushing, torch.get_num_threads(), 0)
+    try:
+        yield
+    finally:
+        parallel_call()(libm.fesetenv, earlier, torch.get_num_threads(), 0)
+
+
+@cache
+def _libm() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def adapt_to_neighbours() -> None:

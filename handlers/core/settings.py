@@ -59,7 +59,9 @@ class Settings:
     )
 
     runtime: str = _setting("auto", _runtime_name)
-    precision: str = _setting("auto", values.one_of("auto", "fp32", "bf16", "fp16", "int8"))
+    precision: str = _setting(
+        "auto", values.one_of("auto", "fp32", "bf16", "fp16", "int16", "int8")
+    )
     device: str = _setting("auto", values.device_name)
     threads: int | None = _setting(None, values.whole_number(1, 4096))
     tune_seconds: int = _setting(30, values.whole_number(1, 3600))

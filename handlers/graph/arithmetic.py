@@ -202,7 +202,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys([*_AS_COEFFICIENTS, "minimum", "maximum"], _binary),
     **dict.fromkeys(["sigmoid", "silu", "tanh", "gelu", "erf", "exp", "sqrt", "abs"], _unary),
     **dict.fromkeys(["relu", "leaky_relu", "prelu"], _rectifier),
-    "reciprocal": _unary,
+    **dict.fromkeys(["mish", "reciprocal"], _unary),
     "rsqrt": lambda _, a: a["self"].sqrt().reciprocal(),
     "neg": lambda _, a: a["self"] * -1,
     "square": lambda _, a: a["self"] * a["self"],

@@ -43,6 +43,7 @@ class Repeated(Tensor):
             and tensor.choice is first.choice
             and tensor.shape == first.shape
             for tensor in tensors
+            if tensor.ndim
         )
         is_tablewise = name in {"to", "_to_copy", "masked_fill", "masked_fill_", "unsqueeze"}
         if is_alike and (is_tablewise or torch.Tag.pointwise in op.tags):

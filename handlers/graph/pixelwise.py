@@ -20,6 +20,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("sigmoid", "tanh", "exp", "erf", "sqrt", "abs")},
     "reciprocal": torch.reciprocal,
     "silu": functional.silu,
+    "mish": functional.mish,
     "gelu": functional.gelu,
     "mean": partial(torch.mean, dim=1, keepdim=True),
     "mean_square": lambda band: band.square().mean(1, keepdim=True),

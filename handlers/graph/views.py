@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from . import arithmetic, scores
 from .arithmetic import Rule
+from .geometry import Pad
 from .layout import CHANNELS, COLUMNS, ROWS, Factor, Factors, Layout, offsets, on_axis, size_of
 from .nodes import Opaque
 from .traced import Arguments, Traced, is_feature_map, traced_in
@@ -151,8 +152,12 @@ def _resized(tensor: Traced, dim: int, before: int, after: int, fill: float = 0.
     layout, size = tensor.placing, tensor.shape[dim] + before + after
     if not (before or after):
         return tensor
-    if not (factor := layout.outermost(dim)) or layout.shift[factor.axis] or size < 1:
+    if size < 1:
         return None
+    if not (factor := layout.outermost(dim)):
+        return _inner_channels(tensor, dim, -before, size) if max(before, after) <= 0 else None
+    if layout.shift[factor.axis]:
+        return _rolled_part(tensor, dim, factor, -before, size) if max(before, after) <= 0 else None
     image: Any = tensor.plain()
     if factor.axis != CHANNELS:
         sides = [0, 0] * (factor.axis == ROWS) + [before * factor.stride, after * factor.stride]
@@ -162,6 +167,33 @@ def _resized(tensor: Traced, dim: int, before: int, after: int, fill: float = 0.
     else:
         return None
     return image.arranged(layout.with_factor(dim, factor._replace(size=size)))
+
+
+def _inner_channels(tensor: Traced, dim: int, start: int, size: int) -> Traced | None:
+    """The same run from each of several blocks of channels, such as half of every head."""
+    layout, image = tensor.placing, tensor.plain()
+    if [factor.axis for factor in layout.dims[dim]] != [CHANNELS]:
+        return None
+    ((_, whole, stride),) = layout.dims[dim]
+    firsts = range(start * stride, image.shape[1], whole * stride)
+    joined: Any = torch.cat([image[:, first : first + size * stride] for first in firsts], 1)
+
+    def closer(factor: Factor) -> Factor:
+        is_outer = factor.axis == CHANNELS and factor.stride > stride
+        return factor._replace(stride=factor.stride // whole * size) if is_outer else factor
+
+    layout = replace(layout, dims=tuple(tuple(map(closer, each)) for each in layout.dims))
+    return joined.arranged(layout.with_factor(dim, Factor(CHANNELS, size, stride)))
+
+
+def _rolled_part(tensor: Traced, dim: int, factor: Factor, start: int, size: int) -> Traced | None:
+    """A run of a rolled axis, unless it wraps round."""
+    shift = list(tensor.placing.shift)
+    start, shift[factor.axis] = (start + shift[factor.axis]) % factor.size, 0
+    if factor.stride > 1 or start + size > factor.size:
+        return None
+    unrolled = tensor.arranged(replace(tensor.placing, shift=(shift[0], shift[1], shift[2])))
+    return _resized(unrolled, dim, -start, start + size - factor.size)
 
 
 def _slice(op: Any, a: Arguments) -> Traced | None:
@@ -195,6 +227,30 @@ def _concatenation(op: Any, a: Arguments) -> Traced | None:
     layouts = {part.placing.with_factor(dim, whole) for part in parts}
     joined: Any = torch.cat([part.plain() for part in parts], 1) if len(layouts) == 1 else None
     return joined if joined is None else joined.arranged(layouts.pop())
+
+
+def _rolled_by_hand(op: Any, a: Arguments) -> Tensor | None:
+    """ONNX spells a roll as a tensor's end and then its start."""
+    parts, dim = a["tensors"], a["dim"]
+    if len(parts) != 2 or not all(is_feature_map(p) and isinstance(p.node, Pad) for p in parts):
+        return None
+    crops, factor = [part.node for part in parts], parts[0].placing.outermost(dim)
+    if not factor or factor.axis == CHANNELS or factor.stride > 1:
+        return None
+    (source,), size = crops[0].inputs, crops[0].shape[factor.axis]
+    length = source.shape[factor.axis]
+    layouts = {part.placing.with_factor(dim, factor._replace(size=length)) for part in parts}
+    if crops[1].inputs != [source] or len(layouts) > 1:
+        return None
+    # The second form rolls back what was rolled before.
+    for shift, cuts in (
+        (size, [(size - length, 0), (0, -size)]),
+        (0, [(0, size - length), (-size, 0)]),
+    ):
+        sides = [(0, 0, *cut) if factor.axis == ROWS else (*cut, 0, 0) for cut in cuts]
+        if [crop.sides for crop in crops] == sides:
+            return Traced(source, parts[0].example, layouts.pop()).roll(shift, dim)
+    return None
 
 
 def _covers(factors: Factors, layout: Layout, *axes: int) -> bool:
@@ -243,6 +299,7 @@ REARRANGING: dict[str, Rule] = {
 
 ANY_FEATURE_MAP: dict[str, Rule] = {
     "roll": _roll,
+    "cat": _rolled_by_hand,
     "select": _select,
     "unbind": lambda _, a: [
         a["self"].select(a["dim"], index) for index in range(a["self"].shape[a["dim"]])

@@ -67,11 +67,13 @@ class ExportedNetwork(nn.Module):
         if images.shape[1] != self.image.channels:
             raise ModelError(f"it takes {self.image.channels} channel, not {images.shape[1]}")
         results = []
-        for row, image in enumerate(images.numpy()):
-            feeds = {a.name: _feed(a, further[a.name].numpy(), row) for a in self.arguments.further}
+        for row, image in enumerate(images.cpu().numpy()):
+            feeds = {
+                a.name: _feed(a, further[a.name].cpu().numpy(), row) for a in self.arguments.further
+            }
             outputs = self.backend({self.image.spec.name: self.image.tensor(image)} | feeds)
             results.append(_channels_first(outputs[self.output], self.image.axes)[:1])
-        return torch.from_numpy(np.concatenate(results, dtype=np.float32))
+        return torch.from_numpy(np.concatenate(results, dtype=np.float32)).to(images.device)
 
 
 def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:

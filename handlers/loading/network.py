@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -105,6 +105,15 @@ class Network:
     channels: tuple[int, int] = (3, 3)
     """Those that the network itself takes and gives. With four, it sees or makes alpha."""
     slot: Slot = field(default_factory=Slot)
+    exported: ExportedNetwork | None = None
+    """The file on its own engine, if it is an export. With no `backend`, `module` translates it."""
+    around: Callable[[nn.Module, torch.device], ImageOnly] = lambda inner, _: ImageOnly(inner)
+    """Gives a stand-in for the model itself all that `module` does round it."""
+
+    @property
+    def is_lifted(self) -> bool:
+        """Whether it takes other sizes than the one that its file was exported for."""
+        return bool(self.exported and self.exported.image.size and not self.traits.fixed_size)
 
     @property
     def output_channels(self) -> int:
@@ -188,8 +197,12 @@ def load_network(
     settings: Settings,
     device: torch.device,
     loaded: Loaded | ExportedNetwork | None = None,
+    stand_in: nn.Module | None = None,
 ) -> Network:
-    """Finds the size rules and value range of `loaded`, or else of the module in `source`."""
+    """Finds the size rules and value range of `loaded`, or else of the module in `source`.
+
+    A `stand_in` is tried at odd sizes in its place, since an engine may crash where torch raises.
+    """
     if settings.mean or settings.std:
         raise SettingsError("`mean` and `std` are for classifiers. For pictures, set `range`.")
     value_range, output_range = settings.range, settings.output_range
@@ -212,8 +225,9 @@ def load_network(
     if isinstance(loaded.module, OtherChannels):
         channels = loaded.module.inputs, loaded.module.outputs
 
-    def wrapped(value_range: str) -> ImageOnly:
-        inner = loaded.module
+    def wrapped(
+        value_range: str, inner: nn.Module = loaded.module, device: torch.device = device
+    ) -> ImageOnly:
         if interface.output or (further and not exported):
             inner = Called(inner, interface.arguments, interface.output)
         grey = as_rgb(inner, Traits(value_range, interface.scale), *interface.channels, True)
@@ -222,7 +236,8 @@ def load_network(
 
     if traits is None or only:
         module = wrapped(value_range or (traits.range if traits else "0..1"))
-        found = find_size_rules(module, name, device, size, only, max(3, channels[1]))
+        probed = wrapped(value_range or "0..1", stand_in) if stand_in and not only else module
+        found = find_size_rules(probed, name, device, size, only, max(3, channels[1]))
         # Four channels are as often latents or classes as RGBA.
         is_in_doubt = 4 in interface.channels and not (
             settings.task == "pictures" or settings.range
@@ -244,9 +259,14 @@ def load_network(
             found, tiles_well=known.tiles_well, unfit_precisions=known.unfit_precisions
         )
     traits = replace(traits, range=value_range or traits.range)
-    module = wrapped(traits.range)
-    if output_range and output_range != traits.range:
-        module = ImageOnly(Rescaled(module, output_range, traits.range))
+    wanted = traits.range
+
+    def around(inner: nn.Module, device: torch.device) -> ImageOnly:
+        module = wrapped(wanted, inner, device)
+        if output_range and output_range != wanted:
+            return ImageOnly(Rescaled(module, output_range, wanted))
+        return module
+
     if clash := [each.name for each in further if each.name in RESERVED]:
         raise ModelError(
             f"{name} takes {clash[0]!r}, which is the name of a request's option. Rename it."
@@ -254,7 +274,8 @@ def load_network(
     backend = exported.backend if exported else None
     warnings = [*loaded.warnings, *interface.warnings]
     return Network(
-        module, name, traits, device, source, settings, backend, warnings, further, channels, slot
+        *(around(loaded.module, device), name, traits, device, source, settings, backend),
+        *(warnings, further, channels, slot, exported, around),
     )
 
 

@@ -6,6 +6,7 @@ A wrong range raises no error and only makes the picture worse, so a doubt ends 
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -28,6 +29,7 @@ from .outputs import choose_output
 from .programs import Size
 
 _USUAL_SIDES = (64, 128, 256, 224, 384, 512)
+_SECONDS_OF_FAILURES = 15.0
 _MULTIPLES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512)
 
 
@@ -39,13 +41,38 @@ class MaybeNotRgba(NotPictures):
     """It has four channels, which may as well be latents or classes."""
 
 
+class _Patience:
+    """Bounds the time that failing probes take, by what the slowest took for its size."""
+
+    def __init__(self) -> None:
+        self._left, self._pace = _SECONDS_OF_FAILURES, 0.0
+
+    def allows(self, height: int, width: int) -> bool:
+        return self._pace * height * width <= self._left
+
+    def count_failure(self, height: int, width: int, started: float) -> None:
+        spent = time.perf_counter() - started
+        self._left, self._pace = self._left - spent, max(self._pace, spent / (height * width))
+
+
 class _Prober:
     def __init__(self, module: nn.Module, device: torch.device, channels: int) -> None:
         self._module, self._device, self._channels = module, device, channels
         self.faults: list[str] = []
+        self.untried: list[str] = []
+        self._patience = _Patience()
 
     def scale_at(self, height: int, width: int) -> int | None:
         """The whole factor between output and input at this size, if there is one."""
+        if not self._patience.allows(height, width):
+            self.untried.append(f"{width}x{height}")
+            return None
+        started = time.perf_counter()
+        if not (scale := self._run(height, width)):
+            self._patience.count_failure(height, width, started)
+        return scale
+
+    def _run(self, height: int, width: int) -> int | None:
         image = to_tensor(sample(PORTRAIT, height, width), "0..1", self._device)
         try:
             with torch.inference_mode():
@@ -74,9 +101,10 @@ def find_size_rules(
     sizes += [] if only else [(side, side) for side in _USUAL_SIDES]
     size, scale = next(((s, k) for s in sizes if (k := prober.scale_at(*s))), ((0, 0), 0))
     if not scale:
+        untried = f" It is too slow to try at {', '.join(prober.untried)}." * bool(prober.untried)
         raise NotPictures(
             f"{name} does not turn an RGB image into one of the same size or a whole multiple: "
-            f"{prober.faults[0]}. Correct that; if it takes one size only, give it as "
+            f"{prober.faults[0]}.{untried} Correct that; if it takes one size only, give it as "
             "`--set input_size=WIDTHxHEIGHT`. To serve its tensors as they are, "
             "add `--set task=tensors`."
         )
@@ -125,7 +153,11 @@ def find_interface(
 ) -> Interface:
     """Takes the first guess that runs. If none does, `find_size_rules` will report why."""
     sizes = [size] if size else [(side, side) for side in _USUAL_SIDES]
+    patience = _Patience()
     for (height, width), inputs, arguments in itertools.product(sizes, (3, 1, 4), guesses):
+        if not patience.allows(height, width):
+            break
+        started = time.perf_counter()
         photo = torch.full((1, 3, height, width), 0.5, device=device)
         further = Bound(module, arguments.further, Slot(), "0..1").unpack(photo)[1]
         try:
@@ -133,6 +165,7 @@ def find_interface(
                 image = photo[:, :1].repeat(1, inputs, 1, 1)
                 result = Called(module, arguments, None)(image, **further)
         except Exception:
+            patience.count_failure(height, width, started)
             continue
         outputs = named_outputs(result)
         shapes = {k: v.shape for k, v in outputs.items() if v.is_floating_point() and v.ndim == 4}

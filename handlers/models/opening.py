@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import logging
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..backends.choice import open_backend
+from ..backends.choice import BACKENDS, open_backend
 from ..backends.formats import EXPORTED, weights_format
 from ..backends.interface import Backend
 from ..backends.pytorch import TorchBackend
 from ..core import machine
-from ..core.device import load_on_best_device
+from ..core.device import CPU, load_on_best_device
 from ..core.memory import reuse_freed_memory
 from ..core.settings import Settings
 from ..errors import ModelError, SettingsError
@@ -20,6 +23,8 @@ from ..loading.exported import as_network
 from ..loading.network import Loaded, Network, load_module, load_network
 from ..loading.probing import MaybeNotRgba, NotPictures
 from ..loading.source import Source, Step
+from ..loading.translated import READERS, Translation, translate
+from ..translation.operators import Untranslatable
 from .base import BatchedModel
 from .chain import Chain
 from .faces import Faces
@@ -28,6 +33,8 @@ from .pictures import PictureModel
 from .pipeline import Pipeline
 from .script import ScriptModel
 from .tensors import TensorModel
+
+logger = logging.getLogger("pixserve")
 
 
 def open_model(
@@ -76,14 +83,10 @@ def _open_network(
                 f"{source.weights.name} is {EXPORTED[kind]}, which needs no class. "
                 "Leave out `--model-file`."
             )
-        backend = open_backend(source.weights, kind, settings, threads, gpu_id)
-        if not _wants_tensors(settings) and (network := as_network(backend, settings)):
-            try:
-                return Pipeline(source, settings, gpu_id, workers, network)
-            except ModelError as error:
-                if settings.task == "pictures" or not network.is_a_guess:
-                    raise
-                backend.warnings.append(f"The model is served for tensors only. {error}")
+        opened = _open_exported(source, kind, settings, gpu_id, threads)
+        if not isinstance(opened, Backend):
+            return Pipeline(source, settings, gpu_id, workers, loaded=opened)
+        backend = opened
     else:
         reuse_freed_memory()
         torch.set_num_threads(threads)
@@ -110,6 +113,55 @@ def _open_network(
             "Use `--script` instead of `--handler`."
         )
     return TensorModel(backend, source, settings)
+
+
+def _open_exported(
+    source: Source, kind: str, settings: Settings, gpu_id: int | None, threads: int
+) -> tuple[Network, str | None] | Backend:
+    """A generator comes with why it is not on the GPU, and any other model as its backend."""
+    engines = {backend.name for backend in BACKENDS[kind]}
+    translates = kind in READERS and settings.runtime not in engines
+    # A translation can have a runtime, a precision and a device that the file's engine cannot.
+    device = settings.device if settings.device == "cpu" else "auto"
+    lenient = replace(settings, runtime="auto", precision="auto", device=device)
+    opening = lenient if translates and not _wants_tensors(settings) else settings
+    backend = open_backend(source.weights, kind, opening, threads, gpu_id)
+    network, translation = _as_generator(source, backend, settings)
+    if network and translates and isinstance(translation, Translation):
+        return load_on_best_device(settings.device, gpu_id, partial(translation.of, network))
+    obstacle = f"It cannot be translated for torch, because {translation}." if network else ""
+    if network and translates:
+        logger.info("%s stays with %s. %s", source.weights.name, backend.name, obstacle)
+    if opening != settings:
+        try:
+            backend = open_backend(source.weights, kind, settings, threads, gpu_id)
+        except ModelError as error:
+            raise ModelError(f"{error} {obstacle}".strip()) from error
+        network = _as_generator(source, backend, settings)[0]
+    return (network, None) if network else backend
+
+
+def _as_generator(
+    source: Source, backend: Backend, settings: Settings
+) -> tuple[Network | None, Translation | str]:
+    """The network on this backend if it makes pictures, and its translation or why it has none."""
+    if _wants_tensors(settings) or not (exported := as_network(backend, settings)):
+        return None, ""
+    reuse_freed_memory()
+    torch.set_num_threads(backend.threads)
+    translation: Translation | str
+    try:
+        translation = translate(exported)
+    except Untranslatable as reason:
+        translation = str(reason)
+    stand_in = translation.own if isinstance(translation, Translation) else None
+    try:
+        return load_network(source, settings, CPU, exported, stand_in), translation
+    except ModelError as error:
+        if settings.task == "pictures" or not exported.is_a_guess:
+            raise
+        backend.warnings.append(f"The model is served for tensors only. {error}")
+        return None, ""
 
 
 def _wants_tensors(settings: Settings) -> bool:

@@ -81,7 +81,7 @@ class Pipeline(PictureModel):
             lambda device: load_network(source, settings, device, exported),
         )
         self.limits = Limits(settings, self.network.traits)
-        self.signature = _signature(self.network, exported)
+        self.signature = _signature(self.network)
         self.parameters: Values = {}
         """The further inputs of the call whose hook is running."""
         self.threads = 0
@@ -119,6 +119,8 @@ class Pipeline(PictureModel):
             self.threads = threads
             torch.set_num_threads(threads)
             self.choice = choose_runtime(self.network, settings, threads, earlier)
+            if self.network.exported:
+                self.network.exported.backend.use_threads(threads)
             self.tiler = Tiler(self.network, self.choice.runtime, self.choice.band_runtime)
             self.tiler.control = self.control
             self._batcher = Batcher(self.tiler)
@@ -191,8 +193,8 @@ class Pipeline(PictureModel):
                 "The model gives one channel, which is served as a grey picture. If that is a "
                 "segmenter's matte, add `--set task=mask`. If not, `--set task=pictures` says so."
             )
-        backend = self.network.backend
-        return found + (backend.warnings if backend else []) + self.choice.warnings()
+        exported = self.network.exported
+        return found + (exported.backend.warnings if exported else []) + self.choice.warnings()
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -201,6 +203,7 @@ class Pipeline(PictureModel):
             **asdict(self.network.traits),
             "runtime": self.choice.runtime.name,
             "precision": self.choice.runtime.precision,
+            **({"engine": exported.backend.name} if (exported := self.network.exported) else {}),
             "device": str(self.network.device),
             "threads": self.threads,
             "memory_mb": self.memory_bytes // 2**20,
@@ -254,13 +257,13 @@ class Pipeline(PictureModel):
 
     def _run_own_tensors(self, call: Call, control: Control) -> Values:
         """Runs an exported model whole, for a caller who knows its own inputs and outputs."""
-        backend = self.network.backend
-        if not backend:
+        if not (exported := self.network.exported):
             raise BadRequest("The model takes pictures, not tensors. Give it a `Picture`.")
+        backend = exported.backend
         array = max(call.inputs.values(), key=np.size)
         pixels = array.size // (3 if 3 in array.shape else 1)
-        most = Footprint(self.network).pixels_within(self.memory_bytes)
-        if pixels > most and not self.network.traits.fixed_size:  # that size has run at load
+        most = Footprint(replace(self.network, backend=backend)).pixels_within(self.memory_bytes)
+        if pixels > most and not exported.image.size:  # that size has run at load
             raise TooLarge(
                 f"The tensor has {pixels:,} pixels, and {most:,} fit in `memory_mb` at once. "
                 "Send an image file, which may have any size."
@@ -269,8 +272,8 @@ class Pipeline(PictureModel):
             return backend.answer(backend.conform(call.inputs, call.loose))
 
 
-def _signature(network: Network, exported: ExportedNetwork | None) -> Signature:
-    further = [each.field for each in network.further]
+def _signature(network: Network) -> Signature:
+    further, exported = [each.field for each in network.further], network.exported
     further += _for_hooks(network, {each.name for each in further})
     if not exported:
         # Only an exported model's callers can send its own tensors.

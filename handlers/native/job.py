@@ -26,8 +26,8 @@ class Place(enum.IntEnum):
 class Operation(enum.IntEnum):
     LOAD, COPY, AFFINE, AFFINE_RECTIFY, AFFINE_ADD, RECTIFY = range(6)
     ADD, SUB, MUL, DIV, MINIMUM, MAXIMUM = range(6, 12)
-    SIGMOID, SILU, TANH, GELU, EXP, SQRT, RECIPROCAL, ABS = range(12, 20)
-    MEAN, MEAN_SQUARE, NORMALISE, MULTIPLY = range(20, 24)
+    SIGMOID, SILU, MISH, TANH, GELU, EXP, SQRT, RECIPROCAL, ABS = range(12, 21)
+    MEAN, MEAN_SQUARE, NORMALISE, MULTIPLY = range(21, 25)
 
 
 def _fields(names: str, **structures: type[ctypes.Structure]) -> list[tuple[str, Any]]:

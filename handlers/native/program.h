@@ -89,6 +89,7 @@ static void execute(const Instruction *step, i64 count, float *to, const float *
     case MAXIMUM: EACH_PAIR(at_least(x, y));
     case SIGMOID: EACH(sigmoid(x));
     case SILU: EACH(x * sigmoid(x));
+    case MISH: EACH(mish(x));
     case TANH: EACH(2.0f * sigmoid(x + x) - 1.0f);
     case GELU: EACH(gelu(x));
     case EXP: EACH(exponential(x));

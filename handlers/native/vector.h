@@ -86,6 +86,11 @@ INLINE vec exponential(vec x) {
 
 INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(-x)); }
 
+INLINE vec mish(vec x) {
+    const vec power = exponential(at_most(x, splat(20))), both = power * (power + 2.0f);
+    return x * (both / (both + 2.0f));
+}
+
 /* The normal distribution as a polynomial over -5 to 5. The result is within 3e-6. */
 INLINE vec gelu(vec x) {
     static const float terms[] = {

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,9 @@ from .fidelity import FidelityCheck, Measurement
 Candidate = tuple[str, str]
 """A runtime's name and a precision."""
 
-OUT_OF_TIME = "not finished within `tune_seconds`"
+TOO_SLOW = "not finished within `tune_seconds`"
+CUT_SHORT = f"{TOO_SLOW}, so it will be timed at the next start"
+"""For a candidate that had only what the others left of the time."""
 
 
 def autotune(
@@ -46,7 +48,9 @@ def autotune(
         if time.monotonic() < deadline:
             measurements += _in_one_child(job, waiting, deadline)
         else:
-            measurements += [Measurement(*candidate, skipped=OUT_OF_TIME) for candidate in waiting]
+            measurements += [Measurement(*candidate, skipped=CUT_SHORT) for candidate in waiting]
+    if measurements[0].skipped == CUT_SHORT:
+        measurements[0] = replace(measurements[0], skipped=TOO_SLOW)
     return measurements
 
 
@@ -79,7 +83,7 @@ def _in_one_child(
                 try:
                     line = lines.get(timeout=max(0, deadline - time.monotonic()))
                 except queue.Empty:
-                    yield Measurement(*candidate, skipped=OUT_OF_TIME)
+                    yield Measurement(*candidate, skipped=CUT_SHORT)
                     return
                 if not line:
                     yield Measurement(*candidate, skipped=f"crashes: {describe_exit(child.wait())}")

@@ -19,7 +19,7 @@ from ..images.tensors import psnr
 from ..loading.network import Network
 from .autotune import autotune
 from .choice import Choice, list_candidates
-from .fidelity import Measurement
+from .fidelity import FidelityCheck, Measurement
 
 _MINUTES_FOR_LARGE_IMAGES = 2.5
 _AS_EXPORTED = "exported"
@@ -34,7 +34,11 @@ def time_runtimes(network: Network, choice: Choice, threads: int, side: int) -> 
     patient = replace(
         settings, tune_seconds=settings.tune_seconds + int(60 * _MINUTES_FOR_LARGE_IMAGES)
     )
-    measurements = autotune(network, patient, threads, candidates, side)
+    if network.exported:
+        fidelity = FidelityCheck(network, threads)
+        measurements = [fidelity.time(*candidate, side) for candidate in candidates]
+    else:
+        measurements = autotune(network, patient, threads, candidates, side)
     measurements.sort(key=lambda each: each.milliseconds or float("inf"))
     height, width = network.traits.fixed_size or network.traits.padded(side, side)
     return {

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -19,16 +20,18 @@ from ..core.machine import cpu_flags, cpu_name
 from ..core.settings import Settings
 from ..errors import FileError, ModelError
 from ..loading.network import Network
-from .autotune import Candidate, autotune
+from .autotune import CUT_SHORT, Candidate, autotune
 from .backends import ExportedRuntime
 from .eager import EagerRuntime
 from .fidelity import FidelityCheck, Measurement
 from .interface import LOSSY, Runtime, has_hardware_for
 from .native import NativeRuntime
-from .registry import RUNTIMES
+from .registry import RUNTIMES, runtime_named
 
 logger = logging.getLogger("pixserve")
 
+_CLEARLY_FASTER = 1.1
+"""By how much 16 bits must beat fp32, so that the noise in a timing changes no one's picture."""
 _LOCK_TIMEOUT = 4
 """How many other workers' autotuning a worker waits for before it starts its own regardless."""
 
@@ -62,7 +65,7 @@ class Choice:
                 )
             if each.runtime == NativeRuntime.name and not each.installed:
                 found.append(f"This is slower than it could be, because {each.skipped}.")
-        return found
+        return list(dict.fromkeys(found))
 
 
 def choose_runtime(
@@ -73,20 +76,18 @@ def choose_runtime(
         only = ExportedRuntime(network, network.backend, threads)
         return Choice(only, only, [], cached=False)
     candidates, skipped = list_candidates(network, settings)
+    fidelity = cache(lambda: FidelityCheck(network, threads))
     if earlier:
         measurements, skipped, cached = earlier.measurements, [], True
     elif len(candidates) > 1:
-        measurements, cached = _measured(network, settings, threads, candidates)
+        measurements, cached = _measured(network, settings, threads, candidates, fidelity)
     else:
         measurements, cached = [Measurement(*candidate) for candidate in candidates], False
-    measurements = (
-        sorted(measurements, key=lambda each: each.milliseconds or float("inf")) + skipped
-    )
+    measurements = sorted(measurements, key=_rank) + skipped
 
     reference, chosen = EagerRuntime(network, "fp32", threads), list[Runtime]()
-    fidelity = cache(lambda: FidelityCheck(network, threads))
     for index, each in enumerate(measurements):
-        if each.skipped or (chosen and not RUNTIMES[each.runtime].always_in_bands):
+        if each.skipped or (chosen and not runtime_named(each.runtime).always_in_bands):
             continue
         if (each.runtime, each.precision) == (reference.name, reference.precision):
             chosen.append(reference)
@@ -95,6 +96,8 @@ def choose_runtime(
         verdict, runtime = fidelity().admit(each.runtime, each.precision)
         measurements[index] = each if runtime and each.milliseconds else verdict
         chosen += [runtime] if runtime else []
+        if runtime and runtime.always_in_bands:
+            break
     # With no time to measure anything, the reference serves, unless the settings rule it out.
     if not chosen and (settings.runtime != "auto" or settings.precision not in {"auto", "fp32"}):
         reasons = "; ".join(map(str, measurements))
@@ -114,69 +117,98 @@ def list_candidates(
     """Those worth running, and those ruled out beforehand."""
     candidates, skipped = [], []
     needed = [each.name for each in network.further if each.field.required]
-    for name, runtime in RUNTIMES.items():
-        if settings.runtime not in {"auto", name} or network.device.type not in runtime.devices:
+    for name, precision in _offered(network, settings):
+        runtime = runtime_named(name)
+        runs_the_file = bool(network.exported) and hasattr(runtime, "backend")
+        if missing := runtime.missing():
+            reason = missing
+        elif runs_the_file and network.is_lifted:
+            reason = "takes only the size that the file was exported for"
+        elif needed and not (runtime.follows_inputs or runs_the_file):
+            reason = f"cannot pass {needed[0]} to the network"
+        elif precision in network.traits.unfit_precisions:
+            reason = f"{network.name} does not support {precision}"
+        elif not has_hardware_for(precision, network.device):
+            reason = f"this {network.device.type.upper()} has no {precision} arithmetic"
+        elif settings.runtime == "auto" and settings.tune_seconds < runtime.least_tune_seconds:
+            reason = f"needs `tune_seconds` of {runtime.least_tune_seconds} or more"
+        else:
+            candidates.append((name, precision))
             continue
-        for precision in runtime.precisions:
-            if settings.precision not in {precision, precision if precision == LOSSY else "auto"}:
-                continue
-            if missing := runtime.missing():
-                reason = missing
-            elif needed and not runtime.follows_inputs:
-                reason = f"cannot pass {needed[0]} to the network"
-            elif precision in network.traits.unfit_precisions:
-                reason = f"{network.name} does not support {precision}"
-            elif not has_hardware_for(precision, network.device):
-                reason = f"this {network.device.type.upper()} has no {precision} arithmetic"
-            elif settings.runtime == "auto" and settings.tune_seconds < runtime.least_tune_seconds:
-                reason = f"needs `tune_seconds` of {runtime.least_tune_seconds} or more"
-            else:
-                candidates.append((name, precision))
-                continue
-            skipped.append(Measurement(name, precision, skipped=reason, installed=not missing))
+        skipped.append(Measurement(name, precision, skipped=reason, installed=not missing))
     return candidates, skipped
 
 
-def timing_side(network: Network) -> int:
-    return 256 if network.device.type == "cpu" else 512
+def _offered(network: Network, settings: Settings) -> Iterator[Candidate]:
+    """Every pair that the settings allow on this device."""
+    own = network.exported and network.exported.backend.name
+    for name, runtime in {**RUNTIMES, **({own: runtime_named(own)} if own else {})}.items():
+        is_here = network.device.type in runtime.devices or name == own
+        for precision in (
+            runtime.precisions if is_here and settings.runtime in {"auto", name} else ()
+        ):
+            # A file that one engine has opened gains from another only through 16-bit hardware.
+            is_needless = own and hasattr(runtime, "backend") and name != own
+            if is_needless and precision in {"fp32", LOSSY}:
+                continue
+            if settings.precision in {precision, precision if precision == LOSSY else "auto"}:
+                yield name, precision
+
+
+def _rank(measurement: Measurement) -> float:
+    penalty = 1 if measurement.precision == "fp32" else _CLEARLY_FASTER
+    return (measurement.milliseconds or math.inf) * penalty
 
 
 def _measured(
-    network: Network, settings: Settings, threads: int, candidates: list[Candidate]
+    network: Network,
+    settings: Settings,
+    threads: int,
+    candidates: list[Candidate],
+    fidelity: Callable[[], FidelityCheck],
 ) -> tuple[list[Measurement], bool]:
+    """Also returns whether all were remembered. What ran out of time is timed at the next start."""
     device = network.device
     facts = [
         network.fingerprint,
         [cpu_name(), sorted(cpu_flags()), threads],
         torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        [[*candidate, RUNTIMES[candidate[0]].version()] for candidate in candidates],
+        [[*candidate, runtime_named(candidate[0]).version()] for candidate in candidates],
         settings.tune_seconds,
     ]
     key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
     path = cache_folder() / "choices" / f"{key}.json"
-    if measurements := _remembered(path, candidates):
-        return measurements, True
+    if len(known := _remembered(path, candidates)) == len(candidates):
+        return list(known.values()), True
     with _alone(_LOCK_TIMEOUT * settings.tune_seconds):
-        if measurements := _remembered(path, candidates):
-            return measurements, True
-        report_damage(path)
-        logger.info(
-            "Timing %d ways to run %s on this machine, once.", len(candidates), network.name
-        )
-        measurements = autotune(network, settings, threads, candidates, timing_side(network))
+        known = _remembered(path, candidates)
+        if not (waiting := [candidate for candidate in candidates if candidate not in known]):
+            return list(known.values()), True
+        if not known:
+            report_damage(path)
+        logger.info("Timing %d ways to run %s on this machine, once.", len(waiting), network.name)
+        sides = (each.side for each in known.values() if each.side)
+        side = next(sides, None) or fidelity().timing_side
+        if network.exported:  # its engine is open already, and a child would take longer to start
+            fresh = [fidelity().time(*candidate, side, keep=True) for candidate in waiting]
+        else:
+            fresh = autotune(network, settings, threads, waiting, side)
+        measurements = [*known.values(), *fresh]
         if any(each.milliseconds for each in measurements):
+            final = [asdict(each) for each in measurements if each.skipped != CUT_SHORT]
             with suppress(FileError), write_atomically(path) as file:
-                file.write(json.dumps([asdict(each) for each in measurements], indent=1).encode())
+                file.write(json.dumps(final, indent=1).encode())
     return measurements, False
 
 
-def _remembered(path: Path, candidates: list[Candidate]) -> list[Measurement] | None:
+def _remembered(path: Path, candidates: list[Candidate]) -> dict[Candidate, Measurement]:
     with suppress(OSError, ValueError, TypeError):
         measurements = [Measurement(**each) for each in json.loads(path.read_bytes())]
+        known = {(each.runtime, each.precision): each for each in measurements}
         usable = all(each.skipped or isinstance(each.milliseconds, float) for each in measurements)
-        if usable and [(each.runtime, each.precision) for each in measurements] == candidates:
-            return measurements
-    return None
+        if usable and known.keys() <= set(candidates):
+            return known
+    return {}
 
 
 @contextmanager

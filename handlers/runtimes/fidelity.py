@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,18 +10,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..core.openmp import flushing_denormals
 from ..core.traits import RANGES
 from ..errors import summarise
 from ..images.tensors import psnr, to_tensor
 from ..loading.network import Network
 from ..samples import COFFEE, PORTRAIT, sample
 from .eager import EagerRuntime
-from .interface import LOSSY, Runtime, Unavailable
-from .registry import RUNTIMES
+from .interface import LEAST_DB, LOSSY, Runtime, Unavailable
+from .registry import runtime_named
 
-LEAST_DB = 45.0
 _LEAST_LOSSY_DB = 20.0
-_TIMED_RUNS = 3
+# An even and an odd size, neither square, so that a baked-in size or parity shows.
+_ODD, _EVEN, _SMALL_AND_EVEN = (75, 61), (144, 160), (72, 80)
+_SECONDS_A_RUN = 0.4
+"""The pictures are as large as eager torch can run in about this time, within limits."""
+_LEAST_TURNS, _MOST_TURNS, _SECONDS_OF_TURNS = 3, 9, 0.3
 _HOPELESS = 1.7
 """A candidate this many times slower than the best so far is not timed again."""
 
@@ -34,6 +39,8 @@ class Measurement:
     skipped: str | None = None
     """Why it may not be used."""
     installed: bool = True
+    side: int | None = None
+    """Of the square picture that it was timed on."""
 
     def __str__(self) -> str:
         timing = f"{self.milliseconds:.1f} ms, " if self.milliseconds else ""
@@ -44,51 +51,96 @@ class Measurement:
 class FidelityCheck:
     def __init__(self, network: Network, threads: int) -> None:
         self._network, self._threads = network, threads
-        self._best = float("inf")
-        # An even and an odd size, neither square, so that a baked-in size or parity shows.
-        self._photos = [self._image(PORTRAIT, 144, 160), self._image(COFFEE, 111, 93)]
-        reference = EagerRuntime(network, "fp32", threads)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            self._expected = [reference(photo) for photo in self._photos]
+        self._best: tuple[Runtime, float] | None = None
+        self._reference = EagerRuntime(network, "fp32", threads)
+        self._photos, self._expected = list[Tensor](), list[Tensor]()
+        self._pace = self._add_photo(COFFEE, _ODD)
+        """The reference's seconds a pixel."""
+        is_slow = self._pace * math.prod(_EVEN) > 3 * _SECONDS_A_RUN
+        self._pace = self._add_photo(PORTRAIT, _SMALL_AND_EVEN if is_slow else _EVEN)
+        self.admitted: dict[tuple[str, str], tuple[Measurement, Runtime | None]] = {}
 
+    @property
+    def timing_side(self) -> int:
+        if self._network.device.type != "cpu":
+            return 512
+        return min(max(round(math.sqrt(_SECONDS_A_RUN / self._pace) / 32) * 32, 64), 256)
+
+    @flushing_denormals()
     def admit(self, name: str, precision: str) -> tuple[Measurement, Runtime | None]:
         """Builds a runtime, and returns it if it is faithful."""
+        if (name, precision) in self.admitted:
+            return self.admitted[name, precision]
         try:
-            runtime = RUNTIMES[name](self._network, precision, self._threads)
-            bounds = RANGES[self._network.traits.range]
+            runtime = runtime_named(name)(self._network, precision, self._threads)
             for photo in self._photos * runtime.runs_to_settle:
                 runtime(photo.flip(2))
+            results = (
+                self._expected
+                if runtime.is_reference
+                else [runtime(p.clone()) for p in self._photos]
+            )
+            bounds = RANGES[self._network.traits.range]
             decibels = min(
-                psnr(runtime(photo.clone()), expected, bounds)
-                for photo, expected in zip(self._photos, self._expected, strict=True)
+                psnr(*pair, bounds) for pair in zip(results, self._expected, strict=True)
             )
         except Exception as error:
-            reason = str(error) if isinstance(error, Unavailable) else f"fails: {summarise(error)}"
-            return Measurement(name, precision, skipped=reason), None
+            return _failure(name, precision, error), None
         least = _LEAST_LOSSY_DB if precision == LOSSY else LEAST_DB
         if decibels < least and not runtime.is_reference:
             reason = f"drifts to {decibels:.1f} dB from fp32, under the {least:.0f} dB required"
             return Measurement(name, precision, decibels=decibels, skipped=reason), None
         return Measurement(name, precision, decibels=decibels), runtime
 
-    def time(self, name: str, precision: str, side: int) -> Measurement:
-        measurement, runtime = self.admit(name, precision)
+    @flushing_denormals()
+    def time(self, name: str, precision: str, side: int, keep: bool = False) -> Measurement:
+        """A contender takes turns with the best so far, so that a busy moment slows both alike.
+
+        With `keep`, the runtime stays in `admitted`.
+        """
+        measurement, runtime = verdict = self.admit(name, precision)
+        if keep:
+            self.admitted[name, precision] = verdict
         if runtime is None:
             return measurement
-        image, seconds = self._image(PORTRAIT, side, side), []
+        image, (best, record) = self._image(PORTRAIT, side, side), self._best or (None, math.inf)
         try:
-            for run in range(1 + runtime.runs_to_settle + _TIMED_RUNS):
-                started = time.perf_counter()
-                runtime(image.clone())[0, 0, 0, 0].item()  # reading a value waits for a GPU
-                seconds.append(time.perf_counter() - started)
-                if run > runtime.runs_to_settle and min(seconds) > _HOPELESS * self._best:
+            runtime.specialise(image)
+            own = [_seconds(runtime, image) for _ in range(2 + runtime.runs_to_settle)]
+            rivals: list[float] = []
+            for turn in range(1, _MOST_TURNS):
+                is_enough = turn >= _LEAST_TURNS and turn * min(own) > _SECONDS_OF_TURNS
+                if is_enough or min(own) > _HOPELESS * record:
                     break
+                rivals += [_seconds(best, image)] if best else []
+                own.append(_seconds(runtime, image))
         except Exception as error:
-            return Measurement(name, precision, skipped=f"fails: {summarise(error)}")
-        self._best = min(self._best, *seconds)
-        return Measurement(name, precision, 1000 * min(seconds), measurement.decibels)
+            return _failure(name, precision, error)
+        seconds = min(own) * (record / min(rivals) if rivals else 1)
+        if seconds < record:
+            self._best = runtime, seconds
+        return Measurement(name, precision, 1000 * seconds, measurement.decibels, side=side)
+
+    @flushing_denormals()
+    def _add_photo(self, path: Path, size: tuple[int, int]) -> float:
+        self._photos.append(photo := self._image(path, *size))
+        started = time.perf_counter()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            self._expected.append(self._reference(photo))
+        return (time.perf_counter() - started) / photo[0, 0].numel()
 
     def _image(self, photo: Path, height: int, width: int) -> Tensor:
         traits = self._network.traits
         size = traits.fixed_size or traits.padded(height, width)
         return to_tensor(sample(photo, *size), traits.range, self._network.device)
+
+
+def _seconds(runtime: Runtime, image: Tensor) -> float:
+    started = time.perf_counter()
+    runtime(image.clone())[0, 0, 0, 0].item()  # reading a value waits for a GPU
+    return time.perf_counter() - started
+
+
+def _failure(name: str, precision: str, error: Exception) -> Measurement:
+    reason = str(error) if isinstance(error, Unavailable) else f"fails: {summarise(error)}"
+    return Measurement(name, precision, skipped=reason)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 from typing import ClassVar
@@ -16,9 +17,15 @@ from ..graph.packer import Packer
 from ..loading.network import Network
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LEAST_DB = 45.0
+"""How close to fp32 a faster runtime must stay."""
 LOSSY = "int8"
 """Used only when asked for, and held to no 45 dB."""
-_CPU_FLAGS = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "asimdhp"}}
+_CPU_FLAGS = {
+    "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "fp16": {"avx512_fp16", "asimdhp"},
+    "int16": {"avx2"},  # on Arm, integers are no faster than floats
+}
 
 
 class Unavailable(Exception):
@@ -47,6 +54,8 @@ class Runtime(ABC):
         self.network, self.precision = network, precision
         self.threads = threads or torch.get_num_threads()
         self.packer = Packer()
+        self.on_progress: Callable[[float], None] = lambda _: None
+        """A runtime that can pause calls this with the share of a run that is done."""
 
     @classmethod
     def missing(cls) -> str | None:
@@ -77,6 +86,9 @@ class Runtime(ABC):
         """The graph with this runtime's own kernels in it, for running in bands."""
         return graph
 
+    def specialise(self, images: Tensor) -> None:  # noqa: B027
+        """Does now whatever it would do once pictures of this size had kept coming."""
+
     def abort(self) -> None:  # noqa: B027
         """Makes the current run fail soon, if it can. Another thread calls this."""
 
@@ -93,4 +105,4 @@ def has_hardware_for(precision: str, device: torch.device) -> bool:
         return bool(_CPU_FLAGS[precision] & cpu_flags())
     if precision == "bf16":
         return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return True
+    return precision == "fp16"

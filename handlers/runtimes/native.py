@@ -1,4 +1,4 @@
-"""Our own kernels: Winograd convolutions with padding, norms, activations and resizes fused in."""
+"""Our own kernels: convolutions and attention, with the layers round them fused in."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ..graph.bands import BandRun, Plan, plan_bands
 from ..graph.capture import capture
 from ..graph.nodes import Graph, Opaque
 from ..loading.network import Network
+from ..native.compiler import source_checksum
 from ..native.engine import Engine
 from ..native.fusion import fuse
 from ..native.library import Kernels, NotBuilt, load_library
@@ -22,15 +23,19 @@ _UNLIMITED = 2**50
 
 class NativeRuntime(Runtime):
     name = "native"
+    precisions = ("fp32", "int16")
     always_in_bands = follows_inputs = True
     memory_factor = 0.4  # padded and resized feature maps never exist
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         super().__init__(network, precision, threads)
-        self.packer = self._engine = Engine(
-            Kernels(load_library(), self.threads), precision == "int16"
-        )
+        kernels = Kernels(load_library(), self.threads)
+        self.packer = self._engine = Engine(kernels, uses_levels=precision == "int16")
         self._plan = lru_cache(4)(self._plan_for)
+
+    @classmethod
+    def version(cls) -> str | None:
+        return f"{super().version()}, kernels {source_checksum()}"
 
     @classmethod
     def missing(cls) -> str | None:
@@ -53,7 +58,9 @@ class NativeRuntime(Runtime):
 
     def _run(self, image: Tensor) -> Tensor:
         plan = self._plan(*image.shape[1:], self.network.slot.binding.key)
-        run = BandRun(plan, lambda top, bottom: image[:, :, top:bottom], self._engine)
+        run = BandRun(
+            plan, lambda top, bottom: image[:, :, top:bottom], self._engine, self.on_progress
+        )
         return torch.cat([band for _, band in run], 2)
 
     def _plan_for(self, channels: int, height: int, width: int, inputs: Hashable) -> Plan:

@@ -1,4 +1,4 @@
-"""Exports a network to ONNX with a free height and width, caches it, and quantises it to int8."""
+"""Exports a network to ONNX for any size or for one, and quantises an export to int8."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import hashlib
 import io
 import linecache
 import logging
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -15,7 +16,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from ..backends.onnx_runtime import OnnxBackend
 from ..core import telemetry
 from ..core.files import cache_folder, report_damage, write_atomically
 from ..errors import FileError
@@ -25,27 +29,50 @@ from ..samples import PORTRAIT, sample
 from .interface import Unavailable
 
 _DIGEST_BYTES = 32
+_TO_PYTHON = {
+    getattr(Tensor, name)
+    for name in ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
+}
 
 
-def onnx_model(network: Network) -> bytes:
+def for_any_size(network: Network) -> bytes | None:
+    """None if the network's Python depends on the image's size, so that each size needs its own."""
     path = cache_folder() / "onnx" / f"{network.fingerprint}.cache"
     with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
+        digest, model = (stored := path.read_bytes())[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        if hashlib.sha256(model).digest() == digest:
+            return model or None
     report_damage(path)
-    model = _export(network)
+    traits = network.traits
+    example, other = (_example(network, *size) for size in [(56, 72), (91, 67)])
+    _refuse_reading_pixels(network, example)
+    try:
+        free = {} if traits.fixed_size else {0: "batch", 2: "height", 3: "width"}
+        model = _export(network, example, free)
+        if free:
+            _require_same_shape(network, model, other)
+    except Exception:
+        if traits.fixed_size:
+            raise
+        _export(network, example, {})  # it fails too if an operator is at fault, and not the size
+        model = b""
     with suppress(FileError), write_atomically(path) as file:
         file.write(hashlib.sha256(model).digest() + model)
-    return model
+    return model or None
 
 
-def _export(network: Network) -> bytes:
+def for_one_size(network: Network, images: Tensor) -> bytes:
+    with torch.inference_mode(False), torch.no_grad():
+        return _export(network, images.clone(memory_format=torch.contiguous_format), {})
+
+
+def _example(network: Network, height: int, width: int) -> Tensor:
     traits = network.traits
-    # The fidelity check uses other sizes, so it catches this one if it gets baked in.
-    size = traits.fixed_size or traits.padded(56, 72)
-    example = to_tensor(sample(PORTRAIT, *size), traits.range, network.device).contiguous()
-    free = {} if traits.fixed_size else {0: "batch", 2: "height", 3: "width"}
+    size = traits.fixed_size or traits.padded(height, width)
+    return to_tensor(sample(PORTRAIT, *size), traits.range, network.device).contiguous()
+
+
+def _export(network: Network, example: Tensor, free: dict[int, str]) -> bytes:
     inner = network.module.inner
     module = inner if isinstance(inner, torch.jit.ScriptModule) else network.module
     model = io.BytesIO()
@@ -61,22 +88,45 @@ def _export(network: Network) -> bytes:
             opset_version=17,
             dynamo=False,
         )
-    _refuse_frozen_branches(caught)
+    for warning in caught:
+        # A trace keeps only the path that its example took.
+        if free and str(warning.message).startswith("Converting a tensor to"):
+            _refuse(warning.filename, warning.lineno)
     return model.getvalue()
 
 
-def _refuse_frozen_branches(caught: list[warnings.WarningMessage]) -> None:
-    """A trace keeps only the path that its example took, which two samples may never leave."""
+def _require_same_shape(network: Network, model: bytes, image: Tensor) -> None:
+    """A size can also be baked in without a warning."""
+    backend = OnnxBackend(network.source.weights, "onnx", 1, None, model)
+    (result, *_), scale = backend.run({"image": image.numpy()}).values(), network.traits.scale
+    if result.shape[2:] != (scale * image.shape[2], scale * image.shape[3]):
+        raise Unavailable("its export has a size baked in")
+
+
+def _refuse_reading_pixels(network: Network, example: Tensor) -> None:
+    """Outside a trace sizes are plain numbers, so whatever becomes one may depend on pixels."""
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func in _TO_PYTHON:
+                caller = sys._getframe(1)
+                _refuse(caller.f_code.co_filename, caller.f_lineno)
+            return func(*args, **(kwargs or {}))
+
+    with torch.no_grad(), Watch():
+        network.module(example.clone())
+
+
+def _refuse(file: str, line: int) -> None:
     trusted = (Path(torch.__file__).parent, Path(__file__).parents[1])
-    for warning in caught:
-        place = Path(warning.filename)
-        frozen = str(warning.message).startswith("Converting a tensor to")
-        harmless = linecache.getline(warning.filename, warning.lineno).strip().startswith("assert")
-        if frozen and not harmless and not any(map(place.is_relative_to, trusted)):
-            raise Unavailable(
-                f"{place.name} line {warning.lineno} depends on the image in Python, "
-                "which an ONNX export would freeze"
-            )
+    is_harmless = linecache.getline(file, line).strip().startswith("assert")
+    if not is_harmless and not any(map(Path(file).is_relative_to, trusted)):
+        raise Unavailable(
+            f"{Path(file).name} line {line} depends on the image in Python, "
+            "which an ONNX export would freeze"
+        )
 
 
 def quantised(model: bytes, network: Network) -> bytes:

@@ -9,7 +9,7 @@ from ..core import extensions
 from ..core.settings import RUNTIME_NAMES
 from ..errors import summarise
 from ..loading.user_code import answer_to_public_name
-from .backends import OnnxRuntime, OpenVinoRuntime
+from .backends import LiteRtRuntime, OnnxRuntime, OpenVinoRuntime
 from .compiled import CompiledRuntime
 from .cuda_graphs import CudaGraphRuntime
 from .eager import EagerRuntime
@@ -44,3 +44,8 @@ _IN_ORDER: list[type[Runtime]] = [
     CompiledRuntime,
 ]
 RUNTIMES = {runtime.name: runtime for runtime in _IN_ORDER}
+
+
+def runtime_named(name: str) -> type[Runtime]:
+    """Also knows the runtime that only a TFLite file can have."""
+    return LiteRtRuntime if name == LiteRtRuntime.name else RUNTIMES[name]

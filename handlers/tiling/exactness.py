@@ -17,11 +17,12 @@ from ..loading.network import Network
 from ..samples import COFFEE, sample
 
 _EXACT_DB = 55.0
+_TALL = 512
 
 
 def require_bands(graph: Graph) -> None:
     """The kernels can run any graph that can be captured, but not all within a few rows."""
-    if any(isinstance(node, Attention) and node.spans_the_image for node in graph.feature_maps):
+    if _spans_the_image(graph):
         raise Opaque("its attention reaches across the whole image")
 
 
@@ -35,7 +36,8 @@ def why_not_exact(network: Network) -> str | None:
     image = to_tensor(sample(COFFEE, height, width), traits.range, network.device)
     try:
         graph = capture(network.module, height, width, network.device)
-        require_bands(graph)
+        if _spans_the_image(graph):  # as a window does too, where the picture has shrunk to one
+            require_bands(capture(network.module, *traits.padded(_TALL, width), network.device))
         plan = Plan(Schedule(graph, 2**30, most_rows=height // 3), held_bytes=2**40)
         with torch.inference_mode():
             run = BandRun(plan, lambda top, bottom: image[:, :, top:bottom], Packer())
@@ -48,3 +50,7 @@ def why_not_exact(network: Network) -> str | None:
     if psnr(banded, whole, RANGES[traits.range]) < _EXACT_DB:
         return "its bands differ from a whole run, as when it adds noise"
     return None
+
+
+def _spans_the_image(graph: Graph) -> bool:
+    return any(isinstance(node, Attention) and node.spans_the_image for node in graph.feature_maps)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
@@ -38,7 +39,7 @@ class Layers:
                 is_paused = False
 
         def before(module: nn.Module, _: Any) -> None:
-            if threading.get_ident() == thread and not is_paused:
+            if threading.get_ident() == thread and not (is_paused or torch.jit.is_tracing()):
                 entered.append(module)
                 control.checkpoint(
                     len(entered) / (self._count + 1) if self._count else None, keeping

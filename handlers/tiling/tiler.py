@@ -16,7 +16,7 @@ from ..core.device import CPU
 from ..core.failures import is_out_of_memory
 from ..core.memory import HeapLimit, release_freed_memory
 from ..core.model import Control
-from ..core.openmp import adapt_to_neighbours
+from ..core.openmp import adapt_to_neighbours, flushing_denormals
 from ..core.traits import RANGES
 from ..errors import Cancelled, InferenceError, OutOfMemory, summarise
 from ..graph.bands import BandRun, Plan, plan_bands
@@ -70,7 +70,7 @@ class Tiler:
         try:
             for _ in range(_RETRIES):
                 try:
-                    with torch.inference_mode():
+                    with torch.inference_mode(), flushing_denormals():
                         return output, self._fill(output, padded, budget, *runtimes)
                 except Cancelled:
                     raise
@@ -149,8 +149,12 @@ class Tiler:
         control = self.control
         control.checkpoint(0)
         layers = self._layers.checked(control) if runtime.has_layers else nullcontext()
-        with control.abortable(runtime.abort), layers:
-            output = runtime(torch.cat(images) if len(images) > 1 else images[0])
+        paused, runtime.on_progress = runtime.on_progress, control.checkpoint
+        try:
+            with control.abortable(runtime.abort), layers:
+                output = runtime(torch.cat(images) if len(images) > 1 else images[0])
+        finally:
+            runtime.on_progress = paused
         height, width = (side * self.network.traits.scale for side in batch[0].shape[:2])
         if output.shape != (due := (len(batch), self.network.output_channels, height, width)):
             raise InferenceError(
@@ -246,7 +250,7 @@ class Batcher:
         height, width = (side * traits.scale for side in batch[0].shape[:2])
         shape = (height, width, tiler.network.output_channels)
         outputs = [np.empty(shape, pixels.dtype) for pixels in batch]
-        with torch.inference_mode():
+        with torch.inference_mode(), flushing_denormals():
             results = tiler.forward(tiler.runtime, *map(tiler.padded, batch))
             for result, output in zip(results.split(1), outputs, strict=True):
                 write_pixels(result, traits.range, output)

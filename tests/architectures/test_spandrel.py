@@ -10,6 +10,9 @@ import torch
 import pixserve
 from pixserve.archiver.architecture_code import is_plainly_built_in
 from pixserve.handlers.errors import ModelError
+from pixserve.handlers.graph.attention import Attention
+from pixserve.handlers.graph.capture import capture
+from pixserve.handlers.graph.masks import Repeated
 from tests.architectures.spandrel_zoo import (
     ARGUMENTS,
     architecture_of,
@@ -23,7 +26,9 @@ IN_BANDS = [
     *("Compact", "DRUNet", "DnCNN", "ESRGAN", "ESRGAN-unshuffle", "FBCNN", "MMRealSR", "MoESR"),
     *("MoSR", "NAFNet", "PLKSR", "PLKSR/RealPLKSR", "RCAN", "SPAN", "SwiftSRGAN"),
     *("RealCUGAN/UpCunet2x", "RealCUGAN/UpCunet3x", "RealCUGAN/UpCunet4x"),
+    *("DRCT", "SAFMN", "SAFMNBCIE", "SCUNet", "Swin2SR", "SwinIR", "Uformer"),
 ]
+WITH_KERNELS = [*IN_BANDS, "DAT", "FDAT", "OmniSR", "RetinexFormer"]
 COMMON = ["ESRGAN-unshuffle", "SPAN", "PLKSR/RealPLKSR", "DRUNet", "SwinIR", "OmniSR", "Uformer"]
 
 
@@ -54,8 +59,8 @@ def test_it_is_recognised_and_gives_spandrels_picture(key, tmp_path):
     assert model(photo(1, 2)).size == (2 * scale, scale)
 
 
-@pytest.mark.parametrize("key", slow_unless_common(IN_BANDS))
-def test_convolutional_ones_run_on_the_native_kernels(key, tmp_path):
+@pytest.mark.parametrize("key", slow_unless_common(WITH_KERNELS))
+def test_those_that_can_be_followed_run_on_the_native_kernels(key, tmp_path):
     path = save(key, tmp_path)
     assert_as_spandrel(quickly(path, runtime="native"), path, photo(45, 51))
 
@@ -92,13 +97,31 @@ def test_an_inpainter_asks_for_its_mask(tmp_path):
 
 
 def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):
-    path = save("SwinIR", tmp_path)
+    path = save("HAT", tmp_path)
     model, own = quickly(path, memory_mb=16), spandrels_own(path)
     assert any("not made for tiles" in text for text in model.warnings())
     assert "not made for tiles" in model.process(model.decode(photo(96, 160))).notes["Fit"]
     assert not own.supports_half
-    with pytest.raises(ModelError, match="SwinIR does not support fp16"):
+    with pytest.raises(ModelError, match="HAT does not support fp16"):
         quickly(path, precision="fp16")
+
+
+@pytest.mark.parametrize("key", ["SwinIR", "SAFMN"])
+@pytest.mark.parametrize("runtime", ["torch", "native"])
+def test_windows_and_pooling_are_exact_in_little_memory(key, runtime, tmp_path):
+    path, pixels = save(key, tmp_path), photo(301, 250)
+    model = quickly(path, runtime=runtime, memory_mb=16)
+    result = model.process(model.decode(pixels))
+    assert result.notes["Fit"] == "bands"
+    assert decibels(result.rgb, by_hand(spandrels_own(path), pixels)) > 60
+
+
+def test_shifted_windows_masks_are_never_spelt_out(tmp_path, monkeypatch):
+    module = quickly(save("SwinIR", tmp_path)).network.module
+    monkeypatch.delattr(Repeated, "spelt_out")
+    graph = capture(module, 400, 600, torch.device("cpu"))
+    kinds = [len(node.groups.bias) for node in graph.nodes if isinstance(node, Attention)]
+    assert kinds == [2, 2 * 4]  # two heads, and the inside, two edges and a corner
 
 
 def test_weights_that_only_look_like_an_architecture_name_what_is_wrong(tmp_path):

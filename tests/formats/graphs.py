@@ -2,9 +2,11 @@
 
 import io
 import json
+import warnings
 
 import numpy as np
 import onnx
+import torch
 from onnx import helper, numpy_helper
 
 from pixserve.handlers.wire.messages import Request
@@ -82,3 +84,17 @@ def ask(model, body, limit=2**30, **headers):
 def parsed(reply, status=200):
     assert reply.status == status, reply.body
     return json.loads(reply.body)
+
+
+def exported(module, path, free, size=(64, 96)):
+    axes = {"image": {2: "height", 3: "width"}} if free else None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            *(module, (torch.rand(1, 3, *size),), path),
+            input_names=["image"],
+            dynamic_axes=axes,
+            opset_version=17,
+            dynamo=False,
+        )
+    return path

@@ -16,7 +16,7 @@ from pixserve.handlers.backends.choice import BACKENDS
 from pixserve.handlers.core import telemetry
 from pixserve.handlers.errors import BadRequest, ModelError, SettingsError
 from pixserve.handlers.models.labels import read_labels
-from pixserve.handlers.runtimes.onnx_export import onnx_model
+from pixserve.handlers.runtimes.onnx_export import for_any_size
 from tests.formats import graphs
 from tests.support import (
     by_hand,
@@ -95,7 +95,7 @@ def test_an_output_in_another_range(tmp_path):
 
 def test_a_real_generator_gives_the_same_picture_as_onnx_and_as_ir(tmp_path):
     network = quickly().network
-    (tmp_path / "up.onnx").write_bytes(onnx_model(network))
+    (tmp_path / "up.onnx").write_bytes(for_any_size(network))
     for path in (tmp_path / "up.onnx", as_ir(tmp_path / "up.onnx", tmp_path / "up.xml")):
         assert decibels(pixserve.load(path)(photo()), by_hand(network.module, photo())) > 50
 

@@ -139,6 +139,8 @@ def shuffled(image, shape, order, result):
         lambda x: (x.flatten(2) - x.flatten(2).mean(2, keepdim=True)).view_as(x),
         lambda x: functional.pad(x.movedim(1, 3), (0, 0, 1, 2, 3, 0))[:, 1:, :, 1:].movedim(3, 1),
         lambda x: (x.permute(0, 3, 2, 1) * torch.arange(8.0)[:, None]).transpose(1, 3),
+        lambda x: x.view(1, 2, 3, 2, 8, 6)[:, :, 1:].flatten(1, 3),
+        lambda x: x.view(1, 4, 3, 8, 6)[:, :, 2],
         lambda x: x.mean(1).unsqueeze(1).expand(-1, 5, -1, -1),
     ],
 )

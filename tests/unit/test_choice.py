@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -14,9 +15,11 @@ from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.core.machine import cpu_flags
 from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import ModelError
+from pixserve.handlers.runtimes.autotune import CUT_SHORT
 from pixserve.handlers.runtimes.choice import list_candidates
 from pixserve.handlers.runtimes.cuda_graphs import WideNorm, widen_norms
-from pixserve.handlers.runtimes.fidelity import Measurement
+from pixserve.handlers.runtimes.fidelity import FidelityCheck, Measurement
+from pixserve.handlers.runtimes.onnx_export import for_one_size
 from pixserve.handlers.runtimes.registry import RUNTIMES
 from tests import networks
 from tests.support import decibels, one_weight_model, photo, quickly
@@ -50,6 +53,83 @@ def test_the_fastest_is_chosen_remembered_and_measured_again_if_damaged(empty_ca
     stored.write_text('[{"runtime": 3')
     assert not pixserve.load(**TIMED).choice.cached
     assert f"{stored} in the cache is damaged" in caplog.text
+
+
+def timed_as(monkeypatch, *starts):
+    """At each start, a candidate takes its entry's milliseconds, or is skipped with its text."""
+    asked, results = [], list(starts)
+
+    def measure(network, settings, threads, candidates, side):
+        asked.append((candidates, side))
+        given = results.pop(0)
+        found = [given.get(candidate, 50.0) for candidate in candidates]
+        return [
+            Measurement(*each, skipped=it)
+            if isinstance(it, str)
+            else Measurement(*each, it, side=96)
+            for each, it in zip(candidates, found, strict=True)
+        ]
+
+    monkeypatch.setattr("pixserve.handlers.runtimes.choice.autotune", measure)
+    return asked
+
+
+def test_what_was_cut_short_is_timed_at_the_next_start_and_may_win(empty_cache, monkeypatch):
+    late = "onnxruntime", "fp32"
+    asked = timed_as(monkeypatch, {late: CUT_SHORT}, {late: 1.0})
+    first, second, third = (pixserve.load(**TIMED).choice for _ in range(3))
+    assert [each.cached for each in (first, second, third)] == [False, False, True]
+    assert first.runtime.name != second.runtime.name == third.runtime.name == "onnxruntime"
+    assert asked[1] == ([late], 96)
+
+
+@pytest.mark.skipif("avx2" not in cpu_flags(), reason="this CPU has no 16-bit kernels")
+@pytest.mark.parametrize(("milliseconds", "precision"), [(9.5, "fp32"), (8.5, "int16")])
+def test_16_bits_must_be_clearly_faster(empty_cache, monkeypatch, milliseconds, precision):
+    timed_as(monkeypatch, {("native", "fp32"): 10.0, ("native", "int16"): milliseconds})
+    choice = pixserve.load(device="cpu").choice
+    assert (choice.runtime.name, choice.runtime.precision) == ("native", precision)
+    assert choice.band_runtime is choice.runtime
+
+
+def test_a_costly_network_is_timed_on_a_smaller_picture(tmp_path):
+    body = "time.sleep(image[0, 0].numel() / 15_000)\nreturn image * self.gain"
+    weights, code = one_weight_model(tmp_path, body, "import time")
+    network = quickly(weights, model_file=code, range="0..1").network
+    assert FidelityCheck(network, 1).timing_side == 64
+
+
+def test_a_network_that_depends_on_the_size_is_exported_for_one_that_recurs(tmp_path, monkeypatch):
+    body = "return image * self.gain if image.shape[3] < 100 else 1 - image"
+    weights, code = one_weight_model(tmp_path, body)
+    model, exports = pixserve.load(weights, model_file=code, range="0..1", **ONNX), []
+
+    def export(network, images):
+        exports.append(images.shape[3])
+        return for_one_size(network, images)
+
+    monkeypatch.setattr("pixserve.handlers.runtimes.backends.for_one_size", export)
+    model(photo(20, 50))
+    assert exports == []
+    model.choice.runtime._export_seconds = 1e-9
+    for _ in range(3):
+        assert decibels(model(photo(20, 120)), 255 - photo(20, 120)) > 90
+        assert decibels(model(photo(20, 77)), photo(20, 77)) > 90
+    assert exports == [120]  # the second size has not yet cost as much as that export did
+
+
+def test_a_slow_network_that_makes_no_picture_is_not_tried_at_every_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("pixserve.handlers.loading.probing._SECONDS_OF_FAILURES", 0.5)
+    body = "time.sleep(image[0, 0].numel() / 80_000)\nreturn image[:, :, 1:] * self.gain"
+    weights, code = one_weight_model(tmp_path, body, "import time")
+    with pytest.raises(ModelError, match=r"too slow to try at .*512x512.*input_size"):
+        quickly(weights, model_file=code, task="pictures")
+
+
+def test_denormals_are_flushed_on_every_thread_while_a_network_runs(tmp_path):
+    weights, code = one_weight_model(tmp_path, "return image * 1e-30 * 1e-9 * 1e30 * 1e9")
+    assert not np.any(quickly(weights, model_file=code, range="0..1")(photo(400, 400)))
+    assert (torch.full((10**6,), 1e-30) * 1e-9).all()
 
 
 def test_fp32_serves_even_with_no_time_to_measure(empty_cache, monkeypatch):
@@ -86,7 +166,7 @@ def test_a_candidate_that_dies_or_hangs_is_skipped(tmp_path, when_exported, hint
     ("body", "hint"),
     [
         ("return image * (0.98 if torch.jit.is_tracing() else 1)", r"drifts to \d\d\.\d dB"),
-        ("return image.reshape(1, 3, int(image.shape[2]), -1) * self.gain", "line 7 depends on"),
+        ("return torch.from_numpy(image.numpy() + 0) * self.gain", "line 7 depends on"),
         ("return 1 - image if image.mean() > 0.99 else image", "line 7 depends on"),
         ("return torch.fft.ifft2(torch.fft.fft2(image)).real", "fft"),
     ],

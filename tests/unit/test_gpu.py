@@ -4,21 +4,46 @@ import pytest
 import torch
 
 import pixserve
+from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.wire.messages import Request
-from tests.support import ANIMEGAN, EXPECTED, answer, decibels, noise, photo, quickly, saved
-from tests.viewer import DATA, needs_data
+from tests import networks
+from tests.formats import graphs
+from tests.support import ANIMEGAN, answer, by_hand, decibels, noise, photo, quickly, saved
 
-pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"), needs_data]
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
+
+
+@pytest.fixture(scope="module")
+def animegan(tmp_path_factory):
+    """The trained weights, or seeded ones on a machine that lacks them."""
+    if ANIMEGAN.exists():
+        return ANIMEGAN
+    torch.manual_seed(0)
+    torch.save(AnimeGANv2().state_dict(), path := tmp_path_factory.mktemp("gpu") / "seeded.pt")
+    return path
 
 
 @pytest.mark.parametrize("runtime", ["auto", "torch", "cudagraph", "compile"])
-def test_the_expected_pictures_on_the_first_run_and_on_repeats(runtime):
+def test_the_cpus_pictures_on_the_first_run_and_on_repeats(animegan, runtime):
     precision = "fp16" if runtime == "compile" else "auto"
-    pipeline = pixserve.load(ANIMEGAN, device="cuda", runtime=runtime, precision=precision)
-    for source, expected, _ in EXPECTED[:2] * 3:
-        result = pipeline.process(pipeline.decode(DATA / "images/photos" / source))
+    pipeline = pixserve.load(animegan, device="cuda", runtime=runtime, precision=precision)
+    reference = quickly(animegan, device="cpu")
+    for pixels in [photo(256, 256), photo(150, 225)] * 3:
+        result = pipeline.process(pipeline.decode(pixels))
         assert result.notes["Runtime"] == pipeline.choice.runtime.label  # no quiet fall-back
-        assert decibels(result.rgb, DATA / "expected" / expected) >= 45
+        assert decibels(result.rgb, reference(pixels)) >= 45
+
+
+@pytest.mark.parametrize("build", [AnimeGANv2, networks.UNet, networks.Windowed])
+@pytest.mark.parametrize(("memory_mb", "fit"), [(4000, "whole"), (16, "bands")])
+def test_an_onnx_file_runs_on_the_gpu_in_torch(build, memory_mb, fit, tmp_path):
+    torch.manual_seed(0)
+    module, pixels = build().eval(), photo(320, 400)
+    path = graphs.exported(module, tmp_path / "m.onnx", free=True)
+    pipeline = quickly(path, device="cuda", range="0..1", memory_mb=memory_mb)
+    result = pipeline.process(pipeline.decode(pixels))
+    assert (result.notes["Runtime"], result.notes["Fit"]) == ("torch fp32 on cuda:0", fit)
+    assert decibels(result.rgb, by_hand(module, pixels)) >= 45
 
 
 def test_a_replayed_batch_gives_each_request_its_own_picture():
@@ -31,8 +56,8 @@ def test_a_replayed_batch_gives_each_request_its_own_picture():
             assert decibels(reply.body, reference(pixels)) >= 45
 
 
-def test_running_out_of_gpu_memory_is_retried_in_bands():
-    pipeline, pixels = quickly(ANIMEGAN, device="cuda", memory_mb=8000), photo(1061, 1415)
+def test_running_out_of_gpu_memory_is_retried_in_bands(animegan):
+    pipeline, pixels = quickly(animegan, device="cuda", memory_mb=8000), photo(1061, 1415)
     whole = pipeline(pixels)
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(900e6 / torch.cuda.mem_get_info()[1])

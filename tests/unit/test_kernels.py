@@ -129,7 +129,7 @@ class Sandwich(nn.Module):
         return self.last(features)
 
 
-@settings(max_examples=150)
+@settings(max_examples=2 * settings().max_examples)
 @given(st.data(), st.integers(19, 45), st.integers(19, 110), st.integers(1, 30), st.booleans())
 def test_fused_convolutions_of_random_shapes(kernels, data, height, width, rows, levels):
     torch.manual_seed(0)
@@ -139,7 +139,7 @@ def test_fused_convolutions_of_random_shapes(kernels, data, height, width, rows,
     assert any(conv.weight is module.conv.weight for conv in fused)
 
 
-@settings(max_examples=200)
+@settings(max_examples=3 * settings().max_examples)
 @given(st.data(), st.integers(5, 20), st.integers(5, 70), st.integers(1, 20), st.booleans())
 def test_random_graphs(kernels, data, height, width, rows, levels):
     torch.manual_seed(0)
@@ -147,7 +147,6 @@ def test_random_graphs(kernels, data, height, width, rows, levels):
     assert_close(kernels, module, image, rows, 2e-2 if levels else 1e-3, levels=levels)
 
 
-@settings(max_examples=60)
 @given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
 def test_attention_of_random_shapes(kernels, data, tall, wide, rows):
     torch.manual_seed(0)
@@ -164,7 +163,9 @@ def test_transposed_convolutions(kernels, kernel, stride, padding, longer, rows)
     assert left_to_torch(graph) == []
 
 
-@pytest.mark.parametrize("name", ["sigmoid", "tanh", "silu", "gelu", "hardswish", "hardsigmoid"])
+@pytest.mark.parametrize(
+    "name", ["sigmoid", "tanh", "silu", "mish", "gelu", "hardswish", "hardsigmoid"]
+)
 def test_activations_hold_from_the_tiny_to_the_huge(kernels, name):
     values = torch.cat([torch.linspace(-12, 12, 2800), torch.logspace(-30, 30, 100)])
     image = torch.cat([values, -values[-100:]]).view(1, 3, 10, 100)

@@ -12,7 +12,7 @@ ADAPTERS = ["torchserve", "ray", "sagemaker", "metrics"]
 # Lowest first. The packages of one layer do not import each other.
 HANDLERS = [
     *(["errors"], ["core"], ["images"], ["samples"], ["clips"], ["wire"], ["backends"]),
-    ["architectures"],
+    ["architectures", "translation"],
     *(["loading"], ["graph"], ["native"], ["runtimes"], ["tiling"], ["models"], ["worker"]),
     ADAPTERS,
 ]

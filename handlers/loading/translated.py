@@ -1,0 +1,133 @@
+"""Presents an exported image model as a torch network, if its graph can be translated."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..core.traits import Traits
+from ..errors import ModelError, summarise
+from ..images.layout import ImageSpec, image_axes
+from ..images.tensors import psnr
+from ..translation import from_onnx, from_tflite
+from ..translation.lifting import lifted
+from ..translation.operators import Untranslatable
+from ..translation.program import Interpreter, Program
+from .arguments import Form
+from .exported import ExportedNetwork
+from .network import Network
+from .probing import NotPictures, find_size_rules
+
+READERS = {"onnx": from_onnx.read, "tflite": from_tflite.read}
+
+_SAME_DB = 50.0
+"""Files in fp16 come this close to their translation, which is in fp32. Others come far closer."""
+
+
+class TranslatedNetwork(nn.Module):
+    """Takes and gives what its `ExportedNetwork` does."""
+
+    def __init__(self, exported: ExportedNetwork, program: Program, output_axes: str) -> None:
+        super().__init__()
+        self.interpreter, self._output_axes = Interpreter(program), output_axes
+        self._image, self._further = exported.image, exported.arguments.further
+
+    def forward(self, images: Tensor, /, **further: Tensor) -> Tensor:
+        if images.shape[1] != self._image.channels:
+            raise ModelError(f"it takes {self._image.channels} channel, not {images.shape[1]}")
+        results = [self._run(images, further, row) for row in range(len(images))]
+        return torch.cat(results) if len(results) > 1 else results[0]
+
+    def _run(self, images: Tensor, further: dict[str, Tensor], row: int) -> Tensor:
+        def own(pictures: Tensor, image: ImageSpec | None) -> Tensor:
+            assert image
+            picture = pictures[row : row + 1] if len(pictures) > 1 else pictures
+            return _rearranged(picture, "NCHW", image.axes)
+
+        feeds = {self._image.spec.name: own(images, self._image)}
+        for each in self._further:
+            assert each.field.spec
+            value, is_tensor = further[each.name], each.form is Form.TENSOR
+            feeds[each.name] = value if is_tensor else own(value, ImageSpec.of(each.field.spec))
+        return _rearranged(self.interpreter(feeds), self._output_axes, "NCHW")
+
+
+@dataclass(frozen=True)
+class Translation:
+    own: TranslatedNetwork
+    """For the sizes that the file takes."""
+    lifted: TranslatedNetwork | None
+    """Perhaps for any size, if the file takes only one."""
+
+    def of(self, network: Network, device: torch.device) -> Network:
+        """The file's network in torch, for any size if its graph allows."""
+
+        def with_module(inner: nn.Module) -> Network:
+            module = network.around(inner.to(device), device)
+            return replace(network, module=module, device=device, backend=None)
+
+        if self.lifted and network.traits.fixed_size and not network.settings.input_size:
+            candidate = with_module(self.lifted)
+            with suppress(ModelError):
+                return replace(candidate, traits=_for_any_size(candidate))
+        return with_module(self.own)
+
+
+def _for_any_size(network: Network) -> Traits:
+    """Raises NotPictures unless it works below the size that it was exported for, and above."""
+    own = network.traits
+    assert own.fixed_size
+
+    def rules(size: tuple[int, int], only: bool) -> Traits:
+        module, channels = network.module, network.output_channels
+        return find_size_rules(module, network.name, network.device, size, only, channels)
+
+    height, width = own.fixed_size
+    rules((height // 2, width // 2), only=True)  # most that will fail do so here, at once
+    found = rules((height // 2, width // 2), only=False)
+    if found.fixed_size or found.scale != own.scale:
+        raise NotPictures("It takes one size only.")
+    for larger in (height + 1, found.min_side), (found.min_side, width + 1):
+        rules(found.padded(*larger), only=True)
+    return replace(found, range=own.range)
+
+
+def translate(exported: ExportedNetwork) -> Translation:
+    """Raises Untranslatable unless the result gives the picture that the file's engine gives."""
+    backend, image = exported.backend, exported.image
+    if backend.kind not in READERS:
+        raise Untranslatable("only ONNX and TFLite files can be")
+    specs = [*backend.inputs, *(spec for spec in backend.outputs if spec.name == exported.output)]
+    if any(spec.dtype.kind != "f" for spec in specs) or image.copies > 1:
+        raise Untranslatable("it takes or gives integers, or takes several pictures at once")
+    try:
+        is_own = image.spec in backend.inputs
+        sample, outputs = backend.sample_run if is_own else backend.run_made_up(image.spec)
+        example = {name: torch.tensor(array.astype(np.float32)) for name, array in sample.items()}
+        expected = torch.tensor(outputs[exported.output].astype(np.float32))
+        program = READERS[backend.kind](backend.path, list(example), exported.output).simplified()
+        with torch.inference_mode():
+            free = lifted(program, example) if image.size else program
+            result = Interpreter(free)(example)
+    except Untranslatable:
+        raise
+    except Exception as error:
+        raise Untranslatable(f"its translation fails ({summarise(error, 120)})") from error
+    peak = float(expected.abs().max()) or 1
+    if (decibels := psnr(result, expected, (-peak, peak))) < _SAME_DB:
+        raise Untranslatable(f"its translation is only {decibels:.0f} dB from its own engine")
+    axes = image_axes(expected.shape, image.axes, alpha=True) or image.axes
+    any_size = TranslatedNetwork(exported, free, axes) if image.size else None
+    return Translation(TranslatedNetwork(exported, program, axes), any_size)
+
+
+def _rearranged(tensor: Tensor, axes: str, wanted: str) -> Tensor:
+    missing = [axis for axis in wanted if axis not in axes]
+    tensor, axes = tensor[(..., *[None] * len(missing))], axes + "".join(missing)
+    order = [*wanted, *(axis for axis in axes if axis not in wanted)]
+    tensor = tensor.permute([axes.index(axis) for axis in order])
+    return tensor.reshape(tensor.shape[: len(wanted)])

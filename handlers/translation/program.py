@@ -1,0 +1,120 @@
+"""A graph in ONNX's vocabulary, and the torch module that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .operators import NUMBERS, OPERATORS, Untranslatable
+
+
+@dataclass(frozen=True)
+class Node:
+    operator: str
+    inputs: Sequence[str]
+    """An empty name stands for an optional input that is left out."""
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Its nodes are in an order in which they can run."""
+
+    nodes: Sequence[Node]
+    constants: Mapping[str, Tensor]
+    inputs: Sequence[str]
+    output: str
+
+    def simplified(self) -> Program:
+        """Without what the output does not need, and with constants worked out."""
+        needed, kept = {self.output}, list[Node]()
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        constants, nodes = {k: _plain(v) for k, v in self.constants.items() if k in needed}, []
+        for node in reversed(kept):
+            if node.operator not in OPERATORS:
+                raise Untranslatable(f"it uses the operator {node.operator}")
+            if all(name in constants for name in filter(None, node.inputs)):
+                results = _run(node, [constants.get(name) for name in node.inputs])
+                constants.update(zip(node.outputs, map(_plain, results), strict=False))
+            else:
+                nodes.append(node)
+        return replace(self, nodes=nodes, constants=constants)
+
+
+class Operator(nn.Module):
+    """One node. As a module of its own it gives long runs a place to pause."""
+
+    def __init__(self, node: Node, constants: Mapping[str, Tensor], sees_pixels: bool) -> None:
+        super().__init__()
+        self.node, self.sees_pixels, self.fixed = node, sees_pixels, dict[int, Any]()
+        self.numbers = NUMBERS.get(node.operator, ())
+        for index, name in enumerate(node.inputs):
+            value = constants.get(name)
+            if value is not None and index in self.numbers:
+                self.fixed[index] = value.tolist()
+            elif value is not None and sees_pixels and value.is_floating_point():
+                self.register_buffer(str(index), value)  # so that it follows the device and type
+            elif value is not None or not name:
+                self.fixed[index] = value
+
+    def forward(self, values: Mapping[str, Tensor], like: Tensor) -> Sequence[Tensor]:
+        inputs = []
+        for index, name in enumerate(self.node.inputs):
+            value: Any = self.fixed.get(index, self._buffers.get(str(index), values.get(name)))
+            # What was worked out from sizes alone is still on the CPU, and in fp32.
+            is_data = self.sees_pixels and index not in self.numbers and value is not None
+            if is_data and value.is_floating_point() and value.dtype != torch.float64:
+                is_alike = (value.device, value.dtype) == (like.device, like.dtype)
+                value = value if is_alike else value.to(like)
+            inputs.append(value)
+        return _run(self.node, inputs)
+
+
+class Interpreter(nn.Module):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.output, self.operators = program.output, nn.ModuleList()
+        data = set(program.inputs)
+        for node in program.nodes:
+            sees_pixels = node.operator != "Shape" and not data.isdisjoint(node.inputs)
+            data.update(node.outputs if sees_pixels else ())
+            self.operators.append(Operator(node, program.constants, sees_pixels))
+        if program.output not in data:
+            raise Untranslatable("its output does not depend on its input")
+        self._last_use = {name: n for n, node in enumerate(program.nodes) for name in node.inputs}
+
+    def forward(
+        self, inputs: Mapping[str, Tensor], watch: Callable[[str, Tensor], None] | None = None
+    ) -> Tensor:
+        values, like = dict(inputs), max(inputs.values(), key=Tensor.numel)
+        operator: Any
+        for number, operator in enumerate(self.operators):
+            for name, value in zip(operator.node.outputs, operator(values, like), strict=False):
+                values[name] = value
+                if watch:
+                    watch(name, value)
+            for name in operator.node.inputs:
+                if self._last_use[name] == number and name != self.output:
+                    values.pop(name, None)
+        return values[self.output]
+
+
+def _run(node: Node, inputs: Sequence[Any]) -> Sequence[Tensor]:
+    result = OPERATORS[node.operator](*inputs, **node.attributes)
+    return [result] if isinstance(result, Tensor) else result
+
+
+def _plain(constant: Tensor) -> Tensor:
+    """Half precision becomes fp32, and denormals, which slow a CPU down many times, become 0."""
+    if constant.dtype not in {torch.float16, torch.bfloat16, torch.float32}:
+        return constant
+    constant = constant.float().contiguous()
+    return constant.masked_fill(constant.abs() < torch.finfo().tiny, 0)
