@@ -88,7 +88,8 @@ class Arena:
         weakref.finalize(
             memory, self._returned.append, (region, start, start + size)
         ).atexit = False
-        return torch.from_numpy(memory).view(dtype).view(*shape)
+        flat = torch.from_numpy(memory).view(dtype)
+        return flat if len(shape) == 1 else flat.view(*shape)
 
     def release(self) -> None:
         """Gives the free pages back to the system."""

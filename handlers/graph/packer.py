@@ -22,9 +22,16 @@ class Packer:
     def __init__(self) -> None:
         self.arena = Arena()
 
-    def hold(self, rows: Tensor) -> Tensor:
-        """Rows that are kept for long. Among the heap's temporaries they would fragment it."""
-        return self.arena.empty(rows.shape, rows.dtype).copy_(rows) if rows.is_cpu else rows
+    def hold(self, band: Tensor) -> Tensor:
+        """A band that is kept for long. Among the heap's temporaries it would fragment it."""
+        if not band.is_cpu:
+            return band
+        _, channels, height, width = band.shape
+        return (
+            self.arena.empty((1, height, width, channels), band.dtype)
+            .permute(0, 3, 1, 2)
+            .copy_(band)
+        )
 
     def narrow(self, rows: Tensor) -> Narrowed:
         """Fixed point over each channel's own span.

@@ -28,12 +28,11 @@ class Allowance:
 @dataclass
 class _Band:
     top: int
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-    scales: Tensor | None
-    rows: Tensor | None
-    file_offset: int = 0
+    bottom: int
+    rows: Tensor
+    """1×C×h×W. If it is on disk, this has no rows, and gives only their shape, type and device."""
+    scales: Tensor | None = None
+    file_offset: int | None = None
 
 
 class RowStore:
@@ -43,16 +42,17 @@ class RowStore:
         self._file: IO[bytes] | None = None
 
     def append(self, top: int, band: Tensor) -> None:
-        rows, scales = band[0].permute(1, 2, 0), None
-        if self._narrow and rows.dtype == torch.float32:
-            rows, scales = self._packer.narrow(rows)
-        stored = _Band(top, rows.shape, rows.dtype, rows.device, scales, rows)
-        if self._allowance and rows.nbytes > self._allowance.free_bytes:
-            stored.rows, stored.file_offset = None, self._spill(rows)
-            self._allowance.spilled_bytes += rows.nbytes
+        stored = _Band(top, top + band.shape[2], band)
+        if self._narrow and band.dtype == torch.float32:
+            levels, stored.scales = self._packer.narrow(_as_rows(band))
+            stored.rows = band = _as_band(levels)
+        if self._allowance and band.nbytes > self._allowance.free_bytes:
+            stored.file_offset = self._spill(_as_rows(band))
+            stored.rows = band.new_empty(1, band.shape[1], 0, band.shape[3])
+            self._allowance.spilled_bytes += band.nbytes
         elif self._allowance:
-            stored.rows = self._packer.hold(rows)
-            self._allowance.free_bytes -= rows.nbytes
+            stored.rows = self._packer.hold(band)
+            self._allowance.free_bytes -= band.nbytes
         self._bands.append(stored)
 
     def window(self, top: int, bottom: int) -> Window:
@@ -60,18 +60,23 @@ class RowStore:
         for band in self._bands:
             if band.top >= bottom:
                 break
-            first, last = max(top - band.top, 0), min(bottom - band.top, band.shape[0])
-            if first < last:
-                rows = self._read(band, first, last) if band.rows is None else band.rows[first:last]
-                if band.scales is not None:
-                    rows = self._packer.widen(rows, band.scales, first)
-                pieces.append(rows.unsqueeze(0).permute(0, 3, 1, 2))
+            first, last = max(top - band.top, 0), min(bottom, band.bottom) - band.top
+            if first >= last:
+                continue
+            rows = band.rows
+            if band.file_offset is not None:
+                rows = _as_band(self._read(rows, band.file_offset, first, last))
+            elif last - first < band.bottom - band.top:
+                rows = rows.narrow(2, first, last - first)
+            if band.scales is not None:
+                rows = _as_band(self._packer.widen(_as_rows(rows), band.scales, first))
+            pieces.append(rows)
         return Window(top, pieces)
 
     def free_above(self, row: int) -> None:
-        while self._bands and self._bands[0].top + self._bands[0].shape[0] <= row:
+        while self._bands and self._bands[0].bottom <= row:
             rows = self._bands.popleft().rows
-            if self._allowance and rows is not None:
+            if self._allowance:
                 self._allowance.free_bytes += rows.nbytes
         if not self._bands:
             self.close()
@@ -96,12 +101,20 @@ class RowStore:
             ) from error
         return offset
 
-    def _read(self, band: _Band, first: int, last: int) -> Tensor:
+    def _read(self, like: Tensor, offset: int, first: int, last: int) -> Tensor:
         assert self._file
-        rows = torch.empty((last - first, *band.shape[1:]), dtype=band.dtype)
-        self._file.seek(band.file_offset + first * rows[0].nbytes)
+        rows = torch.empty((last - first, like.shape[3], like.shape[1]), dtype=like.dtype)
+        self._file.seek(offset + first * rows[0].nbytes)
         self._file.readinto(rows.numpy().data)  # type: ignore[attr-defined]
-        return rows.to(band.device)
+        return rows.to(like.device)
+
+
+def _as_rows(band: Tensor) -> Tensor:
+    return band[0].permute(1, 2, 0)
+
+
+def _as_band(rows: Tensor) -> Tensor:
+    return rows[None].permute(0, 3, 1, 2)
 
 
 def _scratch_file() -> IO[bytes]:

@@ -81,8 +81,8 @@ class Engine(Packer):
             self._weights[key] = weight, forms
         return self._weights[key][1]
 
-    def hold(self, rows: Tensor) -> Tensor:
-        return self.padded(rows) if rows.dtype in {torch.float32, torch.int16} else rows
+    def hold(self, band: Tensor) -> Tensor:
+        return self.readable(band) if band.dtype in {torch.float32, torch.int16} else band
 
     def narrow(self, rows: Tensor) -> Narrowed:
         rows = self.padded(rows)

@@ -28,6 +28,7 @@ class Fused(FeatureMap):
     """Those that see one pixel at a time."""
     measured: bool = False
     """Whether a norm will ask for its moments."""
+    _needs: dict[Span, list[Span]] = field(default_factory=dict)
     _moments: dict[int, BandMoments] = field(default_factory=dict)
 
     @property
@@ -55,6 +56,7 @@ class Fused(FeatureMap):
         self.inputs = [reading.stored for reading in self._readings]
 
         job = self._job = Job(width=self.shape[2], out_pitch=pitch(self.shape[0]))
+        job.last_tasks = 2 * engine.kernels.threads
         job.source_count, job.convolved_count = len(self._readings), len(convolved)
         job.reserve(2 * max(pitch(reading.channels) for reading in self._readings))  # for blending
         places = np.cumsum([0] + [part.channels for part in convolved]).tolist()
@@ -66,7 +68,10 @@ class Fused(FeatureMap):
             slack = 0 if is_aligned else engine.kernels.lanes
             self._kept += methods.with_convolution(engine, job, conv, slack)
         else:
-            methods.without_convolution(job, self.height, max([job.out_pitch, *program.widths]))
+            # A norm's sums follow the tasks, and must not change with the number of threads.
+            threads = 2 if self.measured else engine.kernels.threads
+            widest = max([job.out_pitch, *program.widths])
+            methods.without_convolution(job, self.height, widest, threads)
         self.step = job.tile if job.method == Method.WINOGRAD else job.task_rows
 
         sources = (Source * job.source_count)(*(self._source(r, program) for r in self._readings))
@@ -80,6 +85,11 @@ class Fused(FeatureMap):
         self.summaries = [vector for vector in self._vectors if not isinstance(vector, Constant)]
 
     def needs(self, top: int, bottom: int) -> list[Span]:
+        if (top, bottom) not in self._needs:
+            self._needs[top, bottom] = self._spans(top, bottom)
+        return self._needs[top, bottom]
+
+    def _spans(self, top: int, bottom: int) -> list[Span]:
         stride, reach = (self.conv.stride[0], self.conv.reach) if self.conv else (1, 1)
         under, convolved = (top * stride, (bottom - 1) * stride + reach), self._job.convolved_count
         return [

@@ -80,7 +80,7 @@ typedef struct {
     float *partials; /* for each task: a header, then the pivots, sums and squares of a norm */
 
     /* Threads take tasks until none is left. The program runs on a task batch by batch. */
-    i64 task_rows, task_columns, task_count, batch_rows, batch_columns;
+    i64 task_rows, task_columns, task_count, last_tasks, batch_rows, batch_columns;
     i64 patch_columns, patch_pitch;
     i64 patch_at, tiles_at, points_at, steps_at; /* in a thread's scratch memory */
     float *scratch;

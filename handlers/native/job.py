@@ -70,8 +70,9 @@ class Job(ctypes.Structure):
         kernel_rows kernel_columns stride_y stride_x dilation_y dilation_x matrix
         *transform points tile block_stride tile_stride reads_in_place convolved
         *program instruction_count product_blocks *out top height width out_pitch *partials
-        task_rows task_columns task_count batch_rows batch_columns patch_columns patch_pitch
-        patch_at tiles_at points_at steps_at *scratch scratch_floats next_task next_thread
+        task_rows task_columns task_count last_tasks batch_rows batch_columns
+        patch_columns patch_pitch patch_at tiles_at points_at steps_at
+        *scratch scratch_floats next_task next_thread
         """,
         matrix=Matrix,
         convolved=Operand,

@@ -22,13 +22,16 @@ EXPORT void NAME(convolve)(Job *shared) {
     const uint64_t mode = set_float_mode(0, 1);
     Task task;
     task.scratch = job.scratch + TAKE(shared->next_thread) * job.scratch_floats;
-    for (task.index = TAKE(shared->next_task); task.index < job.task_count; task.index = task.next) {
-        task.next = TAKE(shared->next_task);
+    for (task.index = TAKE(shared->next_task); task.index < job.task_count;) {
+        /* Knowing its next task, a thread can prefetch for it. Near the end another may need it. */
+        const int looks_ahead = task.index + job.last_tasks < job.task_count;
+        task.next = looks_ahead ? TAKE(shared->next_task) : job.task_count;
         task.sums = job.partials ? job.partials + task.index * (SUMS_HEADER + 3 * job.out_pitch) : 0;
         if (task.sums) task.sums[0] = 0;
         prefetch_reset(&task.ahead);
         if (job.method == WINOGRAD) winograd_task(&job, &task);
         else rectangle_task(&job, &task);
+        task.index = looks_ahead ? task.next : TAKE(shared->next_task);
     }
     set_float_mode(mode, 0);
 }

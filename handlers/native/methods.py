@@ -44,11 +44,16 @@ def task_count(job: Job, rows: int) -> int:
     return pieces(rows, job.task_rows) * pieces(job.width, job.task_columns)
 
 
-def without_convolution(job: Job, height: int, widest: int) -> None:
+def without_convolution(job: Job, height: int, widest: int, threads: int) -> None:
     """`widest` is the most floats that a pixel has anywhere in the program."""
     job.kernel_rows = job.kernel_columns = job.stride_y = job.stride_x = 1
     job.batch_columns = _share(job.width, _BATCH_PIXELS, PIXELS)
-    job.batch_rows = _share(height, max(1, 4 * _BATCH_PIXELS // 3 // job.width), 1)
+    # Narrow maps have heavy layers and few pixels. Their rows are shared out as evenly as can be.
+    fitting = range(max(1, 3 * _BATCH_PIXELS // 2 // job.width), 0, -1)
+    job.batch_rows = min(
+        fitting,
+        key=lambda rows: pieces(pieces(height, rows), threads) * (rows * job.width + PIXELS),
+    )
     batches = pieces(job.width, job.batch_columns) * pieces(height, job.batch_rows)
     most = min(_PATCH_FLOATS // 2 // widest // job.batch_columns, batches // _LEAST_TASKS)
     job.task_rows = job.batch_rows

@@ -17,11 +17,12 @@ typedef struct {
 } Operands;
 
 /* Levels travel in pairs, each in the place of one float, and their sums are 32-bit integers. */
-INLINE vec add_product(vec sum, vec x, vec weight, const int arithmetic) {
+INLINE vec add_product(vec sum, vec x, vec weight, const int arithmetic, const int is_last) {
     if (arithmetic == FLOATS) return sum + x * weight;
 #if defined(BUILT_IN) /* the compiler would reorder the additions, and run out of registers */
     vec product;
     if (arithmetic == LEVELS_VNNI) __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weight));
+    else if (is_last) __asm__("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "+v"(x) : "v"(weight));
     else __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(x), "v"(weight));
     return sum;
 #else
@@ -46,20 +47,24 @@ INLINE void multiply_block(const Matrix *matrix, Operands at, const float *weigh
         UNROLL for (int v = 0; v < vectors; v++) sum[p][v] = (vec){0};
     }
     prefetch_step(at.ahead);
+    const int run = arithmetic == FLOATS ? 1 : 2; /* the loop's own work would slow levels down */
     const int32_t *offset = matrix->offsets, *end = offset + matrix->depth;
     do {
         const i64 k = *offset;
-        vec w[PANEL];
-        UNROLL for (int v = 0; v < vectors; v++) {
-            w[v] = AT(weights + v * LANES);
-            if (v * LANES % BLOCK == 0) __builtin_prefetch(weights + v * LANES + LOOK_AHEAD);
+        UNROLL for (int i = 0; i < run; i++) {
+            vec w[PANEL];
+            UNROLL for (int v = 0; v < vectors; v++) {
+                w[v] = AT(weights + v * LANES);
+                if ((i * vectors + v) * LANES % BLOCK == 0) __builtin_prefetch(weights + v * LANES + LOOK_AHEAD);
+            }
+            UNROLL for (int p = 0; p < pixels; p++) {
+                vec x = arithmetic == FLOATS ? splat(in[p][k]) : spread_bits(in[p] + k + i);
+                UNROLL for (int v = 0; v < vectors; v++)
+                    sum[p][v] = add_product(sum[p][v], x, w[v], arithmetic, v == vectors - 1);
+            }
+            weights += vectors * LANES;
         }
-        UNROLL for (int p = 0; p < pixels; p++) {
-            vec x = arithmetic == FLOATS ? splat(in[p][k]) : spread_bits(in[p] + k);
-            UNROLL for (int v = 0; v < vectors; v++) sum[p][v] = add_product(sum[p][v], x, w[v], arithmetic);
-        }
-        weights += vectors * LANES;
-    } while (++offset < end);
+    } while ((offset += run) < end);
     UNROLL for (int p = 0; p < pixels; p++) {
         if (p >= valid) break;
         const float step = arithmetic == FLOATS ? 1 : at.steps[p * at.step_stride];

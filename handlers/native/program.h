@@ -31,18 +31,18 @@ INLINE Rows convolved_rows(const Job *job, const Task *task, Area area) {
     return (Rows){locate(job, task, &job->convolved, area, 0), across, down};
 }
 
-INLINE float sum_along(const float *pixel, i64 last, ivec tail, vec centre, const int squared) {
-    vec sum = masked(AT(pixel + last) - centre, tail);
+INLINE float sum_along(const float *pixel, i64 last, ivec tail, const int squared) {
+    vec sum = masked(AT(pixel + last), tail);
     if (squared) sum *= sum;
     for (i64 c = 0; c < last; c += LANES) {
-        const vec x = AT(pixel + c) - centre;
+        const vec x = AT(pixel + c);
         if (squared) sum += x * x;
         else sum += x;
     }
     return sum_of(sum);
 }
 
-/* A norm over each pixel's channels, in three sweeps so that no pixel waits for the one before. */
+/* A norm over each pixel's channels, in sweeps so that no pixel waits for the one before. */
 static void normalise(const float *in, i64 in_stride, float *out, i64 out_stride, i64 count,
                       i64 channels, const float *scale, const float *shift, float epsilon) {
     const i64 last = whole_vectors(channels) - LANES;
@@ -50,9 +50,19 @@ static void normalise(const float *in, i64 in_stride, float *out, i64 out_stride
     const float share = 1.0f / channels;
     float means[count], gains[whole_vectors(count)];
     AT(gains + whole_vectors(count) - LANES) = (vec){0};
-    for (i64 p = 0; p < count; p++) means[p] = share * sum_along(in + p * in_stride, last, tail, (vec){0}, 0);
-    for (i64 p = 0; p < count; p++) gains[p] = sum_along(in + p * in_stride, last, tail, splat(means[p]), 1);
-    for (i64 p = 0; p < count; p += LANES) AT(gains + p) = 1.0f / square_root(AT(gains + p) * share + epsilon);
+    for (i64 p = 0; p < count; p++) {
+        /* Distances from the first channel, or a large mean would drown the variance. */
+        const float *pixel = in + p * in_stride, pivot = pixel[0];
+        vec sum = masked(AT(pixel + last) - pivot, tail), squares = sum * sum;
+        for (i64 c = 0; c < last; c += LANES) {
+            const vec x = AT(pixel + c) - pivot;
+            sum += x, squares += x * x;
+        }
+        const float mean = sum_of(sum) * share;
+        means[p] = pivot + mean, gains[p] = sum_of(squares) * share - mean * mean;
+    }
+    for (i64 p = 0; p < count; p += LANES)
+        AT(gains + p) = 1.0f / square_root(at_least(AT(gains + p), (vec){0}) + epsilon);
     for (i64 p = 0; p < count; p++, in += in_stride, out += out_stride) {
         const vec mean = splat(means[p]), gain = splat(gains[p]);
         for (i64 c = 0; c <= last; c += LANES)
@@ -100,8 +110,7 @@ static void execute(const Instruction *step, i64 count, float *to, const float *
     case MEAN:
     case MEAN_SQUARE:
         for (const ivec tail = first_lanes(channels - last); count--; to += s.to, a += s.a) {
-            const float sum = step->operation == MEAN ? sum_along(a, last, tail, (vec){0}, 0)
-                                                      : sum_along(a, last, tail, (vec){0}, 1);
+            const float sum = step->operation == MEAN ? sum_along(a, last, tail, 0) : sum_along(a, last, tail, 1);
             AT(to) = splat(sum / channels);
         }
     }

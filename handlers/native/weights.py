@@ -30,8 +30,8 @@ def in_levels(engine: Engine, weight: Tensor) -> bool:
 
 
 def elements(weight: Tensor, levels: bool) -> Tensor:
-    """Counts the floats, or pairs of levels, that one pixel brings to the product."""
-    return torch.arange(pieces(weight.shape[1], 1 + levels))
+    """Counts the floats that one pixel brings to the product, or an even number of pairs."""
+    return torch.arange(2 * pieces(weight.shape[1], 4) if levels else weight.shape[1])
 
 
 def pack(
@@ -69,4 +69,5 @@ def _rounded(matrices: Tensor) -> list[Tensor]:
     steps = torch.maximum(norms / _MOST_NORM, peaks / _MOST_LEVEL).clamp(min=1e-30)
     levels = (matrices / steps[:, None, None]).round_().short()
     halves = functional.pad(levels, (0, 0, 0, levels.shape[2] % 2)).chunk(2, 2)
-    return [torch.stack(halves, -1).view(torch.int32)[..., 0], steps]
+    pairs = torch.stack(halves, -1).view(torch.int32)[..., 0]
+    return [functional.pad(pairs, (0, 0, 0, pairs.shape[2] % 2)), steps]

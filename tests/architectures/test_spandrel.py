@@ -97,12 +97,12 @@ def test_an_inpainter_asks_for_its_mask(tmp_path):
 
 
 def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):
-    path = save("HAT", tmp_path)
+    path = save("RetinexFormer", tmp_path)
     model, own = quickly(path, memory_mb=16), spandrels_own(path)
     assert any("not made for tiles" in text for text in model.warnings())
     assert "not made for tiles" in model.process(model.decode(photo(96, 160))).notes["Fit"]
     assert not own.supports_half
-    with pytest.raises(ModelError, match="HAT does not support fp16"):
+    with pytest.raises(ModelError, match="RetinexFormer does not support fp16"):
         quickly(path, precision="fp16")
 
 
