@@ -179,7 +179,7 @@ def measure(model, rounds, folder):
             )
         print(f"\n{model}\n  start-up: {starts[0]:.1f} s cold, {starts[1]:.1f} s cached")
         facts = described(server)
-        timed = (Measurement(**trial) for trial in facts["trials"] if trial["milliseconds"])
+        timed = (Measurement(**trial) for trial in facts["trials"] if "milliseconds" in trial)
         print("  runs with {runtime} {precision}, of".format(**facts), "; ".join(map(str, timed)))
         if model == "AnimeGANv2":
             throughput(url, rounds)

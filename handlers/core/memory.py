@@ -11,6 +11,7 @@ import math
 import mmap
 import platform
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _TRIM_AT = 0.9
+_SECONDS_BETWEEN_LOOKS = 0.01
+"""A look takes as long as a small layer does."""
 
 
 def reuse_freed_memory() -> None:
@@ -42,9 +45,12 @@ class HeapLimit:
 
     def __init__(self) -> None:
         release_freed_memory()
-        self._idle = _resident_bytes()
+        self._idle, self._looked_at = _resident_bytes(), 0.0
 
     def keep_within(self, budget: int) -> None:
+        if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
+            return
+        self._looked_at = time.monotonic()
         if _resident_bytes() - self._idle > _TRIM_AT * budget:
             release_freed_memory()
 

@@ -100,7 +100,7 @@ def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):
     path = save("RetinexFormer", tmp_path)
     model, own = quickly(path, memory_mb=16), spandrels_own(path)
     assert any("not made for tiles" in text for text in model.warnings())
-    assert "not made for tiles" in model.process(model.decode(photo(96, 160))).notes["Fit"]
+    assert "not made for tiles" in model.process(model.decode(photo(300, 400))).notes["Fit"]
     assert not own.supports_half
     with pytest.raises(ModelError, match="RetinexFormer does not support fp16"):
         quickly(path, precision="fp16")
