@@ -152,7 +152,7 @@ def as_onnx(url, network, rounds, folder):
     path, photo = Path(folder, "export.onnx"), photo_file(512, 512)
     free = {2: "height", 3: "width"}
     path.write_bytes(exported(network.module.inner, torch.rand(1, 3, 64, 96), free))
-    with pixserve.serve(path, port=0, device="cpu") as server:
+    with pixserve.serve(path, port=0, device="cpu", range=network.traits.range) as server:
         urls = {".pt": url, "ONNX": server.prediction_url()}
         fidelity = decibels(*(post(each, photo) for each in urls.values()))
         sides = {k: lambda v=v: seconds(lambda: post(v, photo)) for k, v in urls.items()}

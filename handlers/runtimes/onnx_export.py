@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ _TO_PYTHON = {
     getattr(Tensor, name)
     for name in ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
 }
+_latest = WeakKeyDictionary[Network, tuple[torch.Size, bytes]]()
 
 
 def for_any_size(network: Network) -> bytes | None:
@@ -51,10 +53,11 @@ def for_any_size(network: Network) -> bytes | None:
         model = _export(network, example, free)
         if free:
             _require_same_shape(network, model, other)
-    except Exception:
+    except Exception as error:
         if traits.fixed_size:
             raise
-        _export(network, example, {})  # it fails too if an operator is at fault, and not the size
+        if not isinstance(error, Unavailable):
+            _export(network, example, {})  # this fails too if an operator is at fault, not the size
         model = b""
     with suppress(FileError), write_atomically(path) as file:
         file.write(hashlib.sha256(model).digest() + model)
@@ -62,8 +65,12 @@ def for_any_size(network: Network) -> bytes | None:
 
 
 def for_one_size(network: Network, images: Tensor) -> bytes:
-    with torch.inference_mode(False), torch.no_grad():
-        return _export(network, images.clone(memory_format=torch.contiguous_format), {})
+    """The latest export is kept for as long as the network, since each backend asks for it."""
+    if _latest.get(network, (None,))[0] != images.shape:
+        with torch.inference_mode(False), torch.no_grad():
+            example = images.clone(memory_format=torch.contiguous_format)
+            _latest[network] = images.shape, _export(network, example, {})
+    return _latest[network][1]
 
 
 def _example(network: Network, height: int, width: int) -> Tensor:
@@ -76,8 +83,15 @@ def _export(network: Network, example: Tensor, free: dict[int, str]) -> bytes:
     inner = network.module.inner
     module = inner if isinstance(inner, torch.jit.ScriptModule) else network.module
     model = io.BytesIO()
-    with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
+
+    def on_warning(message: object, kind: type, file: str, line: int, *_: object) -> None:
+        # A trace keeps only the path that its example took. Stopping at once saves seconds.
+        if free and str(message).startswith("Converting a tensor to"):
+            _refuse(file, line)
+
+    with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.simplefilter("always")
+        warnings.showwarning = on_warning  # type: ignore[assignment]
         # The tracing exporter takes a second; the newer one takes ten and another package.
         torch.onnx.export(
             module,
@@ -88,10 +102,6 @@ def _export(network: Network, example: Tensor, free: dict[int, str]) -> bytes:
             opset_version=17,
             dynamo=False,
         )
-    for warning in caught:
-        # A trace keeps only the path that its example took.
-        if free and str(warning.message).startswith("Converting a tensor to"):
-            _refuse(warning.filename, warning.lineno)
     return model.getvalue()
 
 

@@ -1,0 +1,80 @@
+"""The time to load a model with an empty cache, and with a full one, beside an earlier commit's.
+
+scripts/bench start [--commit 37e1369] [--rounds 3]
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import pixserve
+from benchmarks.engines import exported
+from benchmarks.harness import MODELS, ROOT, checkout, interleaved, seconds
+from benchmarks.networks import SEEDED, files_of
+from pixserve.handlers.core.machine import cpu_name
+
+AS_ONNX = "AnimeGANv2 as ONNX"
+
+
+def files_for(model, folder):
+    if model != AS_ONNX:
+        return files_of(model, folder)
+    module = pixserve.load(
+        MODELS["AnimeGANv2"][0], runtime="torch", precision="fp32"
+    ).network.module
+    path = Path(folder, "export.onnx")
+    path.write_bytes(exported(module, torch.rand(1, 3, 64, 96), {2: "height", 3: "width"}))
+    return path, None
+
+
+def compare(model, trees, rounds, folder):
+    weights, code = files_for(model, folder)
+    given = {"range": "-1..1"} if model == AS_ONNX else {"model_file": code and str(code)}
+    caches = {}
+
+    def start(tree, is_cold):
+        caches[tree] = tempfile.mkdtemp(dir=folder) if is_cold else caches[tree]
+        environment = os.environ | {"PYTHONPATH": str(tree), "PIXSERVE_CACHE": caches[tree]}
+        words = [
+            sys.executable,
+            "-c",
+            f"import pixserve; pixserve.load({str(weights)!r}, **{given})",
+        ]
+        options = {"cwd": tree, "env": environment, "check": True, "capture_output": True}
+        return seconds(lambda: subprocess.run(words, **options))
+
+    figures = []
+    for label, is_cold in ("cold", True), ("cached", False):
+        sides = {tree: lambda tree=tree, is_cold=is_cold: start(tree, is_cold) for tree in trees}
+        earlier, now = interleaved(sides, rounds).values()
+        figures.append(f"{label} {earlier:5.1f} s to {now:5.1f} s ({now / earlier:.2f}x)")
+    print(f"{model:<20} {'; '.join(figures)}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--commit", default="37e1369")
+    parser.add_argument("--rounds", type=int, default=3)
+    everything = [*MODELS, *SEEDED, AS_ONNX]
+    parser.add_argument("--models", nargs="+", choices=everything, default=[*MODELS, AS_ONNX])
+    arguments = parser.parse_args()
+    print(f"{cpu_name()}; medians of {arguments.rounds}")
+    with checkout(arguments.commit) as earlier, tempfile.TemporaryDirectory() as folder:
+        # As installing does, so that no start has to compile the kernels or Python's files.
+        for tree in earlier, ROOT:
+            build = "import compiler as c; c.compile_library(c.FOLDER / c.LIBRARY_NAME)"
+            subprocess.run([sys.executable, "-c", build], cwd=f"{tree}/handlers/native", check=True)
+            subprocess.run(
+                [sys.executable, "-m", "compileall", "-q", f"{tree}/handlers"], check=True
+            )
+        for model in arguments.models:
+            compare(model, [earlier, ROOT], arguments.rounds, folder)
+
+
+if __name__ == "__main__":
+    main()
