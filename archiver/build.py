@@ -25,7 +25,7 @@ from . import dry_run
 from .layout import ENTRY, SAMPLE_REQUEST, add_ray_files, lay_out, note_task
 from .model import ModelSpec, PathLike, resolve_ours, sorted_out
 from .packing import is_for_sagemaker, pack
-from .requirements import with_requirements, with_runtimes
+from .requirements import TRANSLATION, with_requirements, with_runtimes
 
 logger = logging.getLogger("pixserve")
 
@@ -76,6 +76,8 @@ def _runtimes_of(source: Source, facts: Any) -> Iterator[tuple[str, str]]:
     """The runtime and the format of each exported model in it."""
     if _is_exported(source):
         yield facts.get("engine", facts["runtime"]), weights_format(source.weights)
+        if "engine" in facts and facts["precision"] != "exported":
+            yield TRANSLATION, weights_format(source.weights)
     if source.face_detector:
         yield "onnxruntime", "onnx"
     for step in source.steps:

@@ -28,6 +28,9 @@ logger = logging.getLogger("pixserve")
 
 _RECORD = ".pixserve-files.json"
 
+TRANSLATION = "translation"
+"""Stands among a model's runtimes if its file is translated for torch."""
+
 
 def with_requirements(environment: dict[str, str], files: Iterable[Path | None]) -> dict[str, str]:
     """The environment for a child process that needs these requirements."""
@@ -104,11 +107,14 @@ def with_runtimes(model: ModelSpec, runtimes: Iterable[tuple[str, str]], scratch
     from ..handlers.backends.choice import needed_by
 
     lines = as_text(model.requirements.read_bytes()).splitlines() if model.requirements else []
-    for backend in (each for runtime, kind in runtimes for each in needed_by(runtime, kind)):
-        named = rf"\s*{backend.package.replace('-', '[-_.]')}([-_](cpu|gpu))?(?![\w-])"
-        if not any(re.match(named, line, re.IGNORECASE) for line in lines):
-            package = metadata.packages_distributions().get(backend.module, [backend.package])[0]
-            lines.append(f"{package}=={metadata.version(package)}")
+    for runtime, kind in runtimes:
+        needed = [(backend.module, backend.package) for backend in needed_by(runtime, kind)]
+        needed += [("onnx", "onnx")] if (runtime, kind) == (TRANSLATION, "onnx") else []
+        for module, name in needed:
+            named = rf"\s*{name.replace('-', '[-_.]')}([-_](cpu|gpu))?(?![\w-])"
+            if not any(re.match(named, line, re.IGNORECASE) for line in lines):
+                package = metadata.packages_distributions().get(module, [name])[0]
+                lines.append(f"{package}=={metadata.version(package)}")
     path = scratch / "requirements.txt"
     path.write_text("\n".join([*lines, ""]), encoding="utf-8")
     return path

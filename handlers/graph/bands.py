@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.machine import usable_cores
 from ..core.smoothing import Smoothing
 from .nodes import (
     BandMoments,
@@ -27,7 +28,7 @@ from .store import Allowance, RowStore
 
 _CPU_BAND_BYTES = 16 * 2**20
 """Large enough to hide Python and keep all cores busy, small enough to stay near the cache."""
-_BYTES_A_THREAD = 4 * 2**20
+_BYTES_A_CORE = 4 * 2**20
 _SMALLEST_BAND_BYTES = 2**16
 
 
@@ -39,9 +40,10 @@ class Plan:
     narrowed: frozenset[FeatureMap] = frozenset()
 
 
-def plan_bands(graph: Graph, budget: int, cpu_threads: int | None) -> Plan:
-    """`cpu_threads` is None on a GPU, where the largest bands that fit are the fastest."""
-    best = max(_CPU_BAND_BYTES, cpu_threads * _BYTES_A_THREAD) if cpu_threads else budget
+def plan_bands(graph: Graph, budget: int, on_cpu: bool = True) -> Plan:
+    """On a GPU, the largest bands that fit are the fastest."""
+    # By cores, not threads: a norm's sums follow the bands, and must not change with the threads.
+    best = max(_CPU_BAND_BYTES, usable_cores() * _BYTES_A_CORE) if on_cpu else budget
     band_bytes = min(budget // 24, best)
     while True:
         schedule = Schedule(graph, band_bytes)

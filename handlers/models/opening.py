@@ -123,7 +123,8 @@ def _open_exported(
     translates = kind in READERS and settings.runtime not in engines
     # A translation can have a runtime, a precision and a device that the file's engine cannot.
     device = settings.device if settings.device == "cpu" else "auto"
-    lenient = replace(settings, runtime="auto", precision="auto", device=device)
+    precision = settings.precision if settings.precision == "fp32" else "auto"
+    lenient = replace(settings, runtime="auto", precision=precision, device=device)
     opening = lenient if translates and not _wants_tensors(settings) else settings
     backend = open_backend(source.weights, kind, opening, threads, gpu_id)
     network, translation = _as_generator(source, backend, settings)

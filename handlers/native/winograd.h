@@ -170,8 +170,7 @@ INLINE void tiles_task(const Job *job, Task *task, const int n, const int m) {
 }
 
 static void winograd_task(const Job *job, Task *task) {
-    if (job->points == 6) tiles_task(job, task, 6, 4);
-    else if (job->points == 8) tiles_task(job, task, 8, 6);
+    if (job->points == 8) tiles_task(job, task, 8, 6);
     else if (job->points == 10) tiles_task(job, task, 10, 6);
     else if (job->tile == 6) tiles_task(job, task, 12, 6);
     else tiles_task(job, task, 12, 4);

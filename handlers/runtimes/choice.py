@@ -149,7 +149,7 @@ def _offered(network: Network, settings: Settings) -> Iterator[Candidate]:
         ):
             # A file that one engine has opened gains from another only through 16-bit hardware.
             is_needless = own and hasattr(runtime, "backend") and name != own
-            if is_needless and precision in {"fp32", LOSSY}:
+            if (is_needless and precision == "fp32") or (own and precision == LOSSY):
                 continue
             if settings.precision in {precision, precision if precision == LOSSY else "auto"}:
                 yield name, precision

@@ -68,4 +68,4 @@ class NativeRuntime(Runtime):
             graph = capture(self.network.module, height, width, self.network.device, channels)
         except Opaque as reason:
             raise Unavailable(f"cannot follow the network, because {reason}") from reason
-        return plan_bands(self.rewrite(graph), _UNLIMITED, self.threads)
+        return plan_bands(self.rewrite(graph), _UNLIMITED)

@@ -201,8 +201,7 @@ class Tiler:
         shuffle = 1
         if isinstance(graph.output, Shuffle):
             shuffle, graph = graph.output.factor, Graph(graph.output.inputs[0])
-        threads = runtime.threads if self.network.device == CPU else None
-        return plan_bands(graph, budget, threads), shuffle
+        return plan_bands(graph, budget, self.network.device == CPU), shuffle
 
     def _capture(self, height: int, width: int) -> Graph:
         network = self.network

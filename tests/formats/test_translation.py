@@ -1,6 +1,7 @@
 """ONNX and TFLite graphs in torch, against their own engines."""
 
 import logging
+import tarfile
 
 import flatbuffers
 import numpy as np
@@ -340,6 +341,15 @@ def test_what_cannot_be_translated_stays_with_its_engine_and_says_why(tmp_path, 
     assert "because it uses the operator Asin" in caplog.text
     with pytest.raises(ModelError, match=r"runtime=native cannot run.*the operator Asin"):
         pixserve.load(path, **NATIVE)
+
+
+def test_a_translated_files_archive_asks_for_what_reads_it(tmp_path):
+    path = graphs.doubler(tmp_path / "m.onnx", "float32", "NCHW")
+    with tarfile.open(pixserve.build(path, tmp_path / "model.tar.gz")) as packed:
+        lines = packed.extractfile("code/requirements.txt").read().decode().split()
+    assert [line.partition("==")[0] for line in lines] == ["onnxruntime", "onnx"]
+    with pytest.raises(ModelError, match="precision=int8 cannot run"):
+        pixserve.load(path, precision="int8")
 
 
 @needs_data

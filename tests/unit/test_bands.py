@@ -228,7 +228,7 @@ def test_a_full_disk_is_a_clear_error(monkeypatch):
 
 
 def test_a_network_without_norms_holds_only_a_few_rows():
-    plan = plan_bands(capture(Compact(64, 16, 4), 3024, 4032, CPU), 600 * 2**20, cpu_threads=2)
+    plan = plan_bands(capture(Compact(64, 16, 4), 3024, 4032, CPU), 600 * 2**20)
     assert not plan.schedule.held
     assert plan.schedule.peak_bytes()[0] < 600 * 2**20
 

@@ -28,8 +28,9 @@ from pixserve.handlers.native.engine import Engine
 from pixserve.handlers.native.fused import Fused
 from pixserve.handlers.native.fusion import fuse
 from pixserve.handlers.native.library import INSTRUCTION_SETS, Kernels, load_library
+from pixserve.handlers.runtimes.native import NativeRuntime
 from tests import networks
-from tests.support import decibels, photo, quickly
+from tests.support import decibels, load_zoo, photo, quickly
 from tests.unit import drawn
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -257,6 +258,12 @@ def test_the_result_does_not_depend_on_the_threads(monkeypatch, build, levels):
     assert torch.equal(on(3), alone := on(1))
     monkeypatch.setattr(library, "parallel_call", lambda: None)
     assert torch.equal(on(3), alone)
+
+
+def test_a_large_pictures_bands_do_not_depend_on_the_threads(tmp_path):
+    network, image = load_zoo("Style", tmp_path)[1].network, torch.rand(1, 3, 900, 800)
+    few, many = (NativeRuntime(network, "fp32", threads)(image) for threads in (1, 8))
+    assert torch.equal(few, many)
 
 
 @given(st.lists(st.tuples(st.integers(1, 50_000), st.integers(0, 9)), max_size=40))
