@@ -23,7 +23,7 @@ def draw(results, ours, machine, path):
         axes.bar_label(
             axes.bar(places, ratios, 0.16, color=colour, label=label), fmt="%.1f", fontsize=7
         )
-    axes.set_xticks(range(len(results)), list(results))
+    axes.set_xticks(range(len(results)), list(results), fontsize=8)
     axes.set_ylabel("time, relative to pixserve")
     axes.set_title(f"Lower is faster. {machine}", loc="left", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)

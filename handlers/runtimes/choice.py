@@ -144,9 +144,9 @@ def _offered(network: Network, settings: Settings) -> Iterator[Candidate]:
     own = network.exported and network.exported.backend.name
     for name, runtime in {**RUNTIMES, **({own: runtime_named(own)} if own else {})}.items():
         is_here = network.device.type in runtime.devices or name == own
-        for precision in (
-            runtime.precisions if is_here and settings.runtime in {"auto", name} else ()
-        ):
+        if not is_here or settings.runtime not in {"auto", name}:
+            continue
+        for precision in runtime.precisions:
             # A file that one engine has opened gains from another only through 16-bit hardware.
             is_needless = own and hasattr(runtime, "backend") and name != own
             if (is_needless and precision == "fp32") or (own and precision == LOSSY):

@@ -51,7 +51,7 @@ def for_any_size(network: Network) -> bytes | None:
     try:
         free = {} if traits.fixed_size else {0: "batch", 2: "height", 3: "width"}
         model = _export(network, example, free)
-        if free:
+        if free and OnnxBackend.is_installed():
             _require_same_shape(network, model, other)
     except Exception as error:
         if traits.fixed_size:

@@ -64,7 +64,8 @@ def server(engine, tmp_path_factory):
         archive(folder / "hooks.mar", settings={}, script=write(folder / "code/hooks.py", HOOKS)),
     ]
     if ANIMEGAN.exists():
-        models.append(archive(folder / "anime.mar", ANIMEGAN, {"runtime": "native"}))
+        exact = {"runtime": "native", "precision": "fp32"}
+        models.append(archive(folder / "anime.mar", ANIMEGAN, exact))
     cert, key = self_signed(folder)
     options = {"engine": engine, "port": 0, "token": TOKEN, "tls_cert": cert, "tls_key": key}
     with pixserve.serve(models, **options) as running:

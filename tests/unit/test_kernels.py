@@ -46,7 +46,10 @@ def guarded_empty(shape, dtype=torch.float32):
     return torch.from_numpy(memory[end - nbytes : end]).view(dtype).view(*shape)
 
 
-@pytest.fixture(scope="module", params=[*INSTRUCTION_SETS, "Arm's layout", "AVX-512's layout"])
+LAYOUTS = [pytest.param("Arm's layout", marks=pytest.mark.slow), "AVX-512's layout"]
+
+
+@pytest.fixture(scope="module", params=[*INSTRUCTION_SETS, *LAYOUTS])
 def kernels(request, tmp_path_factory):
     if request.param in INSTRUCTION_SETS:
         best = Kernels(load_library(), 1).instruction_set
