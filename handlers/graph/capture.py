@@ -165,7 +165,7 @@ def _record_in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _record_on_summaries(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if name == "conv2d":  # channel attention, for which a linear layer is ten times as fast
+    if name == "conv2d":  # channel attention, for which a convolution costs too much to set up
         a = _by_name(op, args, kwargs)
         sides = (*a["input"].shape[2:], *a["weight"].shape[2:])
         if sides == (1, 1, 1, 1) and a["groups"] == 1 and a["padding"] in ([0], [0, 0]):

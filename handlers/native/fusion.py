@@ -77,9 +77,8 @@ class _Fusion:
 
     def _layers_of(self, result: FeatureMap) -> tuple[Conv | None, list[FeatureMap]]:
         conv, layers, reads = None, [], Counter[FeatureMap]()
-        waiting = [
-            -self._order[result]
-        ]  # latest first, so that all of a node's readers come before
+        # The latest first, so that all of a node's readers come before it.
+        waiting = [-self._order[result]]
         while waiting:
             node = self._graph.feature_maps[-heapq.heappop(waiting)]
             is_ours = node is result or reads[node] == self._graph.readers[node]
