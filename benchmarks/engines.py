@@ -7,6 +7,7 @@ settings are tried in turn, and the fastest that stays 45 dB from fp32 is kept.
 import contextlib
 import io
 import itertools
+import math
 import multiprocessing
 import os
 import subprocess
@@ -116,7 +117,7 @@ ENGINES = {"ONNX Runtime": onnx_runtime, "OpenVINO": open_vino, "ncnn": ncnn_eng
 _forward = None
 
 
-def _prepare(engine, files, photo, only):
+def _prepare(engine, files, photo, only, hopeless):
     global _forward
     telemetry.switch_off()
     warnings.simplefilter("ignore")
@@ -130,7 +131,7 @@ def _prepare(engine, files, photo, only):
     with torch.no_grad():
         expected = network.module(image.clone())
     release_freed_memory()
-    best = (float("inf"), None, None)
+    best = (math.inf, None, None)
     for setting, forward in ENGINES[engine](network.module.inner, image):
         if only not in {None, setting}:
             continue
@@ -138,6 +139,8 @@ def _prepare(engine, files, photo, only):
         spent = 0 if only else min(seconds(forward) for _ in range(2))
         if decibels >= 45 and spent < best[0]:
             best, _forward = (spent, setting, decibels), forward
+        if hopeless < best[0] < math.inf:
+            break
     if _forward is None:
         raise RuntimeError("no setting reaches 45 dB")
     release_freed_memory()
@@ -154,11 +157,16 @@ class CannotRun(Exception):
 
 
 @contextlib.contextmanager
-def bare_engine(engine, files, photo, only=None):
-    """Yields a function that times one pass, the setting that won, and its dB."""
+def bare_engine(engine, files, photo, only=None, hopeless=math.inf):
+    """Yields a function that times one pass, the setting that won, and its dB.
+
+    No further setting is tried after one that takes more than `hopeless` seconds.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            setting, decibels = process.submit(_prepare, engine, files, photo, only).result()
+            setting, decibels = process.submit(
+                _prepare, engine, files, photo, only, hopeless
+            ).result()
         except Exception as error:
             raise CannotRun(summarise(error, 70)) from None
         yield lambda: process.submit(_time).result(), setting, decibels

@@ -6,13 +6,11 @@ scripts/bench speed [--rounds 7] [--plot docs/speed.png]
 import argparse
 import ctypes
 import io
-import json
 import os
-import shutil
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 
@@ -23,20 +21,19 @@ from PIL import Image
 import pixserve
 from benchmarks.engines import ENGINES, THREADS, CannotRun, bare_engine, exported
 from benchmarks.harness import (
-    MODELS,
     described,
     interleaved,
     peak_megabytes,
     photo_file,
     post,
     seconds,
+    stock_torchserve,
 )
 from benchmarks.networks import SEEDED, files_of
 from pixserve.handlers.core.machine import cpu_name
 from pixserve.handlers.core.memory import release_freed_memory
 from pixserve.handlers.native.library import Kernels, load_library
 from pixserve.handlers.runtimes.fidelity import Measurement
-from tests.servers import plain_torchserve
 from tests.support import by_hand, decibels
 
 SIZES = {
@@ -44,30 +41,10 @@ SIZES = {
     "SRVGGNetCompact": [(512, 512)],
     "RLFN": [(512, 512)],
     **{name: [(224, 160)] for name in SEEDED},
+    **{name: [(224, 160), (600, 400)] for name in ("NAFNet", "SAFMN")},
 }
 OURS, BY_HAND = "pixserve", "hand-written handler"
-
-
-@contextmanager
-def handwritten_server():
-    """Stock TorchServe with one worker, which gives a single client its best latency."""
-    with tempfile.TemporaryDirectory() as store:
-        folder = Path(store, "stock")
-        (folder / "MAR-INF").mkdir(parents=True)
-        shutil.copy(Path(__file__).with_name("handwritten_handler.py"), folder / "handler.py")
-        shutil.copy(MODELS["AnimeGANv2"][0], folder / "model.pt")
-        model = {
-            "modelName": "stock",
-            "modelVersion": "1",
-            "handler": "handler.py",
-            "serializedFile": "model.pt",
-        }
-        (folder / "MAR-INF/MANIFEST.json").write_text(
-            json.dumps({"runtime": "python", "model": model})
-        )
-        config = "disable_token_authorization=true\ndefault_workers_per_model=1"
-        with plain_torchserve(store, "stock=stock", config) as server:
-            yield f"{server.url}/predictions/stock"
+HANDLER = Path(__file__).with_name("handwritten_handler.py")
 
 
 def peak_gigaflops():
@@ -108,7 +85,7 @@ def compare(model, files, size, url, network, settings, rounds):
             sides = {OURS: sides[OURS]}
             for name in group:
                 if name == BY_HAND:
-                    stock = stack.enter_context(handwritten_server())
+                    stock = stack.enter_context(stock_torchserve(HANDLER, files[0]))
                     post(stock, photo)
                     sides[name] = lambda stock=stock: seconds(lambda: post(stock, photo))
                     notes[name] = "whole request"

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import gc
 import math
 import mmap
+import os
 import platform
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _TRIM_AT = 0.9
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _SECONDS_BETWEEN_LOOKS = 0.01
 """A look takes as long as a small layer does."""
 
@@ -38,6 +40,20 @@ def reuse_freed_memory() -> None:
 def release_freed_memory() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """For work that makes many lasting objects, such as imports and graphs.
+
+    Python would walk all of torch's objects again and again meanwhile.
+    """
+    usual = gc.get_threshold()
+    gc.set_threshold(max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS) if usual[0] else 0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class HeapLimit:
@@ -56,9 +72,14 @@ class HeapLimit:
 
 
 def _resident_bytes() -> int:
-    with suppress(OSError):
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
-    return 0
+    try:
+        file = os.open("/proc/self/statm", os.O_RDONLY)  # a file object would take longer
+    except OSError:
+        return 0
+    try:
+        return int(os.read(file, 128).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(file)
 
 
 @cache

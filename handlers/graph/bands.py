@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +12,19 @@ from torch import Tensor
 
 from ..core.machine import usable_cores
 from ..core.smoothing import Smoothing
+from .breaks import Resumed
 from .nodes import (
     BandMoments,
     Constant,
     Derived,
+    Eager,
     FeatureMap,
     Graph,
     Input,
     Moments,
+    Node,
     Summary,
+    Whole,
     Window,
 )
 from .packer import Packer
@@ -29,6 +34,8 @@ from .store import Allowance, RowStore
 _CPU_BAND_BYTES = 16 * 2**20
 """Large enough to hide Python and keep all cores busy, small enough to stay near the cache."""
 _BYTES_A_CORE = 4 * 2**20
+_GPU_BAND_BYTES = 4 * 2**30
+"""Well under 2³¹ elements, which some operators refuse."""
 _SMALLEST_BAND_BYTES = 2**16
 
 
@@ -43,7 +50,7 @@ class Plan:
 def plan_bands(graph: Graph, budget: int, on_cpu: bool = True) -> Plan:
     """On a GPU, the largest bands that fit are the fastest."""
     # By cores, not threads: a norm's sums follow the bands, and must not change with the threads.
-    best = max(_CPU_BAND_BYTES, usable_cores() * _BYTES_A_CORE) if on_cpu else budget
+    best = max(_CPU_BAND_BYTES, usable_cores() * _BYTES_A_CORE) if on_cpu else _GPU_BAND_BYTES
     band_bytes = min(budget // 24, best)
     while True:
         schedule = Schedule(graph, band_bytes)
@@ -84,19 +91,28 @@ class BandRun:
         }
         self._moments: dict[FeatureMap, BandMoments] = {}
         self._values: dict[Summary, Any] = {}
+        graph, self._done = plan.schedule.graph, 0.0
+        self._wholes: dict[FeatureMap, list[Tensor]] = {
+            each.feature_map: [] for each in graph.reductions if isinstance(each, Whole)
+        }
+        self._unread = graph.readers.copy() if self._wholes else Counter[Node]()
+        """Counted only where there are graph breaks, whose values are too large to keep."""
 
     def __iter__(self) -> Iterator[tuple[int, Tensor]]:
         graph = self._schedule.graph
-        measured = {moments.feature_map for moments in graph.moments}
         try:
             for number, step in enumerate(self._schedule.steps, 1):
                 feature_map = step.feature_map
                 band = self._compute(feature_map, step.top, step.bottom)
-                if feature_map in measured:
+                if feature_map in graph.measured:
                     moments = feature_map.moments_of(band)
                     self._moments[feature_map] = (
                         self._moments[feature_map].merged(moments) if step.top else moments
                     )
+                if feature_map in self._wholes:
+                    self._wholes[feature_map].append(band)
+                if isinstance(feature_map, Resumed) and step.bottom == feature_map.height:
+                    self._drop_what_was_read_by(feature_map)
                 if feature_map is graph.output:
                     yield step.top, band
                 else:
@@ -104,7 +120,8 @@ class BandRun:
                 del band
                 for finished, row in step.frees:
                     self._stores[finished].free_above(row)
-                self._on_progress(number / len(self._schedule.steps))
+                self._done = number / len(self._schedule.steps)
+                self._on_progress(self._done)
         finally:
             for store in self._stores.values():
                 store.close()
@@ -123,14 +140,35 @@ class BandRun:
     def _value(self, summary: Summary) -> Any:
         if isinstance(summary, Constant):
             return summary.value
-        if summary not in self._values:
-            if isinstance(summary, Moments):
-                moments = self._moments[summary.feature_map]
-                both = moments.mean, moments.squares / moments.count
-                if self._smoothing:
-                    mean, variance = self._smoothing.blend(torch.stack(both).numpy())
-                    both = torch.tensor(mean), torch.tensor(variance)
-                self._values[summary] = both
-            elif isinstance(summary, Derived):
-                self._values[summary] = summary.function(*map(self._value, summary.summaries))
+        waiting = [summary]  # without recursion, since a graph break may hold most of a network
+        while summary not in self._values:
+            unknown = (each for each in waiting[-1].summaries if each not in self._values)
+            if needed := next(unknown, None):
+                waiting.append(needed)
+                continue
+            node = waiting.pop()
+            self._values[node] = self._work_out(node)
+            self._drop_what_was_read_by(node)
+            if isinstance(node, Eager):
+                self._on_progress(self._done)
         return self._values[summary]
+
+    def _work_out(self, summary: Summary) -> Any:
+        if isinstance(summary, Derived):
+            return summary.function(*(self._values[each] for each in summary.summaries))
+        if isinstance(summary, Constant):
+            return summary.value
+        if isinstance(summary, Whole):
+            return Window(0, self._wholes.pop(summary.feature_map)).joined()
+        assert isinstance(summary, Moments)
+        moments = self._moments[summary.feature_map]
+        both = moments.mean, moments.squares / moments.count
+        if not self._smoothing:
+            return both
+        return tuple(map(torch.tensor, self._smoothing.blend(torch.stack(both).numpy())))
+
+    def _drop_what_was_read_by(self, reader: Node) -> None:
+        for summary in reader.summaries if self._unread else ():
+            self._unread[summary] -= 1
+            if not self._unread[summary]:
+                del self._values[summary]

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -18,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from ..errors import summarise
 from . import arithmetic, rules, scores, views
+from .breaks import Breaks, FilledTensors, is_eager
 from .masks import SmallMasks
 from .nodes import Derived, FeatureMap, Graph, Input, Opaque, Summary
 from .pixelwise import PerPixel
@@ -31,6 +34,7 @@ _ALONG_A_DIMENSION = {
 _PER_PIXEL = {"_to_copy", "hardswish", "hardtanh", "hardsigmoid", "elu", "gelu", "mish"}
 _PER_PIXEL |= {"softplus", "celu", "silu", "rsub", "zeros_like", "ones_like", "relu6"}
 _SAME_TENSOR = {"detach", "alias", "contiguous", "lift_fresh"}
+_BREAKS = ContextVar[Breaks | None]("breaks", default=None)
 
 
 def capture(
@@ -39,14 +43,18 @@ def capture(
     width: int,
     device: torch.device,
     channels: int = 3,
+    with_breaks: bool = False,
 ) -> Graph:
-    """Raises Opaque if the network cannot be computed by rows."""
+    """Raises Opaque if the network cannot be computed by rows, or even with graph breaks."""
+    breaks = Breaks(_follow, _is_pointwise) if with_breaks else None
     try:
         with (
+            _breaking(breaks),
             torch.inference_mode(),
             torch.jit.optimized_execution(False),
             warnings.catch_warnings(),
             SmallMasks(),
+            FilledTensors() if breaks else nullcontext(),
         ):
             warnings.simplefilter("ignore")
             pixel = torch.ones(1, channels, 1, 1, device=device)
@@ -59,7 +67,21 @@ def capture(
     if not isinstance(output, Traced):
         raise Opaque("its output does not come from torch's operators")
     _require_fresh([output])
-    return Graph(views.as_image(output).feature_map)
+    try:
+        return Graph(views.as_image(output).feature_map)
+    except Opaque:
+        if not breaks:
+            raise
+    return Graph(breaks.as_image(output).feature_map)
+
+
+@contextmanager
+def _breaking(breaks: Breaks | None) -> Iterator[None]:
+    token = _BREAKS.set(breaks)
+    try:
+        yield
+    finally:
+        _BREAKS.reset(token)
 
 
 def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,29 +90,45 @@ def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0]
     if name == "_assert_tensor_metadata":
         return None
-    traced = list(traced_in([*args, *kwargs.values()]))
-    _require_fresh(traced)
+    _require_fresh(list(traced_in([*args, *kwargs.values()])))
     if op._schema.is_mutable:
         return _record_in_place(op, args, kwargs)
+    if breaks := _BREAKS.get():
+        with _breaking(None):  # a rule's own operators must be followed, or the rule fails whole
+            result = breaks.record(op, args, kwargs)
+    else:
+        result = _follow(op, args, kwargs)
+    if op.is_view and result is not args[0]:
+        _note_view(op, args, kwargs, result)
+    return result
+
+
+Traced.record = record
+
+
+def _follow(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name, traced = op.overloadpacket.__name__, list(traced_in([*args, *kwargs.values()]))
     if all(isinstance(tensor.node, Summary) for tensor in traced):
         return _record_on_summaries(op, name, args, kwargs)
-
     named = _by_name(op, args, kwargs)
     result = next((r for r in _attempts(op, name, named, traced) if r is not None), None)
     if result is None:
         result = op.decompose(*args, **kwargs)
     if result is NotImplemented:
         raise Opaque(f"it uses {name}, which may mix distant pixels")
-    if op.is_view and result is not args[0]:
-        for view in traced_in([result]):
-            args[0].add_view(view)
-        if name == "slice" and not args[0].arrangement and named["dim"] % 4 == named["step"] == 1:
-            first = slice(named["start"], None).indices(args[0].shape[1])[0]
-            result.channels_of = args[0], first
     return result
 
 
-Traced.record = record
+def _note_view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    base = args[0]
+    if not isinstance(base, Traced) or (isinstance(base.node, Summary) and not is_eager(base)):
+        return
+    for view in traced_in([result]):
+        base.add_view(view)
+    if op.overloadpacket.__name__ == "slice" and base.ndim == 4 and not base.arrangement:
+        named = _by_name(op, args, kwargs)
+        if named["dim"] % 4 == named["step"] == 1:
+            result.channels_of = base, slice(named["start"], None).indices(base.shape[1])[0]
 
 
 def _attempts(op: Any, name: str, named: Arguments, traced: list[Traced]) -> Iterator[Any]:
@@ -108,7 +146,7 @@ def _attempts(op: Any, name: str, named: Arguments, traced: list[Traced]) -> Ite
     yield by(views.ANY_FEATURE_MAP)
     if any(tensor.arrangement for tensor in maps):
         yield by(views.ON_VIEWS)
-        if _is_pointwise(op, name):
+        if _is_pointwise(op):
             yield views.pointwise(op, named)
         if name in rules.RULES or name in {"cat", "prelu"}:
             yield op(**pytree.tree_map_only(Traced, views.as_image, named))
@@ -135,8 +173,8 @@ def _defaults(op: Any) -> Arguments:
     return {parameter.name: parameter.default_value for parameter in op._schema.arguments}
 
 
-def _is_pointwise(op: Any, name: str) -> bool:
-    return name in _PER_PIXEL or torch.Tag.pointwise in op.tags
+def _is_pointwise(op: Any) -> bool:
+    return op.overloadpacket.__name__ in _PER_PIXEL or torch.Tag.pointwise in op.tags
 
 
 def _is_per_pixel(op: Any, name: str, named: dict[str, Any]) -> bool:
@@ -149,7 +187,7 @@ def _is_per_pixel(op: Any, name: str, named: dict[str, Any]) -> bool:
         return len(indices) == 2 and indices[0] is None and indices[1].ndim == 1
     if name == "repeat":
         return list(named["repeats"][-2:]) == [1, 1]
-    return _is_pointwise(op, name)
+    return _is_pointwise(op)
 
 
 def _record_in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:

@@ -49,6 +49,10 @@ class Layout:
     def extent(self, axis: int) -> int:
         return size_of(on_axis(self.factors(), axis))
 
+    @property
+    def plain_shape(self) -> Shape:
+        return self.extent(CHANNELS), self.extent(ROWS), self.extent(COLUMNS)
+
     def reshaped(self, shape: Sequence[int]) -> Layout:
         left, dims = list(self.factors()), []
         for size in shape:
@@ -95,11 +99,33 @@ class Layout:
         varying = {factor.axis for factor, varies in digits if varies}
         if any(self.shift[axis] for axis in varying):
             raise Opaque("it lays a pattern over a rolled image")
-        order = sorted(range(len(digits)), key=lambda i: (digits[i][0].axis, -digits[i][0].stride))
         tensor = tensor.reshape([factor.size if varies else 1 for factor, varies in digits])
         tensor = tensor.expand([f.size if f.axis in varying else 1 for f, _ in digits])
         sides = [self.extent(axis) if axis in varying else 1 for axis in AXES]
-        return tensor.permute(order).reshape(1, *sides)
+        return tensor.permute(self._digits[1]).reshape(1, *sides)
+
+    def from_plain(self, image: Tensor) -> Tensor:
+        """What a 1×C×H×W tensor looks like in this layout."""
+        digits, order = self._digits
+        image = _rolled(image, [-step for step in self.shift])
+        image = image.reshape([digits[index].size for index in order])
+        return image.permute(np.argsort(order).tolist()).reshape(self.shape)
+
+    def to_plain_whole(self, tensor: Tensor) -> Tensor:
+        """The inverse of `from_plain`."""
+        digits, order = self._digits
+        tensor = tensor.reshape([digit.size for digit in digits]).permute(order)
+        return _rolled(tensor.reshape(1, *self.plain_shape), self.shift)
+
+    @property
+    def _digits(self) -> tuple[list[Factor], list[int]]:
+        """All factors, and their places here in the order in which the plain image has them."""
+        digits = [factor for dim in self.dims for factor in dim]
+        return digits, sorted(range(len(digits)), key=lambda i: (digits[i].axis, -digits[i].stride))
+
+
+def _rolled(image: Tensor, shift: Sequence[int]) -> Tensor:
+    return image.roll(shift[1:], (2, 3)) if any(shift) else image
 
 
 def merged(factors: Iterable[Factor]) -> Factors:

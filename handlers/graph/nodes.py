@@ -101,16 +101,24 @@ class Input(FeatureMap):
 
 @dataclass(eq=False, repr=False)
 class Summary:
-    """A small value that depends on whole feature maps."""
+    """A value that depends on whole feature maps. Outside a graph break, it is small."""
 
     summaries: list[Summary] = field(default_factory=list, kw_only=True)
 
 
 @dataclass(eq=False, repr=False)
-class Moments(Summary):
-    """Each channel's mean and biased variance over a whole feature map, as two fp64 vectors."""
+class Reduction(Summary):
+    """It is known once all rows of a feature map have been made, so it ends a pass."""
 
     feature_map: FeatureMap
+
+
+class Moments(Reduction):
+    """Each channel's mean and biased variance over a whole feature map, as two fp64 vectors."""
+
+
+class Whole(Reduction):
+    """The feature map itself, for a graph break."""
 
 
 @dataclass(eq=False, repr=False)
@@ -118,6 +126,10 @@ class Derived(Summary):
     """`function` of the values of `summaries`."""
 
     function: Callable[..., Any]
+
+
+class Eager(Derived):
+    """An operator in a graph break, whose result may be as large as a feature map."""
 
 
 @dataclass(eq=False, repr=False)
@@ -144,14 +156,15 @@ class Graph:
         self.nodes = list(_in_order(output))
         """Everything that the output depends on, each node after those that it reads."""
         self.feature_maps = [node for node in self.nodes if isinstance(node, FeatureMap)]
-        self.moments = [node for node in self.nodes if isinstance(node, Moments)]
+        self.reductions = [node for node in self.nodes if isinstance(node, Reduction)]
+        self.measured = {each.feature_map for each in self.reductions if isinstance(each, Moments)}
         self.readers = Counter(read for node in self.nodes for read in _reads(node))
 
     def rewritten(self, replace: Callable[[FeatureMap], FeatureMap]) -> Graph:
         """Uses this graph up. `replace` gets each feature map, with its inputs replaced already."""
         new: dict[FeatureMap, FeatureMap] = {}
         for node in self.nodes:
-            if isinstance(node, Moments):
+            if isinstance(node, Reduction):
                 node.feature_map = new[node.feature_map]
             elif isinstance(node, FeatureMap):
                 node.inputs = [new[source] for source in node.inputs]
@@ -172,7 +185,7 @@ class Graph:
 
 
 def _reads(node: Node) -> list[Node]:
-    if isinstance(node, Moments):
+    if isinstance(node, Reduction):
         return [node.feature_map]
     return [*(node.inputs if isinstance(node, FeatureMap) else ()), *node.summaries]
 

@@ -33,15 +33,14 @@ class Packer:
             .copy_(band)
         )
 
-    def narrow(self, rows: Tensor) -> Narrowed:
+    def narrow(self, band: Tensor) -> Narrowed:
         """Fixed point over each channel's own span.
 
         fp16 would overflow, or lose the faint texture of a flat sky, which a norm then magnifies.
         """
-        pixels = rows.reshape(-1, rows.shape[2])
-        low, high = pixels.amin(0), pixels.amax(0)
+        low, high = band.amin((2, 3), keepdim=True), band.amax((2, 3), keepdim=True)
         centre, step = (low + high) / 2, ((high - low) / (2 * _LEVELS)).clamp_(min=1e-35)
-        return (rows - centre).div_(step).round_().short(), torch.stack([centre, step])
+        return (band - centre).div_(step).round_().short(), torch.stack([centre, step])
 
     def widen(self, levels: Tensor, scales: Tensor, first_row: int) -> Tensor:
         """`levels` are the rows from `first_row` on of what `narrow` gave."""

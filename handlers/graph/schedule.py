@@ -30,12 +30,13 @@ class Step:
 class Schedule:
     def __init__(self, graph: Graph, band_bytes: int, most_rows: int | None = None) -> None:
         self.graph = graph
+        goals = [*(reduction.feature_map for reduction in graph.reductions), graph.output]
         self.kept = {
             feature_map
             for feature_map in graph.feature_maps
             if (feature_map.costly or graph.readers[feature_map] > 1)
             and not isinstance(feature_map, Input)
-        } | {graph.output, *(moments.feature_map for moments in graph.moments)}
+        } | set(goals)
         """Feature maps whose rows are computed once and stored. Others are computed when read."""
         self.held: set[FeatureMap] = set()
         """Kept feature maps that outlive the pass that makes them, and so are stored whole."""
@@ -60,7 +61,7 @@ class Schedule:
             self.workspace_bytes = max(self.workspace_bytes, workspace)
         self._depth = {node: index for index, node in enumerate(graph.feature_maps)}
         self._ahead = self._running_ahead()
-        for goal in [*(moments.feature_map for moments in graph.moments), graph.output]:
+        for goal in goals:
             self._finish(goal)
 
     def peak_bytes(self) -> tuple[int, dict[FeatureMap, int]]:

@@ -44,10 +44,10 @@ class RowStore:
     def append(self, top: int, band: Tensor) -> None:
         stored = _Band(top, top + band.shape[2], band)
         if self._narrow and band.dtype == torch.float32:
-            levels, stored.scales = self._packer.narrow(_as_rows(band))
-            stored.rows = band = _as_band(levels)
+            band, stored.scales = self._packer.narrow(band)
+            stored.rows = band
         if self._allowance and band.nbytes > self._allowance.free_bytes:
-            stored.file_offset = self._spill(_as_rows(band))
+            stored.file_offset = self._spill(band)
             stored.rows = band.new_empty(1, band.shape[1], 0, band.shape[3])
             self._allowance.spilled_bytes += band.nbytes
         elif self._allowance:
@@ -65,11 +65,11 @@ class RowStore:
                 continue
             rows = band.rows
             if band.file_offset is not None:
-                rows = _as_band(self._read(rows, band.file_offset, first, last))
+                rows = self._read(rows, band.file_offset, first, last)
             elif last - first < band.bottom - band.top:
                 rows = rows.narrow(2, first, last - first)
             if band.scales is not None:
-                rows = _as_band(self._packer.widen(_as_rows(rows), band.scales, first))
+                rows = self._packer.widen(rows, band.scales, first)
             pieces.append(rows)
         return Window(top, pieces)
 
@@ -88,11 +88,11 @@ class RowStore:
                 self._file.close()
             self._file = None
 
-    def _spill(self, rows: Tensor) -> int:
+    def _spill(self, band: Tensor) -> int:
         try:
             self._file = self._file or _scratch_file()
             offset = self._file.seek(0, 2)
-            self._file.write(rows.contiguous().cpu().numpy().data)
+            self._file.write(band.permute(0, 2, 3, 1).contiguous().cpu().numpy().data)
             self._file.flush()
         except OSError as error:
             raise OutOfMemory(
@@ -106,15 +106,7 @@ class RowStore:
         rows = torch.empty((last - first, like.shape[3], like.shape[1]), dtype=like.dtype)
         self._file.seek(offset + first * rows[0].nbytes)
         self._file.readinto(rows.numpy().data)  # type: ignore[attr-defined]
-        return rows.to(like.device)
-
-
-def _as_rows(band: Tensor) -> Tensor:
-    return band[0].permute(1, 2, 0)
-
-
-def _as_band(rows: Tensor) -> Tensor:
-    return rows[None].permute(0, 3, 1, 2)
+        return rows[None].permute(0, 3, 1, 2).to(like.device)
 
 
 def _scratch_file() -> IO[bytes]:

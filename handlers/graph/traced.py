@@ -28,6 +28,8 @@ class Traced(Tensor):
     """If it is a run of another tensor's channels: that tensor, and the first of them."""
     stale: bool
     """Whether it has been changed through an alias, in a way that `node` does not show."""
+    origin: Any
+    """For a half-finished attention, what a graph break needs to work it out."""
 
     record: ClassVar[Callable[..., Any]]
     """Adds one operator to the graph. `capture` sets it, because its rules make these tensors."""
@@ -47,6 +49,7 @@ class Traced(Tensor):
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=example.dtype, device=example.device)
         self.node, self.example, self.arrangement = node, example, arrangement
         self.aliases, self.channels_of, self.stale = [], None, False
+        self.origin = None
         return self
 
     @classmethod
@@ -66,6 +69,12 @@ class Traced(Tensor):
     def plain(self) -> Traced:
         """Its feature map as 1×C×H×W."""
         return Traced(self.feature_map, self.example)
+
+    def now(self) -> Traced:
+        """A twin that an operator in place does not change."""
+        twin = Traced(self.node, self.example, self.arrangement)
+        twin.origin = self.origin
+        return twin
 
     def arranged(self, layout: Layout) -> Traced:
         return Traced(self.node, self.example, layout)
@@ -90,7 +99,7 @@ class Traced(Tensor):
             alias.stale = True
         for tensor, new in changed:
             tensor.node, tensor.example, tensor.arrangement = new.node, new.example, new.arrangement
-            tensor.stale = False
+            tensor.stale, tensor.origin = False, new.origin
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Traced{tuple(self.shape)}"

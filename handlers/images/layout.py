@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..core.tensors import Array, Shape, TensorSpec
 from ..core.traits import RANGES
+
+Arranged = TypeVar("Arranged", bound=Any)
+"""An array or a tensor."""
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _RANGE_SLACK = 0.05
@@ -92,10 +96,12 @@ def image_axes(shape: Shape | None, prefer: str = "NCHW", alpha: bool = False) -
     return None
 
 
-def rearranged(array: Array, axes: str, wanted: str) -> Array:
+def rearranged(array: Arranged, axes: str, wanted: str) -> Arranged:
     """An axis that is not wanted must have length one, and one that is missing gets that length."""
     missing = [axis for axis in wanted if axis not in axes]
     array, axes = array[(..., *[None] * len(missing))], axes + "".join(missing)
     order = [*wanted, *(axis for axis in axes if axis not in wanted)]
-    array = array.transpose([axes.index(axis) for axis in order])
-    return array.reshape(array.shape[: len(wanted)])
+    permute: Any = getattr(array, "permute", array.transpose)
+    return permute([axes.index(axis) for axis in order]).reshape(
+        [array.shape[axes.index(axis)] for axis in wanted]
+    )

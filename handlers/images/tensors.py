@@ -62,3 +62,9 @@ def psnr(first: Tensor, second: Tensor, bounds: tuple[float, float] = (0.0, 1.0)
     first, second = (tensor.float().cpu().clamp(low, high) for tensor in (first, second))
     error = float(((first - second) / (high - low)).square().mean())
     return min(IDENTICAL_DB, -10 * math.log10(error)) if error else IDENTICAL_DB
+
+
+def agreement(values: Tensor, expected: Tensor) -> float:
+    """The PSNR of values whose range is not known, against the largest that is expected."""
+    peak = float(expected.abs().max()) or 1
+    return psnr(values, expected, (-peak, peak))

@@ -58,6 +58,10 @@ class ExportedNetwork(nn.Module):
         return self._has_four_channels or not (is_plain and self.image.spec in self.backend.inputs)
 
     @property
+    def sample_run(self) -> tuple[Tensors, Tensors]:
+        return _sample_run(self.backend, self.image)
+
+    @property
     def output_range(self) -> str | None:
         """Known only for plain integers. A quantised output spans whatever calibration saw."""
         spec = next(spec for spec in self.backend.outputs if spec.name == self.output)
@@ -85,9 +89,7 @@ def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:
     while images and not pictures and all(spec.dtype != BYTES for spec in backend.inputs):
         image = images.pop(0)
         with suppress(Exception):
-            is_own = image.spec in backend.inputs
-            run = backend.sample_run if is_own else backend.run_made_up(image.spec)
-            pictures = _pictures_among(*run, image)
+            pictures = _pictures_among(*_sample_run(backend, image), image)
     if pictures:
         return ExportedNetwork(backend, image, pictures, settings)
     if settings.task != "pictures":
@@ -97,6 +99,10 @@ def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:
         f"{' and '.join(map(str, backend.outputs))}, so it makes no picture of the same size or a "
         "whole multiple. Leave `task` at auto."
     )
+
+
+def _sample_run(backend: Backend, image: ImageSpec) -> tuple[Tensors, Tensors]:
+    return backend.sample_run if image.spec in backend.inputs else backend.run_made_up(image.spec)
 
 
 def _feed(argument: Argument, values: Array, row: int) -> Array:

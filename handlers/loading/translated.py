@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..core.traits import Traits
 from ..errors import ModelError, summarise
-from ..images.layout import ImageSpec, image_axes
-from ..images.tensors import psnr
+from ..images.layout import ImageSpec, image_axes, rearranged
+from ..images.tensors import agreement
 from ..translation import from_onnx, from_tflite
 from ..translation.lifting import lifted
 from ..translation.operators import Untranslatable
@@ -46,14 +46,14 @@ class TranslatedNetwork(nn.Module):
         def own(pictures: Tensor, image: ImageSpec | None) -> Tensor:
             assert image
             picture = pictures[row : row + 1] if len(pictures) > 1 else pictures
-            return _rearranged(picture, "NCHW", image.axes)
+            return rearranged(picture, "NCHW", image.axes)
 
         feeds = {self._image.spec.name: own(images, self._image)}
         for each in self._further:
             assert each.field.spec
             value, is_tensor = further[each.name], each.form is Form.TENSOR
             feeds[each.name] = value if is_tensor else own(value, ImageSpec.of(each.field.spec))
-        return _rearranged(self.interpreter(feeds), self._output_axes, "NCHW")
+        return rearranged(self.interpreter(feeds), self._output_axes, "NCHW")
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,7 @@ def translate(exported: ExportedNetwork) -> Translation:
     if any(spec.dtype.kind != "f" for spec in specs) or image.copies > 1:
         raise Untranslatable("it takes or gives integers, or takes several pictures at once")
     try:
-        is_own = image.spec in backend.inputs
-        sample, outputs = backend.sample_run if is_own else backend.run_made_up(image.spec)
+        sample, outputs = exported.sample_run
         example = {name: torch.tensor(array.astype(np.float32)) for name, array in sample.items()}
         expected = torch.tensor(outputs[exported.output].astype(np.float32))
         program = READERS[backend.kind](backend.path, list(example), exported.output).simplified()
@@ -117,17 +116,8 @@ def translate(exported: ExportedNetwork) -> Translation:
         raise
     except Exception as error:
         raise Untranslatable(f"its translation fails ({summarise(error, 120)})") from error
-    peak = float(expected.abs().max()) or 1
-    if (decibels := psnr(result, expected, (-peak, peak))) < _SAME_DB:
+    if (decibels := agreement(result, expected)) < _SAME_DB:
         raise Untranslatable(f"its translation is only {decibels:.0f} dB from its own engine")
     axes = image_axes(expected.shape, image.axes, alpha=True) or image.axes
     any_size = TranslatedNetwork(exported, free, axes) if image.size else None
     return Translation(TranslatedNetwork(exported, program, axes), any_size)
-
-
-def _rearranged(tensor: Tensor, axes: str, wanted: str) -> Tensor:
-    missing = [axis for axis in wanted if axis not in axes]
-    tensor, axes = tensor[(..., *[None] * len(missing))], axes + "".join(missing)
-    order = [*wanted, *(axis for axis in axes if axis not in wanted)]
-    tensor = tensor.permute([axes.index(axis) for axis in order])
-    return tensor.reshape(tensor.shape[: len(wanted)])

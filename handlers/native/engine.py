@@ -51,14 +51,6 @@ class Engine(Packer):
             return band
         return self.empty_band(channels, height, width, band.dtype).copy_(band)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-        """An `empty_band` as h×W×C."""
-        return self.empty_band(shape[2], shape[0], shape[1], dtype)[0].permute(1, 2, 0)
-
-    def padded(self, rows: Tensor) -> Tensor:
-        """h×W×C rows, made `readable`."""
-        return self.readable(rows.permute(2, 0, 1)[None])[0].permute(1, 2, 0)
-
     def scratch(self, floats: int) -> int:
         """The address of `floats` floats for each thread. Each calling thread has its own."""
         memory = getattr(self._callers, "scratch", None)
@@ -84,38 +76,38 @@ class Engine(Packer):
     def hold(self, band: Tensor) -> Tensor:
         return self.readable(band) if band.dtype in {torch.float32, torch.int16} else band
 
-    def narrow(self, rows: Tensor) -> Narrowed:
-        rows = self.padded(rows)
-        job = self._packing(rows)
-        levels = self.empty(rows.shape, torch.int16)
+    def narrow(self, band: Tensor) -> Narrowed:
+        job = self._packing(band := self.readable(band))
+        levels = self.empty_band(band.shape[1], band.shape[2], band.shape[3], torch.int16)
         scales = torch.empty(2, -(-job.pixels // job.block_pixels), job.pitch)
         job.narrow, job.centre, job.step = (t.data_ptr() for t in (levels, *scales))
         self.kernels.run("narrow", job)
         return levels, scales
 
     def widen(self, levels: Tensor, scales: Tensor, first_row: int) -> Tensor:
-        levels, rows = self.padded(levels), self.empty(levels.shape)
-        job = self._packing(rows)
+        _, channels, height, width = levels.shape
+        levels, band = self.readable(levels), self.empty_band(channels, height, width)
+        job = self._packing(band)
         job.narrow, job.centre, job.step = (t.data_ptr() for t in (levels, *scales))
-        job.first_pixel = first_row * rows.shape[1]
+        job.first_pixel = first_row * width
         self.kernels.run("widen", job)
-        return rows
+        return band
 
     def write_pixels(self, band: Tensor, shuffle: int, value_range: str, target: Pixels) -> None:
-        rows = self.padded(band[0].permute(1, 2, 0).float())
+        band = self.readable(band.float())
         low, high = map(int, RANGES[value_range])
-        job = PixelsJob(rows.data_ptr(), *rows.shape[:2], rows.stride(1), shuffle, low, high)
+        job = PixelsJob(band.data_ptr(), *band.shape[2:], band.stride(3), shuffle, low, high)
         job.target, job.bytes = target.ctypes.data, target.itemsize
         job.target_rows, job.target_columns = target.shape[:2]
         self.kernels.run("write_pixels", job)
         if job.not_finite:
             raise NotFinite
 
-    def _packing(self, rows: Tensor) -> Packing:
-        pitch = self.kernels.pitch(rows.shape[2])
+    def _packing(self, band: Tensor) -> Packing:
+        pitch = self.kernels.pitch(band.shape[1])
         return Packing(
-            wide=rows.data_ptr(),
-            pixels=rows.shape[0] * rows.shape[1],
+            wide=band.data_ptr(),
+            pixels=band.shape[2] * band.shape[3],
             pitch=pitch,
             block_pixels=max(128, _PACKING_BLOCK_FLOATS // pitch),
         )

@@ -42,19 +42,18 @@ class _Fusion:
         self._graph, self._engine = graph, engine
         self._reader = Reader(graph.readers, _is_fusable)
         self._order = {node: index for index, node in enumerate(graph.feature_maps)}
-        self._measured = {moments.feature_map for moments in graph.moments}
 
     def run(self) -> Graph:
         graph, new = self._graph, dict[FeatureMap, FeatureMap]()
-        stored = {graph.output, *self._measured}
+        stored = {graph.output, *(reduction.feature_map for reduction in graph.reductions)}
         for node in reversed(graph.feature_maps):
             if node in stored:
                 new[node] = self._kernel_for(node)
                 stored.update(new[node].inputs)
         for node in new.values():
             node.inputs = [new[source] for source in node.inputs]
-        for moments in graph.moments:
-            moments.feature_map = new[moments.feature_map]
+        for reduction in graph.reductions:
+            reduction.feature_map = new[reduction.feature_map]
         return Graph(new[graph.output])
 
     def _kernel_for(self, node: FeatureMap) -> FeatureMap:
@@ -71,7 +70,8 @@ class _Fusion:
         is_only_a_view = isinstance(node, Channels) and self._graph.readers[node.inputs[0]] > 1
         if not _is_fusable(node) or is_only_a_view:
             return node
-        fused = Fused([], node.shape, self._engine, *self._layers_of(node), node in self._measured)
+        is_measured = node in self._graph.measured
+        fused = Fused([], node.shape, self._engine, *self._layers_of(node), is_measured)
         fused.prepare(self._reader, node)
         return fused
 

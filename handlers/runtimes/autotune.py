@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from ..core.machine import describe_exit
-from ..core.memory import reuse_freed_memory
+from ..core.memory import reuse_freed_memory, seldom_collecting
 from ..core.settings import Settings
 from ..loading.network import Network, load_network
 from ..loading.source import Code, Source
@@ -94,6 +94,7 @@ def _in_one_child(
             reader.join(5)
 
 
+@seldom_collecting()
 def _child_main(job: dict[str, Any]) -> None:
     # Results get their own descriptor: models and libraries print what they like.
     results = os.fdopen(os.dup(1), "w", buffering=1)

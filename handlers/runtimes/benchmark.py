@@ -15,7 +15,7 @@ from ..core.machine import cpu_name
 from ..core.settings import Settings
 from ..core.tensors import BYTES, Tensors, what_came
 from ..errors import ModelError, summarise
-from ..images.tensors import psnr
+from ..images.tensors import agreement
 from ..loading.network import Network
 from .autotune import autotune
 from .choice import Choice, list_candidates
@@ -96,6 +96,5 @@ def _agreement(outputs: Tensors, expected: Tensors) -> float:
     for name, array in expected.items():
         if array.dtype != BYTES and array.size:
             ours, theirs = (torch.tensor(a.astype("float32")) for a in (outputs[name], array))
-            peak = float(theirs.abs().max()) or 1
-            scores.append(psnr(ours, theirs, (-peak, peak)))
+            scores.append(agreement(ours, theirs))
     return min(scores, default=0.0)

@@ -15,13 +15,14 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from ..core.endpoint import ENDPOINTS, current_endpoint
 from ..core.files import cache_folder, report_damage, write_atomically
 from ..core.machine import cpu_flags, cpu_name
 from ..core.settings import Settings
 from ..errors import FileError, ModelError
 from ..loading.network import Network
 from .autotune import CUT_SHORT, Candidate, autotune
-from .backends import ExportedRuntime
+from .backends import BackendRuntime, ExportedRuntime
 from .eager import EagerRuntime
 from .fidelity import FidelityCheck, Measurement
 from .interface import LOSSY, Runtime, has_hardware_for
@@ -50,7 +51,9 @@ class Choice:
         # Precisions that the hardware lacks would only be noise here.
         device = self.runtime.network.device
         tried = [
-            str(each) for each in self.measurements if has_hardware_for(each.precision, device)
+            str(each)
+            for each in self.measurements
+            if has_hardware_for(each.precision, device) and (each.decibels or each.skipped)
         ]
         if len(tried) > 1:
             text += f" {'Remembered' if self.cached else 'Measured'}: {'; '.join(tried)}"
@@ -79,7 +82,9 @@ def choose_runtime(
     fidelity = cache(lambda: FidelityCheck(network, threads))
     if earlier:
         measurements, skipped, cached = earlier.measurements, [], True
-    elif len(candidates) > 1:
+    # A serverless endpoint keeps no cache, and a caller waits for each of its starts. There the
+    # first candidate that is faithful serves, and they come in the order that is usually best.
+    elif len(candidates) > 1 and current_endpoint() is not ENDPOINTS["serverless"]:
         measurements, cached = _measured(network, settings, threads, candidates, fidelity)
     else:
         measurements, cached = [Measurement(*candidate) for candidate in candidates], False
@@ -119,7 +124,7 @@ def list_candidates(
     needed = [each.name for each in network.further if each.field.required]
     for name, precision in _offered(network, settings):
         runtime = runtime_named(name)
-        runs_the_file = bool(network.exported) and hasattr(runtime, "backend")
+        runs_the_file = bool(network.exported) and issubclass(runtime, BackendRuntime)
         if missing := runtime.missing():
             reason = missing
         elif runs_the_file and network.is_lifted:
@@ -148,7 +153,7 @@ def _offered(network: Network, settings: Settings) -> Iterator[Candidate]:
             continue
         for precision in runtime.precisions:
             # A file that one engine has opened gains from another only through 16-bit hardware.
-            is_needless = own and hasattr(runtime, "backend") and name != own
+            is_needless = own and issubclass(runtime, BackendRuntime) and name != own
             if (is_needless and precision == "fp32") or (own and precision == LOSSY):
                 continue
             if settings.precision in {precision, precision if precision == LOSSY else "auto"}:

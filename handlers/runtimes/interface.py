@@ -95,6 +95,8 @@ class Runtime(ABC):
     def release_memory(self) -> None:
         """Gives back what an unusually large image made it take."""
         self.packer.arena.release()
+        if self.network.device.type == "cuda":  # or other workers on this GPU could not have it
+            torch.cuda.empty_cache()
 
 
 def has_hardware_for(precision: str, device: torch.device) -> bool:

@@ -65,7 +65,8 @@ class NativeRuntime(Runtime):
 
     def _plan_for(self, channels: int, height: int, width: int, inputs: Hashable) -> Plan:
         try:
-            graph = capture(self.network.module, height, width, self.network.device, channels)
+            module, device = self.network.module, self.network.device
+            graph = capture(module, height, width, device, channels, with_breaks=True)
         except Opaque as reason:
             raise Unavailable(f"cannot follow the network, because {reason}") from reason
         return plan_bands(self.rewrite(graph), _UNLIMITED)

@@ -46,18 +46,15 @@ def for_any_size(network: Network) -> bytes | None:
             return model or None
     report_damage(path)
     traits = network.traits
-    example, other = (_example(network, *size) for size in [(56, 72), (91, 67)])
-    _refuse_reading_pixels(network, example)
+    _refuse_reading_pixels(network, image := example(network))
     try:
         free = {} if traits.fixed_size else {0: "batch", 2: "height", 3: "width"}
-        model = _export(network, example, free)
+        model = _export(network, image, free)
         if free and OnnxBackend.is_installed():
-            _require_same_shape(network, model, other)
-    except Exception as error:
+            _require_same_shape(network, model, example(network, 91, 67))
+    except Exception:  # if an operator is at fault, the export for one size will say so
         if traits.fixed_size:
             raise
-        if not isinstance(error, Unavailable):
-            _export(network, example, {})  # this fails too if an operator is at fault, not the size
         model = b""
     with suppress(FileError), write_atomically(path) as file:
         file.write(hashlib.sha256(model).digest() + model)
@@ -68,18 +65,18 @@ def for_one_size(network: Network, images: Tensor) -> bytes:
     """The latest export is kept for as long as the network, since each backend asks for it."""
     if _latest.get(network, (None,))[0] != images.shape:
         with torch.inference_mode(False), torch.no_grad():
-            example = images.clone(memory_format=torch.contiguous_format)
-            _latest[network] = images.shape, _export(network, example, {})
+            plain = images.clone(memory_format=torch.contiguous_format)
+            _latest[network] = images.shape, _export(network, plain, {})
     return _latest[network][1]
 
 
-def _example(network: Network, height: int, width: int) -> Tensor:
+def example(network: Network, height: int = 56, width: int = 72) -> Tensor:
     traits = network.traits
     size = traits.fixed_size or traits.padded(height, width)
     return to_tensor(sample(PORTRAIT, *size), traits.range, network.device).contiguous()
 
 
-def _export(network: Network, example: Tensor, free: dict[int, str]) -> bytes:
+def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
     inner = network.module.inner
     module = inner if isinstance(inner, torch.jit.ScriptModule) else network.module
     model = io.BytesIO()
@@ -95,7 +92,7 @@ def _export(network: Network, example: Tensor, free: dict[int, str]) -> bytes:
         # The tracing exporter takes a second; the newer one takes ten and another package.
         torch.onnx.export(
             module,
-            (example,),
+            (image,),
             model,  # type: ignore[arg-type]
             input_names=["image"],
             dynamic_axes={"image": free},
@@ -113,20 +110,22 @@ def _require_same_shape(network: Network, model: bytes, image: Tensor) -> None:
         raise Unavailable("its export has a size baked in")
 
 
-def _refuse_reading_pixels(network: Network, example: Tensor) -> None:
-    """Outside a trace sizes are plain numbers, so whatever becomes one may depend on pixels."""
+def _refuse_reading_pixels(network: Network, image: Tensor) -> None:
+    """Outside a trace sizes are plain numbers, so any tensor but a weight that becomes one may
+    depend on pixels.
+    """
 
     class Watch(TorchFunctionMode):
         def __torch_function__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if func in _TO_PYTHON:
+            if func in _TO_PYTHON and not isinstance(args[0], torch.nn.Parameter):
                 caller = sys._getframe(1)
                 _refuse(caller.f_code.co_filename, caller.f_lineno)
             return func(*args, **(kwargs or {}))
 
     with torch.no_grad(), Watch():
-        network.module(example.clone())
+        network.module(image.clone())
 
 
 def _refuse(file: str, line: int) -> None:

@@ -32,12 +32,13 @@ from ..runtimes.interface import Runtime
 from ..samples import COFFEE, PORTRAIT, sample
 from .exactness import require_bands, why_not_exact
 from .layers import Layers
-from .tiles import Footprint, blended_tiles
+from .tiles import LIVE_TENSORS, Footprint, blended_tiles
 
 logger = logging.getLogger("pixserve")
 
 _RETRIES = 5
 _SMALLEST_TILE = 32
+_LARGEST_GPU_TENSOR_BYTES = 4 * 2**31 - 1
 _RELEASE_ABOVE_PIXELS = 2_200_000
 Strips = Iterable[tuple[int, Tensor]]
 
@@ -85,8 +86,6 @@ class Tiler:
                         runtimes = (self._reference, self._reference)
                 # Here the failed attempt's tensors are no longer held by its traceback.
                 self.runtime.release_memory()
-                if self.network.device.type == "cuda":
-                    torch.cuda.empty_cache()
         finally:
             self._heap.keep_within(budget)
             if height * width > _RELEASE_ABOVE_PIXELS:
@@ -110,7 +109,8 @@ class Tiler:
     ) -> dict[str, str]:
         traits, size = self.network.traits, (pixels.shape[0], pixels.shape[1])
         obstacle = self._obstacle(*size)
-        fits = traits.fixed_size in (None, size) and self.whole_bytes(pixels, runtime) <= budget
+        at_once = self.at_once(budget)
+        fits = traits.fixed_size in (None, size) and self.whole_bytes(pixels, runtime) <= at_once
         strips: Strips
         shuffle, control = 1, self.control
         if not obstacle and (runtime.always_in_bands or not fits or control.smoothing):
@@ -125,7 +125,7 @@ class Tiler:
                 return self._tensor(pixels[top:bottom])
 
             strips = BandRun(plan, read, runtime.packer, after_each_band, control.smoothing)
-        elif fits or size == (tile := self._tile(size, budget)):
+        elif fits or size == (tile := self._tile(size, at_once)):
             fit, strips = "whole", [(0, self.forward(runtime, pixels))]
         else:
             fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {obstacle}"
@@ -142,6 +142,12 @@ class Tiler:
             adapt_to_neighbours()
         control.checkpoint(1)
         return {"Runtime": runtime.label, "Fit": fit}
+
+    def at_once(self, budget: int) -> int:
+        """What one whole run may take. Some GPU operators refuse a tensor of 2³¹ elements."""
+        peak_in_tensors = LIVE_TENSORS if self.inexact_because else self.runtime.memory_factor
+        most = int(peak_in_tensors * _LARGEST_GPU_TENSOR_BYTES)
+        return budget if self.network.device == CPU else min(budget, most)
 
     def forward(self, runtime: Runtime, *batch: Pixels) -> Tensor:
         """Padded pictures of one size, run whole."""
@@ -242,7 +248,9 @@ class Batcher:
             return 1
         if not self._keeps_pictures_apart:
             return 1
-        return max(1, budget // tiler.whole_bytes(tiler.padded(pixels), tiler.runtime))
+        return max(
+            1, tiler.at_once(budget) // tiler.whole_bytes(tiler.padded(pixels), tiler.runtime)
+        )
 
     def run(self, batch: Sequence[Pixels]) -> tuple[list[Pixels], dict[str, str]]:
         tiler, traits = self._tiler, self._tiler.network.traits

@@ -58,7 +58,7 @@ def _layout(length: int, side: int, scale: int) -> tuple[list[int], list[Tensor]
     return starts, [taper / total[start * scale : (start + side) * scale] for start in starts]
 
 
-_LIVE_TENSORS = 8
+LIVE_TENSORS = 8
 """The peak of a run, in multiples of its largest tensor."""
 _LEAST_BYTES_PER_PIXEL = 256
 # A backend's tensors cannot be seen, so these allow for eight feature maps of 64 channels at the
@@ -89,7 +89,7 @@ class Footprint:
             self._bytes = max(_EXPORTED_LEAST, _EXPORTED_AN_OUTPUT * network.traits.scale**2)
             return
         small, large = (_largest(network, n * height, n * width) for n in (1, 2))
-        self._pixels, self._bytes = 4 * height * width, _LIVE_TENSORS * large
+        self._pixels, self._bytes = 4 * height * width, LIVE_TENSORS * large
         self._exponent = max(1.0, math.log(large / small, 4))
 
     def bytes_for(self, pixels: int) -> int:

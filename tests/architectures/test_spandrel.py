@@ -29,7 +29,9 @@ IN_BANDS = [
     *("DRCT", "SAFMN", "SAFMNBCIE", "SCUNet", "Swin2SR", "SwinIR", "Uformer"),
 ]
 WITH_KERNELS = [*IN_BANDS, "DAT", "FDAT", "OmniSR", "RetinexFormer"]
-COMMON = ["ESRGAN-unshuffle", "SPAN", "PLKSR/RealPLKSR", "DRUNet", "SwinIR", "OmniSR", "Uformer"]
+WITH_KERNELS += ["CRAFT", "DCTLSA", "DITN", "FFTformer", "GRL", "HAT", "MixDehazeNet", "RGT"]
+WITH_KERNELS += ["KBNet/KBNet_l", "KBNet/KBNet_s", "RestoreFormer"]
+COMMON = ["ESRGAN-unshuffle", "SPAN", "PLKSR/RealPLKSR", "DRUNet", "SwinIR", "OmniSR", "HAT"]
 
 
 def slow_unless_common(keys):

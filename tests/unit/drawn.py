@@ -79,3 +79,21 @@ class Tangle(nn.Module):
             inputs = [made[pick] for pick in picks]
             made.append(step(inputs[0]) if isinstance(step, nn.Module) else step(*inputs))
         return made[-1]
+
+
+class BrokenTangle(Tangle):
+    """Some of its layers cannot be followed by rows."""
+
+    @staticmethod
+    def choices(inputs, outputs):
+        functions = [
+            lambda x, y: x.flip(2),
+            lambda x, y: x + y[:, :1].roll(2, 3),
+            lambda x, y: x * y.amax((1, 2, 3)).tanh(),
+            lambda x, y: x.flatten(2).softmax(2).view_as(x),
+            lambda x, y: (x.mT + y[:, -1:].mT.cumsum(3).tanh()).mT,
+        ]
+        return [
+            *(lambda each=each: each for each in functions * 3),
+            *Tangle.choices(inputs, outputs),
+        ]

@@ -14,7 +14,7 @@ from pixserve.cli import main
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.core.machine import cpu_flags
 from pixserve.handlers.core.settings import Settings
-from pixserve.handlers.errors import ModelError
+from pixserve.handlers.errors import Cancelled, ModelError
 from pixserve.handlers.runtimes.autotune import CUT_SHORT
 from pixserve.handlers.runtimes.choice import list_candidates
 from pixserve.handlers.runtimes.cuda_graphs import WideNorm, widen_norms
@@ -111,11 +111,32 @@ def test_a_network_that_depends_on_the_size_is_exported_for_one_that_recurs(tmp_
     monkeypatch.setattr("pixserve.handlers.runtimes.backends.for_one_size", export)
     model(photo(20, 50))
     assert exports == []
-    model.choice.runtime._export_seconds = 1e-9
+    model.choice.runtime._by_size._export_seconds = 1e-9
     for _ in range(3):
         assert decibels(model(photo(20, 120)), 255 - photo(20, 120)) > 90
         assert decibels(model(photo(20, 77)), photo(20, 77)) > 90
     assert exports == [120]  # the second size has not yet cost as much as that export did
+
+
+def test_a_network_that_reads_a_weight_as_a_number_can_be_exported(tmp_path):
+    weights, code = one_weight_model(tmp_path, "return 1 - image * self.gain.item()")
+    model = pixserve.load(weights, model_file=code, range="0..1", **ONNX)
+    assert decibels(model(photo()), 255 - photo()) > 90
+
+
+def test_a_cancelled_export_is_made_later(tmp_path):
+    body = "return image * self.gain if image.shape[3] < 100 else 1 - image"
+    weights, code = one_weight_model(tmp_path, body)
+    runtime = pixserve.load(weights, model_file=code, range="0..1", **ONNX).choice.runtime
+    runtime._by_size._export_seconds, image = 0, torch.rand(1, 3, 20, 30)
+
+    def cancel(*_):
+        raise Cancelled("Stop.")
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(cancel), pytest.raises(Cancelled):
+        runtime(image)
+    runtime(image)
+    assert image.shape in runtime._by_size.backends
 
 
 def test_a_slow_network_that_makes_no_picture_is_not_tried_at_every_size(tmp_path, monkeypatch):

@@ -228,9 +228,9 @@ def test_a_flat_images_variance_is_not_drowned(kernels):
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_nan_is_not_lost_in_16_bits(kernels, poison):
-    engine, rows = Engine(kernels), torch.ones(5, 99, 16)
-    rows[3, 50, 2] = poison
-    assert not engine.widen(*engine.narrow(rows), 0)[3, 50, 2].isfinite()
+    engine, band = Engine(kernels), torch.ones(1, 16, 5, 99)
+    band[0, 2, 3, 50] = poison
+    assert not engine.widen(*engine.narrow(band), 0)[0, 2, 3, 50].isfinite()
 
 
 @given(st.integers(1, 4), st.integers(1, 5), st.integers(1, 70), st.integers(0, 3), st.booleans())

@@ -1,0 +1,216 @@
+"""Graph breaks: an operator that cannot be followed by rows runs in torch, on whole tensors.
+
+Its result stays with torch until a convolution reads it, or until it meets a feature map, as in a
+residual sum. From there on it is a feature map again. So the kernels still do most of a network
+that has some unusual layers, though not within a few rows of memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from .layout import Layout
+from .nodes import Derived, Eager, FeatureMap, Opaque, Summary, Values, Whole, Window
+from .traced import Traced, is_feature_map, traced_in
+
+Follow = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_CONVOLUTIONS = {"conv2d", "conv_transpose2d", "convolution", "_convolution"}
+_LIKE_ANOTHER = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
+# The network's own tensor would have had other strides than ours.
+_FOR_ANY_STRIDES: dict[str, Callable[..., Tensor]] = {
+    "view": torch.reshape,
+    "_unsafe_view": torch.reshape,
+    "view_as": Tensor.reshape_as,
+    "view_as_complex": lambda tensor: torch.view_as_complex(tensor.contiguous()),
+}
+
+
+class Resumed(FeatureMap):
+    """Its one summary holds all of its rows."""
+
+    costly = True  # so that the summary is read to its end once, and can then be dropped
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        return values(self.summaries[0])[:, :, top:bottom]
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """The operator that made a half-finished attention, in case torch has to finish it."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Breaks:
+    """The breaks of one capture."""
+
+    def __init__(self, follow: Follow, is_pointwise: Callable[[Any], bool]) -> None:
+        """`follow` records an operator by rows, or raises."""
+        self._follow, self._is_pointwise = follow, is_pointwise
+        self._wholes: dict[FeatureMap, Whole] = {}
+        self._arranged: dict[tuple[FeatureMap, Layout | None], Traced] = {}
+        self._resumed: dict[tuple[Summary, Layout], Traced] = {}
+
+    def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.overloadpacket.__name__ in _LIKE_ANOTHER and not isinstance(args[0], Traced):
+            return op.decompose(*args, **kwargs)  # a network may keep the result for later calls
+        try:
+            followable = self._followable(op, args, kwargs)
+            result = followable and self._follow(op, *followable)
+        except Exception:  # if the network is at fault, torch raises it again
+            result = None
+        if result is None and _reads_a_rearranged_map(op, args):
+            return self.record(op, (self._whole(args[0]), *args[1:]), kwargs)
+        if result is None:
+            return self._in_torch(op, args, kwargs)
+        is_new = isinstance(result, Traced) and result is not args[0]
+        if is_new and not isinstance(result.node, FeatureMap | Summary):
+            result.origin = _Origin(op, *pytree.tree_map_only(Traced, Traced.now, (args, kwargs)))
+        return result
+
+    def as_image(self, tensor: Traced) -> Traced:
+        if tensor.ndim != 4 or len(tensor) != 1:
+            raise Opaque("its output is no picture")
+        _, channels, height, width = tensor.shape
+        return self._resume(self._whole(tensor), Layout.plain((channels, height, width)))
+
+    def _followable(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The arguments with torch's results as feature maps, if this is the place for that."""
+        traced, name = list(traced_in([*args, *kwargs.values()])), op.overloadpacket.__name__
+        if not any(map(is_eager, traced)):
+            return args, kwargs
+        if name in _CONVOLUTIONS and len(traced) == 1 and _is_an_image(args[0]):
+            return (self.as_image(args[0]), *args[1:]), kwargs
+        maps = list(filter(is_feature_map, traced))
+        if not maps or not (self._is_pointwise(op) or name == "cat"):
+            return None
+        beside = partial(self._beside, max(maps, key=Tensor.numel))
+        return pytree.tree_map_only(is_eager, beside, (args, kwargs))
+
+    def _beside(self, feature_map: Traced, tensor: Traced) -> Traced:
+        layout = feature_map.placing
+        for fitting in layout, layout.without_channels():
+            if tensor.shape == fitting.shape:
+                return self._resume(tensor, fitting)
+        is_plain = not feature_map.arrangement and _is_an_image(tensor)
+        if is_plain and tensor.shape[2:] == feature_map.shape[2:]:
+            return self.as_image(tensor)
+        if tensor.numel() > feature_map.feature_map.shape[0]:
+            raise Opaque("it is neither a feature map nor a value for each channel")
+        summary = Derived(lambda value: value, summaries=[tensor.node])
+        return Traced(summary, tensor.example.new_ones(tensor.shape))
+
+    def _resume(self, tensor: Traced, layout: Layout) -> Traced:
+        if (tensor.node, layout) not in self._resumed:
+            shape = layout.plain_shape
+            plain = Eager(layout.to_plain_whole, summaries=[tensor.node])
+            node = Resumed([], shape, summaries=[plain])
+            pixel = tensor.example.new_ones(1, shape[0], 1, 1)
+            self._resumed[tensor.node, layout] = Traced(node, pixel, layout)
+        return self._resumed[tensor.node, layout].now()
+
+    def _whole(self, tensor: Traced) -> Traced:
+        """The same values, as a summary."""
+        node, layout = tensor.node, tensor.arrangement
+        if isinstance(node, Summary):
+            return tensor
+        if not isinstance(node, FeatureMap):
+            origin = tensor.origin
+            if isinstance(origin, _Origin):
+                tensor.origin = self._in_torch(origin.op, origin.args, origin.kwargs)
+            return tensor.origin
+        if (node, layout) not in self._arranged:
+            whole = self._wholes.setdefault(node, Whole(node))
+            arranged = Eager(tensor.placing.from_plain, summaries=[whole])
+            self._arranged[node, layout] = _hollow(arranged, tensor, tensor.device)
+        return self._arranged[node, layout]
+
+    def _in_torch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if name == "as_strided":
+            raise Opaque("it reads a tensor by its strides")
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Traced)]
+        nodes, device = [self._whole(leaves[i]).node for i in places], leaves[places[0]].device
+        constants = [None if isinstance(leaf, Traced) else leaf for leaf in leaves]
+        function = _FOR_ANY_STRIDES.get(name, op) if op._overloadname == "default" else op
+
+        def call(*given: Any, others: list[Any] = constants) -> Any:
+            filled = list(others)
+            for index, value in zip(places, given, strict=True):
+                filled[index] = value
+            args, kwargs = structure.unflatten(filled)
+            return function(*args, **kwargs)
+
+        stand_ins = list(map(_without_data, leaves))
+        try:
+            result = call(*(stand_ins[index] for index in places), others=stand_ins)
+        except Exception as error:
+            raise Opaque(f"what {name} gives depends on the pixels' values") from error
+        node = Eager(call, summaries=nodes)
+        if isinstance(result, Tensor):
+            return _hollow(node, result, device)
+        if not isinstance(result, list | tuple):
+            raise Opaque("it branches on pixel values")
+        parts = (Eager(lambda v, i=i: v[i], summaries=[node]) for i in range(len(result)))
+        return type(result)(_hollow(*pair, device) for pair in zip(parts, result, strict=True))
+
+
+class FilledTensors(TorchFunctionMode):
+    """Follows a tensor that a network makes itself, and then changes in place with the image."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stand_ins: dict[int, tuple[Tensor, Traced]] = {}
+        """Each is kept beside its tensor, so that no other can get that one's id."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._stand_ins:
+            args, kwargs = pytree.tree_map_only(Tensor, self._current, (args, kwargs))
+        name = getattr(func, "__name__", "")
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if is_in_place and args and type(target := args[0]) is Tensor and [*traced_in(args[1:])]:
+            stand_in = _hollow(Eager(target.clone().detach), target, target.device)
+            self._stand_ins[id(target)], args = (target, stand_in), (stand_in, *args[1:])
+        return func(*args, **(kwargs or {}))
+
+    def _current(self, tensor: Tensor) -> Tensor:
+        return self._stand_ins.get(id(tensor), (tensor, tensor))[1]
+
+
+def is_eager(value: object) -> bool:
+    return isinstance(value, Traced) and isinstance(value.node, Eager)
+
+
+def _reads_a_rearranged_map(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a convolution needs torch only to move its input's pixels."""
+    is_a_convolution = op.overloadpacket.__name__ in _CONVOLUTIONS
+    return is_a_convolution and is_feature_map(args[0]) and bool(args[0].arrangement)
+
+
+def _is_an_image(tensor: Tensor) -> bool:
+    is_one = isinstance(tensor, Traced) and tensor.ndim == 4 and len(tensor) == 1
+    return is_one and tensor.shape[2] * tensor.shape[3] > 1
+
+
+def _hollow(node: Eager, like: Tensor, device: torch.device) -> Traced:
+    return Traced(node, torch.ones((), dtype=like.dtype, device=device).expand(like.shape))
+
+
+def _without_data(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value

@@ -1,0 +1,163 @@
+"""Graph breaks: what cannot be followed by rows runs in torch, and the rest in the kernels."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+from pixserve.handlers.errors import Cancelled
+from pixserve.handlers.graph.bands import BandRun, Plan
+from pixserve.handlers.graph.capture import capture
+from pixserve.handlers.graph.nodes import Eager, Opaque
+from pixserve.handlers.graph.schedule import Schedule
+from pixserve.handlers.native.engine import Engine
+from pixserve.handlers.native.fusion import fuse
+from pixserve.handlers.native.library import Kernels, load_library
+from tests.networks import conv
+from tests.support import by_hand, decibels, load_zoo, photo
+from tests.unit import drawn
+
+
+def run_of(module, image, rows=None, on_progress=lambda _: None):
+    engine = Engine(Kernels(load_library(), 2))
+    graph = fuse(capture(module, *image.shape[2:], image.device, with_breaks=True), engine)
+    plan = Plan(Schedule(graph, 2**30, rows), 2**40)
+    return BandRun(plan, lambda top, bottom: image[:, :, top:bottom], engine, on_progress), graph
+
+
+@torch.inference_mode()
+def assert_same(module, image, rows=None):
+    run, graph = run_of(module, image, rows)
+    result, expected = torch.cat([band for _, band in run], 2), module(image.clone())
+    assert result.shape == expected.shape
+    assert (result - expected).abs().max() <= 1e-3 * expected.abs().max()
+    return graph
+
+
+def rolled_windows(x):
+    windows = x.roll((-1, -3), (2, 3)).view(1, 8, 3, 4, 4, 4).permute(0, 2, 4, 3, 5, 1)
+    mixed = windows + windows.cumsum(3)
+    return mixed.permute(0, 5, 1, 3, 2, 4).reshape(x.shape).roll((1, 3), (2, 3))
+
+
+def attention_with_a_sorted_softmax(x):
+    tokens = functional.normalize(x.flatten(2), dim=-1)
+    scores = tokens @ tokens.mT
+    scores *= 3
+    return (scores.softmax(-1).sort().values @ x.flatten(2)).view_as(x)
+
+
+def overlapping_windows(x):
+    keys = functional.unfold(x, 6, stride=4, padding=1).view(8, 36, 12).permute(2, 0, 1)
+    queries = x.view(8, 3, 4, 4, 4).permute(1, 3, 2, 4, 0).reshape(12, 16, 8)
+    mixed = (queries @ keys).softmax(-1) @ keys.mT
+    return x + mixed.view(3, 4, 4, 4, 8).permute(4, 0, 2, 1, 3).reshape(x.shape)
+
+
+def in_place_after_a_break(x):
+    flipped = x.flip(2)
+    flipped[:, 2:5] *= 2
+    return flipped.relu_()
+
+
+def one_hot_by_hand(x):
+    codes = torch.zeros(12 * 16, 8)
+    codes.scatter_(1, x.flatten(2)[0].argmax(0)[:, None], 1)
+    return (codes @ torch.eye(8)).T.reshape(x.shape)
+
+
+@pytest.mark.parametrize("rows", [None, 5])
+@pytest.mark.parametrize(
+    "unusual",
+    [
+        lambda x: x.flip(2),
+        lambda x: x.transpose(2, 3),
+        lambda x: x[:, :, ::2],
+        lambda x: x / x.max(),
+        lambda x: x * x.amax((2, 3), keepdim=True),
+        lambda x: x - x.mean(2, keepdim=True),
+        lambda x: x * (x.cumsum(3) > 0),
+        lambda x: torch.cat([x[:, :3], x[:, 3:].flip(3)], 1),
+        lambda x: x + torch.fft.irfft2(torch.fft.rfft2(x) * 1j, x.shape[2:]),
+        lambda x: functional.pad(x, (1, 1, 1, 1), "circular"),
+        lambda x: functional.conv2d(x, x.mean((2, 3)).view(8, 1, 1, 1), groups=8),
+        rolled_windows,
+        attention_with_a_sorted_softmax,
+        overlapping_windows,
+        in_place_after_a_break,
+        one_hot_by_hand,
+    ],
+)
+def test_the_kernels_run_the_layers_round_a_break(unusual, rows):
+    torch.manual_seed(0)
+    first, last, image = conv(3, 8), conv(8, 3), torch.rand(1, 3, 12, 16)
+    with pytest.raises(Opaque):
+        capture(lambda x: last(unusual(first(x))), 12, 16, image.device)
+    graph = assert_same(lambda x: last(unusual(first(x))), image, rows)
+    kept = [each for node in graph.feature_maps for each in getattr(node, "convolutions", ())]
+    assert len(kept) == 2
+
+
+@given(st.data(), st.integers(3, 20), st.integers(3, 20), st.none() | st.integers(1, 9))
+def test_random_graphs_with_breaks(data, height, width, rows):
+    torch.manual_seed(0)
+    assert_same(drawn.BrokenTangle(data.draw), torch.rand(1, 3, height, width), rows)
+
+
+def overwrites_some_rows(x):
+    flipped = x.flip(2)
+    flipped[:, :, :3] = 0
+    return flipped
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: x if x.flip(2).mean() > 0 else -x,
+        lambda x: x * x[x > 0.5].mean(),
+        lambda x: x.flip(2).as_strided(x.shape, (0, 1, 3, 48)),
+        overwrites_some_rows,
+    ],
+)
+def test_what_a_recording_would_get_wrong_is_refused(forward):
+    with pytest.raises(Opaque):
+        capture(forward, 16, 16, torch.device("cpu"), with_breaks=True)
+
+
+def test_a_long_break_keeps_few_tensors_and_can_be_cancelled():
+    def forward(x):
+        for _ in range(1200):
+            x = x.flip(3)
+        return x
+
+    def watch(_):
+        held.append(sum(isinstance(node, Eager) for node in run._values))
+        if len(held) == 1100:
+            raise Cancelled("Stop.")
+
+    held, (run, _) = [], run_of(forward, torch.rand(1, 3, 4, 4), on_progress=watch)
+    with pytest.raises(Cancelled):
+        list(run)
+    assert max(held) == 1
+
+
+def test_a_constant_that_a_network_keeps_stays_a_plain_tensor():
+    class Keeps(nn.Module):
+        mean = torch.tensor(0.4)
+
+        def forward(self, x):
+            self.mean = self.mean.type_as(x := x.flip(2))
+            return x - self.mean
+
+    assert_same(module := Keeps(), torch.rand(1, 3, 4, 4))
+    assert type(module.mean) is torch.Tensor
+
+
+def test_a_network_with_breaks_gets_the_kernels_whole_and_in_tiles(tmp_path):
+    module, pipeline = load_zoo("Attention", tmp_path, memory_mb=16, runtime="native")
+    for size, fit, least in ((32, 32), "whole", 55), ((200, 300), "tiles", 35):
+        result = pipeline.process(pipeline.decode(photo(*size)))
+        assert result.notes["Fit"].startswith(fit) and result.notes["Runtime"].startswith("native")
+        assert decibels(result.rgb, by_hand(module, photo(*size))) > least
