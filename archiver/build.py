@@ -30,10 +30,17 @@ from .requirements import TRANSLATION, with_requirements, with_runtimes
 logger = logging.getLogger("pixserve")
 
 
-def build_model(model: PathLike, output: Path, for_ray: bool, options: Mapping[str, Any]) -> Path:
-    """Builds what a user calls MODEL. `options` are the keywords of the Python API."""
+def build_model(
+    model: PathLike, output: Path, for_ray: bool, options: Mapping[str, Any], gpus: int = 0
+) -> Path:
+    """Builds what a user calls MODEL. `options` are the keywords of the Python API.
+
+    With `gpus`, the archive says how to use them all, for a server that cannot work that out.
+    """
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = resolve_ours(model, Path(scratch), **sorted_out(dict(options)))
+        if gpus:
+            found = replace(found, settings=found.settings.for_gpus(gpus))
         build_archive(found, output, Path(scratch), for_ray)
     return output
 

@@ -4,6 +4,7 @@ PixserveError                  500
 ├── BadRequest                 400
 │   ├── CorruptImage           400
 │   ├── Unauthorized           401
+│   ├── Forbidden              403
 │   ├── NotFound               404
 │   ├── MethodNotAllowed       405
 │   ├── NotAcceptable          406
@@ -11,7 +12,8 @@ PixserveError                  500
 │   ├── Conflict               409
 │   ├── TooLarge               413
 │   ├── UnsupportedMedia       415
-│   └── RangeNotSatisfiable    416
+│   ├── RangeNotSatisfiable    416
+│   └── RateLimited            429
 ├── InferenceError             500
 ├── OutOfMemory                507
 ├── StoreFull                  507
@@ -33,6 +35,8 @@ from typing import ClassVar
 
 class PixserveError(Exception):
     status: ClassVar[int] = 500
+    request_id: str | None = None
+    """Set by `Client`, if the server gave one. The server's log has it too."""
 
     def as_json(self) -> dict[str, object]:
         return {"code": self.status, "type": type(self).__name__, "message": str(self)}
@@ -48,6 +52,10 @@ class CorruptImage(BadRequest):
 
 class Unauthorized(BadRequest):
     status = 401
+
+
+class Forbidden(BadRequest):
+    status = 403
 
 
 class NotFound(BadRequest):
@@ -80,6 +88,14 @@ class UnsupportedMedia(BadRequest):
 
 class RangeNotSatisfiable(BadRequest):
     status = 416
+
+
+class RateLimited(BadRequest):
+    status = 429
+
+    def __init__(self, message: str, retry_seconds: int = 1) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
 
 
 class InferenceError(PixserveError):

@@ -9,8 +9,10 @@ from typing import TypeVar
 
 import torch
 
-from ..errors import ModelError, summarise
-from .machine import host_memory
+from ..errors import ModelError, SettingsError, summarise
+from .failures import is_out_of_memory
+from .machine import GPU_NEIGHBOURS, NEEDS_GPU, host_memory
+from .values import boolean
 
 CPU = torch.device("cpu")
 Loaded = TypeVar("Loaded")
@@ -20,7 +22,8 @@ def load_on_best_device(
     wanted: str, gpu_id: int | None, load: Callable[[torch.device], Loaded]
 ) -> tuple[Loaded, str | None]:
     """Returns what `load` made and, if a GPU had to be passed over, why."""
-    device = _preferred(wanted, gpu_id)
+    is_paid_for = wanted == "auto" and _needs_gpu()
+    device = _preferred("cuda" if is_paid_for else wanted, gpu_id)
     if device == CPU:
         return load(CPU), None
     try:
@@ -28,6 +31,11 @@ def load_on_best_device(
         return load(device), None
     except Exception as error:
         cause = summarise(error).rstrip(".")
+    if is_paid_for:
+        raise ModelError(
+            f"{NEEDS_GPU} is set, but the model does not run on {device}: {cause}. Check that the "
+            "host's NVIDIA driver suits the image's CUDA, or use a machine without a GPU."
+        )
     if wanted != "auto":
         raise ModelError(
             f"device={wanted} was asked for, but the model does not run on {device}: {cause}. "
@@ -35,6 +43,23 @@ def load_on_best_device(
         )
     # If the model itself is at fault, this raises its error without blaming the GPU.
     return load(CPU), f"The GPU {device} is unusable, so the CPU is used: {cause}."
+
+
+def lost_gpu(wanted: str, gpu_id: int | None) -> str | None:
+    """The error that CUDA now gives for every call in this process, if there is one."""
+    if torch.cuda.is_available() and (device := _preferred(wanted, gpu_id)).type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            return None if is_out_of_memory(error) else summarise(error)
+    return None
+
+
+def _needs_gpu() -> bool:
+    try:
+        return boolean(os.environ.get(NEEDS_GPU) or False)
+    except ValueError as expected:
+        raise SettingsError(f"{NEEDS_GPU} must be {expected}.") from None
 
 
 def _preferred(wanted: str, gpu_id: int | None) -> torch.device:
@@ -66,7 +91,7 @@ _LEAST_BYTES = 128 * _MIB
 def worker_memory(device: torch.device, workers: int) -> int:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        neighbours = -(-workers // torch.cuda.device_count())
+        neighbours = int(os.environ.get(GPU_NEIGHBOURS) or -(-workers // torch.cuda.device_count()))
         ours = free + torch.cuda.memory_reserved(device)
         return max(_LEAST_BYTES, int(0.8 * min(ours, total / neighbours)))
     share = (host_memory() - _SERVER_BYTES) / workers - _IDLE_WORKER_BYTES

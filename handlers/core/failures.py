@@ -27,7 +27,8 @@ def as_our_error(error: BaseException) -> PixserveError:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    signs = ("out of memory", "can't allocate memory", "failed to allocate", "alloc_failed")
+    signs = ["out of memory", "can't allocate memory", "failed to allocate"]
+    signs += ["alloc_failed", "allocation_failed"]  # cuDNN before and since release 9
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
 
 

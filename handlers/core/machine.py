@@ -11,6 +11,10 @@ from pathlib import Path
 
 ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+NEEDS_GPU = "PIXSERVE_NEEDS_GPU"
+"""With `true`, `device=auto` never gives way to the CPU, since a GPU is being paid for."""
+GPU_NEIGHBOURS = "PIXSERVE_GPU_NEIGHBOURS"
+"""How many workers share this one's GPU, where Ray has hidden the machine's other GPUs from it."""
 
 
 def cpu_quota() -> float | None:

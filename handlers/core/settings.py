@@ -29,6 +29,7 @@ RUNTIME_NAMES = (
 
 _MIB = 2**20
 _LARGEST_JAVA_BUFFER = 2**31 - 2 * _MIB
+GPU_BATCH = 8
 
 
 def _setting(default: Any, parse: values.Parser) -> Any:
@@ -110,6 +111,12 @@ class Settings:
     @property
     def says_how_to_scale(self) -> bool:
         return bool(self.range or self.mean or self.std)
+
+    def for_gpus(self, count: int) -> Settings:
+        """With a worker for each of the machine's GPUs and with batches, unless they are given."""
+        count *= self.device in {"auto", "cuda"}
+        batch_size = self.batch_size or (GPU_BATCH if count else 1)
+        return dataclasses.replace(self, workers=self.workers or count or 1, batch_size=batch_size)
 
     def without_effect(self, names: Iterable[str], reason: str) -> list[str]:
         """A warning for each of these settings that has been given. `reason` follows "because"."""

@@ -15,7 +15,7 @@ from ..backends.interface import Backend
 from ..backends.pytorch import TorchBackend
 from ..core import machine
 from ..core.device import CPU, load_on_best_device
-from ..core.memory import reuse_freed_memory
+from ..core.memory import reuse_freed_memory, seldom_collecting
 from ..core.settings import Settings
 from ..errors import ModelError, SettingsError
 from ..images.layout import ImageSpec
@@ -37,6 +37,7 @@ from .tensors import TensorModel
 logger = logging.getLogger("pixserve")
 
 
+@seldom_collecting()
 def open_model(
     source: Source,
     settings: Settings,
@@ -139,6 +140,12 @@ def _open_exported(
         except ModelError as error:
             raise ModelError(f"{error} {obstacle}".strip()) from error
         network = _as_generator(source, backend, settings)[0]
+    if backend.gpu is not None and backend.device == "cpu":
+        remedy = "Install onnxruntime-gpu." if kind == "onnx" else "Export it to ONNX."
+        backend.warnings.append(
+            f"The GPU stays idle, because {backend.name} runs {source.weights.name} on the CPU. "
+            + " ".join(filter(None, [obstacle * translates, remedy]))
+        )
     return (network, None) if network else backend
 
 

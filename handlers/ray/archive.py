@@ -9,7 +9,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -44,28 +45,37 @@ class ArchiveWorker:
             os.environ.setdefault(NEIGHBOURS, str(max(1, usable_cores() // threads)))
         context.setup = Setup.of_archive(context, cpu_seconds=cpu_seconds)
         log.start()
-        logging.getLogger("pixserve").addHandler(kept := BufferingHandler(2**20))
-        try:
+        with _overhearing() as self.said:
             started = start_handler(context, _plain_handler)
-        finally:
-            logging.getLogger("pixserve").removeHandler(kept)
         if isinstance(started, ModelUnavailable):
             raise started
         self.handler = started
-        self.said = [(r.levelno, r.getMessage()) for r in kept.buffer if r.levelno >= logging.INFO]
-        """What loading logged, such as the runtime that was chosen."""
 
     def answer(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """The first reply has what the worker logged meanwhile, as `said`."""
         contexts = self._context.request_processor = [RequestContext(h) for _, h in messages]
         requests = [Request(f, {k.lower(): v for k, v in h.items()}) for f, h in messages]
-        with self.handler.watchdog() as watchdog:
+        with self.handler.watchdog() as watchdog, _overhearing() as said:
             replies = self.handler.respond(requests, watchdog)
         for reply, context in zip(replies, contexts, strict=True):
             reply.headers = context.reply_headers | reply.headers
-        return [
+        first, *others = (
             {"status": r.status, "headers": r.http_headers(), "body": bytes(r.body), **r.account()}
             for r in replies
-        ]
+        )
+        return [first | {"said": said}, *others]
+
+
+@contextmanager
+def _overhearing() -> Iterator[list[tuple[int, str]]]:
+    """Yields a list, which at the end gets each line that was logged, with its level."""
+    logger, said = logging.getLogger("pixserve"), list[tuple[int, str]]()
+    logger.addHandler(kept := BufferingHandler(2**20))
+    try:
+        yield said
+    finally:
+        logger.removeHandler(kept)
+    said += [(r.levelno, r.getMessage()) for r in kept.buffer if r.levelno >= logging.INFO]
 
 
 def _plain_handler() -> Any:

@@ -18,6 +18,8 @@ from .replica import Replica, application
 
 logger = logging.getLogger("pixserve")
 
+_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
+
 
 class ImageReplica(Replica):
     _failure: ModelUnavailable | None = None
@@ -31,8 +33,8 @@ class ImageReplica(Replica):
         if self._failure:
             return JSONResponse(self._failure.as_json(), self._failure.status)
         headers = {name: request.headers.get(name, "") for name in ("content-type", "accept")}
-        # The adapter drops custom attributes, so options come as parameters of Accept.
-        headers["x-amzn-sagemaker-custom-attributes"] = headers["accept"]
+        # Older adapters drop custom attributes, so options may come as parameters of Accept.
+        headers[_ATTRIBUTES] = request.headers.get(_ATTRIBUTES) or headers["accept"]
         try:
             fields = fields_of(parts_of(await request.body(), headers["content-type"]))
         except BadRequest as refusal:

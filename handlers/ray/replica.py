@@ -11,12 +11,11 @@ import ray
 from ray import serve
 from ray.serve._private import replica as serve_replica
 
-from ..core.settings import Settings
+from ..core.settings import GPU_BATCH, Settings
 from ..errors import ModelUnavailable, ServerError
 from .archive import ArchiveWorker, Message
 
 FAILURE_MARK = "pixserve-failure="
-_GPU_BATCH = 8
 _LOAD_ATTEMPTS = 3  # the one after a crash says where it was
 
 
@@ -73,7 +72,7 @@ def _listen_on_loopback() -> None:
 
 
 def batch_size_for(settings: Settings, on_gpu: bool) -> int:
-    return settings.batch_size or (_GPU_BATCH if on_gpu else 1)
+    return settings.batch_size or (GPU_BATCH if on_gpu else 1)
 
 
 def application(

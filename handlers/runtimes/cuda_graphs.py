@@ -14,6 +14,7 @@ from .eager import EagerRuntime
 
 _MOST_GRAPHS = 4
 _MOST_SIZES_SEEN = 64
+_IDLE_CALLS = 100
 _LARGEST_GRAPH_VALUES = 3 * 2**20
 """A graph keeps its memory for good, and above a megapixel launching kernels costs nothing."""
 
@@ -35,24 +36,30 @@ class CudaGraphRuntime(EagerRuntime):
         super().__init__(network, precision, threads)
         self._module = copy.deepcopy(self._module)
         widen_norms(self._module)
-        self._seen: OrderedDict[torch.Size, None] = OrderedDict()
-        self._recordings: OrderedDict[torch.Size, _Recording] = OrderedDict()
+        self._calls, self._recordings = 0, dict[torch.Size, _Recording]()
+        self._seen = OrderedDict[torch.Size, int]()
+        """The number of the latest call at each size."""
 
     def __call__(self, images: Tensor) -> Tensor:
-        size = images.shape
+        size, self._calls = images.shape, self._calls + 1
+        recurs = self._seen.pop(size, None) is not None
+        self._seen[size] = self._calls
+        if len(self._seen) > _MOST_SIZES_SEEN:
+            self._seen.popitem(last=False)
         if size not in self._recordings:
-            recurs = size in self._seen
-            self._seen[size] = None
-            if len(self._seen) > _MOST_SIZES_SEEN:
-                self._seen.popitem(last=False)
-            if not recurs or images.numel() > _LARGEST_GRAPH_VALUES:
+            if not (recurs and images.numel() <= _LARGEST_GRAPH_VALUES and self._make_room()):
                 return super().__call__(images)
-            if len(self._recordings) == _MOST_GRAPHS:
-                # It must recur again first, so that sizes taking turns are not always recording.
-                self._seen.pop(self._recordings.popitem(last=False)[0], None)
             self._recordings[size] = self._record(images)
-        self._recordings.move_to_end(size)
-        recording = self._recordings[size]
+        return self._replay(self._recordings[size], images)
+
+    def _make_room(self) -> bool:
+        """Only an idle graph gives way, or sizes that take turns would always be recording."""
+        for size in list(self._recordings) if len(self._recordings) == _MOST_GRAPHS else ():
+            if self._calls - self._seen.get(size, 0) > _IDLE_CALLS:
+                del self._recordings[size]
+        return len(self._recordings) < _MOST_GRAPHS
+
+    def _replay(self, recording: _Recording, images: Tensor) -> Tensor:
         with torch.inference_mode(), torch.cuda.device(images.device):
             recording.images.copy_(images)
             recording.graph.replay()
@@ -60,6 +67,7 @@ class CudaGraphRuntime(EagerRuntime):
 
     def release_memory(self) -> None:
         self._recordings.clear()
+        super().release_memory()
 
     def _record(self, images: Tensor) -> _Recording:
         with torch.inference_mode(), torch.cuda.device(images.device):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 ROUTE = "pixserve-route"
 """Tells the worker which family of routes a request came by."""
@@ -15,6 +15,8 @@ TICKET = "pixserve-ticket"
 """The id by which a worker speaks of this request when it checks in with the gateway."""
 SEGMENT = "pixserve-segment"
 """Names the field that holds one segment of a clip, which the gateway has cut."""
+REQUEST_ID = "x-request-id"
+"""Names the request in replies and in logs. A client may choose it, so it need not be unique."""
 ONLY_FROM_THE_GATEWAY = (SPOOLED, TICKET, SEGMENT)
 STEERING_VARIABLE = "PIXSERVE_STEERING"
 """Tells a worker where to check in, as JSON with an `address` and a `secret`."""
@@ -35,3 +37,9 @@ def cleaned(headers: Mapping[str, object]) -> dict[str, str]:
 def header_in(headers: Mapping[str, str], name: str) -> str:
     """`name` is in lower case, and the keys may be in any."""
     return next((value for key, value in headers.items() if key.lower() == name), "")
+
+
+def tag_for(requests: Iterable[Mapping[str, str]]) -> str:
+    """What a line in the log starts with, if it is about the requests that have these headers."""
+    ids = ",".join(filter(None, (header_in(each, REQUEST_ID)[:128] for each in requests)))
+    return f"[{ids}] " if ids else ""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
+import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -12,6 +14,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from ..core.device import lost_gpu
 from ..core.endpoint import current_endpoint
 from ..core.limits import NotShort
 from ..core.model import Control, Ticket
@@ -144,7 +147,20 @@ class Handler:
             if ticket := request.headers.get(TICKET):
                 named[index] = replace(request, ticket=Ticket(ticket))
         with self._steering.steering(named, control) if self._steering else nullcontext():
-            return self.worker.answer(named, control)
+            replies = self.worker.answer(named, control)
+        self._end_if_the_gpu_is_lost(replies)
+        return replies
+
+    def _end_if_the_gpu_is_lost(self, replies: list[Reply]) -> None:
+        """Some CUDA errors spoil a process for good, and only a new one can serve again."""
+        if any(reply.status in {500, 507} for reply in replies):
+            gpu_id = self.context.system_properties.get("gpu_id")
+            cause = lost_gpu(self.settings.device, gpu_id)
+            if cause and self.will_be_restarted(self.context):
+                logging.getLogger("pixserve").error(
+                    "The worker ends, as its GPU is lost: %s.", cause
+                )
+                os._exit(1)
 
     def _answer_short(
         self, fields: dict[str, bytes], headers: dict[str, str], ticket: Ticket
@@ -160,6 +176,7 @@ class Handler:
                 (reply,) = self.worker.answer([request], control, if_short=True)
         finally:
             self.context = paused
+        self._end_if_the_gpu_is_lost([reply])
         reply.headers = own.reply_headers | reply.headers
         return None if isinstance(reply.error, NotShort) else reply
 

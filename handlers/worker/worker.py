@@ -17,6 +17,7 @@ from ..errors import ModelError
 from ..wire.exchange import Exchange, ReplyLimit
 from ..wire.inputs import describe_inputs, sample_request
 from ..wire.messages import Reply, Request, error_reply
+from . import log
 
 _SHORT_SECONDS = 1.0
 _SHORT_PIXELS = (128 * 128, 1024 * 1024)
@@ -48,7 +49,8 @@ class Worker:
             _Answer(Exchange(replace(request, position=position), self.model, self.limit, most))
             for position, request in enumerate(requests)
         ]
-        replies = self._work_through(answers, control or Control())
+        with log.about(*requests):
+            replies = self._work_through(answers, control or Control())
         for usage in (reply.usage for reply in replies if not reply.error):
             # A small picture's time is mostly overhead, so it can only prove the model faster.
             speed = usage.input_pixels / max(usage.milliseconds.get("inference", 0) / 1000, 1e-6)
@@ -126,7 +128,8 @@ class _Answer:
         self.call, self.reply = None, reply
 
     def _failed(self, error: BaseException) -> Reply:
-        reply = error_reply(as_our_error(error))
+        with log.about(self.exchange.request):
+            reply = error_reply(as_our_error(error))
         error.__traceback__ = None  # it holds the pixels
         self._steps.close()
         return reply

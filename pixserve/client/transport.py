@@ -26,7 +26,7 @@ logger = logging.getLogger("pixserve.client")
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5.0
 _KEPT_CONNECTIONS = 32
-_RETRIED = (502, 503)  # 502 is how a proxy reports a dropped connection
+_RETRIED = (429, 502, 503)  # 502 is how a proxy reports a dropped connection
 _MOST_DEATHS = 3
 """A request that is on this many workers as they die is probably what kills them."""
 
@@ -197,4 +197,8 @@ def _error_of(reply: urllib3.BaseHTTPResponse) -> PixserveError:
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         said = json.loads(reply.data)
         message, name = str(said["message"]), str(said["type"])
-    return error_in({"type": name, "message": message}, reply.status)
+    error = error_in({"type": name, "message": message}, reply.status)
+    error.request_id = reply.headers.get("X-Request-Id")
+    if isinstance(error, errors.RateLimited):
+        error.retry_seconds = math.ceil(_asked(reply))
+    return error

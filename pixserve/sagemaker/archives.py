@@ -41,12 +41,20 @@ class Archive:
 
 
 def prepare(
-    models: Sequence[PathLike], options: Mapping[str, Any], scratch: Path, engine: str
+    models: Sequence[PathLike], options: Mapping[str, Any], scratch: Path, hosting: EndpointOptions
 ) -> list[Archive]:
     options = {key: value for key, value in options.items() if value not in (None, [], {})}
+    # Ray's image counts the GPUs itself, and several models share them out among themselves.
+    gpus = 0 if hosting.on_ray else hosting.gpu_count if len(models) == 1 else int(hosting.has_gpu)
     archives = [
-        _prepare(model, options, Path(tempfile.mkdtemp(dir=scratch)), engine) for model in models
+        _prepare(model, options, Path(tempfile.mkdtemp(dir=scratch)), hosting.engine, gpus)
+        for model in models
     ]
+    if gpus > archives[0].workers:
+        logger.warning(
+            "%s has %d GPUs, and %s uses only %d. Add `--set workers=%d` to use them all.",
+            *(hosting.instance_type, gpus, archives[0].name, archives[0].workers, gpus),
+        )
     names = [archive.name for archive in archives]
     if len(set(names)) < len(names):
         raise SettingsError(
@@ -81,7 +89,9 @@ def check(archive: Archive, hosting: EndpointOptions, sample: PathLike | None) -
     logger.info("%s", report)
 
 
-def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path, engine: str) -> Archive:
+def _prepare(
+    model: PathLike, options: Mapping[str, Any], folder: Path, engine: str, gpus: int
+) -> Archive:
     given = Path(model).expanduser()
     packed = given.name.endswith(SUFFIX) and given.is_file()
     path, contents = given, folder / "contents"
@@ -90,7 +100,7 @@ def _prepare(model: PathLike, options: Mapping[str, Any], folder: Path, engine: 
         unpack(path, contents)
     if not as_it_is or (engine == "ray" and not (contents / SERVE_CONFIG).is_file()):
         logger.info("Building %s...", os.fspath(model))
-        path = build_model(model, folder / f"model{SUFFIX}", engine == "ray", options)
+        path = build_model(model, folder / f"model{SUFFIX}", engine == "ray", options, gpus)
         shutil.rmtree(contents, ignore_errors=True)
         contents.mkdir()
         unpack(path, contents)

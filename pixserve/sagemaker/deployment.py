@@ -71,7 +71,7 @@ def deploy(
                 archiving.check(archive, hosting, sample)
 
         if hosting.instance_type == "local":
-            check(archives := archiving.prepare(listed, options, Path(scratch), hosting.engine))
+            check(archives := archiving.prepare(listed, options, Path(scratch), hosting))
             if dry_run:
                 print(f"Serve {', '.join(archive.name for archive in archives)} on this machine")
                 return None
@@ -85,7 +85,7 @@ def deploy(
         plan = draw_up(
             destination,
             hosting,
-            archiving.prepare(listed, options, Path(scratch), hosting.engine),
+            archiving.prepare(listed, options, Path(scratch), hosting),
             name,
         )
         check(plan.archives)

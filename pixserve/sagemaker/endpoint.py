@@ -45,7 +45,7 @@ class Endpoint(Protocol):
 
 def admit_body(size: int, kind: str) -> None:
     if size > LARGEST_BODY[kind]:
-        larger = "" if kind == "async" else ", or deploy with `--async`, which takes 1 GB"
+        larger = "" if kind == "async" else ", or deploy with `--async`, which takes more"
         raise TooLarge(
             f"The request has {size:,} bytes, and {_KIND_NAMES[kind]} endpoint takes "
             f"{LARGEST_BODY[kind]:,}, so it was not sent. Pass `max_side` to shrink the image "

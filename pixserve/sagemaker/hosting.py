@@ -90,7 +90,15 @@ class EndpointOptions:
 
     @property
     def has_gpu(self) -> bool:
-        return instances.has_gpu(self.instance_type or "")
+        return self.gpu_count > 0
+
+    @property
+    def gpu_count(self) -> int:
+        return instances.gpu_count(self.instance_type or "")
+
+    @property
+    def is_arm(self) -> bool:
+        return instances.is_arm(self.instance_type or "")
 
     @property
     def least_instances(self) -> int:
@@ -144,7 +152,7 @@ class EndpointOptions:
             return
         if self.instance_type == "serverless":
             raise SettingsError("Serverless has no instance type. Use `--serverless` instead.")
-        instances.admit(self.instance_type, own_image=bool(self.image_uri))
+        instances.admit(self.instance_type, bool(self.image_uri), self.on_ray)
         if self.serverless and self.instance_type != "local":
             raise SettingsError(
                 "A serverless endpoint has no instance type and no GPU. "

@@ -36,14 +36,14 @@ REGISTRIES = dict.fromkeys(_MAIN_REGISTRY_REGIONS, "763104351884") | {
 }
 
 
-def image_uri(region: str, gpu: bool, ray: bool = False) -> str:
+def image_uri(region: str, gpu: bool, ray: bool = False, arm: bool = False) -> str:
     if region not in REGISTRIES:
         raise SettingsError(
             f"pixserve knows no image in the region {quoted(region)}. "
             f"{nearest(region, REGISTRIES)} Or name an image with `--image-uri`."
         )
     domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
-    image = f"pytorch-inference:2.6.0-{'gpu' if gpu else 'cpu'}-py312"
+    image = f"pytorch-inference{'-arm64' * arm}:2.6.0-{'gpu' if gpu else 'cpu'}-py312"
     if ray:
         image = f"ray:serve-ml-sagemaker-{'cuda' if gpu else 'cpu'}-v1"
     return f"{REGISTRIES[region]}.dkr.ecr.{region}.{domain}/{image}"

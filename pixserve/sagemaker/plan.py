@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..handlers.core.endpoint import ENDPOINTS, VARIABLE
+from ..handlers.core.machine import NEEDS_GPU
 from .archives import SUFFIX, Archive
 from .hosting import LARGEST_BODY, EndpointOptions
+from .instances import host_version
 from .record import Record, record_key
 
 _DEFAULT_CONCURRENCY = 5
 _REQUESTS_A_MINUTE = 20
 _QUEUED_REQUESTS = 5
-_HOST_FOR_RAY_ON_GPUS = "al2-ami-sagemaker-inference-gpu-3-1"
-"""The default host's NVIDIA driver is too old for the image's CUDA."""
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,16 @@ class Plan:
 
     def _container(self) -> dict[str, Any]:
         data = {"ModelDataUrl": self.uri_of(self.archives[0])}
+        environment = {VARIABLE: self.hosting.kind}
+        environment |= {NEEDS_GPU: "true"} if self.hosting.has_gpu else {}
         if self.hosting.on_ray:
-            variables = {"PIXSERVE_ENDPOINT": self.hosting.kind, "RAY_USAGE_STATS_ENABLED": "0"}
-            return {"Image": self.image, **data, "Environment": variables}
+            environment["RAY_USAGE_STATS_ENABLED"] = "0"
+            # The image's adapter would give up after 300 s, on an async endpoint too.
+            environment["RAYSERVE_BACKEND_TIMEOUT"] = str(ENDPOINTS[self.hosting.kind].seconds)
+            return {"Image": self.image, **data, "Environment": environment}
         # Above the platform's limit, so that it is our handler that explains an oversized body.
         buffer = str(LARGEST_BODY[self.hosting.kind] + 2**20)
-        environment = {
-            "PIXSERVE_ENDPOINT": self.hosting.kind,
+        environment |= {
             "SAGEMAKER_PROGRAM": "inference.py",
             "TS_MAX_REQUEST_SIZE": buffer,
             "TS_MAX_RESPONSE_SIZE": buffer,
@@ -112,8 +116,8 @@ class Plan:
         else:
             variant["InstanceType"] = hosting.instance_type
             variant["InitialInstanceCount"] = hosting.least_instances
-            if hosting.on_ray and hosting.has_gpu:
-                variant["InferenceAmiVersion"] = _HOST_FOR_RAY_ON_GPUS
+            if host := host_version(hosting.instance_type or "", bool(hosting.image_uri)):
+                variant["InferenceAmiVersion"] = host
         configuration: dict[str, Any] = {"ProductionVariants": [variant]}
         if hosting.asynchronous:
             places = {

@@ -45,7 +45,9 @@ def find_destination(
     dry_run: bool,
 ) -> Destination:
     aws = Aws(region)
-    image = hosting.image_uri or images.image_uri(aws.region, hosting.has_gpu, hosting.on_ray)
+    image = hosting.image_uri or images.image_uri(
+        aws.region, hosting.has_gpu, hosting.on_ray, hosting.is_arm
+    )
     bucket = bucket and bucket.removeprefix("s3://").rstrip("/")
     if bucket and not re.fullmatch(r"[\w.-]{3,255}", bucket):
         raise SettingsError(f"{bucket!r} is not a bucket's name. Give the name alone, no folder.")

@@ -21,6 +21,7 @@ logger = logging.getLogger("pixserve")
 _ASYNC_SECONDS = 3600
 """The most that SageMaker allows. A request gets as long again in the queue."""
 _LONGEST_POLL_SECONDS = 5
+_LOADING_SECONDS = 360
 
 
 class RemoteEndpoint:
@@ -83,7 +84,7 @@ class RemoteEndpoint:
 
     def _invoke_now(self, request: dict[str, str], body: bytes) -> bytes:
         try:
-            reply = self._aws.client("sagemaker-runtime").invoke_endpoint(**request, Body=body)
+            reply = self._once_it_is_ready(request, body)
         except ClientError as error:
             code, said = error_code(error), error.response["Error"].get("Message", "")
             if code == "ModelError":
@@ -98,6 +99,17 @@ class RemoteEndpoint:
                 ) from None
             raise
         return reply["Body"].read()
+
+    def _once_it_is_ready(self, request: dict[str, str], body: bytes) -> Any:
+        """Multi-model and serverless endpoints refuse requests while they load a model."""
+        deadline, pause = time.monotonic() + _LOADING_SECONDS, 0.1
+        while True:
+            try:
+                return self._aws.client("sagemaker-runtime").invoke_endpoint(**request, Body=body)
+            except ClientError as error:
+                if error_code(error) != "ModelNotReadyException" or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause := min(2 * pause, _LONGEST_POLL_SECONDS))
 
     def _invoke_through_s3(self, request: dict[str, str], body: bytes) -> bytes:
         s3 = self._aws.client("s3")

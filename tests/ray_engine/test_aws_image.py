@@ -15,7 +15,7 @@ from tests.contract.gates import QUICK, gated
 from tests.ray_engine.nodes import ray_nodes
 from tests.sagemaker.cloud import ROLE, refusal
 from tests.sagemaker.conftest import cloud  # noqa: F401
-from tests.support import UPSCALER, decibels, eventually, photo, quickly, saved, write
+from tests.support import UPSCALER, decibels, eventually, photo, pixels_of, quickly, saved, write
 
 SERVE = ("-c", "from ray.serve.scripts import cli; cli()")
 
@@ -69,6 +69,9 @@ def test_a_deploy_answers_in_the_image(cloud, tarball, tmp_path):  # noqa: F811
     assert cloud.container("upscale-x2")["Image"].endswith("/ray:serve-ml-sagemaker-cpu-v1")
     assert decibels(predictor.predict(photo()), quickly()(photo())) >= 50
     assert predictor.predict(photo(40, 56), max_side=28, format="jpeg").size == (56, 40)
+    newer = {"Accept": "image/png", "X-Amzn-SageMaker-Custom-Attributes": "max_side=28"}
+    reply = requests.post(started[0], saved(photo(40, 56)), headers=newer, timeout=400)
+    assert pixels_of(reply.content).shape == (40, 56, 3)
     with pytest.raises(errors.CorruptImage):
         predictor.predict(saved(photo())[:200])
     predictor.delete()
@@ -85,7 +88,11 @@ def test_a_gpu_gets_its_image_and_host(cloud, tarball, capsys):  # noqa: F811
     options = {"instance_type": "ml.g5.xlarge", "role": ROLE, "skip_check": True, "engine": "ray"}
     pixserve.deploy(tarball, dry_run=True, **options)
     plan = capsys.readouterr().out
-    assert "ray:serve-ml-sagemaker-cuda-v1" in plan and "InferenceAmiVersion" in plan
+    assert "ray:serve-ml-sagemaker-cuda-v1" in plan and "inference-gpu-3-1" in plan
+    newest = {"instance_type": "ml.g7e.2xlarge", "asynchronous": True}
+    pixserve.deploy(tarball, dry_run=True, **options | newest)
+    plan = capsys.readouterr().out
+    assert '"RAYSERVE_BACKEND_TIMEOUT": "3600"' in plan and "inference-gpu-4-1" in plan
     with pytest.raises(errors.SettingsError, match="one model an endpoint"):
         pixserve.deploy([tarball, UPSCALER], **options)
 

@@ -1,9 +1,11 @@
 """deploy and delete on moto. One local server answers for the endpoints."""
 
 import json
+import tarfile
 import tempfile
 
 import pytest
+import yaml
 from PIL import Image
 from werkzeug import Response
 
@@ -85,6 +87,42 @@ def test_async_goes_through_s3_and_leaves_nothing_there(cloud, launch):
     assert cloud.inventory() == before
     predictor.delete()
     assert cloud.inventory() == []
+
+
+@pytest.mark.parametrize(
+    ("instance_type", "options", "planned"),
+    [
+        ("ml.g5.xlarge", {}, ["gpu-py312", "inference-gpu-3-1", '"PIXSERVE_NEEDS_GPU": "true"']),
+        ("ml.g5.xlarge", {"image_uri": "mine"}, ["inference-gpu-4-1", "PIXSERVE_NEEDS_GPU"]),
+        ("ml.c7g.large", {}, ["pytorch-inference-arm64:2.6.0-cpu-py312"]),
+    ],
+)
+def test_the_image_and_the_host_suit_the_instance(launch, capsys, instance_type, options, planned):
+    launch(instance_type=instance_type, dry_run=True, **options)
+    plan = capsys.readouterr().out
+    assert [text for text in planned if text not in plan] == []
+    assert ("InferenceAmiVersion" in plan) == ("NEEDS_GPU" in plan) == ("g5" in instance_type)
+
+
+def test_every_gpu_gets_a_worker_and_batches(cloud, launch, caplog, tmp_path):
+    launch(instance_type="ml.g4dn.12xlarge", dry_run=True)
+    assert "uses only 1. Add `--set workers=4`" in caplog.text
+    launch(instance_type="ml.g4dn.12xlarge", max_side=999)
+    (tmp_path / "sent.tar.gz").write_bytes(cloud.read(cloud.container("art")["ModelDataUrl"]))
+    with tarfile.open(tmp_path / "sent.tar.gz") as sent:
+        config = yaml.safe_load(sent.extractfile("model-config.yaml"))
+    assert (config["minWorkers"], config["batchSize"]) == (4, 8)
+
+
+def test_a_predictor_waits_for_a_model_that_is_loading(cloud, launch, monkeypatch):
+    predictor, loading = launch(), refusal("ModelNotReadyException", "Not ready.", 429)
+    refusals = iter([loading] * 4)
+    cloud.overrides["Invoke"] = lambda _, usual: next(refusals, None) or usual()
+    assert predictor.predict(IMAGE).size == (112, 80)
+    monkeypatch.setattr("pixserve.sagemaker.remote._LOADING_SECONDS", 0)
+    cloud.overrides["Invoke"] = lambda *_: loading
+    with pytest.raises(errors.ModelUnavailable, match="still loading"):
+        predictor.predict(IMAGE)
 
 
 def test_delete_keeps_captured_data_and_what_was_there_before(cloud, launch):
@@ -221,7 +259,11 @@ def test_what_the_account_lacks_gets_a_fix(cloud, launch, monkeypatch):
         ("--instance-type ml.c5.large --accelerator-type ml.eia2.medium", "ml.g4dn.xlarge"),
         ("--instance-type ml.inf1.xlarge", "Inf2"),
         ("--instance-type ml_c5", "Neo"),
-        ("--instance-type ml.c7g.large", "Arm"),
+        ("--instance-type ml.c7g.large --engine ray", "Arm"),
+        ("--instance-type ml.p2.xlarge", "K80"),
+        ("--instance-type ml.g7e.2xlarge", "--engine ray"),
+        ("--instance-type ml.p6-b200.48xlarge", "Blackwell"),
+        ("--instance-type ml.p6e-gb200.36xlarge --engine ray", "Arm"),
         ("--instance-type ml.t2.large --max-instances 2", "burstable"),
         ("--instance-type ml.c5.large --instance-count 3 --max-instances 2", "Raise it"),
         ("--instance-type ml.c5.large --async --data-capture", "refuses"),

@@ -112,6 +112,8 @@ class Application(Deployment):
             raise InferenceError(
                 f"Ray lost this request ({type(error).__name__}). Try again."
             ) from None
+        for level, text in reply.pop("said", ()):
+            logger.log(level, "%s", text)
         return Answer(reply.pop("status"), reply.pop("headers"), reply.pop("body"), reply)
 
     def delete(self) -> None:

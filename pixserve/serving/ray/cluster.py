@@ -24,6 +24,7 @@ from ray._private.runtime_env import packaging
 from ... import handlers
 from ...archiver.layout import BUNDLE
 from ...archiver.packing import pack
+from ...handlers.core.machine import GPU_NEIGHBOURS
 from ...handlers.core.values import quoted
 from ...handlers.errors import ModelError, ServerError, SettingsError, summarise
 from ..child import RAY_HINT
@@ -65,6 +66,7 @@ class Cluster:
         if self.is_ours:
             # Reserving nothing leaves room for a replacement beside the model that it replaces.
             return {"num_cpus": 0, "runtime_env": environment}
+        environment["env_vars"][GPU_NEIGHBOURS] = "1"
         environment["working_dir"] = self._upload(shipment)
         if shipment.requirements:
             environment["pip"] = str(shipment.requirements)

@@ -16,7 +16,7 @@ import ray.data
 from ray.exceptions import RayError
 
 from ...handlers import errors
-from ...handlers.core.machine import usable_cores
+from ...handlers.core.machine import GPU_NEIGHBOURS, usable_cores
 from ...handlers.core.model import Options
 from ...handlers.errors import ModelUnavailable, summarise
 from ...handlers.worker.context import NEIGHBOURS
@@ -124,6 +124,7 @@ class Spreader:
         if not self._cluster.is_ours:
             return workers, self._cluster.actor_options(shipment)
         shipment.variables[NEIGHBOURS] = str(workers)
+        shipment.variables[GPU_NEIGHBOURS] = str(math.ceil(workers / (gpus or 1)))
         shares = {
             "num_cpus": _share(min(cores, usable_cores()), workers),
             "num_gpus": _share(gpus, workers),

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import subprocess
-from contextlib import suppress
 from itertools import takewhile
 
 from ...handlers.torchserve.entry import ORIGINAL_DEVICES
 
+logger = logging.getLogger("pixserve")
+
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_COUNTING_SECONDS = 60
+"""Without the persistence daemon, it first wakes each GPU, which takes seconds."""
 
 
 def gpus_for_frontend() -> tuple[int, dict[str, str]]:
@@ -31,8 +35,16 @@ def _indices(count: int) -> str:
 
 
 def _count_with_nvidia_smi() -> int:
-    with suppress(OSError, subprocess.SubprocessError):
-        command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        listing = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout
-        return sum(line.strip().isdigit() for line in listing.splitlines())
-    return 0
+    command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_COUNTING_SECONDS, check=True)
+    except FileNotFoundError:
+        return 0
+    except (OSError, subprocess.SubprocessError) as error:
+        logger.warning(
+            "The number of GPUs is unknown, so every worker will use the first. %s List them in "
+            "%s, as in 0,1,2,3.",
+            *(f"{error}".rstrip(".") + ".", _VISIBLE),
+        )
+        return 0
+    return sum(line.strip().isdigit() for line in done.stdout.splitlines())
