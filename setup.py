@@ -22,6 +22,7 @@ EXTRAS = {
     "heic": ["pillow-heif"],
     "onnx": ["onnx", "onnxruntime"],
     "openvino": ["openvino"],
+    "otel": ["opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"],
     "ray": [RAY, "boto3>=1.36"],
     "spandrel": ["spandrel>=0.4.2,<0.5"],
     "tensorflow": [
@@ -34,14 +35,16 @@ EXTRAS = {
     "sagemaker": ["boto3>=1.36"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
-EXTRAS["bench"] = ["matplotlib", "ncnn", "pnnx"]
+EXTRAS["bench"] = ["litserve", "matplotlib", "ncnn", "pnnx", "python-multipart"]
 EXTRAS["dev"] = [
     "ai-edge-litert",
     "av>=18",
     "boto3",
     "cryptography",
     "einops",
+    "kubernetes-validate",
     "openapi-spec-validator",
+    *EXTRAS["otel"],
     "ovmsclient",
     "playwright",
     "pytest-xdist",

@@ -14,9 +14,8 @@ from ..handlers.core.values import key_name, quoted
 from ..handlers.errors import ModelError, SettingsError, summarise
 from ..handlers.images.decode import SUFFIXES
 from ..handlers.loading.source import STEP_INHERITS, Step
-from . import catalogue, remote
-from .config_file import read_yaml, with_paths_from
-from .finding import CHAIN_SUFFIXES, ModelSpec
+from .config_file import beside, read_yaml, with_paths_from
+from .finding import CHAIN_SUFFIXES, ModelSpec, model_beside
 
 MOST_STEPS = 32
 
@@ -82,14 +81,11 @@ def _step(entry: object, path: Path, chain: Settings, taken: list[str], resolve:
     if Settings().updated(settings).region == "faces":
         settings.setdefault("face_detector", chain.face_detector)
 
-    def beside(text: object) -> Path:
-        return path.parent / Path(str(text)).expanduser()
-
-    is_named = (model in catalogue.NAMES and not beside(model).is_file()) or remote.is_remote(model)
+    extras = extras if isinstance(extras, list) else [extras]
     found = resolve(
-        model if is_named else beside(model),
-        model_file=model_file and beside(model_file),
-        extra_files=[beside(extra) for extra in (extras if isinstance(extras, list) else [extras])],
+        model_beside(path, model),
+        model_file=model_file and beside(path, model_file),
+        extra_files=[beside(path, extra) for extra in extras],
         settings=settings,
     )
     if found.source.script or found.source.handler or found.requirements:
@@ -99,7 +95,7 @@ def _step(entry: object, path: Path, chain: Settings, taken: list[str], resolve:
         )
     for key, value in params.items():
         if isinstance(value, str) and Path(value).suffix.lower() in SUFFIXES:
-            params[key] = beside(value)
+            params[key] = beside(path, value)
             if not params[key].is_file():
                 raise SettingsError(f"There is no file {value!r} for {key}. Check the path.")
     return Step(_name(name, found.name, taken), found.source, found.settings, wires, params)

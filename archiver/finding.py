@@ -19,7 +19,7 @@ from ..handlers.errors import ModelError
 from ..handlers.loading import source as files
 from ..handlers.loading.source import MANIFEST, Code, Source
 from . import catalogue, remote
-from .config_file import read_settings, read_yaml
+from .config_file import beside, read_settings, read_yaml
 from .unpacking import unpack
 
 USER_FILES = "user-files"
@@ -74,6 +74,12 @@ def find(text: str, scratch: Path, for_script: bool) -> ModelSpec | ForeignArchi
     if path.is_dir():
         return _in_folder(path, name)
     return ModelSpec(name, Source(_checked(path)), Settings())
+
+
+def model_beside(file: Path, model: str) -> str | Path:
+    """A MODEL that a file names. A URL or a known name stays text, and a path is from that file."""
+    is_named = model in catalogue.NAMES and not beside(file, model).is_file()
+    return model if is_named or remote.is_remote(model) else beside(file, model)
 
 
 def _checked(path: Path) -> Path:

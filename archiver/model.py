@@ -50,11 +50,8 @@ def resolve(
     """An archive is unpacked into `scratch`. `settings` outrank `config`, and both an archive's."""
     from_file, settings = read_settings(_existing(config)) if config else {}, settings or {}
     Settings().updated(settings)  # a typo is reported before anything is downloaded
-    if name is not None and not re.fullmatch(_NAME, name):
-        raise SettingsError(
-            f"The name {quoted(name)} cannot be part of a URL. Use letters, digits, '_', '-' and "
-            "'.', and start with a letter or digit."
-        )
+    if name is not None:
+        check_name(name)
     given: dict[str, Any] = {
         "model_file": model_file and _code(model_file),
         "handler": handler and _code(handler),
@@ -103,6 +100,14 @@ def resolve(
         chosen,
         _existing(requirements) if requirements else found.requirements,
     )
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(_NAME, name):
+        raise SettingsError(
+            f"The name {quoted(name)} cannot be part of a URL. Use letters, digits, '_', '-' and "
+            "'.', and start with a letter or digit."
+        )
 
 
 def resolve_ours(model: PathLike, scratch: Path, **options: Any) -> ModelSpec:

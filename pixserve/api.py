@@ -157,7 +157,8 @@ def _in_this_process(model: ModelSpec) -> Model:
     return handler.served
 
 
-Models = PathLike | Sequence[PathLike] | Mapping[str, PathLike]
+Entry = PathLike | Mapping[str, Any]
+Models = PathLike | Sequence[Entry] | Mapping[str, Entry]
 
 
 def serve(
@@ -177,34 +178,51 @@ def serve(
     jobs_dir: PathLike | None = None,
     jobs_max_mb: int = Hosting.jobs_max_mb,
     jobs_keep_seconds: int = Hosting.jobs_keep_seconds,
+    token_file: PathLike | None = None,
+    metrics_host: str = Hosting.metrics_host,
+    cors_origins: str | Sequence[str] = (),
     **options: Any,
 ) -> Server:
     """Starts a server in the background, and returns once every model has answered an image.
 
-    To name several models, give a mapping from names, or write each as "NAME=PATH".
+    To name several models, give a mapping from names, or write each as "NAME=PATH". A model with
+    options of its own is a mapping too, as in `{"small": {"model": "x2.pt", "max_side": 512}}`.
     """
     hosting = checked_hosting(
-        host, port, no_auth, token, tls_cert, tls_key, drain_seconds, metrics_port
+        *(host, port, no_auth, token, tls_cert, tls_key, drain_seconds, metrics_port),
+        token_file=token_file,
+        metrics_host=metrics_host,
+        cors_origins=cors_origins,
     ).keeping_jobs(jobs_dir, jobs_max_mb, jobs_keep_seconds)
     if not is_ray(engine, "torchserve") and (address is not None or max_workers is not None):
         raise SettingsError("`--address` and `--max-workers` are for Ray. Add `--engine ray`.")
-    named = _named(models, options.pop("name", None))
+    entries, found = _entries(models, options.pop("name", None)), []
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
-        found = [resolve(m, Path(scratch), name=name, **sorted_out(options)) for name, m in named]
+        for entry in entries:
+            model, shared, own = entry.pop("model"), sorted_out(options), sorted_out(entry)
+            own["settings"] = shared["settings"] | own["settings"]
+            found.append(resolve(model, Path(scratch), **shared | own))
         return Server(found, hosting, engine=engine, address=address, max_workers=max_workers)
 
 
-def _named(models: Models, name: str | None) -> list[tuple[str | None, PathLike]]:
-    given = list(models.items()) if isinstance(models, Mapping) else map(_split, listed(models))
-    named = list(given) or [(None, DEFAULT_MODEL)]
-    if name is None:
-        return named
-    if len(named) > 1 or named[0][0]:
-        raise SettingsError("`--name` names one model. Write each of several as NAME=PATH.")
-    return [(name, named[0][1])]
+def _entries(models: Models, name: str | None) -> list[dict[str, Any]]:
+    """Each has its `model`, and perhaps a `name` and options of its own."""
+    given: Any = models
+    pairs = given.items() if isinstance(given, Mapping) else map(_split, listed(given))
+    entries = [
+        {"name": key} | (dict(entry) if isinstance(entry, Mapping) else {"model": entry})
+        for key, entry in list(pairs) or [(None, DEFAULT_MODEL)]
+    ]
+    if any("model" not in entry for entry in entries):
+        raise SettingsError('A model with options of its own needs its file, as `"model": PATH`.')
+    if name is not None:
+        if len(entries) > 1 or entries[0]["name"]:
+            raise SettingsError("`--name` names one model. Write each of several as NAME=PATH.")
+        entries[0]["name"] = name
+    return entries
 
 
-def _split(model: PathLike) -> tuple[str | None, PathLike]:
+def _split(model: Entry) -> tuple[str | None, Entry]:
     """Checkpoints are often called epoch=3.ckpt, so a file that exists wins."""
     match = re.fullmatch(r"([\w.-]+)=(.+)", model) if isinstance(model, str) else None
-    return (match[1], match[2]) if match and not Path(model).exists() else (None, model)
+    return (match[1], match[2]) if match and not Path(match[0]).exists() else (None, model)

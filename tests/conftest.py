@@ -9,7 +9,7 @@ from pixserve.handlers.core import telemetry
 telemetry.switch_off()
 # Two test processes share the cores, and threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
+os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1,127.0.0.2"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=20)
 settings.load_profile("seeded")

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import requests
+from werkzeug.serving import make_server
 
 from pixserve.handlers.core import telemetry
 from pixserve.serving.ports import reserve
@@ -87,6 +89,30 @@ def serve_command(*words, program=PIXSERVE, **options):
             yield process
         finally:
             process.terminate()
+
+
+@contextmanager
+def running(words, log, **options):
+    """Yields a process whose two streams go to the file `log`."""
+    with (
+        log.open("w") as file,
+        subprocess.Popen(words, stdout=file, stderr=subprocess.STDOUT, **options) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def listening(application):
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.port}"
+    finally:
+        server.shutdown()
+        server.server_close()
 
 
 def ping(server):

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .. import __version__
 from ..handlers.errors import PixserveError
@@ -27,8 +27,9 @@ class _Stopped(KeyboardInterrupt):
         self.number = number
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(words)
+def main(words: Sequence[str] | None = None, defaults: Mapping[str, object] | None = None) -> int:
+    """`defaults` are for the flags of `serve`, in place of their usual ones."""
+    arguments = _parser().parse_args(words, argparse.Namespace(defaults=defaults or {}))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", "The pynvml package is deprecated")  # nvgpu brings it in
@@ -40,6 +41,10 @@ def main(words: Sequence[str] | None = None) -> int:
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or earlier[number] is not signal.SIG_IGN:  # nohup
             signal.signal(number, _stop)
+
+    def report(cause: str) -> None:
+        logger.error("%s", cause if handler.formatter else f"error: {cause}")
+
     try:
         status: int = arguments.action(arguments)
         sys.stdout.flush()
@@ -49,16 +54,15 @@ def main(words: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except PixserveError as error:
         logger.debug("The traceback:", exc_info=True)
-        print(f"error: {error}", file=sys.stderr)
+        report(str(error))
         return 1
     except OSError as error:
         if error.errno not in _NO_ROOM and "No usable temporary" not in str(error):
             raise
         place = f" for {error.filename}" if error.filename else ""
-        print(
-            f"error: There is no room{place}: {error.strerror}. Make room, or point TMPDIR and "
-            "PIXSERVE_CACHE at a larger disk.",
-            file=sys.stderr,
+        report(
+            f"There is no room{place}: {error.strerror}. Make room, or point TMPDIR and "
+            "PIXSERVE_CACHE at a larger disk."
         )
         return 1
     except _Stopped as stopped:

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import logging
-import os
 import shlex
 from argparse import Namespace
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from .. import api
 from ..archiver.model import resolve, sorted_out
-from ..handlers.core.text import as_text
-from ..handlers.errors import SettingsError
-from ..serving.gateway.log import logging_to
+from ..serving.gateway.log import JsonLines, logging_to
 from ..serving.hosting import TOKEN_VARIABLE, Hosting
 from ..serving.replacing import ask_to_replace, connection_to, taking_replacements
 from .flags import MODEL_HELP, NAME_HELP, Commands, add_model_command, model_options
+from .server_options import OTHER_FLAGS, SERVER_FLAGS, gather
 
 logger = logging.getLogger("pixserve")
-
-_PASSED_ON = (
-    *("name", "port", "host", "drain_seconds", "no_auth", "token", "tls_cert", "tls_key"),
-    *("metrics_port", "engine", "address", "max_workers"),
-    *("jobs_dir", "jobs_max_mb", "jobs_keep_seconds"),
-)
 
 
 def register(commands: Commands) -> None:
@@ -35,32 +29,46 @@ def register(commands: Commands) -> None:
 
 def _register_serve(commands: Commands) -> None:
     serve = add_model_command(commands, "serve", "serve models over HTTP, in the foreground")
+    serve.epilog = "Each flag can also be a variable, such as PIXSERVE_JOBS_DIR for --jobs-dir."
     serve.add_argument(
         "models", nargs="*", metavar="[NAME=]MODEL", help=f"{MODEL_HELP} (the default)"
     )
-    serve.add_argument("--port", type=int, default=8080, help="0 picks a free one (default: 8080)")
-    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on")
+    serve.add_argument("--port", type=int, help="0 picks a free one (default: 8080)")
+    serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--name", help=NAME_HELP)
     serve.add_argument("--workers", metavar="N", help="processes a model (default: 1, or 1 a GPU)")
     serve.add_argument(
         "--drain-seconds",
         type=int,
-        default=Hosting.drain_seconds,
         metavar="N",
-        help="how long a stop waits for accepted requests (default: %(default)s)",
+        help=f"how long a stop waits for accepted requests (default: {Hosting.drain_seconds})",
     )
-    serve.add_argument("--metrics-port", type=int, default=0, help="on loopback (default: any)")
-    serve.add_argument("--log-file", metavar="FILE", help="log here, in at most 5 files of 10 MiB")
+    serve.add_argument("--server-file", metavar="FILE.yaml", help="models and these flags")
+
+    watching = serve.add_argument_group("metrics and the log")
+    watching.add_argument("--metrics-port", type=int, help="(default: any free one)")
+    watching.add_argument("--metrics-host", help="the address for metrics (default: 127.0.0.1)")
+    watching.add_argument("--log-file", metavar="FILE", help="at most 5 files of 10 MiB")
+    watching.add_argument("--log-format", choices=["text", "json"], help="(default: text)")
 
     access = serve.add_argument_group("access")
     token = access.add_mutually_exclusive_group()
     token.add_argument(
-        "--token-file", metavar="FILE", help=f"holds the bearer token (default: ${TOKEN_VARIABLE})"
+        "--token-file",
+        metavar="FILE",
+        help=f"holds a bearer token, or several named ones (default: ${TOKEN_VARIABLE})",
     )
     token.add_argument("--token", help="the token itself, which other users can see in `ps`")
     token.add_argument("--no-auth", action="store_true", help="no token, even off loopback")
     access.add_argument("--tls-cert", metavar="FILE.pem", help="serve HTTPS with this chain")
     access.add_argument("--tls-key", metavar="FILE.pem", help="its key, if in another file")
+    access.add_argument(
+        "--cors-origin",
+        dest="cors_origins",
+        action="append",
+        metavar="ORIGIN",
+        help="lets pages from there call the server, as in https://example.com; may be repeated",
+    )
 
     jobs = serve.add_argument_group("jobs")
     jobs.add_argument(
@@ -69,20 +77,18 @@ def _register_serve(commands: Commands) -> None:
     jobs.add_argument(
         "--jobs-max-mb",
         type=int,
-        default=Hosting.jobs_max_mb,
         metavar="N",
-        help="new jobs are refused once all take this much (default: %(default)s)",
+        help=f"new jobs are refused once all take this much (default: {Hosting.jobs_max_mb})",
     )
     jobs.add_argument(
         "--jobs-keep-seconds",
         type=int,
-        default=Hosting.jobs_keep_seconds,
         metavar="N",
-        help="how long a job is kept once it has ended (default: %(default)s)",
+        help=f"how long a job is kept once it has ended (default: {Hosting.jobs_keep_seconds})",
     )
 
     engine = serve.add_argument_group("the engine")
-    engine.add_argument("--engine", choices=["torchserve", "ray"], default="torchserve")
+    engine.add_argument("--engine", choices=["torchserve", "ray"], help="(default: torchserve)")
     engine.add_argument("--address", help="a Ray cluster to join (default: start a local one)")
     engine.add_argument(
         "--max-workers", type=int, metavar="N", help="on Ray, scale from --workers up to this"
@@ -100,38 +106,44 @@ def _register_replace(commands: Commands) -> None:
 
 
 def _serve(arguments: Namespace) -> int:
-    options = model_options(arguments) | {key: getattr(arguments, key) for key in _PASSED_ON}
-    if arguments.workers is not None:
-        options["workers"] = arguments.workers
-    if arguments.token_file is not None:
-        options["token"] = _read_token(Path(arguments.token_file))
-    logger.info("Starting %s...", "Ray" if arguments.engine == "ray" else "TorchServe")
+    flags = {key: getattr(arguments, key) for key in SERVER_FLAGS | OTHER_FLAGS}
+    options = gather(flags | model_options(arguments), arguments.defaults)
+    log_file, is_json = options.pop("log_file", None), options.pop("log_format", "") == "json"
+    if options.pop("verbose", False):
+        logger.setLevel(logging.DEBUG)
+    for handler in logger.handlers if is_json else ():
+        handler.setFormatter(JsonLines())
+    logger.info("Starting %s...", "Ray" if options.get("engine") == "ray" else "TorchServe")
     with (
-        logging_to(Path(arguments.log_file)) if arguments.log_file else nullcontext(),
-        api.serve(arguments.models, **options) as server,
+        logging_to(Path(log_file)) if log_file else nullcontext(),
+        api.serve(options.pop("models", []), **options) as server,
         taking_replacements(server),
     ):
         try:
-            print(f"Ready at {server.url}, with metrics at {server.metrics_url}/metrics. Try:")
-            for name in server.names:
-                print(f"  {_curl(arguments)} {shlex.quote(server.prediction_url(name))} -o out.png")
-            print(f"Or open {server.url}/ui in a browser.", flush=True)
+            ready = f"Ready at {server.url}, with metrics at {server.metrics_url}/metrics."
+            if is_json:  # a container's log has both streams, so nothing else is printed
+                logger.info("%s", ready)
+            else:
+                curl, urls = _curl(options), map(server.prediction_url, server.names)
+                examples = (f"  {curl} {shlex.quote(url)} -o out.png" for url in urls)
+                last = f"Or open {server.url}/ui in a browser."
+                print(f"{ready} Try:", *examples, last, sep="\n", flush=True)
             server.wait()
         except KeyboardInterrupt:  # or SIGTERM, which the command line turns into one
             logger.info("Stopping, once accepted requests are answered.")
     return 0
 
 
-def _curl(arguments: Namespace) -> str:
+def _curl(options: Mapping[str, Any]) -> str:
     """It says where the token is, and never what it is."""
     from ..handlers.samples import PORTRAIT
 
-    words = ["curl", "-fsS"]
-    if arguments.tls_cert:  # whose name is seldom this address
+    words, file = ["curl", "-fsS"], options.get("token_file")
+    if options.get("tls_cert"):  # whose name is seldom this address
         words.append("--insecure")
-    if arguments.token_file:
-        words.append(f'--oauth2-bearer "$(cat {shlex.quote(arguments.token_file)})"')
-    elif arguments.token or (os.environ.get(TOKEN_VARIABLE) and not arguments.no_auth):
+    if file and Path(file).is_file() and len(Path(file).read_bytes().split()) == 1:
+        words.append(f'--oauth2-bearer "$(cat {shlex.quote(file)})"')
+    elif file or options.get("token"):
         words.append(f'--oauth2-bearer "${TOKEN_VARIABLE}"')
     return " ".join([*words, "-T", shlex.quote(str(PORTRAIT))])
 
@@ -143,10 +155,3 @@ def _replace(arguments: Namespace) -> int:
         name = ask_to_replace(server, arguments.name, model)
     print(f"{arguments.model} now serves as {name}.")
     return 0
-
-
-def _read_token(path: Path) -> str:
-    try:
-        return as_text(path.read_bytes())
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None

@@ -21,6 +21,8 @@ from ..handlers.core.values import printable
 from ..handlers.errors import PixserveError, ServerError, SettingsError, install_hint, summarise
 
 RAY_HINT = install_hint("ray", "'ray[data,serve]==2.61.*'")
+FIELDS = "fields"
+"""The attribute of a log record that holds its parts by name, for a log in JSON."""
 
 
 class Parent(logging.Handler):
@@ -29,7 +31,9 @@ class Parent(logging.Handler):
         self._connection, self._sending = connection, threading.Lock()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send("log", record.levelno, printable(record.getMessage()))
+        self.send(
+            "log", record.levelno, (printable(record.getMessage()), getattr(record, FIELDS, {}))
+        )
 
     def event(self, *values: Any) -> None:
         self.send("event", 0, values)

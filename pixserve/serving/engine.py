@@ -136,7 +136,10 @@ class Engine(ABC):
         """Raises `ServerError` if the engine has ended or is lost."""
 
     def guard(self, token: str) -> dict[int, ASGIApp]:
-        """Makes the engine's own ports need the token. Returns what to serve on further ports."""
+        """Makes the engine's own ports need this token, in place of any earlier one.
+
+        Returns what to serve on further ports, which is the same at every call.
+        """
         return {}
 
     def refresh(self) -> None:  # noqa: B027

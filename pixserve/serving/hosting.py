@@ -6,13 +6,17 @@ import os
 import re
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from urllib3.util import parse_url
 
 from ..archiver.model import ForeignArchive, ModelSpec, PathLike
 from ..handlers.core.values import quoted
 from ..handlers.errors import SettingsError
 from .ports import ipv4_address, reserve
+from .tokens import UNNAMED, Token, checked_secret, read_tokens
 
 TOKEN_VARIABLE = "PIXSERVE_TOKEN"
 
@@ -28,13 +32,22 @@ class Hosting:
     drain_seconds: int = 25
     """How long a stop waits for accepted requests. SageMaker kills a container after 30 s."""
     metrics_port: int = 0
-    """On loopback. 0 is any free one."""
+    """0 is any free one."""
     jobs_dir: Path | None = None
     jobs_max_mb: int = 50 * 1024
     jobs_keep_seconds: int = 24 * 3600
     """How long a job is kept once it has ended."""
     default_jobs_dir: Path | None = None
     """Used without `jobs_dir`. With no fixed port there is none, and jobs end with the server."""
+    token_file: Path | None = None
+    from_token_file: tuple[Token, ...] = ()
+    metrics_host: str = "127.0.0.1"
+    cors_origins: tuple[str, ...] = ()
+    """Those whose pages may call the server from a browser."""
+
+    @property
+    def tokens(self) -> tuple[Token, ...]:
+        return (Token(UNNAMED, self.token),) if self.token else self.from_token_file
 
     def keeping_jobs(self, folder: PathLike | None, max_mb: int, keep_seconds: int) -> Hosting:
         for flag, value in ("--jobs-max-mb", max_mb), ("--jobs-keep-seconds", keep_seconds):
@@ -53,8 +66,14 @@ class Hosting:
 
     def url(self, port: int) -> str:
         """Where this machine reaches the server, given the port that it took."""
-        host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
-        return f"{'https' if self.tls_cert else 'http'}://{host}:{port}"
+        return f"{'https' if self.tls_cert else 'http'}://{_from_here(self.host)}:{port}"
+
+    def metrics_url(self, port: int) -> str:
+        return f"http://{_from_here(self.metrics_host)}:{port}"
+
+
+def _from_here(host: str) -> str:
+    return "127.0.0.1" if host == "0.0.0.0" else host
 
 
 def checked_hosting(
@@ -66,31 +85,68 @@ def checked_hosting(
     tls_key: PathLike | None,
     drain_seconds: int,
     metrics_port: int = 0,
+    *,
+    token_file: PathLike | None = None,
+    metrics_host: str = Hosting.metrics_host,
+    cors_origins: str | Sequence[str] = (),
 ) -> Hosting:
-    address = ipv4_address(host)
-    if no_auth and token is not None:
-        raise SettingsError("`--no-auth` serves without a token. Leave out one of the two.")
-    if token is None and not no_auth:
+    address, metrics_host = ipv4_address(host), str(ipv4_address(metrics_host))
+    sources = {"--no-auth": no_auth or None, "--token": token, "--token-file": token_file}
+    given = [f"`{flag}`" for flag, value in sources.items() if value is not None]
+    if len(given) > 1:
+        raise SettingsError(
+            f"{given[0]} and {given[1]} exclude each other. Leave out one of the two, whether it "
+            "is a flag or a variable."
+        )
+    if not given:
         token = os.environ.get(TOKEN_VARIABLE) or None
-    if token is None and not no_auth and not address.is_loopback:
+    if not (given or token or address.is_loopback):
         raise SettingsError(
             f"On {host}, anyone who can reach this machine could use the server. Give it a token, "
             f"in {TOKEN_VARIABLE} or with `--token-file`; `openssl rand -hex 32` makes one. "
             "If your network or a proxy in front keeps strangers out, add `--no-auth`."
         )
-    if token is not None and not re.fullmatch(r"[!-~]{1,1000}", token := token.strip()):
-        raise SettingsError(
-            "The token cannot be sent in a header. Use 1 to 1,000 ASCII letters, digits and "
-            "signs, with no spaces; `openssl rand -hex 32` makes one."
-        )
+    path = None if token_file is None else Path(token_file).expanduser()
+    from_file = read_tokens(path) if path else ()
+    if path and not from_file:
+        raise SettingsError(f"{path} holds no token. `openssl rand -hex 32` makes one.")
     if drain_seconds < 0:
         raise SettingsError(f"`--drain-seconds` is {drain_seconds}, but must be 0 or more.")
     if metrics_port:
         if metrics_port == port:
             raise SettingsError("`--metrics-port` and `--port` are the same. Change one.")
-        reserve("127.0.0.1", metrics_port, others=0, flag="--metrics-port")
+        reserve(metrics_host, metrics_port, others=0, flag="--metrics-port")
+    origins = [cors_origins] if isinstance(cors_origins, str) else cors_origins
     cert, key = checked_pem_files(tls_cert, tls_key)
-    return Hosting(str(address), port, token, cert, key, drain_seconds, metrics_port)
+    return Hosting(
+        host=str(address),
+        port=port,
+        token=None if token is None else checked_secret(token),
+        tls_cert=cert,
+        tls_key=key,
+        drain_seconds=drain_seconds,
+        metrics_port=metrics_port,
+        token_file=path and path.absolute(),
+        from_token_file=from_file,
+        metrics_host=metrics_host,
+        cors_origins=tuple(map(checked_origin, origins)),
+    )
+
+
+def checked_origin(text: str) -> str:
+    """The origin as a browser would send it, or `*` for any."""
+    if text.strip() == "*":
+        return "*"
+    with suppress(ValueError):
+        url = parse_url(text.strip())
+        is_bare = url.path in {None, "/"} and not (url.auth or url.query or url.fragment)
+        if url.scheme and url.host and is_bare and re.fullmatch(r"[\w.:\[\]-]+", url.host):
+            usual = {"http": 80, "https": 443}.get(url.scheme)
+            return f"{url.scheme}://{url.host if url.port == usual else url.netloc}"
+    raise SettingsError(
+        f"The origin is {quoted(text)}, but must be like https://app.example.com or "
+        "http://localhost:3000, with no path or wildcard. `*` alone allows every origin."
+    )
 
 
 def distinct_names(models: Sequence[ModelSpec | ForeignArchive]) -> list[str]:

@@ -27,7 +27,7 @@ from typing import IO, Any
 from ..handlers.core import telemetry
 from ..handlers.core.machine import describe_exit
 from ..handlers.errors import FileError, ServerError, SettingsError
-from .child import RAY_HINT
+from .child import FIELDS, RAY_HINT
 from .hosting import TOKEN_VARIABLE
 
 logger = logging.getLogger("pixserve")
@@ -168,7 +168,7 @@ class _Link:
 
     def _take(self, kind: str, key: int, value: Any) -> None:
         if kind == "log":
-            logger.log(key, "%s", value)
+            logger.log(key, "%s", value[0], extra={FIELDS: value[1]})
         elif kind == "event" and self._on_event:
             self._on_event(*value)
         elif kind == "error":

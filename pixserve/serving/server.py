@@ -16,6 +16,7 @@ from ..handlers.errors import NotFound, ServerError
 from . import ports
 from .hosting import Hosting, distinct_names
 from .process import Child
+from .renewal import Renewal
 from .shipment import RayStore
 from .torchserve.store import TorchServeStore
 
@@ -55,7 +56,7 @@ class Server:
             if engine == "ray":
                 self._store = RayStore(self._child.folder, address, max_workers)
             else:
-                self._store = TorchServeStore(self._child.folder, spare, bool(hosting.token))
+                self._store = TorchServeStore(self._child.folder, spare, bool(hosting.tokens))
                 self.management_url, self.grpc_port = self._store.management_url, spare[1]
             shipments = [self._store.add(model) for model in models]
             self._workers = {s.name: s.settings.workers for s in shipments}
@@ -66,7 +67,8 @@ class Server:
         except BaseException:
             self._child.close()
             raise
-        self.url, self.metrics_url = hosting.url(self.port), f"http://127.0.0.1:{metrics_port}"
+        self.url, self.metrics_url = hosting.url(self.port), hosting.metrics_url(metrics_port)
+        self._renewal = Renewal(hosting, self._child)
 
     def __enter__(self) -> Server:
         return self
@@ -105,6 +107,7 @@ class Server:
     def stop(self) -> None:
         """Refuses new requests, and gives the accepted ones `drain_seconds` to finish."""
         self._stopping, seconds = True, self._drain_seconds
+        self._renewal.stop()
         try:
             with suppress(ServerError):  # it has ended already
                 if late := self._child.call("drain", seconds, timeout=seconds + 10):

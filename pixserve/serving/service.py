@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from .gateway.steering import Steering
 from .hosting import Hosting
 from .jobs.store import Store
 from .shipment import Shipment
+from .tokens import Token
 
 logger = logging.getLogger("pixserve")
 
@@ -35,20 +37,26 @@ class Service:
 
     def start(self, shipments: Sequence[Shipment], hosting: Hosting) -> tuple[int, int, int]:
         """Returns its port, its metrics' port and the engine's process id, once all is ready."""
-        for port, app in (self._engine.guard(hosting.token) if hosting.token else {}).items():
+        tokens = hosting.tokens
+        for port, app in (self._engine.guard(tokens[0].secret) if tokens else {}).items():
             self._listener.serve(app, "127.0.0.1", port)
         deployments = [self._engine.deploy(shipment) for shipment in shipments]
         folder = hosting.jobs_dir or hosting.default_jobs_dir or Path.cwd() / "jobs"
         store = Store(folder, hosting.jobs_max_mb * 2**20, hosting.jobs_keep_seconds)
-        self._gateway = Gateway(
-            self._listener.loop, deployments, hosting.token, self._engine, store
-        )
+        self._gateway = Gateway(self._listener.loop, deployments, hosting, self._engine, store)
         self._open_jobs(is_needed=bool(hosting.jobs_dir))
         self._steering.queues = self._gateway.queues
         ports = self._listener.listen(self._gateway, hosting)
         self._wait_for(deployments, is_replacement=False)
         self._listener.between_requests(self._gateway.jobs.runner.start)
         return *ports, self._engine.pid
+
+    def renew_tokens(self, tokens: Sequence[Token]) -> None:
+        self._gateway.access.tokens = tokens
+        self._engine.guard(tokens[0].secret if tokens else secrets.token_hex(32))
+
+    def renew_certificate(self) -> None:
+        self._listener.renew_certificate()
 
     def worker_pids(self, name: str) -> list[int]:
         self._engine.refresh()
@@ -88,6 +96,8 @@ class Service:
         if hasattr(self, "_gateway"):  # or its jobs would be blamed for the end of their workers
             with suppress(StoreFull):
                 self._listener.wait_for(self._gateway.jobs.runner.stop())
+            if self._gateway.tracer:
+                self._gateway.tracer.close()
         self._engine.leave()
 
     def _open_jobs(self, is_needed: bool) -> None:

@@ -1,14 +1,13 @@
 import logging
 import os
 import socket
-import threading
-from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import requests
-from werkzeug.serving import make_server
+
+from tests.servers import listening
 
 REGION = "eu-west-1"
 
@@ -28,17 +27,6 @@ def this_machine_only(monkeypatch):
         monkeypatch.delenv(name)
     for name in ("HF_ENDPOINT", "HF_TOKEN", "PIXSERVE_SET", "PIXSERVE_TOKEN", "PIXSERVE_ENDPOINT"):
         monkeypatch.delenv(name, raising=False)
-
-
-@contextmanager
-def listening(application):
-    server = make_server("127.0.0.1", 0, application, threaded=True)
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    try:
-        yield f"http://127.0.0.1:{server.port}"
-    finally:
-        server.shutdown()
-        server.server_close()
 
 
 @pytest.fixture

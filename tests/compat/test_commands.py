@@ -47,7 +47,9 @@ def values_of(command, *words):
     """What a command would run with. The names of the values are pixserve's own business."""
     _, values, unknown = parse_only(command, *COMMANDS[command]["required"], *words)
     assert unknown == []
-    return vars(values)
+    # `serve` leaves a flag that nothing gives to the default of the function that it calls.
+    usual = pixserve.serve.__kwdefaults__ if command == "serve" else {}
+    return {key: usual.get(key) if value is None else value for key, value in vars(values).items()}
 
 
 @pytest.mark.parametrize("command", COMMANDS)

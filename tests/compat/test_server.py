@@ -157,7 +157,7 @@ def test_routes_that_need_no_token(server):
     for path, method in (("/ping", "GET"), ("/ping/", "GET"), ("/ping", "POST")):
         assert get(path, method).json() == {"status": "Healthy"}
     assert get("/ping", "HEAD").content == b""
-    assert get("/v2/health/ready").json() == {"status": "Healthy"}
+    assert get("/v2/health/ready").json() == {"status": "Healthy", "ready": True}
     assert get("/v2/health/live").json() == {"live": True}
     for path in ("/", "/ui", "/ui/"):
         assert "text/html" in get(path).headers["Content-Type"]

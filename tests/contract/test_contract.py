@@ -127,7 +127,7 @@ def test_options_come_from_headers_forms_and_json(server):
     assert post(data=iter([PNG[:100], PNG[100:]])) == ("image/png", (80, 112))
 
 
-@pytest.mark.parametrize("version", ["", "/versions/7"])
+@pytest.mark.parametrize("version", ["", "/versions/1"])
 def test_other_servers_routes(server, version):
     status = server.call("GET", f"/v1/models/up{version}").json()["model_version_status"][0]
     assert (status["version"], status["state"]) == ("1", "AVAILABLE")

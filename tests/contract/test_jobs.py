@@ -215,12 +215,19 @@ def test_cancelling_a_running_and_a_queued_job(server):
     assert is_free(server) and server.worker_pids("same") == workers
 
 
+def error_of(reply):
+    """Without its id, which each request has for itself."""
+    error = reply.json()
+    assert error.pop("request_id") == reply.headers["X-Request-Id"]
+    return error
+
+
 def test_a_failed_job_has_the_reply_that_a_plain_request_gets(server):
     plain = server.call("POST", "/predictions/same", PNG[:100])
     now = ended(server, job := submit(server, PNG[:100]))
-    assert (now["status"], now["error"]) == ("failed", plain.json())
+    assert (now["status"], now["error"]) == ("failed", error_of(plain))
     result = server.call("GET", f"{job}/result")
-    assert (result.status_code, result.json()) == (400, plain.json())
+    assert (result.status_code, error_of(result)) == (400, error_of(plain))
     with pytest.raises(errors.CorruptImage):
         server.client.result(now["id"])
 
@@ -341,7 +348,7 @@ def test_a_damaged_video_is_refused_and_leaves_nothing(server, tmp_path):
     content = video(tmp_path / "in.mp4", panning(12)).read_bytes()[:-50]
     reply = server.call("POST", "/predictions/same", content)
     assert (reply.status_code, reply.json()["type"]) == (400, "CorruptImage")
-    assert ended(server, submit(server, content))["error"] == reply.json()
+    assert ended(server, submit(server, content))["error"] == error_of(reply)
     assert eventually(lambda: not list(server.jobs.glob("*/*")))
 
 

@@ -27,7 +27,8 @@ from tests.support import command, eventually, photo, pixels_of, saved
 TOKEN = "a-secret-of-some-length"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 PNG = saved(photo())
-LINE = r"\d{4}-\d\d-\d\dT[\d:.]{12}Z 127\.0\.0\.1 (\S+ \S+ \d{3}) \d+B \d+ms(?: (\w+): .*)?"
+LINE = r"\d{4}-\d\d-\d\dT[\d:.]{12}Z 127\.0\.0\.1 (\S+ \S+ \d{3}) "
+LINE += r"\d+B \d+ms id=\S+(?: token=default)?(?: (\w+): .*)?"
 
 
 @pytest.fixture(scope="module", params=["torchserve", "ray"])

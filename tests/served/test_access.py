@@ -166,7 +166,7 @@ def test_wrong_tls_files_get_cause_and_fix(tmp_path):
     [
         ("--host 0.0.0.0", "PIXSERVE_TOKEN"),
         ("--host 0.0.0.0 --token=", "cannot be sent"),
-        ("--token-file /dev/null", "cannot be sent"),
+        ("--token-file /dev/null", "holds no token"),
         ("--token é", "cannot be sent"),
         ("--token-file absent", "Cannot read absent"),
         ("--tls-key key.pem", "--tls-cert"),

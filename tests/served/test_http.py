@@ -43,7 +43,8 @@ def server(tmp_path_factory):
 
 def assert_error(reply, code, hint):
     assert (reply.status_code, reply.headers["Content-Type"]) == (code, "application/json")
-    assert reply.json().keys() == {"code", "type", "message"} and reply.json()["code"] == code
+    assert reply.json().keys() == {"code", "type", "message", "request_id"}
+    assert reply.json()["code"] == code
     assert hint in reply.json()["message"]
 
 

@@ -1,6 +1,7 @@
 """A client that is silent or too slow is dropped, unless it is the server that it waits for."""
 
 import asyncio
+import re
 import socket
 import time
 from contextlib import contextmanager, suppress
@@ -46,14 +47,14 @@ def head(length):
     ("sent", "ending"),
     [
         (b"", b""),
-        (b"POST / HTTP/1.1\r\nContent-Le", b'send it again."}'),
-        (head(9) + b"half", b'send it again."}'),
+        (b"POST / HTTP/1.1\r\nContent-Le", b'send it again.","request_id":"ID"}'),
+        (head(9) + b"half", b'send it again.","request_id":"ID"}'),
         (head(5) + b"whole", b"\r\n\r\nwhole"),
     ],
 )
 def test_silence(connect, sent, ending):
     with connect(sent) as client:
-        everything = client.makefile("rb").read()
+        everything = re.sub(rb"[0-9a-f-]{36}", b"ID", client.makefile("rb").read())
     assert everything.endswith(ending) and bool(everything) == bool(ending)
 
 

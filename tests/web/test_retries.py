@@ -101,13 +101,23 @@ def test_a_request_that_kills_workers_is_given_up(stub):
     assert len(stub.seen) == 3
 
 
+def test_a_rate_limit_is_waited_out(stub):
+    stub.replies = [refusal(errors.RateLimited), DONE]
+    Client(stub.url).invoke(b"")
+    assert len(stub.seen) == 2
+
+
+FINAL = [kind for kind in errors.BadRequest.__subclasses__() if kind is not errors.RateLimited]
+
+
 @pytest.mark.parametrize(
     ("reply", "kind", "words"),
     [
-        *((refusal(k), k, "the cause") for k in errors.BadRequest.__subclasses__()),
+        *((refusal(k), k, "the cause") for k in FINAL),
         *((refusal(k), k, "the cause") for k in (errors.InferenceError, errors.OutOfMemory)),
         ((413, {}, b""), errors.TooLarge, "413"),
-        ((403, {}, b"[1]"), errors.BadRequest, "403"),
+        ((403, {}, b"[1]"), errors.Forbidden, "403"),
+        ((418, {}, b""), errors.BadRequest, "418"),
         ((404, {}, b'{"type": "SystemExit", "message": "gone"}'), errors.NotFound, "gone"),
         ((504, {}, b"<html>"), errors.ServerError, "504"),
     ],

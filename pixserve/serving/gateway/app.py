@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
 import re
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -22,16 +21,26 @@ from ...handlers.core.machine import host_memory
 from ...handlers.core.traits import Traits
 from ...handlers.images import decode
 from ...handlers.wire.forms import Part, parts_of
-from ...handlers.wire.headers import ONLY_FROM_THE_GATEWAY, QUERY, ROUTE, TICKET, header_in
+from ...handlers.wire.headers import (
+    ONLY_FROM_THE_GATEWAY,
+    QUERY,
+    REQUEST_ID,
+    ROUTE,
+    TICKET,
+    header_in,
+)
 from ..engine import Answer, Deployment, Engine, Message
+from ..hosting import Hosting
 from ..jobs import intake
 from ..jobs.store import Job, Store
 from . import pages
+from .access import Access, Cors, is_preflight
 from .budget import Budget, Outbox
 from .jobs import Jobs, asks_for_a_job
 from .metrics import Metrics
 from .queue import Queue
 from .routes import Route, find_route
+from .tracing import Tracer
 from .visit import PIECE_BYTES, Visit
 
 _MOST_BODY_BYTES = 512 * 2**20
@@ -44,7 +53,7 @@ class Gateway:
         self,
         loop: asyncio.AbstractEventLoop,
         deployments: Sequence[Deployment],
-        token: str | None,
+        hosting: Hosting,
         engine: Engine,
         store: Store,
     ) -> None:
@@ -55,7 +64,8 @@ class Gateway:
         self.jobs, self.stopping = Jobs(store, self.queues), False
         self.accepted: set[Visit] = set()
         """The requests for a model whose clients do not yet have their whole reply."""
-        self._token, self._turns = token, asyncio.Lock()
+        self.access, self._cors = Access(hosting.tokens), Cors(hosting.cors_origins)
+        self.tracer, self._turns = Tracer.if_asked_for(), asyncio.Lock()
         self._screener = ThreadPoolExecutor(1)  # each further thread would slow the event loop
         share = min(_MOST_BODY_BYTES, host_memory() // 16)
         self._uploads, self._replies = Budget(share), Budget(share, evicts=False)
@@ -63,11 +73,12 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = Visit(scope, receive, send, self._turns)
+        visit.reply_headers |= self._cors.headers_for(visit.headers.get("origin"))
         with ExitStack() as cleanup:
             cleanup.callback(self._forget, visit)
             try:
                 answer = await self._answer(visit, cleanup)
-                self.metrics.count_status(answer.status)
+                self.metrics.count_status(answer.status, visit.caller)
                 await visit.reply(answer, closing=self.stopping)
             except ClientDisconnect:
                 visit.log()
@@ -100,6 +111,8 @@ class Gateway:
         self.accepted.discard(visit)
         if visit.model:
             self.metrics.time_request(visit.model, time.monotonic() - visit.arrived)
+        if self.tracer and visit.is_for_a_model:
+            self.tracer.record(visit)
 
     def _refuse(self, error: errors.PixserveError) -> Answer:
         self.metrics.count_refusal(type(error).__name__)
@@ -108,9 +121,12 @@ class Gateway:
     async def _respond(self, visit: Visit, cleanup: ExitStack) -> Answer:
         if _STRAY_PERCENT.search(visit.scope["raw_path"] + b"?" + visit.scope["query_string"]):
             raise errors.BadRequest("The URL has a stray %. Write it as %25.")
+        if is_preflight(visit.method, visit.headers):  # a browser sends no token with it
+            return self._cors.preflight(visit.headers)
         route, named = find_route(visit.scope["path"])
+        visit.is_for_a_model = bool(route and route.runs_the_model)
         if not (route and route.is_open):
-            check_token(self._token, visit.headers.get("authorization", ""))
+            visit.token = self.access.identify(visit.headers.get("authorization", ""))
         if not route:
             raise errors.NotFound(
                 "There is no such route. Send images to /predictions/NAME; /openapi.json lists the "
@@ -128,20 +144,21 @@ class Gateway:
             return await self.jobs.respond(visit, route.action, named["name"], cleanup)
         if route.action == "openapi":
             return pages.openapi(self._described_to(visit))
-        return self._page(route.action, named.get("name"))
+        return self._page(route.action, named)
 
     def _described_to(self, visit: Visit) -> list[Deployment]:
         """The page is open to all, but the models' names are not."""
         with suppress(errors.Unauthorized):
-            check_token(self._token, visit.headers.get("authorization", ""))
+            self.access.identify(visit.headers.get("authorization", ""))
             return [queue.deployment for queue in self.queues.values()]
         return []
 
-    def _page(self, action: str, name: str | None) -> Answer:
+    def _page(self, action: str, named: dict[str, str]) -> Answer:
+        name = named.get("name")
         if action in pages.FIXED:
             return pages.as_json(pages.FIXED[action])
         if action in pages.WHEN_HEALTHY:
-            queues = [self._queue(name)] if name else self.queues.values()
+            queues = [self._queue(name, named.get("version"))] if name else self.queues.values()
             deployments = (queue.deployment for queue in queues)
             return pages.health(deployments, self.stopping, pages.WHEN_HEALTHY[action])
         if action == "models":
@@ -150,27 +167,33 @@ class Gateway:
             return Answer(302, {"Location": "ui/"})
         return pages.playground(name or "index.html")
 
-    def _queue(self, name: str | None) -> Queue:
+    def _queue(self, name: str | None, version: str | None) -> Queue:
         if not name and len(self.queues) > 1:
             names = ", ".join(self.queues)
             raise errors.BadRequest(f"Name one model with ?model_name=NAME: {names}.")
         if name and name not in self.queues:
             names = ", ".join(self.queues)
             raise errors.NotFound(f"There is no such model. This server has {names}.")
-        return self.queues[name or next(iter(self.queues))]
+        queue = self.queues[name or next(iter(self.queues))]
+        name, versions = queue.deployment.name, queue.deployment.shipment.versions
+        # TF Serving and Open Inference count versions in whole numbers.
+        if version and version not in {*versions, versions[0].removesuffix(".0")}:
+            raise errors.NotFound(
+                f"The model {name} has only the version {versions[0]}. "
+                f"Send images to /predictions/{name}."
+            )
+        return queue
 
     async def _predict(
         self, visit: Visit, route: Route, named: dict[str, str], cleanup: ExitStack
     ) -> Answer:
-        queue = self._queue(named.get("name") or dict(visit.query).get("model_name"))
+        name = named.get("name") or dict(visit.query).get("model_name")
+        queue = self._queue(name, named.get("version"))
         shipment = queue.deployment.shipment
-        if named.get("version", shipment.versions[0]) not in shipment.versions:
-            raise errors.NotFound(
-                f"The model {shipment.name} has only the version {shipment.versions[0]}. "
-                f"Send images to /predictions/{shipment.name}."
-            )
         if self.stopping:
             raise errors.ModelUnavailable(pages.STOPPING)
+        if route.runs_the_model:
+            self.access.charge(visit.token)
         headers = self._headers(visit, route, named.get("tail", ""), shipment.is_ours)
         kind = header_in(headers, "content-type")
         fields = visit.query[::-1] if route.query_is_fields and not shipment.is_ours else []
@@ -230,10 +253,10 @@ class Gateway:
         """Those that a worker gets, which are what TorchServe's own port would have given it."""
         kind = visit.headers.get("content-type", "")
         changed: dict[str, str | None] = dict.fromkeys(ONLY_FROM_THE_GATEWAY)
-        changed |= {ROUTE: route.dialect, "url_path": tail}
+        changed |= {ROUTE: route.dialect, "url_path": tail, REQUEST_ID: visit.request_id}
         if route.explains or "explain" not in visit.headers:
             changed["explain"] = str(route.explains)
-        if self._token:
+        if self.access.needs_token:
             changed["authorization"] = None
         if kind.lower().startswith("application/x-www-form-urlencoded"):
             changed["content-type"] = "application/octet-stream"  # curl's label for any file
@@ -243,15 +266,3 @@ class Gateway:
         spelling = visit.scope["spelling"]
         merged = {**visit.headers, **changed}.items()
         return {spelling.get(k, k) if k != ROUTE else k: v for k, v in merged if v is not None}
-
-
-def check_token(token: str | None, authorization: str) -> None:
-    scheme, _, given = authorization.partition(" ")
-    if token and scheme.lower() != "bearer":
-        raise errors.Unauthorized(
-            "This server needs its token. Send `Authorization: Bearer TOKEN`."
-        )
-    if token and not hmac.compare_digest(given.strip().encode(), token.encode()):
-        raise errors.Unauthorized(
-            "The token is wrong. Send the one that the server was started with."
-        )

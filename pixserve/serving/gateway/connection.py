@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import uuid
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from ...handlers.errors import BadRequest, RequestTimeout
+from ...handlers.wire.headers import REQUEST_ID
 from . import pages
 from .log import log_request
 from .visit import STEP_BYTES
@@ -170,18 +172,19 @@ class Connection(HttpToolsProtocol):
         """Answers, unless a reply has begun, and closes the connection."""
         if self.transport.is_closing():
             return
-        running, body = self._running, pages.refusal(error).body
+        running = self._running
         is_open = running and not running.response_complete
         if not (is_open and running.response_started):
-            head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
-            self.transport.write(
-                STATUS_LINE[error.status] + head + b"connection: close\r\n\r\n" + body
-            )
+            own = running.scope.get("reply_headers", {}) if is_open else {}
+            headers = {REQUEST_ID: str(uuid.uuid4()), "content-type": "application/json"} | own
+            body = pages.as_json(error.as_json() | {"request_id": headers[REQUEST_ID]}).body
+            headers |= {"content-length": len(body), "connection": "close"}
+            head = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+            self.transport.write(STATUS_LINE[error.status] + head + b"\r\n" + body)
             if is_open:
                 running.scope["refusal"] = error.as_json()  # its own line in the log then has it
             else:
                 client, name = self.client[0] if self.client else "-", type(error).__name__
-                log_request(
-                    client, "GET", "/bad-request", error.status, len(body), 0, name, str(error)
-                )
+                facts = error.status, len(body), 0, name, str(error), headers[REQUEST_ID]
+                log_request(client, "GET", "/bad-request", *facts)
         self.transport.close()

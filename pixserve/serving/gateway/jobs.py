@@ -9,7 +9,6 @@ import re
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack
-from datetime import datetime, timezone
 from typing import IO, Any
 
 from ...handlers import errors
@@ -18,6 +17,7 @@ from ..jobs import intake
 from ..jobs.runner import Runner
 from ..jobs.store import Job, Store
 from . import pages
+from .log import timestamp
 from .queue import Queue
 from .visit import PIECE_BYTES, Visit
 
@@ -81,10 +81,12 @@ class Jobs:
 
     async def respond(self, visit: Visit, action: str, key: str, cleanup: ExitStack) -> Answer:
         job = self.store.jobs.get(key)
+        if job and visit.caller and job.owner not in {None, visit.caller}:
+            job = None  # another caller does not learn that it exists
         if not job or (self.store.expiry(job) or time.time() + 1) < time.time():
             raise errors.NotFound(
-                "There is no such job. It may have been removed, or have expired: results are "
-                f"kept for {self.store.keep_seconds:,} s. Submit it again."
+                "There is no such job. It may belong to another token, have been removed, or have "
+                f"expired: results are kept for {self.store.keep_seconds:,} s. Submit it again."
             )
         if action == "job-result":
             is_same = visit.headers.get("if-range", _tag(job)) == _tag(job)
@@ -104,9 +106,10 @@ class Jobs:
     async def _accept(self, visit: Visit, job: Job, pieces: AsyncIterator[bytes]) -> Job:
         """Returns the job, or else the earlier one with its key."""
         await self.open()
+        job.owner = visit.caller
         store, deployment = self.store, self._queues[job.model].deployment
         stated = int(visit.headers.get("content-length", 0))
-        if earlier := store.by_key.get(job.key or ""):
+        if earlier := store.with_the_key_of(job):
             await intake.digest(job, pieces, stated, deployment)
             return await self._repeated(earlier, job)
         store.begin()
@@ -115,7 +118,7 @@ class Jobs:
         except BaseException:
             self.runner.in_background(store.remove(job))
             raise
-        if earlier := store.by_key.get(job.key or ""):  # it came in meanwhile
+        if earlier := store.with_the_key_of(job):  # it came in meanwhile
             self.runner.in_background(store.remove(job))
             return await self._repeated(earlier, job)
         store.enlist(job)
@@ -145,8 +148,8 @@ class Jobs:
 
     def _describe(self, job: Job) -> dict[str, Any]:
         times = {"created": job.created, "started": job.started, "finished": job.finished}
-        facts = {f"{name}_at": _as_text(time) for name, time in times.items()} | {
-            "expires_at": _as_text(self.store.expiry(job)),
+        times["expires"] = self.store.expiry(job)
+        facts = {f"{name}_at": timestamp(time) for name, time in times.items() if time} | {
             "result": job.status in {"succeeded", "failed"} and f"/jobs/{job.id}/result",
             "error": job.error,
             "waiting_because": job.status == "queued" and self.runner.why_it_waits(job),
@@ -216,10 +219,3 @@ async def _read(file: IO[bytes], part: range) -> AsyncIterator[bytes]:
 
 def _tag(job: Job) -> str:
     return f'"{job.id}"'
-
-
-def _as_text(moment: float | None) -> str | None:
-    when = moment and datetime.fromtimestamp(moment, timezone.utc).isoformat(
-        timespec="milliseconds"
-    )
-    return when.replace("+00:00", "Z") if when else None

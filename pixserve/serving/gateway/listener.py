@@ -16,7 +16,7 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from ...handlers.errors import ServerError
+from ...handlers.errors import ServerError, SettingsError
 from ..hosting import Hosting
 from . import connection
 from .app import Gateway
@@ -25,6 +25,17 @@ from .visit import PIECE_BYTES
 T = TypeVar("T")
 
 _MOST_OPEN_FILES, _BACKLOG = 2**16, 2048
+_PLAIN: dict[str, Any] = {
+    "http": connection.Connection,
+    "interface": "asgi3",
+    "lifespan": "off",
+    "ws": "none",
+    "log_level": "warning",
+    "access_log": False,
+    "server_header": False,
+    "proxy_headers": False,
+    "timeout_keep_alive": connection.IDLE_SECONDS,
+}
 
 
 class Listener:
@@ -45,7 +56,19 @@ class Listener:
         )
         gc.freeze()  # or a full collection would hold requests up while it walks every import
         self._server, port = self.serve(gateway, hosting.host, hosting.port, **tls)
-        return port, self.serve(gateway.metrics, "127.0.0.1", hosting.metrics_port)[1]
+        return port, self.serve(gateway.metrics, hosting.metrics_host, hosting.metrics_port)[1]
+
+    def renew_certificate(self) -> None:
+        """Connections that are open keep the one that they began with."""
+        config = self._server.config
+        fresh = uvicorn.Config(
+            config.app, ssl_certfile=config.ssl_certfile, ssl_keyfile=config.ssl_keyfile, **_PLAIN
+        )
+        try:
+            fresh.load()
+        except OSError as error:  # the files have changed once more
+            raise SettingsError(f"Cannot load the certificate: {error}. Copy it again.") from None
+        config.ssl = fresh.ssl
 
     def between_requests(self, action: Callable[[], T]) -> T:
         """Runs it on the gateway's own thread, and returns its result."""
@@ -83,19 +106,7 @@ class Listener:
             listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
         with suppress(AttributeError):  # Linux hands a connection over with its first bytes
             listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
-        config = uvicorn.Config(
-            app,
-            http=connection.Connection,
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_keep_alive=connection.IDLE_SECONDS,
-            **tls,
-        )
+        config = uvicorn.Config(app, **_PLAIN, **tls)
         config.load()  # here, where its errors reach the caller
         server = uvicorn.Server(config)
         asyncio.run_coroutine_threadsafe(server.serve(sockets=[]), self.loop)

@@ -28,7 +28,7 @@ from .queue import Queue
 
 _REFUSALS = (
     *("BadRequest", "Unauthorized", "NotFound", "MethodNotAllowed", "TooLarge", "InferenceError"),
-    *("ModelUnavailable", "Overloaded", "WorkerDied", "OutOfMemory"),
+    *("ModelUnavailable", "Overloaded", "WorkerDied", "OutOfMemory", "RateLimited", "Forbidden"),
 )
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _GAUGES = {"PixserveReadyWorkers", "PixserveQueued", "PixserveJobs", "PixserveJobBytes"}
@@ -93,9 +93,11 @@ class Metrics:
         """Counts a request that no worker answered."""
         self._counts["PixserveRefusals", (("Type", error_type),)] += number
 
-    def count_status(self, status: int) -> None:
+    def count_status(self, status: int, token: str | None) -> None:
         name = "Requests2XX" if status < 400 else "Requests4XX" if status < 500 else "Requests5XX"
         self._counts[name, (("Level", "Host"), self._host)] += 1
+        if token:
+            self._counts["PixserveTokenRequests", (("Token", token), ("Status", str(status)))] += 1
 
     def time_request(self, model: str, seconds: float) -> None:
         self._seconds.labels(model).observe(seconds)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ... import plugin
-from ...handlers.errors import ModelUnavailable, NotFound, PixserveError, Unauthorized
+from ...handlers.errors import ModelUnavailable, NotFound, PixserveError, RateLimited, Unauthorized
 from ..engine import Answer, Deployment, State
 
 STOPPING = "The server is stopping. Send the request to another."
@@ -25,7 +25,7 @@ FIXED = {
     "live": {"live": True},
     "server": {"name": "pixserve", "version": "2", "extensions": ["binary_tensor_data"]},
 }
-WHEN_HEALTHY = {
+WHEN_HEALTHY: dict[str, dict[str, object]] = {
     "ping": {"status": "Healthy"},
     "ready": {"ready": True, "status": "Healthy"},
     "status": {"model_version_status": [_AVAILABLE]},
@@ -45,17 +45,22 @@ def refusal(error: PixserveError) -> Answer:
     answer = as_json(error.as_json(), error.status)
     if isinstance(error, Unauthorized):
         answer.headers["WWW-Authenticate"] = "Bearer"
+    if isinstance(error, RateLimited):
+        answer.headers["Retry-After"] = str(error.retry_seconds)
     return answer
 
 
-def health(deployments: Iterable[Deployment], stopping: bool, when_healthy: object) -> Answer:
+def health(
+    deployments: Iterable[Deployment], stopping: bool, when_healthy: Mapping[str, object]
+) -> Answer:
     """Reports the worst state among `deployments`."""
     state, cause = (
         (State.Stopping, STOPPING) if stopping else max((d.state, d.cause) for d in deployments)
     )
     if state is State.Healthy:
         return as_json(when_healthy)
-    return as_json(ModelUnavailable(cause).as_json() | {"status": state.name}, 503)
+    facts = {"status": state.name} | ({"ready": False} if "ready" in when_healthy else {})
+    return as_json(ModelUnavailable(cause).as_json() | facts, 503)
 
 
 def openapi(deployments: Iterable[Deployment]) -> Answer:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 _READ, _SEND = ("GET", "HEAD"), ("POST", "PUT")
 _NAME = r"(?P<name>[^/:]+)"
-_V1, _V2 = (rf"/{api}/models/{_NAME}(?:/versions/[^/:]+)?" for api in ("v1", "v2"))
+_V1, _V2 = (rf"/{api}/models/{_NAME}(?:/versions/(?P<version>[^/:]+))?" for api in ("v1", "v2"))
 _TAIL = r"(?:/(?P<version>[^/]+)(?:/(?P<tail>.+))?)?"
 
 
@@ -24,13 +24,17 @@ class Route:
     query_is_fields: bool = False
     """Whether TorchServe gives this route's query to a handler as further form fields."""
 
+    @property
+    def runs_the_model(self) -> bool:
+        return self.action == "predict" and self.methods == _SEND
+
 
 _ROUTES = (
     Route(rf"/predictions/{_NAME}{_TAIL}", _SEND),
     Route(r"/invocations", _SEND, query_is_fields=True),
     Route(rf"/models/{_NAME}/invoke", _SEND, query_is_fields=True),
     Route(r"/ping", (*_READ, "POST"), "ping", is_open=True),
-    Route(r"/v2/health/ready", _READ, "ping", is_open=True),
+    Route(r"/v2/health/ready", _READ, "ready", is_open=True),
     Route(r"/v2/health/live", _READ, "live", is_open=True),
     Route(r"", _READ, "redirect", is_open=True),
     Route(r"/ui/models", _READ, "models"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -15,7 +16,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...handlers.errors import Overloaded, PixserveError
+from ...handlers.wire.headers import REQUEST_ID
 from ..engine import Answer, joined
+from ..tokens import Token
 from .log import log_request
 
 T = TypeVar("T")
@@ -28,6 +31,7 @@ STEP_BYTES = 2**16
 _STALL_SECONDS = 2
 _CLIENT_LEFT = 499
 _LONGEST_ERROR = 2**16
+_USABLE_ID = re.compile(r"[A-Za-z0-9_.:/+=@-]{1,128}")
 
 
 class Visit:
@@ -40,11 +44,25 @@ class Visit:
         self.query = QueryParams(query).multi_items() if query else []
         self.model: str | None = None
         """Set once the request is accepted for a model."""
-        self._received = False
+        given = self.headers.get(REQUEST_ID, "")
+        self.request_id = given if _USABLE_ID.fullmatch(given) else self.id
+        self.reply_headers = scope["reply_headers"] = {REQUEST_ID: self.request_id}
+        """Those that any reply to it carries."""
+        self.token: Token | None = None
+        self.is_for_a_model = False
+        # What a trace needs to know afterwards.
+        self.status, self.error_type = _CLIENT_LEFT, ""
+        self.received = self.answered = 0.0
+        self.milliseconds: dict[str, float] = {}
         self._waiting: asyncio.Task[Any] | None = None
         self._interruption: Exception | None = None
         self._moved, self._stepped = 0, self.arrived
         self._client_is_due = False
+
+    @property
+    def caller(self) -> str | None:
+        """The name of its token."""
+        return self.token.name if self.token else None
 
     @property
     def has_stalled(self) -> bool:
@@ -88,7 +106,7 @@ class Visit:
             pieces.clear()  # an error's traceback would keep them
 
     async def pieces(self) -> AsyncIterator[bytes]:
-        while not self._received:
+        while not self.received:
             yield await self._next_piece()
 
     async def unless_the_client_leaves(self, answer: Awaitable[T]) -> T:
@@ -105,16 +123,23 @@ class Visit:
 
     async def reply(self, answer: Answer, closing: bool) -> None:
         """Sends the reply and logs it. With `closing`, the connection takes no further request."""
-        error = _error_in(answer)
-        if error and "error" not in error and self.scope["path"].startswith(("/v1/", "/v2")):
-            # That is where the clients of TF Serving and Open Inference look.
-            answer.body = json.dumps(error | {"error": error.get("message")}).encode()
-        headers = {"x-request-id": self.id, "cache-control": "no-store"}
+        self.answered = time.monotonic()
+        self.milliseconds = answer.account["milliseconds"] if answer.account else {}
+        if error := _error_in(answer):
+            error.setdefault("request_id", self.request_id)
+            if self.scope["path"].startswith(("/v1/", "/v2")):
+                # That is where the clients of TF Serving and Open Inference look.
+                error.setdefault("error", error.get("message"))
+            answer.body = json.dumps(error).encode()
+        headers = {"cache-control": "no-store"}
         headers |= {"retry-after": "1"} if answer.status == 503 else {}
         headers |= {name.lower(): value for name, value in answer.headers.items()}
+        if vary := "vary" in self.reply_headers and headers.get("vary"):
+            self.reply_headers["vary"] += f", {vary}"
+        headers |= self.reply_headers
         headers |= {} if answer.rest else {"content-length": str(len(answer.body))}
         # A client that asked leave to send its body may now send it or not.
-        if closing or ("expect" in self.headers and not self._received):
+        if closing or ("expect" in self.headers and not self.received):
             headers["connection"] = "close"
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": answer.status, "headers": raw})
@@ -132,7 +157,7 @@ class Visit:
     async def end(self) -> None:
         """Reads and drops an unwanted body first, since closing now would hide the reply."""
         with suppress(ClientDisconnect):
-            while not self._received:
+            while not self.received:
                 await self._next_piece()
         await self._send({"type": "http.response.body"})
 
@@ -142,19 +167,22 @@ class Visit:
         if refusal := self.scope.get("refusal"):
             status, error = refusal["code"], refusal
         client, path = self.scope.get("client") or ["-"], self.scope["raw_path"].decode("latin-1")
-        cause = (str(error["type"]), str(error.get("message", ""))) if error else ()
+        cause = (str(error["type"]), str(error.get("message", ""))) if error else ("", "")
         spent = 1000 * (time.monotonic() - self.arrived)
-        log_request(client[0], self.method, path, status, size, spent, *cause)
+        self.status, self.error_type = status, cause[0]
+        names = self.request_id, self.caller or ""
+        log_request(client[0], self.method, path, status, size, spent, *cause, *names)
 
     async def _next_piece(self) -> bytes:
         self._client_is_due = True
         event = await self._receive()
         if event["type"] == "http.disconnect":
             raise ClientDisconnect
-        self._received, piece = not event.get("more_body"), event.get("body", b"")
-        self._count(len(piece))
-        if not self._received:
+        self._count(len(piece := event.get("body", b"")))
+        if event.get("more_body"):
             await self._take_turn()
+        else:
+            self.received = time.monotonic()
         return piece
 
     async def _write(self, piece: bytes) -> int:

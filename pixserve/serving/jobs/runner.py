@@ -19,7 +19,7 @@ from ...handlers import errors
 from ...handlers.clips.formats import ALL_TYPES
 from ...handlers.core import framing
 from ...handlers.wire.forms import Part, parts_of
-from ...handlers.wire.headers import SEGMENT, TICKET, header_in
+from ...handlers.wire.headers import SEGMENT, TICKET, header_in, tag_for
 from ...handlers.wire.messages import Reply
 from ..engine import Answer, Message
 from ..gateway.queue import Queue
@@ -156,7 +156,8 @@ class Runner:
         if job.is_durable:
             cause = job.error and f": {json.dumps(job.error.get('message'))[:400]}"
             logger.info(
-                "The job %s… of %s is %s%s", job.id[:8], job.model, job.status, cause or "."
+                "%sThe job %s… of %s is %s%s",
+                *(tag_for([job.headers]), job.id[:8], job.model, job.status, cause or "."),
             )
         self._ends.pop(job).set()
         self._start_more()

@@ -74,6 +74,8 @@ class Job:
     error: dict[str, Any] | None = None
     is_durable: bool = True
     """False for a video whose caller waits on the connection. It gets no row."""
+    owner: str | None = None
+    """The name of the token that made it, if the server needed one."""
 
 
 class Store:
@@ -83,7 +85,7 @@ class Store:
         self.folder, self.most_bytes, self.keep_seconds = folder, most_bytes, keep_seconds
         self.jobs: dict[str, Job] = {}
         """Oldest first."""
-        self.by_key: dict[str, Job] = {}
+        self._by_key: dict[tuple[str | None, str | None], Job] = {}
         self.used = 0
         self._thread = ThreadPoolExecutor(1)
         self._lock = filelock.FileLock(folder / "jobs.lock", _LOCK_SECONDS)
@@ -131,7 +133,11 @@ class Store:
     def enlist(self, job: Job) -> None:
         self.jobs[job.id] = job
         if job.key:
-            self.by_key[job.key] = job
+            self._by_key[job.owner, job.key] = job
+
+    def with_the_key_of(self, job: Job) -> Job | None:
+        """Each token has idempotency keys of its own."""
+        return self._by_key.get((job.owner, job.key))
 
     async def commit(self, job: Job) -> None:
         """Returns once a new job and its files would outlive a power cut."""
@@ -155,8 +161,8 @@ class Store:
 
     async def remove(self, job: Job) -> None:
         self.used -= self.counts_for(job)
-        if self.by_key.get(job.key or "") is job:
-            del self.by_key[job.key or ""]
+        if self.with_the_key_of(job) is job:
+            del self._by_key[job.owner, job.key]
         if self.jobs.pop(job.id, None) and job.is_durable:
             await self._in_thread(self._execute, "DELETE FROM jobs WHERE id = ?", job.id)
         await asyncio.to_thread(shutil.rmtree, self.path(job), ignore_errors=True)

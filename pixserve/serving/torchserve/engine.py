@@ -52,7 +52,8 @@ class TorchServeEngine(Engine):
         management_ports: tuple[int, int],
     ) -> None:
         """`management_ports` are the one that users know, and the one that TorchServe has."""
-        self._management_ports = management_ports
+        self._management_port, inner = management_ports
+        self._management = ManagementPort(inner)
         self._deployed: dict[str, _Version] = {}
         self._link = Link(loop, java, {**variables, **open_steering(None)}, self._hear)
         self.pid = self._link.process.pid
@@ -60,8 +61,8 @@ class TorchServeEngine(Engine):
 
     def guard(self, token: str) -> dict[int, ASGIApp]:
         self._link.call("guard", token=token)
-        outer, inner = self._management_ports
-        return {outer: ManagementPort(inner, token)}
+        self._management.token = token
+        return {self._management_port: self._management}
 
     def deploy(self, shipment: Shipment) -> Deployment:
         version = self._deployed[shipment.folder.name] = _Version(shipment, self._link)

@@ -13,22 +13,25 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from ...handlers import errors
-from ..gateway.app import check_token
+from ..gateway.access import Access
+from ..tokens import UNNAMED, Token
 
 _READING = {"GET", "OPTIONS"}
 
 
 class ManagementPort:
-    def __init__(self, inner_port: int, token: str) -> None:
+    token: str
+
+    def __init__(self, inner_port: int) -> None:
         """TorchServe listens on `inner_port`, where every request needs the token."""
         self._pool = urllib3.HTTPConnectionPool("127.0.0.1", inner_port, retries=False)
-        self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         try:
             if request.method not in _READING:
-                check_token(self._token, request.headers.get("authorization", ""))
+                access = Access([Token(UNNAMED, self.token)])
+                access.identify(request.headers.get("authorization", ""))
             response = await asyncio.to_thread(self._forward, request)
         except errors.PixserveError as error:
             response = JSONResponse(error.as_json(), error.status)
@@ -41,7 +44,7 @@ class ManagementPort:
             reply = self._pool.urlopen(
                 request.method,
                 f"{path}?{query}" if query else path,
-                headers={"Authorization": f"Bearer {self._token}"},
+                headers={"Authorization": f"Bearer {self.token}"},
                 assert_same_host=False,
             )
         except urllib3.exceptions.HTTPError:

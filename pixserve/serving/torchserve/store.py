@@ -27,8 +27,6 @@ from .properties import limits_for, properties_text
 
 logger = logging.getLogger("pixserve")
 
-_GPU_BATCH = 8
-
 
 class TorchServeStore:
     def __init__(self, folder: Path, ports: Sequence[int], has_token: bool) -> None:
@@ -90,10 +88,7 @@ class TorchServeStore:
         return f"{__package__}.engine:TorchServeEngine", self._java, self._gpu_variables, management
 
     def _lay_out(self, model: ModelSpec, target: Path) -> Settings:
-        settings = model.settings
-        gpus = self._gpu_count if settings.device in {"auto", "cuda"} else 0
-        batch_size = settings.batch_size or (_GPU_BATCH if gpus else 1)
-        settings = replace(settings, workers=settings.workers or gpus or 1, batch_size=batch_size)
+        settings = model.settings.for_gpus(self._gpu_count)
         lay_out(replace(model, settings=settings), target)
         return settings
 
