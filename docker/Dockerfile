@@ -1,17 +1,39 @@
-# A SageMaker container of your own. From the repository's root:
-#   docker build -f docker/Dockerfile -t pixserve .
-# For a smaller, CPU-only image: --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu
-FROM python:3.12-slim AS wheel
+# From the repository's root:
+#   docker build -f docker/Dockerfile --target cpu -t pixserve:cpu .
+#   docker build -f docker/Dockerfile --target gpu -t pixserve:gpu .
+ARG PYTHON_IMAGE=python:3.12-slim
+
+FROM ${PYTHON_IMAGE} AS wheel
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheels /source
 
-FROM python:3.12-slim
-ARG TORCH_INDEX
-RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch
-COPY --from=wheel /wheels /wheels
-RUN pip install --no-cache-dir /wheels/*.whl nvidia-ml-py
+FROM ${PYTHON_IMAGE} AS base
+RUN useradd --uid 10001 --home-dir /data --create-home pixserve
+# Only /data and /tmp are written, so the root file system can be read-only.
+ENV HOME=/data PIXSERVE_CACHE=/data/cache XDG_STATE_HOME=/data/state
+WORKDIR /data
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
 EXPOSE 8080
 ENTRYPOINT ["python", "-m", "pixserve.container"]
 CMD ["serve"]
+
+FROM base AS cpu
+ARG TORCH=torch==2.13.0
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ARG EXTRAS=otel,video
+RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" "$TORCH"
+COPY --from=wheel /wheels /wheels
+RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[$EXTRAS]"
+USER 10001
+
+# PyPI's torch brings CUDA 13 with it, which needs NVIDIA's driver 580 or later on the host.
+FROM base AS gpu
+ARG TORCH=torch==2.13.0
+ARG TORCH_INDEX
+ARG EXTRAS=otel,video
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url $TORCH_INDEX} "$TORCH"
+COPY --from=wheel /wheels /wheels
+RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[$EXTRAS]" nvidia-ml-py
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001

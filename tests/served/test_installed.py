@@ -39,7 +39,9 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "route", ["wheel", *(pytest.param(r, marks=pytest.mark.slow) for r in ("sdist", "git"))]
+)
 def test_it_serves_the_default(repository, tmp_path, route):
     target = f"git+{repository.as_uri()}"
     if route == "wheel":
@@ -47,6 +49,9 @@ def test_it_serves_the_default(repository, tmp_path, route):
         (target,) = tmp_path.glob("*.whl")
         tops = {name.split("/")[0].partition("-")[0] for name in zipfile.ZipFile(target).namelist()}
         assert tops == {"pixserve"}
+    if route == "sdist":
+        run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "-o", tmp_path, repository)
+        (target,) = tmp_path.glob("*.tar.gz")
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
@@ -57,6 +62,9 @@ def test_it_serves_the_default(repository, tmp_path, route):
     where = run(python, "-c", "import pixserve.handlers as h; print(h.__file__)", cwd=tmp_path)
     assert where.stdout.startswith(str(packages))
     program = [tmp_path / "venv/bin/pixserve"]
-    with serve_command("--set", "precision=fp32", program=program, cwd=tmp_path) as server:
+    assert list(packages.glob("pixserve/handlers/native/*.so"))
+    settings = ["--set", "runtime=native", "--set", "precision=fp32"]
+    with serve_command(*settings, program=program, cwd=tmp_path) as server:
         reply = post(server, "upscale-x2", saved(photo()))
+    assert reply.headers["X-Pixserve-Runtime"].startswith("native")
     assert decibels(reply.content, quickly()(photo())) > 45

@@ -1,0 +1,16 @@
+# It needs Prometheus and prometheus-adapter. docs/containers.md has the adapter's rule.
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: pixserve
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: pixserve}
+  minReplicas: 1
+  maxReplicas: 8
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: PixserveQueued}
+        target: {type: AverageValue, averageValue: "2"}
+  behavior:
+    scaleDown: {stabilizationWindowSeconds: 600}
