@@ -1,12 +1,15 @@
 """What the benchmarks share: photos, servers, interleaved timing, and memory figures."""
 
 import io
+import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
@@ -44,9 +47,9 @@ def checkout(commit):
 
 
 @contextmanager
-def served(model, engine, tree=ROOT):
-    """Yields `pixserve serve`, run from this source tree on our kernels, with its `url`."""
-    words = ["serve", model, "--port", "0", "--engine", engine, "--set", "runtime=native"]
+def served(model, engine, tree=ROOT, runtime="native"):
+    """Yields `pixserve serve`, run from this source tree, with its `url`."""
+    words = ["serve", model, "--port", "0", "--engine", engine, "--set", f"runtime={runtime}"]
     with subprocess.Popen(
         [sys.executable, "-m", "pixserve", *words],
         cwd=tree,
@@ -60,6 +63,25 @@ def served(model, engine, tree=ROOT):
             yield server
         finally:
             server.terminate()
+
+
+@contextmanager
+def stock_torchserve(handler, weights):
+    """Yields its URL. It has one worker, which gives a single client its best latency."""
+    from tests.servers import plain_torchserve
+
+    with TemporaryDirectory() as store:
+        folder = Path(store, "stock")
+        (folder / "MAR-INF").mkdir(parents=True)
+        shutil.copy(handler, folder / "handler.py")
+        shutil.copy(weights, folder / "model.pt")
+        model = {"modelName": "stock", "modelVersion": "1"}
+        model |= {"handler": "handler.py", "serializedFile": "model.pt"}
+        manifest = json.dumps({"runtime": "python", "model": model})
+        (folder / "MAR-INF/MANIFEST.json").write_text(manifest)
+        config = "disable_token_authorization=true\ndefault_workers_per_model=1"
+        with plain_torchserve(store, "stock=stock", config) as server:
+            yield f"{server.url}/predictions/stock"
 
 
 def described(server):
@@ -86,11 +108,24 @@ def seconds(action):
     return time.perf_counter() - started
 
 
+def turn(url, clients, requests, **request):
+    """The seconds that a request takes, over connections that are kept open."""
+
+    def send(_):
+        with urllib3.PoolManager(retries=False) as pool:
+            for _ in range(requests // clients):
+                if (reply := pool.request("POST", url, **request)).status != 200:
+                    raise RuntimeError(reply.data)
+
+    with ThreadPoolExecutor(clients) as threads:
+        return seconds(lambda: list(threads.map(send, range(clients)))) * clients / requests
+
+
 def interleaved(sides, rounds):
     """Each side returns its own seconds. They take turns, a different one first each round."""
     names, samples = list(sides), {name: [] for name in sides}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    for first in range(rounds):
+        for name in names[first % len(names) :] + names[: first % len(names)]:
             time.sleep(0.1)  # until the side before has stopped spinning
             samples[name].append(sides[name]())
     return {name: statistics.median(values) for name, values in samples.items()}

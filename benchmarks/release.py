@@ -4,31 +4,15 @@ scripts/bench release [--commit 37e1369] [--engine ray]
 """
 
 import argparse
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import urllib3
-
-from benchmarks.harness import MODELS, ROOT, checkout, interleaved, photo_file, seconds, served
+from benchmarks.harness import MODELS, ROOT, checkout, interleaved, photo_file, served, turn
 from pixserve.handlers.core.machine import cpu_name, usable_cores
 
 # A model, the side of its photo, the numbers of clients, and the requests in a turn.
 CASES = [("upscale-x2", 32, (1, 16), 320), (MODELS["AnimeGANv2"][0], 512, (1,), 1)]
-
-
-def turn(url, body, clients, requests):
-    """The seconds that a request takes, over connections that are kept open."""
-
-    def send(_):
-        with urllib3.PoolManager(retries=False) as pool:
-            for _ in range(requests // clients):
-                if (reply := pool.request("POST", url, body=body)).status != 200:
-                    raise RuntimeError(reply.data)
-
-    with ThreadPoolExecutor(clients) as threads:
-        return seconds(lambda: list(threads.map(send, range(clients)))) * clients / requests
 
 
 def main():
@@ -44,8 +28,8 @@ def main():
                 trees = (earlier, ROOT)
                 urls = [stack.enter_context(served(model, arguments.engine, t)).url for t in trees]
                 for clients in counts:
-                    work = (photo_file(side, side), clients, requests)
-                    sides = {url: partial(turn, url, *work) for url in urls}
+                    body = photo_file(side, side)
+                    sides = {url: partial(turn, url, clients, requests, body=body) for url in urls}
                     interleaved(sides, 3)  # until Java has compiled its code
                     then, now = interleaved(sides, arguments.rounds).values()
                     print(
