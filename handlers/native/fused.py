@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,22 @@ from .engine import Engine, Windows
 from .job import SUMS_HEADER, Instruction, Job, Method, Source
 from .program import Program
 from .reading import Reader, Reading
+
+
+class Launch(NamedTuple):
+    """One kernel call, ready to run."""
+
+    job: Job
+    band: Tensor
+    """Where the result goes."""
+    kept: object
+    """What else the job points at."""
+
+    def run(self, engine: Engine) -> None:
+        job = self.job
+        job.next_task = job.next_thread = 0
+        job.scratch = engine.scratch(job.scratch_floats)
+        engine.kernels.run("convolve", job)
 
 
 @dataclass(eq=False, repr=False)
@@ -97,7 +114,8 @@ class Fused(FeatureMap):
             for index, reading in enumerate(self._readings)
         ]
 
-    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+    def launch(self, windows: list[Window], top: int, bottom: int, values: Values) -> Launch:
+        """Prepares the call that computes these rows."""
         engine, job = self.engine, Job.from_buffer_copy(self._job)
         rows = Windows(engine, windows)
         vectors = array("q", [values(vector).data_ptr() for vector in self._vectors])
@@ -105,14 +123,18 @@ class Fused(FeatureMap):
         job.windows, job.vectors, job.out = rows.address, vectors.buffer_info()[0], band.data_ptr()
         job.top, job.height = top, bottom - top
         job.task_count = methods.task_count(job, job.height)
-        job.scratch = engine.scratch(job.scratch_floats)
+        return Launch(job, band, (self, rows, vectors))
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        launch = self.launch(windows, top, bottom, values)
+        job = launch.job
         if self.measured:
             partials = np.empty((job.task_count, SUMS_HEADER + 3 * job.out_pitch), np.float32)
             job.partials = partials.ctypes.data
-        engine.kernels.run("convolve", job)
+        launch.run(self.engine)
         if self.measured:
             self._moments[job.out] = self._merged(job)
-        return band
+        return launch.band
 
     def moments_of(self, band: Tensor) -> BandMoments:
         return self._moments.pop(band.data_ptr())

@@ -15,6 +15,7 @@ from ..core.machine import cpu_flags
 from ..graph.nodes import Graph
 from ..graph.packer import Packer
 from ..loading.network import Network
+from ..native.replay import Replay
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LEAST_DB = 45.0
@@ -85,6 +86,10 @@ class Runtime(ABC):
     def rewrite(self, graph: Graph) -> Graph:
         """The graph with this runtime's own kernels in it, for running in bands."""
         return graph
+
+    def replay(self, graph: Graph) -> Replay | None:
+        """A quicker way to run a rewritten graph whole, if it is tiny."""
+        return None
 
     def specialise(self, images: Tensor) -> None:  # noqa: B027
         """Does now whatever it would do once pictures of this size had kept coming."""

@@ -40,6 +40,7 @@ _RETRIES = 5
 _SMALLEST_TILE = 32
 _LARGEST_GPU_TENSOR_BYTES = 4 * 2**31 - 1
 _RELEASE_ABOVE_PIXELS = 2_200_000
+_MOST_REPLAYED_PIXELS = 64 * 64
 Strips = Iterable[tuple[int, Tensor]]
 
 
@@ -55,6 +56,7 @@ class Tiler:
         self._unused: dict[tuple[int, int, Hashable], Graph] = {}
         """The graph that was captured last. Planning uses a graph up, so it serves one plan."""
         self._plan = lru_cache(16)(self._plan_bands)
+        self._replay = lru_cache(4)(lambda runtime, plan: runtime.replay(plan.schedule.graph))
 
     def run(self, pixels: Pixels, budget: int) -> tuple[Pixels, dict[str, str]]:
         """Returns the result, in the type of `pixels`, with notes on how it was made.
@@ -71,8 +73,9 @@ class Tiler:
         try:
             for _ in range(_RETRIES):
                 try:
-                    with torch.inference_mode(), flushing_denormals():
-                        return output, self._fill(output, padded, budget, *runtimes)
+                    with torch.inference_mode():
+                        notes = self._fill_by_replay(output, padded, budget, runtimes[0])
+                        return output, notes or self._fill(output, padded, budget, *runtimes)
                 except Cancelled:
                     raise
                 except Exception as error:
@@ -104,6 +107,22 @@ class Tiler:
         """Tells graphs of one size apart, since a call's further inputs become part of them."""
         return self.network.slot.binding.key
 
+    def _fill_by_replay(
+        self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime
+    ) -> dict[str, str] | None:
+        """Returns None if the picture is not tiny, or the runtime cannot replay this network."""
+        height, width = pixels.shape[:2]
+        suits = height * width <= _MOST_REPLAYED_PIXELS and output.shape[2] == 3
+        if not (suits and runtime.always_in_bands) or self._obstacle(height, width):
+            return None
+        plan, shuffle = self._plan(runtime, height, width, self._inputs, budget)
+        if not (replay := self._replay(runtime, plan)):
+            return None
+        replay(self._tensor(pixels), shuffle, self.network.traits.range, output)
+        self.control.checkpoint(1)
+        return {"Runtime": runtime.label, "Fit": "bands"}
+
+    @flushing_denormals()
     def _fill(
         self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime, band_runtime: Runtime
     ) -> dict[str, str]:

@@ -20,7 +20,7 @@ from ..wire.headers import FACTS_FILE, SPOOLED
 from ..wire.messages import Request
 from ..worker.context import Context, Setup
 from ..worker.handler import Handler
-from . import frontend, health, replies
+from . import frontend, health, overhead, replies
 
 # BaseHandler's module imports ONNX Runtime, and makes fp32 less exact on newer GPUs.
 telemetry.switch_off()
@@ -67,6 +67,7 @@ class ImageHandler(Handler, BaseHandler):
         super().warm_up()
         health.warn_of_missing_plugin()
         if frontend.has_our_launcher():
+            overhead.trim()
             folder = Path(self.context.system_properties["model_dir"])
             with suppress(FileError), write_atomically(folder / FACTS_FILE) as file:
                 file.write(json.dumps(self.facts()).encode())

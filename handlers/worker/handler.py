@@ -117,6 +117,7 @@ class Handler:
         self.served = open_model(setup.source, self.settings, gpu_id, self.workers, context)
         self.served.attach(self)
         self.worker = Worker(self.served, self._reply_limit())
+        self._watchdog = Watchdog(self.settings.stall_seconds, setup.cpu_seconds)
         self._steering = Steering.find(self._answer_short)
         self.initialized = True
 
@@ -191,7 +192,7 @@ class Handler:
         return has_both or self.overrides_inference
 
     def watchdog(self) -> Watchdog:
-        return Watchdog(self.settings.stall_seconds, self.setup.cpu_seconds)
+        return self._watchdog
 
     def find_setup(self, context: Any) -> Setup:
         return context.setup

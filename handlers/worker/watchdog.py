@@ -17,23 +17,46 @@ _REARM_SECONDS = 0.25
 
 
 class Watchdog:
+    """Enter it for each batch. Arming starts a thread, so it stays armed between quick batches."""
+
     def __init__(
         self, timeout: float, cpu_seconds: Callable[[], float] = time.process_time
     ) -> None:
         self._timeout, self._cpu_seconds = timeout, cpu_seconds
-        self._armed_at = float("-inf")
+        self._armed_at, self._is_busy = float("-inf"), False
+        self._lock = threading.Lock()
+        self._disarmer: threading.Thread | None = None
 
     def __enter__(self) -> Watchdog:
+        with self._lock:
+            self._is_busy = True
         self.progress()
         return self
 
     def __exit__(self, *_: object) -> None:
-        faulthandler.cancel_dump_traceback_later()
+        with self._lock:
+            self._is_busy = False
+            if time.monotonic() - self._armed_at > _REARM_SECONDS:
+                self._disarm()
+            elif not self._disarmer:
+                self._disarmer = threading.Timer(_REARM_SECONDS, self._disarm_if_idle)
+                self._disarmer.daemon = True
+                self._disarmer.start()
 
     def progress(self) -> None:
-        if time.monotonic() - self._armed_at > _REARM_SECONDS:  # arming starts a thread
+        if time.monotonic() - self._armed_at > _REARM_SECONDS:
             self._armed_at = time.monotonic()
             faulthandler.dump_traceback_later(self._timeout, file=_STDERR, exit=True)
+
+    def _disarm_if_idle(self) -> None:
+        with self._lock:
+            self._disarmer = None
+            if not self._is_busy:
+                self._disarm()
+
+    def _disarm(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
+        self._armed_at = float("-inf")
 
     @contextmanager
     def while_computing(self) -> Iterator[None]:

@@ -97,6 +97,11 @@ class Deployment(ABC):
         """How many requests the engine may hold at once. The rest wait in the gateway."""
         return len(self.pids) * self.batch_size
 
+    @property
+    def spare_slots(self) -> int:
+        """How many more it may hold while requests are quick, so that no worker waits for one."""
+        return 0
+
     def learn(self, facts: dict[str, Any]) -> None:
         """Takes what one of its workers says of the model."""
         self.further_inputs, self.takes_clips = facts["further_inputs"], facts["takes_clips"]

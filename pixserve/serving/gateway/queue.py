@@ -14,6 +14,7 @@ from ...handlers.wire.headers import SEGMENT
 from ..engine import LARGE_BYTES, Answer, Deployment, Message
 
 _LARGE_BYTES, _TIMES_SMALLER, _MOST_PASSING = 2**18, 16, 8
+_AHEAD_BYTES, _QUICK_MILLISECONDS = 2**16, 15
 _STUCK_SECONDS = 0.5
 """A request that the engine has held for so long, and that no worker reports, has not begun."""
 
@@ -144,9 +145,10 @@ class Queue:
             call.cancel()
         self._dispatch()
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, ahead: bool = False) -> None:
+        """With `ahead`, each worker's next small request goes to the engine before it is free."""
         deployment = self.deployment
-        while len(deployment.calls) < deployment.slots or not deployment.accepts:
+        while len(deployment.calls) < self._slots(ahead) or not deployment.accepts:
             if not (entry := self._next_in_turn()):
                 return
             del self._waiting[entry.message.id]
@@ -160,6 +162,11 @@ class Queue:
             deployment.calls.add(call)
             call.add_done_callback(partial(self._finish, deployment, entry))
             entry.report(0)
+
+    def _slots(self, ahead: bool) -> int:
+        deployment, oldest = self.deployment, next(iter(self._waiting.values()), None)
+        is_small = oldest and not oldest.on_progress and oldest.message.size <= _AHEAD_BYTES
+        return deployment.slots + (deployment.spare_slots if ahead and is_small else 0)
 
     def _next_in_turn(self) -> Entry | None:
         """The oldest. But a few far smaller ones may pass each large one, at little cost to it.
@@ -194,7 +201,7 @@ class Queue:
             self._waiting = {entry.message.id: entry, **self._waiting}
         else:
             self._settle(entry, error or call.result())
-        self._dispatch()
+        self._dispatch(ahead=not error and _was_quick(call.result()))
 
     def _settle(self, entry: Entry, outcome: Answer | BaseException) -> None:
         is_answered = entry.answer.done() and not entry.answer.cancelled()
@@ -206,6 +213,13 @@ class Queue:
             entry.answer.set_result(outcome)
         else:
             entry.answer.set_exception(outcome)
+
+
+def _was_quick(answer: Answer) -> bool:
+    """Whether the way to the worker and back is a large part of such a request's time."""
+    if answer.status != 200 or not answer.account:
+        return False
+    return bool(sum(answer.account["milliseconds"].values()) < _QUICK_MILLISECONDS)
 
 
 def _size_class(entry: Entry) -> bool:

@@ -147,6 +147,10 @@ class _Version(Deployment):
         # Sequences and asynchronous workers take requests in an order that only TorchServe knows.
         return super().slots + self.max_queue * self._holds_jobs
 
+    @property
+    def spare_slots(self) -> int:
+        return len(self.pids)
+
     def update(self, facts: Head) -> None:
         state_of_all = State[facts["state_of_all"]]
         self._deaths += state_of_all is State.Restarting is not self._state_of_all

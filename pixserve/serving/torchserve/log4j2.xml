@@ -5,7 +5,7 @@
     <Console name="launcher" target="SYSTEM_OUT">
       <PatternLayout charset="UTF-8" pattern="%p %c{1} %m%n"/>
       <!-- TorchServe writes these for every request. -->
-      <RegexFilter regex="(Flushing req\.cmd PREDICT|Looping backend response|Backend response time|Backend received inference|result=\[METRICS\]).*" onMatch="DENY" onMismatch="NEUTRAL"/>
+      <RegexFilter regex="(Flushing req\.cmd PREDICT|Looping backend response|Backend response time|Sending response for jobId|Backend received inference|result=\[METRICS\]).*" onMatch="DENY" onMismatch="NEUTRAL"/>
     </Console>
   </Appenders>
   <Loggers>
