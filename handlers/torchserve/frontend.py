@@ -8,10 +8,12 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 
 DEFAULT_REPLY_LIMIT = 6_553_500
+_DEFAULT_MANAGEMENT_PORT = 8081
 _OUR_MAIN_CLASS = "pixserve.Server"
 _PLUGIN = "pixserve-plugin.jar"
 _MAIN_CLASSES = {"org.pytorch.serve.ModelServer", _OUR_MAIN_CLASS}
@@ -33,11 +35,14 @@ def reply_limit() -> int:
     frontend = _frontend()
     if frontend is None:
         return int(os.environ.get("TS_MAX_RESPONSE_SIZE", DEFAULT_REPLY_LIMIT))
-    properties = _properties(frontend)
-    limit = properties.get("max_response_size", "")
-    if properties.get("enable_envvars_config", "").lower() == "true":
-        limit = os.environ.get("TS_MAX_RESPONSE_SIZE", limit)
+    limit = _property(frontend, "max_response_size")
     return int(limit) if limit.isdecimal() else DEFAULT_REPLY_LIMIT
+
+
+def management_port() -> int:
+    frontend = _frontend()
+    address = _property(frontend, "management_address") if frontend else ""
+    return urlsplit(address).port or _DEFAULT_MANAGEMENT_PORT
 
 
 def lacks_our_plugin() -> bool:
@@ -80,6 +85,13 @@ def parse_properties(text: str) -> dict[str, str]:
     lines = re.sub(r"\\\n\s*", "", "\n".join(text.splitlines())).splitlines()
     pairs = (re.fullmatch(r"\s*([^#!\s=:][^\s=:]*)\s*[=:]?\s*(.*?)\s*", line) for line in lines)
     return {pair[1]: pair[2] for pair in pairs if pair}
+
+
+def _property(frontend: psutil.Process, name: str) -> str:
+    properties = _properties(frontend)
+    if properties.get("enable_envvars_config", "").lower() == "true":
+        return os.environ.get(f"TS_{name.upper()}", properties.get(name, ""))
+    return properties.get(name, "")
 
 
 def _properties(frontend: psutil.Process) -> dict[str, str]:

@@ -17,10 +17,11 @@ from ..core import telemetry
 from ..core.files import write_atomically
 from ..errors import FileError, ModelUnavailable
 from ..wire.headers import FACTS_FILE, SPOOLED
-from ..wire.messages import Request
+from ..wire.messages import Request, error_reply
 from ..worker.context import Context, Setup
 from ..worker.handler import Handler
 from . import frontend, health, overhead, replies
+from .backlog import Backlog
 
 # BaseHandler's module imports ONNX Runtime, and makes fp32 less exact on newer GPUs.
 telemetry.switch_off()
@@ -40,6 +41,7 @@ class ImageHandler(Handler, BaseHandler):
     """Photo in, PNG out. Subclass it and override `preprocess`, `inference` or `postprocess`."""
 
     _counted_at = 0.0
+    _backlog: Backlog | None = None
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[Any]:
         self.context = context
@@ -52,7 +54,10 @@ class ImageHandler(Handler, BaseHandler):
         requests = [_request(context, index, fields) for index, fields in enumerate(data)]
         with self.watchdog() as watchdog:
             self._follow_scaling()
-            answers = self.respond(requests, watchdog)
+            if late := self._backlog and self._backlog.take(len(requests)):
+                answers = [error_reply(late) for _ in requests]
+            else:
+                answers = self.respond(requests, watchdog)
         context.metrics.add_time("HandlerTime", round(1000 * (time.monotonic() - started), 2))
         bodies = replies.deliver(context, requests, answers)
         if len(data) == 1 and answers[0].error and _came_by_grpc(requests[0]):
@@ -66,6 +71,8 @@ class ImageHandler(Handler, BaseHandler):
     def warm_up(self) -> None:
         super().warm_up()
         health.warn_of_missing_plugin()
+        if self.endpoint and frontend.is_present() and not frontend.has_our_launcher():
+            self._backlog = Backlog(self.context.model_name, self.endpoint.seconds)
         if frontend.has_our_launcher():
             overhead.trim()
             folder = Path(self.context.system_properties["model_dir"])

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -58,6 +59,35 @@ def test_replies_keep_to_the_platforms_limits_or_say_what_to_do(unpacked, tmp_pa
         attributes = {"X-Amzn-SageMaker-Custom-Attributes": "format=jpeg"}
         assert pixels_of(invoke(toolkit.url, large, **attributes).content).shape == (1800, 1800, 3)
         assert "was replaced after the build" in toolkit.log.read_text()
+
+
+IMPATIENT = """
+    import dataclasses, pathlib, time
+    from pixserve.handlers import ImageHandler
+
+    class Impatient(ImageHandler):
+        def warm_up(self):
+            self.endpoint = self.endpoint and dataclasses.replace(self.endpoint, seconds=2)
+            super().warm_up()
+
+        def preprocess(self, picture):
+            if picture.width == 9:
+                time.sleep(1.5)
+            return picture
+"""
+
+
+@pytest.mark.slow
+def test_work_that_has_waited_past_the_endpoints_limit_is_dropped(tmp_path):
+    options = {"handler": write(tmp_path / "h.py", IMPATIENT), "runtime": "torch"}
+    archive = pixserve.build("upscale-x2", tmp_path / "m.tar.gz", precision="fp32", **options)
+    with real_toolkit(archive) as toolkit, ThreadPoolExecutor(8) as callers:
+        assert invoke(toolkit.url, saved(photo())).ok
+        replies = list(callers.map(invoke, [toolkit.url] * 8, [saved(photo(9, 9))] * 8))
+        assert invoke(toolkit.url, saved(photo())).ok
+    dropped = [reply for reply in replies if not reply.ok]
+    assert 4 <= len(dropped) <= 6
+    assert all(reply.elapsed.total_seconds() > 2 and "not run" in reply.text for reply in dropped)
 
 
 def test_a_broken_model_takes_the_server_down_with_its_cause(unpacked, tmp_path):
