@@ -14,7 +14,7 @@ from .failures import is_out_of_memory
 from .machine import GPU_NEIGHBOURS, NEEDS_GPU, host_memory
 from .values import boolean
 
-CPU = torch.device("cpu")
+CPU, MPS = torch.device("cpu"), torch.device("mps")
 Loaded = TypeVar("Loaded")
 
 
@@ -67,7 +67,7 @@ def _preferred(wanted: str, gpu_id: int | None) -> torch.device:
         return torch.device(wanted)
     if wanted == "cuda" or torch.cuda.is_available() or _nvidia_gpu_present():
         return torch.device("cuda", gpu_id or 0)
-    return torch.device("mps") if torch.backends.mps.is_available() else CPU
+    return MPS if torch.backends.mps.is_available() else CPU
 
 
 def _nvidia_gpu_present() -> bool:

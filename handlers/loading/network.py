@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -20,6 +21,7 @@ from ..architectures.from_spandrel import Inpainter
 from ..architectures.interface import StateDict
 from ..backends.formats import EXPORTED, weights_format
 from ..backends.interface import Backend
+from ..core.device import CPU
 from ..core.settings import Settings
 from ..core.tensors import TensorSpec
 from ..core.traits import RANGES, Traits
@@ -118,6 +120,15 @@ class Network:
     @property
     def output_channels(self) -> int:
         return max(3, self.channels[1])
+
+    def on_cpu(self) -> Network | None:
+        """A copy on the CPU, or None if the network runs only on a GPU."""
+        size = self.traits.fixed_size or self.traits.padded(32, 32)
+        with suppress(Exception), torch.no_grad():
+            module = copy.deepcopy(self.module).to(CPU)
+            module(to_tensor(sample(PORTRAIT, *size), self.traits.range, CPU))
+            return replace(self, module=module, device=CPU)
+        return None
 
     @cached_property
     def fingerprint(self) -> str:

@@ -14,7 +14,7 @@ from ..backends.formats import EXPORTED, weights_format
 from ..backends.interface import Backend
 from ..backends.pytorch import TorchBackend
 from ..core import machine
-from ..core.device import CPU, load_on_best_device
+from ..core.device import CPU
 from ..core.memory import reuse_freed_memory, seldom_collecting
 from ..core.settings import Settings
 from ..errors import ModelError, SettingsError
@@ -24,6 +24,7 @@ from ..loading.network import Loaded, Network, load_module, load_network
 from ..loading.probing import MaybeNotRgba, NotPictures
 from ..loading.source import Source, Step
 from ..loading.translated import READERS, Translation, translate
+from ..runtimes.placement import place
 from ..translation.operators import Untranslatable
 from .base import BatchedModel
 from .chain import Chain
@@ -91,8 +92,8 @@ def _open_network(
     else:
         reuse_freed_memory()
         torch.set_num_threads(threads)
-        found, warning = load_on_best_device(
-            settings.device, gpu_id, lambda device: _in_torch(source, settings, threads, device)
+        found, warning = place(
+            settings, gpu_id, threads, partial(_in_torch, source, settings, threads)
         )
         if isinstance(found, Network):
             return Pipeline(source, settings, gpu_id, workers, loaded=(found, warning))
@@ -130,7 +131,7 @@ def _open_exported(
     backend = open_backend(source.weights, kind, opening, threads, gpu_id)
     network, translation = _as_generator(source, backend, settings)
     if network and translates and isinstance(translation, Translation):
-        return load_on_best_device(settings.device, gpu_id, partial(translation.of, network))
+        return place(settings, gpu_id, threads, partial(translation.of, network))
     obstacle = f"It cannot be translated for torch, because {translation}." if network else ""
     if network and translates:
         logger.info("%s stays with %s. %s", source.weights.name, backend.name, obstacle)

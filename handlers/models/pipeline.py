@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from ..core import machine
-from ..core.device import load_on_best_device, worker_memory
+from ..core.device import worker_memory
 from ..core.failures import as_our_error, explain
 from ..core.limits import Limits
 from ..core.memory import reuse_freed_memory
@@ -31,6 +31,7 @@ from ..loading.network import Network, load_network
 from ..loading.source import Source
 from ..runtimes.benchmark import time_runtimes
 from ..runtimes.choice import Choice, choose_runtime
+from ..runtimes.placement import place
 from ..samples import PORTRAIT, sample
 from ..tiling.tiler import Batcher, Tiler
 from ..tiling.tiles import Footprint
@@ -75,9 +76,11 @@ class Pipeline(PictureModel):
         reuse_freed_memory()
         torch.set_num_threads(settings.threads or machine.threads_per_worker(workers))
         self.network: Network
-        self.network, self.device_warning = loaded or load_on_best_device(
-            "cpu" if exported else settings.device,  # a backend takes arrays, wherever it runs
+        self.network, self.device_warning = loaded or place(
+            # A backend takes arrays, wherever it runs.
+            replace(settings, device="cpu") if exported else settings,
             gpu_id,
+            torch.get_num_threads(),
             lambda device: load_network(source, settings, device, exported),
         )
         self.limits = Limits(settings, self.network.traits)

@@ -1,4 +1,4 @@
-"""Measures one runtime: how close it stays to fp32 on real photos, and how fast it is."""
+"""Measures one runtime: how close it stays to the CPU's fp32 on real photos, and how fast it is."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..core.device import CPU
 from ..core.openmp import flushing_denormals
 from ..core.traits import RANGES
-from ..errors import summarise
+from ..errors import ModelError, summarise
 from ..images.tensors import psnr, to_tensor
 from ..loading.network import Network
 from ..samples import COFFEE, PORTRAIT, sample
@@ -52,7 +53,8 @@ class FidelityCheck:
     def __init__(self, network: Network, threads: int) -> None:
         self._network, self._threads = network, threads
         self._best: tuple[Runtime, float] | None = None
-        self._reference = EagerRuntime(network, "fp32", threads)
+        twin = None if network.device == CPU else network.on_cpu()
+        self._reference = EagerRuntime(twin or network, "fp32", threads)
         self._photos, self._expected = list[Tensor](), list[Tensor]()
         self._pace = self._add_photo(COFFEE, _ODD)
         """The reference's seconds a pixel."""
@@ -75,15 +77,8 @@ class FidelityCheck:
             runtime = runtime_named(name)(self._network, precision, self._threads)
             for photo in self._photos * runtime.runs_to_settle:
                 runtime(photo.flip(2))
-            results = (
-                self._expected
-                if runtime.is_reference
-                else [runtime(p.clone()) for p in self._photos]
-            )
-            bounds = RANGES[self._network.traits.range]
-            decibels = min(
-                psnr(*pair, bounds) for pair in zip(results, self._expected, strict=True)
-            )
+            is_same = runtime.is_reference and self._reference.network is self._network
+            decibels = self._decibels(self._expected if is_same else self._results(runtime))
         except Exception as error:
             return _failure(name, precision, error), None
         least = _LEAST_LOSSY_DB if precision == LOSSY else LEAST_DB
@@ -91,6 +86,23 @@ class FidelityCheck:
             reason = f"drifts to {decibels:.1f} dB from fp32, under the {least:.0f} dB required"
             return Measurement(name, precision, decibels=decibels, skipped=reason), None
         return Measurement(name, precision, decibels=decibels), runtime
+
+    def require_agreement_with_the_cpu(self) -> None:
+        """Raises if plain torch on this device gives another picture, as a faulty driver may."""
+        decibels = self._decibels(self._results(EagerRuntime(self._network, "fp32", self._threads)))
+        # A network that adds noise does not even agree with itself.
+        if decibels < LEAST_DB <= self._decibels(self._results(self._reference)):
+            raise ModelError(f"its result there is only {decibels:.0f} dB from the CPU's")
+
+    def _results(self, runtime: Runtime) -> list[Tensor]:
+        return [runtime(photo.to(runtime.network.device, copy=True)) for photo in self._photos]
+
+    def _decibels(self, results: list[Tensor]) -> float:
+        bounds, pairs = (
+            RANGES[self._network.traits.range],
+            zip(results, self._expected, strict=True),
+        )
+        return min(psnr(result.cpu(), expected, bounds) for result, expected in pairs)
 
     @flushing_denormals()
     def time(self, name: str, precision: str, side: int, keep: bool = False) -> Measurement:
@@ -126,7 +138,7 @@ class FidelityCheck:
         self._photos.append(photo := self._image(path, *size))
         started = time.perf_counter()
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            self._expected.append(self._reference(photo))
+            self._expected.append(self._reference(photo.to(self._reference.network.device)).cpu())
         return (time.perf_counter() - started) / photo[0, 0].numel()
 
     def _image(self, photo: Path, height: int, width: int) -> Tensor:

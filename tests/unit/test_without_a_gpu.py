@@ -1,6 +1,7 @@
 """What a worker does about a GPU, with the GPU faked where torch would call its driver."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,14 +9,16 @@ import torch
 import pixserve
 from pixserve.handlers.core import device
 from pixserve.handlers.core.failures import is_out_of_memory
+from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import ModelError
 from pixserve.handlers.runtimes.cuda_graphs import CudaGraphRuntime
 from pixserve.handlers.runtimes.eager import EagerRuntime
+from pixserve.handlers.runtimes.fidelity import Measurement
 from pixserve.sagemaker.instances import gpu_count
 from pixserve.serving.torchserve.gpus import gpus_for_frontend
 from tests import fake_gpu
 from tests.formats import graphs
-from tests.support import photo, quickly
+from tests.support import one_weight_model, photo, quickly
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 
@@ -41,6 +44,63 @@ def test_only_an_error_that_cuda_repeats_counts_as_a_lost_gpu(monkeypatch, error
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     assert bool(device.lost_gpu("auto", 2)) == is_lost
     assert device.lost_gpu("cpu", 2) is None
+
+
+FAULTY = """
+    import copy
+
+    def as_on_the_cpu(self, memo):
+        twin = copy.copy(self)
+        twin.fault = 0
+        return twin
+"""
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """Its GPU is the CPU under another name."""
+    monkeypatch.setattr(device, "MPS", torch.device("cpu:1"))
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+
+
+@pytest.mark.parametrize(
+    ("body", "is_trusted"),
+    [
+        ("return image * self.gain", True),
+        ("return image * self.gain + torch.rand_like(image) / 9", True),
+        ("return image * self.gain + getattr(self, 'fault', 0.1)", False),
+    ],
+)
+def test_a_gpu_is_compared_with_the_cpu(mac, tmp_path, body, is_trusted):
+    body = f"type(self).__deepcopy__ = as_on_the_cpu\n{body}"
+    weights, code = one_weight_model(tmp_path, body, FAULTY)
+    model = quickly(weights, model_file=code, range="0..1")
+    assert (model.network.device == device.MPS) == is_trusted
+    assert any("20 dB from the CPU's" in text for text in model.warnings()) != is_trusted
+
+
+@pytest.mark.parametrize(("on_gpu", "winner"), [(30, "cpu:1"), (50, "cpu")])
+def test_a_macs_gpu_is_timed_against_its_cores(mac, monkeypatch, empty_cache, on_gpu, winner):
+    def timings(network, settings, threads, candidates, side):
+        milliseconds, side = (on_gpu, 512) if network.device == device.MPS else (10, 256)
+        return [Measurement(*each, float(milliseconds), 99, side=side) for each in candidates]
+
+    monkeypatch.setattr("pixserve.handlers.runtimes.choice.autotune", timings)
+    monkeypatch.setattr(  # the key of the timings has only the device's type
+        "pixserve.handlers.runtimes.choice._remembered", lambda *_: {}
+    )
+    assert str(pixserve.load().network.device) == winner
+
+
+def test_a_replica_on_a_cluster_has_a_gpu_to_itself(monkeypatch):
+    cluster = pytest.importorskip("pixserve.serving.ray.cluster")
+    monkeypatch.setattr(cluster.ray, "cluster_resources", lambda: {"GPU": 4.0, "CPU": 64.0})
+    joined = object.__new__(cluster.Cluster)
+    joined.is_ours, joined._upload = False, lambda _: "gcs://model.zip"
+    shipment = SimpleNamespace(variables={}, requirements=None, settings=Settings(threads=1))
+    options = joined.actor_options(shipment)
+    assert options["num_gpus"] == 1
+    assert options["runtime_env"]["env_vars"]["PIXSERVE_GPU_NEIGHBOURS"] == "1"
 
 
 def test_cudnn_9s_failed_allocation_is_a_lack_of_memory():
