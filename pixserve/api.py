@@ -164,8 +164,8 @@ Models = PathLike | Sequence[Entry] | Mapping[str, Entry]
 def serve(
     models: Models = DEFAULT_MODEL,
     *,
-    port: int = 8080,
-    host: str = "127.0.0.1",
+    port: int = Hosting.port,
+    host: str = Hosting.host,
     no_auth: bool = False,
     token: str | None = None,
     tls_cert: PathLike | None = None,

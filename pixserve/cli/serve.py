@@ -16,6 +16,7 @@ from ..archiver.model import resolve, sorted_out
 from ..serving.gateway.log import JsonLines, logging_to
 from ..serving.hosting import TOKEN_VARIABLE, Hosting
 from ..serving.replacing import ask_to_replace, connection_to, taking_replacements
+from ..serving.tokens import holds_one_token
 from .flags import MODEL_HELP, NAME_HELP, Commands, add_model_command, model_options
 from .server_options import OTHER_FLAGS, SERVER_FLAGS, gather
 
@@ -33,8 +34,8 @@ def _register_serve(commands: Commands) -> None:
     serve.add_argument(
         "models", nargs="*", metavar="[NAME=]MODEL", help=f"{MODEL_HELP} (the default)"
     )
-    serve.add_argument("--port", type=int, help="0 picks a free one (default: 8080)")
-    serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=int, help=f"0 picks a free one (default: {Hosting.port})")
+    serve.add_argument("--host", help=f"the address to listen on (default: {Hosting.host})")
     serve.add_argument("--name", help=NAME_HELP)
     serve.add_argument("--workers", metavar="N", help="processes a model (default: 1, or 1 a GPU)")
     serve.add_argument(
@@ -47,7 +48,9 @@ def _register_serve(commands: Commands) -> None:
 
     watching = serve.add_argument_group("metrics and the log")
     watching.add_argument("--metrics-port", type=int, help="(default: any free one)")
-    watching.add_argument("--metrics-host", help="the address for metrics (default: 127.0.0.1)")
+    watching.add_argument(
+        "--metrics-host", help=f"the address for metrics (default: {Hosting.metrics_host})"
+    )
     watching.add_argument("--log-file", metavar="FILE", help="at most 5 files of 10 MiB")
     watching.add_argument("--log-format", choices=["text", "json"], help="(default: text)")
 
@@ -141,7 +144,7 @@ def _curl(options: Mapping[str, Any]) -> str:
     words, file = ["curl", "-fsS"], options.get("token_file")
     if options.get("tls_cert"):  # whose name is seldom this address
         words.append("--insecure")
-    if file and Path(file).is_file() and len(Path(file).read_bytes().split()) == 1:
+    if file and Path(file).is_file() and holds_one_token(Path(file).read_bytes()):
         words.append(f'--oauth2-bearer "$(cat {shlex.quote(file)})"')
     elif file or options.get("token"):
         words.append(f'--oauth2-bearer "${TOKEN_VARIABLE}"')

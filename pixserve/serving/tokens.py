@@ -51,6 +51,10 @@ def checked_secret(text: object) -> str:
     return text.strip()
 
 
+def holds_one_token(content: bytes) -> bool:
+    return len(as_text(content).split()) == 1
+
+
 def read_tokens(path: Path, were_named: bool = False) -> tuple[Token, ...]:
     """A file holds one token alone, or YAML that names each. It may hold none.
 
@@ -58,9 +62,8 @@ def read_tokens(path: Path, were_named: bool = False) -> tuple[Token, ...]:
     taken for a token.
     """
     content = read_bytes(path)
-    text = as_text(content).strip()
-    if len(text.split()) == 1 and not were_named:
-        return (Token(UNNAMED, checked_secret(text)),)
+    if holds_one_token(content) and not were_named:
+        return (Token(UNNAMED, checked_secret(as_text(content))),)
     file = Located(path, content, as_text=True)
     if not isinstance(entries := file.content or {}, dict):
         raise SettingsError(f"{path.name} holds neither one token nor named ones. {_EXAMPLE}")

@@ -18,7 +18,7 @@ from pixserve.handlers.errors import Cancelled
 from pixserve.handlers.wire.forms import Part
 from pixserve.handlers.wire.messages import Request
 from pixserve.handlers.worker.worker import Worker
-from pixserve.serving.engine import Message
+from pixserve.serving.engine import Answer, Message
 from pixserve.serving.gateway.queue import Queue
 from pixserve.serving.gateway.steering import Steering
 from pixserve.serving.jobs.intake import _Digest
@@ -134,6 +134,25 @@ def test_a_short_request_that_has_run_in_a_long_batch_need_not_wait_for_its_end(
         assert not someone_waits(["short"], [])
         assert not someone_waits(["short", "long"], ["short"])
         assert someone_waits(["short", "long"], ["long"])
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("milliseconds", "size", "held"), [(2, 9, 2), (200, 9, 1), (2, 2**20, 1)])
+def test_only_a_small_request_after_a_quick_one_goes_ahead_to_the_engine(milliseconds, size, held):
+    async def scenario():
+        deployment = SimpleNamespace(
+            name="m", accepts=True, calls=set(), slots=1, spare_slots=1, max_queue=9
+        )
+        replies = asyncio.Queue()
+        deployment.answer = lambda message: replies.get()
+        queue = Queue(asyncio.get_running_loop(), deployment, print)
+        messages = (Message(str(n), [Part("body", "", bytes(size))], {}, 0) for n in range(5))
+        first, *_ = map(queue.submit, messages)
+        assert len(queue.sent) == 1
+        replies.put_nowait(Answer(200, {}, account={"milliseconds": {"inference": milliseconds}}))
+        await first
+        assert len(queue.sent) == held
 
     asyncio.run(scenario())
 
