@@ -136,6 +136,8 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 def quoted(value: object) -> str:
     """A user's value, short and on one line, for a message."""
+    if isinstance(value, bytes | bytearray):  # a form's field
+        value = value[:400].decode("utf-8", "replace")
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
