@@ -75,7 +75,7 @@ def read_input(field: Field, value: Any, limits: Limits) -> Any:
         try:
             return field.parameter.parse(value)
         except ValueError:
-            shown = value[:100].decode("utf-8", "replace") if isinstance(value, bytes) else value
+            shown = value
             if isinstance(value, bytes | bytearray) and sniff.image_format(bytes(value[:4096])):
                 shown = "an image"
             raise BadRequest(
@@ -92,7 +92,7 @@ def read_input(field: Field, value: Any, limits: Limits) -> Any:
 
 
 def describe_inputs(signature: Signature) -> dict[str, dict[str, Any]]:
-    """A JSON Schema for each further input, with our keys `x-kind` and `x-required`."""
+    """A JSON Schema for each further input, with `x-kind`, `x-required` and a mask's `x-fill`."""
     described = {}
     for name, field in signature.further.items():
         schema: dict[str, Any] = {"type": "string", "format": "binary"}
@@ -101,6 +101,7 @@ def describe_inputs(signature: Signature) -> dict[str, dict[str, Any]]:
         elif field.kind is Kind.TENSOR:
             schema = {"type": "array", "x-shape": field.spec and field.spec.shape}
         facts = {"x-kind": field.kind.value, "x-required": field.required}
+        facts |= {"x-fill": field.fill} if field.kind is Kind.MASK else {}
         described[name] = schema | facts | {"description": _expected(field).capitalize()}
     return described
 

@@ -17,7 +17,7 @@ from PIL import Image
 from ..core.device import lost_gpu
 from ..core.endpoint import current_endpoint
 from ..core.limits import NotShort
-from ..core.model import Control, Ticket
+from ..core.model import Control, Kind, Ticket
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable
 from ..images.picture import Picture
@@ -36,6 +36,7 @@ from .steering import Steering
 from .watchdog import Watchdog
 from .worker import Worker
 
+_ANSWERS = (Kind.PICTURE, Kind.CLASSES, Kind.PAYLOAD, Kind.TENSOR)
 _RAISE_BOTH_LIMITS = "raise the setting `max_reply_bytes` and TorchServe's `max_response_size`"
 
 
@@ -133,6 +134,7 @@ class Handler:
         signature = self.served.signature
         return {
             "further_inputs": describe_inputs(signature),
+            "gives": next(kind.value for kind in _ANSWERS if signature.gives(kind)),
             "takes_clips": signature.takes_clips,
         }
 

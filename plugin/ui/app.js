@@ -1,272 +1,269 @@
-// The playground. Whatever comes from a file or the server is set as text, never as HTML.
+// The playground: follows the server's state, and runs the chosen file whenever a choice changes.
 
-const $ = (id) => document.getElementById(id);
-const ROOT = new URL("..", location.origin + new URL(import.meta.url).pathname);
-const HEALTH_POLL_MS = 1500;
-const LONGEST_TEXT = 20000;
-const SUFFIXES = {
-  "image/png": "png", "image/jpeg": "jpg", "image/webp": "webp", "application/json": "json",
+import { $, acceptFiles, say, whenChosen } from "./dom.js";
+import { Form } from "./form.js";
+import { open } from "./media.js";
+import * as report from "./report.js";
+import * as saved from "./saved.js";
+import * as server from "./server.js";
+import * as stage from "./stage.js";
+
+const POLL_MS = 2000;
+const MOST_PIXELS_WITHOUT_A_JOB = 512 * 512;
+/** What each state shows. The last part gets the focus if the one that had it is hidden. */
+const STATES = {
+  idle: ["pick"],
+  running: ["progress", "cancel"],
+  done: ["details", "shell", "download"],
+  cancelled: ["again"],
+  refused: ["problem", "pick"],
+  failed: ["problem", "retry"],
+  locked: ["problem", "login", "token"],
 };
-const OUTCOME_PARTS = [
-  "problem", "login", "frame", "predictions", "text", "zoom", "download", "shell", "details",
-];
+const CHANGING = ["progress", "cancel", "details", "shell", "download", "again", "problem", "retry", "login"];
 
-let token = "";
-let photo = null;
+const form = new Form(runIfChanged);
+let models = [];
+let state = "idle";
+/** The chosen file, and what `open` made of it: a promise of {file, kind, track}. */
+let opening = null;
+let source = null;
+let sent = null;
+let result = null;
+/** The job whose progress or result the page shows. */
+let job = saved.savedJob();
 let running = new AbortController();
-const blobUrls = [];
-let healthTimer;
-let waitingForServer = false;
+let whenServerIsBack = null;
 
-function element(tag, ...children) {
-  const made = document.createElement(tag);
-  made.append(...children);
-  return made;
+const model = () => models.find(({ name }) => name === $("model").value);
+
+function enter(next, words = "") {
+  const focused = document.activeElement;
+  for (const id of CHANGING) $(id).hidden = !STATES[next].includes(id);
+  $("stage").ariaBusy = next === "running";
+  if (!STATES[next].includes("problem")) say("error", "");
+  say("status", words);
+  state = next;
+  if (focused.closest("[hidden]")) $(STATES[next].at(-1)).focus();
 }
 
-// The server
+// The server's state
 
-async function call(path, { headers, ...options } = {}) {
-  headers = { ...headers, ...(token && { Authorization: `Bearer ${token}` }) };
-  const reply = await fetch(new URL(path, ROOT), { ...options, headers, cache: "no-store" })
-    .catch(() => { throw new Error("The server cannot be reached. Check that it is running."); });
-  if (reply.ok) return reply;
-  const said = await reply.json().catch(() => null);
-  const error = new Error(said?.message ?? `The server answered with status ${reply.status}.`);
-  throw Object.assign(error, { code: reply.status, type: said?.type, health: said?.status });
+async function refreshModels() {
+  const [earlier, chosen] = [models, $("model").value || job?.request.model];
+  models = await server.listModels();
+  const names = models.map(({ name }) => name);
+  if (names.join() !== earlier.map(({ name }) => name).join()) {
+    $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+    const isGone = chosen && !names.includes(chosen);
+    say("model-news", isGone ? `The server no longer has ${chosen}.` : "");
+  }
+  form.setModel(model() ?? { inputs: {} });
 }
 
-async function watchHealth() {
-  const error = await call("ping").then(() => null, (error) => error);
-  const words = error ? `${error.health ?? "Offline"}: ${error.message}` : "Ready";
-  if ($("health").textContent !== words) $("health").textContent = words;
-  const recovered = !error && $("health").className === "down";
+async function watchServer() {
+  const error = await server.ping().then(() => null, (error) => error);
+  say("health", error ? `${error.health ?? "Offline"}: ${error.message}` : "Ready");
   $("health").className = error ? "down" : "up";
-  clearTimeout(healthTimer);
-  if (error) healthTimer = setTimeout(watchHealth, HEALTH_POLL_MS);
-  if (recovered && waitingForServer) run();
-}
-
-async function listModels(signal) {
-  const { models } = await (await call("ui/models", { signal })).json();
-  $("model").replaceChildren(...models.map(({ name }) => new Option(name, name)));
+  if (state !== "locked" && error?.type !== "Unreachable") {
+    await refreshModels().catch((error) => error.code === 401 && state !== "running" && fail(error));
+  }
+  if (!error) whenServerIsBack?.();
+  setTimeout(watchServer, POLL_MS);
 }
 
 // One run. A later one aborts it, so that a slow reply never replaces a newer one.
 
-async function run() {
+async function attempt(work) {
   running.abort();
   const { signal } = (running = new AbortController());
-  clear();
+  whenServerIsBack = null;
   try {
-    if (!$("model").value) await listModels(signal);
-    if (photo) await predict(signal);
+    if (!model()?.gives) await refreshModels(); // it may have finished loading since the last poll
+    signal.throwIfAborted();
+    await work(signal);
   } catch (error) {
     if (!signal.aborted) fail(error);
   }
-  if (!signal.aborted) $("stage").ariaBusy = false;
 }
 
-async function predict(signal) {
-  const model = $("model").value;
-  const path = `predictions/${encodeURIComponent(model)}`;
-  const options = {};
-  if ($("format").value !== "png") options["X-Pixserve-Format"] = $("format").value;
-  if ($("max-side").value) options["X-Pixserve-Max-Side"] = $("max-side").value;
-  if (photo.type.startsWith("video/")) options["X-Pixserve-Frames"] = "first";
-  $("stage").ariaBusy = true;
-  $("status").textContent = `Running ${model} on ${photo.name}…`;
-  watchHealth();
-
-  const body = await photo.arrayBuffer().catch(() => {
-    throw new Error(`${photo.name} cannot be read. Choose a file, not a folder.`);
+function run() {
+  return attempt(async (signal) => {
+    dropJob().catch(() => {}); // if the server is away, the new request says so
+    const next = await opening;
+    signal.throwIfAborted();
+    if (next !== source) setSource(next);
+    if (!model()) throw new Error("The server has no model. Register one, and try again.");
+    if (!source || form.obstacle) return showSource("idle", source ? form.obstacle : "");
+    const request = (sent = form.request);
+    showProgress(request);
+    const { kind, track } = source;
+    const isQuick = kind === "still" && track?.width * track?.height <= MOST_PIXELS_WITHOUT_A_JOB;
+    if (model().hasJobs && !isQuick && await submit(request, signal)) return finishJob(request, signal);
+    const started = performance.now();
+    const reply = await server.predict(request, signal);
+    await showResult(request, reply, performance.now() - started, signal);
   });
-  const started = performance.now();
-  const headers = { ...options, "Content-Type": "application/octet-stream" };
-  const reply = await call(path, { method: "POST", body, headers, signal });
-  const result = await reply.blob();
-  const milliseconds = performance.now() - started;
-  signal.throwIfAborted();
-
-  const suffix = SUFFIXES[result.type.split(";")[0]] ?? "bin";
-  const name = `${photo.name.replace(/\.\w+$/, "")}-${model}.${suffix}`;
-  const isImage = result.type.startsWith("image/");
-  const [before, after, text] = await Promise.all([
-    load($("before"), photo),
-    isImage && load($("after"), result),
-    !isImage && result.text(),
-  ]);
-  signal.throwIfAborted();
-
-  showPictures(before, after);
-  if (!isImage) showAnswer(text);
-  showDetails(reply.headers, milliseconds, [
-    ["Input", describe(photo, before)],
-    ["Output", describe(result, after)],
-  ]);
-  $("curl").textContent = curlLine(new URL(path, ROOT).href, options, isImage && name);
-  $("copy").textContent = "Copy";
-  $("shell").hidden = false;
-  const file = new Blob([result], { type: "application/octet-stream" });
-  Object.assign($("download"), { href: blobUrl(file), download: name, hidden: false });
-  $("status").textContent = `Finished ${photo.name} in ${duration(milliseconds)}.`
-    + (before ? "" : " This browser cannot show the original.")
-    + (isImage && !after ? " It cannot show the result: download it." : "");
 }
 
-function clear() {
-  waitingForServer = false;
-  blobUrls.splice(0).forEach(URL.revokeObjectURL);
-  for (const id of OUTCOME_PARTS) $(id).hidden = true;
-  $("welcome").hidden = false;
-  $("status").textContent = $("error").textContent = "";
+/** A box reports its change only when it loses the focus, which may be to a click on Download. */
+function runIfChanged() {
+  const parts = ({ model, file, headers, values, files }) =>
+    [JSON.stringify([model, headers, values, files]), file, ...files.flat()];
+  const isShown = sent && source && ["running", "done"].includes(state) && !form.obstacle;
+  if (!isShown || parts(form.request).some((part, index) => part !== parts(sent)[index])) run();
+}
+
+/** Gives false if the server cannot keep jobs, so that a plain request is tried. */
+async function submit(request, signal) {
+  const id = await server.submit(request, signal).catch((error) => {
+    if (!["StoreFull", "FileError"].includes(error.type)) throw error;
+  });
+  if (id && signal.aborted) await server.discard(id);
+  signal.throwIfAborted();
+  if (!id) return false;
+  const { file, files, ...choices } = request;
+  const record = { id, name: file.name, request: choices };
+  saved.save(record, { file, files });
+  job = saved.savedJob() ?? record;
+  return true;
+}
+
+async function finishJob(request, signal) {
+  const { id } = job;
+  const ended = await server.follow(id, signal, (now) => showProgress(request, now));
+  const milliseconds = new Date(ended.finished_at) - new Date(ended.created_at);
+  await showResult(request, await server.resultOf(id, signal), milliseconds, signal);
+}
+
+/** Goes on with the job that the page had before it was reloaded or lost the server, if it had one. */
+function resume() {
+  if (!job) return run();
+  return attempt(async (signal) => {
+    const kept = await saved.filesOf(job);
+    signal.throwIfAborted();
+    const next = await (opening ??= kept && opened(kept.file).catch(() => null));
+    signal.throwIfAborted();
+    const request = { ...job.request, file: new File([], job.name), files: [], ...kept };
+    if (next !== source) {
+      setSource(next);
+      form.restore(request);
+    }
+    showProgress(request);
+    await finishJob(request, signal);
+  });
+}
+
+async function dropJob() {
+  if (!job) return;
+  const dropped = job;
+  job = null;
+  saved.forget(dropped);
+  await server.discard(dropped.id);
+}
+
+function cancel() {
+  return attempt(async (signal) => {
+    if (job) await server.discard(job.id); // the page keeps the job if this fails
+    signal.throwIfAborted();
+    if (job) saved.forget(job);
+    job = null;
+    showSource("cancelled", "Cancelled.");
+  });
 }
 
 function fail(error) {
-  const locked = error.code === 401;
-  const ask = token ? "The server refused that token." : "This server needs its token.";
-  $("problem").hidden = false;
-  $("status").textContent = "";
-  $("error").textContent = locked ? ask : error.message;
-  $("retry").hidden = error.code < 500;
-  $("login").hidden = !locked;
-  if (locked) $("token").select();
-  // Only for a model that is not up yet: a photo that killed a worker must not go round again.
-  waitingForServer = error.type === "ModelUnavailable" || !($("model").value || locked);
-  watchHealth();
+  const { code, type } = error;
+  const ask = server.access.token ? "The server refused that token." : "This server needs its token.";
+  if (code && code !== 401 && state === "running") dropJob().catch(() => {});
+  const canChange = !(code < 500) || code === 404 || code === 409 || code === 429;
+  showSource(code === 401 ? "locked" : canChange ? "failed" : "refused");
+  say("error", code === 401 ? ask : error.message);
+  if (code === 401) $("token").select();
+  // Only for a server that is not up yet: a photo that killed a worker must not go round again.
+  if (type === "ModelUnavailable" || (type === "Unreachable" && !models.length)) whenServerIsBack = resume;
 }
 
-// Showing a result
+// What the page shows
 
-function blobUrl(blob) {
-  blobUrls.push(URL.createObjectURL(blob));
-  return blobUrls.at(-1);
+function setSource(next) {
+  source?.track?.close();
+  form.setSource(source = next ?? null);
+  showSource(state);
 }
 
-/** Gives the image element, or null if this browser cannot decode the file. */
-function load(image, blob) {
-  return new Promise((resolve) => {
-    image.onload = () => resolve(image);
-    image.onerror = () => resolve(null);
-    image.src = blobUrl(blob);
-  });
+function showTracks(after, isAnswered = false) {
+  result?.close();
+  stage.show(source?.track, result = after, isAnswered);
+  $("welcome").hidden = Boolean(source?.track || after || isAnswered);
+  $("predictions").hidden = $("text").hidden = true;
 }
 
-function showPictures(before, after) {
-  const shown = after || before;
-  $("welcome").hidden = true;
-  $("before").hidden = !before;
-  $("after").hidden = $("zoom").hidden = !after;
-  $("compare").hidden = !(before && after);
-  $("frame").hidden = !shown;
-  $("frame").className = before && after ? "comparing" : after ? "" : "small";
-  $("frame").style.setProperty("--width", shown?.naturalWidth);
-  $("frame").style.setProperty("--height", shown?.naturalHeight);
+function showSource(next, words) {
+  showTracks(null);
+  enter(next, words);
 }
 
-function showAnswer(text) {
-  try {
-    const rows = JSON.parse(text).predictions.map(({ label, score }) =>
-      bar(label, score, score.toFixed(3)));
-    $("predictions").replaceChildren(...rows);
-    $("predictions").hidden = false;
-  } catch {
-    $("text").textContent = text.slice(0, LONGEST_TEXT);
-    $("text").hidden = false;
-  }
+/** `now` is the job, or null if the server is away. Without it, the progress is not known. */
+function showProgress({ model, file }, now) {
+  let words = `Running ${model} on ${file.name}…`;
+  if (now?.status === "queued") words = now.waiting_because ?? `${file.name} waits for ${model}…`;
+  if (now === null) words = "The server cannot be reached. The job goes on once it is back.";
+  if (now?.progress) $("progress").value = now.progress;
+  else if (now !== null) $("progress").removeAttribute("value");
+  enter("running", words);
 }
 
-function showDetails(headers, milliseconds, facts) {
-  for (const [name, value] of headers) {
-    if (name.startsWith("x-pixserve-")) facts.push([name.slice("x-pixserve-".length), value]);
-  }
-  $("facts").replaceChildren(...facts.flatMap(([k, v]) => [element("dt", k), element("dd", v)]));
-  const timings = [...(headers.get("Server-Timing") ?? "").matchAll(/([\w-]+);dur=([\d.]+)/g)]
-    .map(([, stage, spent]) => [stage, Number(spent)])
-    .filter(([, spent]) => spent > 0)
-    .concat([["round trip", milliseconds]]);
-  $("timings").replaceChildren(
-    ...timings.map(([stage, spent]) => bar(stage, spent / milliseconds, duration(spent))));
-  $("details").hidden = false;
-}
-
-function bar(label, share, figure) {
-  const fill = element("i");
-  fill.style.setProperty("--share", Math.min(Math.max(share, 0), 1));
-  return element("li", element("span", label), fill, element("b", figure));
-}
-
-function describe(blob, image) {
-  const [size, unit] = blob.size < 1e6 ? [blob.size / 1e3, "kB"] : [blob.size / 1e6, "MB"];
-  const sides = image ? `${image.naturalWidth} × ${image.naturalHeight}, ` : "";
-  return `${sides}${size.toFixed(1)} ${unit}`;
-}
-
-function duration(ms) {
-  return ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(1)} s`;
-}
-
-function curlLine(url, options, output) {
-  const quote = (word) => /^[\w@%+:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
-  // To curl, "-" is standard input, and brackets and braces are patterns unless -g is given.
-  const path = (name) => quote(name.startsWith("-") ? `./${name}` : name);
-  return [
-    /[[\]{}\\]/.test(photo.name + url) ? "curl -g" : "curl",
-    `-T ${path(photo.name)}`,
-    ...(token ? ['-H "Authorization: Bearer $PIXSERVE_TOKEN"'] : []),
-    ...Object.entries(options).map(([name, value]) => `-H ${quote(`${name}: ${value}`)}`),
-    quote(url),
-    ...(output ? [`-o ${path(output)}`] : []),
-  ].join(" ");
+async function showResult(request, { blob, headers }, milliseconds, signal) {
+  const text = report.isText(blob) ? await blob.text() : null;
+  const { kind, track } = text === null ? await open(blob) : {};
+  // Without ImageDecoder, starting both at once is the nearest to playing them in step.
+  if (kind === "animation" && track?.restart) await Promise.all([track, source?.track].map((each) => each?.restart?.()));
+  if (signal.aborted) return track?.close();
+  showTracks(track, text !== null);
+  if (text !== null) report.showAnswer(text);
+  const input = source ? [["Input", source.file, source.track]] : [];
+  report.showDetails(headers, milliseconds, [...input, ["Output", blob, track]]);
+  report.offerDownloadAndCode(request, blob);
+  enter("done", `Finished ${request.file.name} in ${report.duration(milliseconds)}.`
+    + (source?.track || text !== null ? "" : " This browser cannot show the original.")
+    + (track || text !== null ? "" : " This browser cannot show the result, so download it."));
 }
 
 // What the user does
 
-function take(files) {
-  if (!files.length) return;
-  photo = files[0];
+async function opened(file) {
+  const refusal = (words) => Object.assign(new Error(`${file.name} ${words}`), { code: 400 });
+  const found = await open(file).catch(() => {
+    throw refusal("cannot be read. Choose a file, not a folder.");
+  });
+  if (!file.size) throw refusal("is empty. If it is still being copied, wait and choose it again.");
+  return { file, ...found };
+}
+
+function take(file) {
+  opening = opened(file);
+  opening.catch(() => setSource(null));
   run();
 }
 
-function split(percent) {
-  $("split").value = percent;
-  $("frame").style.setProperty("--split", `${$("split").value}%`);
-}
-
-$("compare").onpointerdown = $("compare").onpointermove = (event) => {
-  if (event.buttons !== 1) return;
-  $("compare").setPointerCapture(event.pointerId);
-  const box = $("compare").getBoundingClientRect();
-  split((100 * (event.clientX - box.left)) / box.width);
-};
-$("split").oninput = () => split($("split").value);
-$("actual").onchange = () => $("stage").classList.toggle("actual", $("actual").checked);
 $("pick").onclick = $("welcome").onclick = () => $("file").click();
-$("file").onchange = () => {
-  take($("file").files);
-  $("file").value = ""; // so that the same file can be chosen again
+whenChosen($("file"), take);
+acceptFiles(document, $("stage"), take);
+$("model").onchange = () => {
+  say("model-news", "");
+  form.setModel(model());
+  run();
 };
-$("model").onchange = $("format").onchange = $("max-side").onchange = $("retry").onclick = run;
+$("retry").onclick = $("again").onclick = resume;
+$("cancel").onclick = cancel;
 $("login").onsubmit = (event) => {
   event.preventDefault();
-  token = $("token").value.trim();
+  server.access.token = $("token").value.trim();
   $("pick").focus();
-  run();
+  models = [];
+  resume();
 };
-$("copy").onclick = async () => {
-  getSelection().selectAllChildren($("curl"));
-  // Plain http off loopback has no clipboard API, which leaves the line selected.
-  await navigator.clipboard?.writeText($("curl").textContent).then(
-    () => { $("copy").textContent = "Copied"; }, () => {});
-};
-document.addEventListener("paste", (event) => take(event.clipboardData.files));
-for (const type of ["dragover", "dragleave", "drop"]) {
-  document.addEventListener(type, (event) => {
-    event.preventDefault();
-    $("stage").classList.toggle("dropping", type === "dragover");
-    if (type === "drop") take(event.dataTransfer.files);
-  });
-}
 
-watchHealth();
-run();
+resume().then(saved.dropOldFiles);
+watchServer();

@@ -1,4 +1,4 @@
-"""One real server for the client, the playground and the metrics: TLS, a token and a fake GPU."""
+"""One real server for the client and the metrics: TLS, a token and a fake GPU."""
 
 import os
 

@@ -45,6 +45,7 @@ from .visit import PIECE_BYTES, Visit
 
 _MOST_BODY_BYTES = 512 * 2**20
 _SCREENED_FROM_BYTES = 16 * 2**20
+_POLLED = {"ping", "signatures"}
 _STRAY_PERCENT = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 
 
@@ -125,6 +126,7 @@ class Gateway:
             return self._cors.preflight(visit.headers)
         route, named = find_route(visit.scope["path"])
         visit.is_for_a_model = bool(route and route.runs_the_model)
+        visit.is_a_poll = bool(route and route.action in _POLLED and "x-poll" in visit.headers)
         if not (route and route.is_open):
             visit.token = self.access.identify(visit.headers.get("authorization", ""))
         if not route:
@@ -163,6 +165,8 @@ class Gateway:
             return pages.health(deployments, self.stopping, pages.WHEN_HEALTHY[action])
         if action == "models":
             return pages.as_json({"models": [{"name": name} for name in self.queues]})
+        if action == "signatures":
+            return pages.signatures(queue.deployment for queue in self.queues.values())
         if action == "redirect":
             return Answer(302, {"Location": "ui/"})
         return pages.playground(name or "index.html")

@@ -15,7 +15,7 @@ STOPPING = "The server is stopping. Send the request to another."
 
 _FILES = Path(plugin.__file__).parent
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
-_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"
+_POLICY = "default-src 'self'; img-src 'self' blob: data:; media-src blob:; frame-ancestors 'none'"
 _AVAILABLE = {
     "version": "1",
     "state": "AVAILABLE",
@@ -61,6 +61,12 @@ def health(
         return as_json(when_healthy)
     facts = {"status": state.name} | ({"ready": False} if "ready" in when_healthy else {})
     return as_json(ModelUnavailable(cause).as_json() | facts, 503)
+
+
+def signatures(deployments: Iterable[Deployment]) -> Answer:
+    """What the playground builds its form from."""
+    models = [{"name": d.name, "gives": d.gives, "inputs": d.further_inputs} for d in deployments]
+    return as_json({"models": models})
 
 
 def openapi(deployments: Iterable[Deployment]) -> Answer:

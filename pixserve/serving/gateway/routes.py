@@ -38,6 +38,7 @@ _ROUTES = (
     Route(r"/v2/health/live", _READ, "live", is_open=True),
     Route(r"", _READ, "redirect", is_open=True),
     Route(r"/ui/models", _READ, "models"),
+    Route(r"/ui/signatures", _READ, "signatures"),
     Route(r"/ui(?:/(?P<name>.*))?", _READ, "playground", is_open=True),
     Route(r"/openapi\.json", _READ, "openapi", is_open=True),
     Route(rf"{_V1}:predict", _SEND, dialect="tf"),

@@ -50,6 +50,8 @@ class Visit:
         """Those that any reply to it carries."""
         self.token: Token | None = None
         self.is_for_a_model = False
+        self.is_a_poll = False
+        """An open playground asks every two seconds, which is logged only if something is wrong."""
         # What a trace needs to know afterwards.
         self.status, self.error_type = _CLIENT_LEFT, ""
         self.received = self.answered = 0.0
@@ -171,7 +173,8 @@ class Visit:
         spent = 1000 * (time.monotonic() - self.arrived)
         self.status, self.error_type = status, cause[0]
         names = self.request_id, self.caller or ""
-        log_request(client[0], self.method, path, status, size, spent, *cause, *names)
+        if status != 200 or not self.is_a_poll:
+            log_request(client[0], self.method, path, status, size, spent, *cause, *names)
 
     async def _next_piece(self) -> bytes:
         self._client_is_due = True

@@ -26,7 +26,7 @@ public abstract class Pages extends ModelServerEndpoint {
             "svg", "image/svg+xml",
             "json", "application/json");
     private static final String POLICY =
-            "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'";
+            "default-src 'self'; img-src 'self' blob: data:; media-src blob:; frame-ancestors 'none'";
 
     @Endpoint(urlPattern = "ui", endpointType = EndpointTypes.INFERENCE, description = "The playground")
     public static final class Playground extends Pages {}

@@ -1,0 +1,122 @@
+"""Drives the playground as a user does, and knows the models that its tests serve."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from pixserve.archiver.model import resolve
+from tests.support import one_weight_model, photo, saved, write
+from tests.web.models import LABELS, TOKEN
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+PNG = saved(photo())
+TIMEOUT_MS = 120_000
+PHONE = {"viewport": {"width": 320, "height": 640}, "has_touch": True, "color_scheme": "dark"}
+_PLAIN = {"runtime": "torch", "precision": "fp32", "range": "0..1", "device": "cpu"}
+_HELD = """
+    import pathlib, time
+    HOLD, LAYER = pathlib.Path({hold!r}), torch.nn.Identity()
+"""
+# A picture whose first level is 201 stays in the network, and can be cancelled there.
+_TWICE = """
+    while HOLD.exists() and round(255 * float(image[0, 0, 0, 0])) == 201:
+        HOLD.write_text("held")
+        time.sleep(0.01)
+        LAYER(image)
+    return torch.nn.functional.interpolate(image * self.gain, scale_factor=2)
+"""
+_PAINTER = """
+    from typing import Literal
+    import torch
+
+    class Painter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(1))
+
+        def forward(self, image, mask, style, amount=1.0, invert=False, note="",
+                    channel: Literal["all", "red"] = "all"):
+            colour = style.mean((2, 3), keepdim=True) * self.gain / (1 + len(note))
+            image = image + (colour - image) * mask * amount
+            image = torch.cat([image[:, :1]] * 3, 1) if channel == "red" else image
+            return 1 - image if invert else image
+"""
+
+
+def models(folder, *names, fill="white"):
+    """`twice` enlarges, `colours` names the channels, and `painter` fills a mask with a colour."""
+
+    def twice():
+        top = _HELD.format(hold=str(folder / "hold"))
+        return *one_weight_model(folder / "twice", _TWICE, top), {}
+
+    def colours():
+        body = "return image.mean((2, 3)).repeat(1, 4) * self.gain"
+        labels = [*LABELS, *(f"another label with many words, number {n}" for n in range(9))]
+        settings = {"labels": labels, "input_size": "8x8", "top_k": 12}
+        return *one_weight_model(folder / "colours", body), settings
+
+    def painter():
+        inputs = {"amount": {"min": 0, "max": 1}, "note": {"kind": "text"}, "mask": {"fill": fill}}
+        weights = one_weight_model(folder / "painter")[0]
+        return weights, write(folder / "painter/painter.py", _PAINTER), {"inputs": inputs}
+
+    makers = {"twice": twice, "colours": colours, "painter": painter}
+    return [
+        resolve(weights, folder, name=name, model_file=code, settings=_PLAIN | settings)
+        for name in names
+        for weights, code, settings in [makers[name]()]
+    ]
+
+
+@contextmanager
+def opened(browser, url, **options):
+    """The page must raise no error, stay on its server, and keep within its policy."""
+    expect.set_options(timeout=TIMEOUT_MS)
+    with browser.new_context(ignore_https_errors=True, **options) as context:
+        context.set_default_timeout(TIMEOUT_MS)
+        page, faults = context.new_page(), []
+        page.sent = []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda said: "Security Policy" in said.text and faults.append(said))
+        page.on("request", lambda sent: page.sent.append((sent.method, sent.url)))
+        page.goto(url)
+        yield page
+    origin = "/".join(url.split("/")[:3])
+    assert not faults
+    assert all(
+        each.removeprefix("blob:").startswith(origin) and TOKEN not in each for _, each in page.sent
+    )
+
+
+def log_in(page, token=TOKEN):
+    page.get_by_label("Token").fill(token)
+    page.keyboard.press("Enter")
+
+
+def pick_model(page, name):
+    page.get_by_role("combobox", name="Model").select_option(name)
+
+
+def choose(page, content=PNG, name="photo.png", box="#file"):
+    page.set_input_files(box, {"name": name, "mimeType": "", "buffer": content})
+
+
+def finished(page, name="photo.png"):
+    expect(page.locator("#status")).to_contain_text(f"Finished {name} in")
+
+
+def downloaded(page):
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download").click()
+    return download.value.suggested_filename, download.value.path().read_bytes()
+
+
+@contextmanager
+def rerun(page):
+    """Waits for the result of the run that the block starts."""
+    earlier = page.locator("#download").get_attribute("href")
+    yield
+    expect(page.locator("#download")).not_to_have_attribute("href", earlier or "")
+    expect(page.locator("#download")).to_be_visible()
