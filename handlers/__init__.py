@@ -1,7 +1,7 @@
 """What runs inside a serving worker. A copy travels in every archive.
 
 An adapter hands requests to the `Worker`, which parses them into calls on a `Model`.
-docs/design.md follows one request through every package.
+docs/internals/design.md follows one request through every package.
 """
 
 from __future__ import annotations

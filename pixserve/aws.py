@@ -113,7 +113,7 @@ def _explain(error: BaseException, lead: str) -> Exception:
     if code == "403" or "AccessDenied" in code:
         return Denied(
             f"{said} Have {error.operation_name} allowed for your user or role; "
-            "docs/deploy.md lists the permissions."
+            "docs/reference/deploy.md lists the permissions."
         )
     if code == "ResourceLimitExceeded":
         return ServerError(

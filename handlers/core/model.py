@@ -116,18 +116,29 @@ class Options:
     """What a request may choose about its reply."""
 
     format: str = "png"
+    """The reply's format. `json` gives an object with `image` in base64, `content_type`, `width`
+    and `height`. A clip comes back in its own format unless you name one.
+    """
     quality: int | None = None
+    """The quality of a lossy format. The default is 90."""
     max_side: int | None = None
+    """Shrinks the input until its longest side is this, before the model runs."""
     output_width: int | None = None
+    """The result's width. If you give only one side, the other keeps the aspect ratio."""
     output_height: int | None = None
+    """The result's height."""
     output_scale: float | None = None
+    """The result's size, as a multiple of the size that the model was given."""
     strength: float = 1.0
+    """Below 1, the result is blended with the input, which is resized to match."""
     metadata: str = "strip"
+    """`keep` copies the photo's EXIF, XMP and DPI to the result."""
     strict: bool = False
-    """Whether a field that is not understood is an error."""
+    """With `true`, a field that is not understood gets a 400 instead of a warning."""
     frames: str | None = None
-    """`all` or `first`. By default a video gives all, and an animation its first."""
+    """Which frames of a clip to run. A video gives all by default, and an animation its first."""
     smoothing: float = 0.0
+    """Reduces a style network's flicker in a clip. You can also write `on`, which is 0.9."""
 
 
 @dataclass

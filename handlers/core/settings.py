@@ -1,4 +1,7 @@
-"""A model's settings: one typed, versioned object, validated once. See docs/settings.md."""
+"""A model's settings: one typed, versioned object, validated once.
+
+scripts/reference writes the manual's tables from the fields and their docstrings.
+"""
 
 from __future__ import annotations
 
@@ -30,10 +33,12 @@ RUNTIME_NAMES = (
 _MIB = 2**20
 _LARGEST_JAVA_BUFFER = 2**31 - 2 * _MIB
 GPU_BATCH = 8
+_NETWORK, _CLASSIFIER, _SPEED = "network", "classifier", "speed"
+_SERVING, _LIMITS = "serving", "limits"
 
 
-def _setting(default: Any, parse: values.Parser) -> Any:
-    return dataclasses.field(default=default, metadata={"parse": parse})
+def _setting(topic: str, default: Any, parse: values.Parser) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "topic": topic})
 
 
 def _runtime_name(value: Any) -> str:
@@ -44,52 +49,111 @@ def _runtime_name(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    task: str = _setting("auto", values.one_of("auto", "pictures", "mask", "tensors"))
-    range: str | None = _setting(None, values.value_range)
-    output_range: str | None = _setting(None, values.value_range)
-    align_corners: bool = _setting(True, values.boolean)
-    model_args: Mapping[str, Any] | None = _setting(None, values.mapping)
-    input_size: str | None = _setting(None, values.width_by_height)
+    task: str = _setting(_NETWORK, "auto", values.one_of("auto", "pictures", "mask", "tensors"))
+    """What kind of model it is. `mask` makes a segmenter cut its subject out, and `tensors` passes
+    arrays in and out. By default, pixserve finds out by running the model.
+    """
+    range: str | None = _setting(_NETWORK, None, values.value_range)
+    """The pixel values that the network takes and gives. By default, pixserve runs a sample photo
+    in each range and keeps the one that gives a plausible picture.
+    """
+    output_range: str | None = _setting(_NETWORK, None, values.value_range)
+    """The values that the network gives, if they differ from those that it takes."""
+    align_corners: bool = _setting(_NETWORK, True, values.boolean)
+    """AnimeGANv2's resize mode. With `false`, each resize is exactly ×2. It is also passed to your
+    class's `forward`, if that takes it.
+    """
+    model_args: Mapping[str, Any] | None = _setting(_NETWORK, None, values.mapping)
+    """Arguments for your class, as in `{scale: 4}`. For an exported model, they are defaults for
+    its parameters.
+    """
+    input_size: str | None = _setting(_NETWORK, None, values.width_by_height)
+    """The one size that the network takes, if its file does not record that."""
 
-    labels: tuple[str, ...] | str | None = _setting(None, values.labels)
-    """Text is the path of a file of them."""
-    top_k: int = _setting(5, values.whole_number(1))
-    mean: tuple[float, ...] | None = _setting(None, values.channels(0.485, 0.456, 0.406))
+    labels: tuple[str, ...] | str | None = _setting(_CLASSIFIER, None, values.labels)
+    """The names of a classifier's classes, or the path of a file that lists them."""
+    top_k: int = _setting(_CLASSIFIER, 5, values.whole_number(1))
+    """How many of the best classes a photo gets."""
+    mean: tuple[float, ...] | None = _setting(
+        _CLASSIFIER, None, values.channels(0.485, 0.456, 0.406)
+    )
+    """What is subtracted from each channel, after `range` has been applied. By
+    default nothing is.
+    """
     std: tuple[float, ...] | None = _setting(
-        None, values.channels(0.229, 0.224, 0.225, positive=True)
+        _CLASSIFIER, None, values.channels(0.229, 0.224, 0.225, positive=True)
     )
+    """What each channel is then divided by. By default it is 1."""
 
-    runtime: str = _setting("auto", _runtime_name)
+    runtime: str = _setting(_SPEED, "auto", _runtime_name)
+    """What runs the network. By default, pixserve times those that are installed and uses the
+    fastest. `litert` and `tensorflow` run only files of their own formats.
+    """
     precision: str = _setting(
-        "auto", values.one_of("auto", "fp32", "bf16", "fp16", "int16", "int8")
+        _SPEED, "auto", values.one_of("auto", "fp32", "bf16", "fp16", "int16", "int8")
     )
-    device: str = _setting("auto", values.device_name)
-    threads: int | None = _setting(None, values.whole_number(1, 4096))
-    tune_seconds: int = _setting(30, values.whole_number(1, 3600))
-    memory_mb: int | None = _setting(None, values.whole_number(16))
+    """The type of number that the network computes in. `auto` never picks `int8`."""
+    device: str = _setting(_SPEED, "auto", values.device_name)
+    """Where the network runs. A device that you name must work, while `auto` falls back to the CPU
+    with a warning.
+    """
+    threads: int | None = _setting(_SPEED, None, values.whole_number(1, 4096))
+    """The threads of each worker. By default, the server's workers divide the cores that it may use
+    among themselves.
+    """
+    tune_seconds: int = _setting(_SPEED, 30, values.whole_number(1, 3600))
+    """How long a start may spend timing runtimes. Those that are left are timed at the next."""
+    memory_mb: int | None = _setting(_SPEED, None, values.whole_number(16))
+    """The MiB that one picture may take beyond the idle worker. A picture that needs more runs in
+    bands or tiles. By default, each worker gets a share of the machine's memory.
+    """
 
-    max_side: int | None = _setting(None, values.whole_number(1))
-    max_bytes: int = _setting(100 * _MIB, values.whole_number(1, 1024 * _MIB))
-    max_pixels: int = _setting(70_000_000, values.whole_number(1))
-    max_output_pixels: int = _setting(210_000_000, values.whole_number(1))
-    max_reply_bytes: int = _setting(512 * _MIB, values.whole_number(1024, _LARGEST_JAVA_BUFFER))
+    max_side: int | None = _setting(_NETWORK, None, values.whole_number(1))
+    """Shrinks a larger input until its longest side is this, and says so in a header. A request may
+    ask for less.
+    """
+    max_bytes: int = _setting(_LIMITS, 100 * _MIB, values.whole_number(1, 1024 * _MIB))
+    """The largest image file, after any base64 is decoded."""
+    max_pixels: int = _setting(_LIMITS, 70_000_000, values.whole_number(1))
+    """The most pixels that an input may have."""
+    max_output_pixels: int = _setting(_LIMITS, 210_000_000, values.whole_number(1))
+    """The most pixels that a result may have. The default fits a 12 MP photo at ×4."""
+    max_reply_bytes: int = _setting(
+        _LIMITS, 512 * _MIB, values.whole_number(1024, _LARGEST_JAVA_BUFFER)
+    )
+    """The largest encoded reply, or segment of a video. TorchServe's `max_response_size` applies if
+    it is lower.
+    """
 
-    workers: int | None = _setting(None, values.whole_number(1, 1024))
-    batch_size: int | None = _setting(None, values.whole_number(1, 1024))
-    batch_delay_ms: int = _setting(2, values.whole_number(1, 60_000))
-    max_queue: int = _setting(100, values.whole_number(1, 100_000))
-    stall_seconds: int = _setting(300, values.whole_number(1, 86_400))
+    workers: int | None = _setting(_SERVING, None, values.whole_number(1, 1024))
+    """How many processes run the model. The default is 1, or one for each GPU."""
+    batch_size: int | None = _setting(_SERVING, None, values.whole_number(1, 1024))
+    """How many requests a worker takes at once. The default is 1, or 8 on a GPU."""
+    batch_delay_ms: int = _setting(_SERVING, 2, values.whole_number(1, 60_000))
+    """How long a worker waits for more requests to fill a batch."""
+    max_queue: int = _setting(_SERVING, 100, values.whole_number(1, 100_000))
+    """How many requests may wait for the model. One more gets a 503 at once."""
+    stall_seconds: int = _setting(_SERVING, 300, values.whole_number(1, 86_400))
+    """A worker that makes no progress for this long is restarted."""
 
     # New fields go last, because callers may give the others by position.
-    inputs: Mapping[str, Any] | None = _setting(None, parameters.declarations)
-    output: str | None = _setting(None, values.text)
-    region: str = _setting("whole", values.one_of("whole", "faces", face="faces"))
-    face_detector: str = _setting("yunet", values.text)
+    inputs: Mapping[str, Any] | None = _setting(_NETWORK, None, parameters.declarations)
+    """Defaults, bounds and kinds for the model's further inputs."""
+    output: str | None = _setting(_NETWORK, None, values.text)
+    """The name or index of the output to serve. The default is the first picture."""
+    region: str = _setting(_NETWORK, "whole", values.one_of("whole", "faces", face="faces"))
+    """With `faces`, the model runs on each aligned face instead of on the whole photo."""
+    face_detector: str = _setting(_NETWORK, "yunet", values.text)
+    """`yunet` downloads the face detector. You can give the path of its ONNX file instead."""
 
-    max_video_bytes: int = _setting(16 * 1024 * _MIB, values.whole_number(1))
-    max_frames: int = _setting(1_000_000, values.whole_number(1))
-    max_clip_seconds: int = _setting(12 * 3600, values.whole_number(1))
-    segment_frames: int = _setting(60, values.whole_number(1, 10_000))
+    max_video_bytes: int = _setting(_LIMITS, 16 * 1024 * _MIB, values.whole_number(1))
+    """The largest video file. For a video, it takes the place of `max_bytes`."""
+    max_frames: int = _setting(_LIMITS, 1_000_000, values.whole_number(1))
+    """The most frames that a video or an animation may have."""
+    max_clip_seconds: int = _setting(_LIMITS, 12 * 3600, values.whole_number(1))
+    """The longest that a video or an animation may last."""
+    segment_frames: int = _setting(_SERVING, 60, values.whole_number(1, 10_000))
+    """How many frames a clip's segments have. An interrupted clip resumes from the last one."""
 
     @property
     def load_seconds(self) -> int:

@@ -1,1 +1,4 @@
-"""Our own CPU kernels, and the rewrite that puts them into a graph. See docs/kernels.md."""
+"""Our own CPU kernels, and the rewrite that puts them into a graph.
+
+See docs/internals/kernels.md.
+"""

@@ -66,7 +66,7 @@ def _listen_on_loopback() -> None:
     if bind is None:
         raise ServerError(
             f"Ray {ray.__version__} opens a replica's port in a way that pixserve cannot keep on "
-            "loopback. Install the release of Ray that docs/ray.md names."
+            "loopback. Install the release of Ray that docs/reference/ray.md names."
         )
     vars(serve_replica)["add_port_to_grpc_server"] = lambda server, _: bind(server, "127.0.0.1:0")
 

@@ -1,4 +1,4 @@
-"""Proves that an archive or folder will serve, ours or anyone's. See docs/check.md."""
+"""Proves that an archive or folder will serve, ours or anyone's. See docs/reference/check.md."""
 
 from __future__ import annotations
 

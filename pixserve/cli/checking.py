@@ -21,13 +21,22 @@ def register(commands: Commands) -> None:
         choices=["realtime", "serverless", "async", "torchserve"],
         help="where it will run (default: realtime for a SageMaker archive, else torchserve)",
     )
-    check.add_argument("--workers", type=int, default=1, metavar="N", help="how many will run")
+    check.add_argument(
+        "--workers", type=int, default=1, metavar="N", help="how many workers will run (default: 1)"
+    )
     check.add_argument("--memory-mb", type=int, metavar="MB", help="the target machine's memory")
     check.add_argument("--gpu", action="store_true", help="the target machine has a GPU")
     check.add_argument("--sample", metavar="FILE", help="a request body to send instead of photos")
-    check.add_argument("--content-type", metavar="TYPE", help="the sample's (default: by suffix)")
     check.add_argument(
-        "--timeout", type=float, metavar="SECONDS", help="for a step (default: the target's limit)"
+        "--content-type",
+        metavar="TYPE",
+        help="the sample's content type (default: from its suffix)",
+    )
+    check.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="for loading and for each request (default: the endpoint's limit, up to 600)",
     )
     check.set_defaults(action=_check)
 

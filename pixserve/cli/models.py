@@ -30,7 +30,7 @@ def register(commands: Commands) -> None:
     run.add_argument("-o", "--output", required=True, help="a file for one input, else a folder")
     run.add_argument(
         "--format",
-        help="png, jpeg, webp, npy, json, gif, apng, avif, mp4, mov, webm or mkv",
+        help="one of png, jpeg, webp, npy, json, gif, apng, avif, mp4, mov, webm or mkv",
     )
     run.add_argument("--quality", type=int, help="1 to 100, for lossy formats")
     run.add_argument(
@@ -42,9 +42,18 @@ def register(commands: Commands) -> None:
         help="a further input or an option, such as mask=mask.png or strength=0.5; may be repeated",
     )
     ray = run.add_argument_group("more than one process, and s3:// folders")
-    ray.add_argument("--engine", choices=["local", "ray"], default="local")
+    ray.add_argument(
+        "--engine",
+        choices=["local", "ray"],
+        default="local",
+        help="ray spreads the files over several processes (default: local)",
+    )
     ray.add_argument("--address", help="a Ray cluster to join (default: start a local one)")
-    ray.add_argument("--workers", metavar="N", help="on Ray (default: 1 a core, or 1 a GPU)")
+    ray.add_argument(
+        "--workers",
+        metavar="N",
+        help="processes on Ray (default: 1 for each core, or for each GPU)",
+    )
     run.set_defaults(action=_run)
 
     build = add_model_command(commands, "build", "write a self-contained archive")

@@ -34,37 +34,57 @@ def _register_serve(commands: Commands) -> None:
     serve.add_argument(
         "models", nargs="*", metavar="[NAME=]MODEL", help=f"{MODEL_HELP} (the default)"
     )
-    serve.add_argument("--port", type=int, help=f"0 picks a free one (default: {Hosting.port})")
+    serve.add_argument(
+        "--port",
+        type=int,
+        help=f"the port to listen on; 0 picks a free one (default: {Hosting.port})",
+    )
     serve.add_argument("--host", help=f"the address to listen on (default: {Hosting.host})")
     serve.add_argument("--name", help=NAME_HELP)
-    serve.add_argument("--workers", metavar="N", help="processes a model (default: 1, or 1 a GPU)")
+    serve.add_argument(
+        "--workers", metavar="N", help="processes for each model (default: 1, or 1 for each GPU)"
+    )
     serve.add_argument(
         "--drain-seconds",
         type=int,
         metavar="N",
         help=f"how long a stop waits for accepted requests (default: {Hosting.drain_seconds})",
     )
-    serve.add_argument("--server-file", metavar="FILE.yaml", help="models and these flags")
+    serve.add_argument(
+        "--server-file", metavar="FILE.yaml", help="a file that holds the models and these flags"
+    )
 
     watching = serve.add_argument_group("metrics and the log")
-    watching.add_argument("--metrics-port", type=int, help="(default: any free one)")
+    watching.add_argument(
+        "--metrics-port", type=int, help="the port for metrics (default: any free one)"
+    )
     watching.add_argument(
         "--metrics-host", help=f"the address for metrics (default: {Hosting.metrics_host})"
     )
-    watching.add_argument("--log-file", metavar="FILE", help="at most 5 files of 10 MiB")
-    watching.add_argument("--log-format", choices=["text", "json"], help="(default: text)")
+    watching.add_argument(
+        "--log-file",
+        metavar="FILE",
+        help="write the log to this file, and keep four older ones of 10 MiB",
+    )
+    watching.add_argument(
+        "--log-format", choices=["text", "json"], help="the form of each line (default: text)"
+    )
 
     access = serve.add_argument_group("access")
     token = access.add_mutually_exclusive_group()
     token.add_argument(
         "--token-file",
         metavar="FILE",
-        help=f"holds a bearer token, or several named ones (default: ${TOKEN_VARIABLE})",
+        help=f"a file with a bearer token, or several named ones (default: ${TOKEN_VARIABLE})",
     )
     token.add_argument("--token", help="the token itself, which other users can see in `ps`")
-    token.add_argument("--no-auth", action="store_true", help="no token, even off loopback")
+    token.add_argument(
+        "--no-auth", action="store_true", help="serve without a token, even off loopback"
+    )
     access.add_argument("--tls-cert", metavar="FILE.pem", help="serve HTTPS with this chain")
-    access.add_argument("--tls-key", metavar="FILE.pem", help="its key, if in another file")
+    access.add_argument(
+        "--tls-key", metavar="FILE.pem", help="the certificate's key, if it is in another file"
+    )
     access.add_argument(
         "--cors-origin",
         dest="cors_origins",
@@ -75,7 +95,7 @@ def _register_serve(commands: Commands) -> None:
 
     jobs = serve.add_argument_group("jobs")
     jobs.add_argument(
-        "--jobs-dir", metavar="DIR", help="where they are kept (default: in ~/.local/state)"
+        "--jobs-dir", metavar="DIR", help="where jobs are kept (default: in ~/.local/state)"
     )
     jobs.add_argument(
         "--jobs-max-mb",
@@ -91,7 +111,11 @@ def _register_serve(commands: Commands) -> None:
     )
 
     engine = serve.add_argument_group("the engine")
-    engine.add_argument("--engine", choices=["torchserve", "ray"], help="(default: torchserve)")
+    engine.add_argument(
+        "--engine",
+        choices=["torchserve", "ray"],
+        help="what runs the workers (default: torchserve)",
+    )
     engine.add_argument("--address", help="a Ray cluster to join (default: start a local one)")
     engine.add_argument(
         "--max-workers", type=int, metavar="N", help="on Ray, scale from --workers up to this"
@@ -104,7 +128,7 @@ def _register_replace(commands: Commands) -> None:
     replace = add_model_command(commands, "replace", summary)
     replace.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     replace.add_argument("--name", help="the model to replace, if the server has several")
-    replace.add_argument("--port", type=int, default=8080, help="the server's (default: 8080)")
+    replace.add_argument("--port", type=int, default=8080, help="the server's port (default: 8080)")
     replace.set_defaults(action=_replace)
 
 

@@ -1,4 +1,4 @@
-"""One call from a model to a tested endpoint. See docs/deploy.md."""
+"""One call from a model to a tested endpoint. See docs/reference/deploy.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The deployment record: what one deploy made, kept in S3. See docs/deploy.md."""
+"""The deployment record: what one deploy made, kept in S3. See docs/reference/deploy.md."""
 
 from __future__ import annotations
 
