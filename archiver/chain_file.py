@@ -1,4 +1,4 @@
-"""Reads a chain, which is a YAML file of steps. See docs/chains.md."""
+"""Reads a chain, which is a YAML file of steps. See docs/reference/chains.md."""
 
 from __future__ import annotations
 

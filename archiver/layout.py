@@ -1,4 +1,4 @@
-"""Lays a model out as the folder that TorchServe serves. See docs/archives.md."""
+"""Lays a model out as the folder that TorchServe serves. See docs/reference/archives.md."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """pixserve's whole HTTP request beside bare engines and a hand-written handler, in one run.
 
-scripts/bench speed [--rounds 7] [--plot docs/speed.png]
+scripts/bench speed [--rounds 7] [--plot docs/images/speed.png]
 """
 
 import argparse

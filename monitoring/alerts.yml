@@ -1,4 +1,4 @@
-# Prometheus alert rules for the scrape job `pixserve`. See docs/monitoring.md.
+# Prometheus alert rules for the scrape job `pixserve`. See docs/reference/monitoring.md.
 groups:
   - name: pixserve
     rules:

@@ -1,4 +1,4 @@
-"""A first SageMaker script, broken on purpose. README.md tells its story."""
+"""A first SageMaker script, broken on purpose. See docs/recipes/failed-deploy.md."""
 # ruff: noqa: F821, PTH118
 
 import os

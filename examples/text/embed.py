@@ -1,4 +1,4 @@
-"""Sentence embeddings with sentence-transformers/all-MiniLM-L6-v2. See docs/text-models.md."""
+"""Sentence embeddings with all-MiniLM-L6-v2. See docs/reference/text-models.md."""
 
 import torch
 from texts import read_request

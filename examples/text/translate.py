@@ -1,4 +1,4 @@
-"""Translation from English with google-t5/t5-small. See docs/text-models.md."""
+"""Translation from English with google-t5/t5-small. See docs/reference/text-models.md."""
 
 import torch
 from texts import read_request

@@ -3,12 +3,17 @@
 import ast
 import re
 import shlex
+from dataclasses import fields
 
 import pytest
 
 from pixserve import cli
 from pixserve.cli.flags import model_options
+from pixserve.handlers.core.settings import Settings
+from pixserve.handlers.wire.options import OPTION_NAMES
+from pixserve.serving.gateway.routes import ROUTES
 from tests.manual.pages import PAGES, name_of, steps_of
+from tests.manual.reference import regenerated
 from tests.support import ROOT
 
 
@@ -33,9 +38,24 @@ def test_links_lead_somewhere_and_commands_parse(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [
-        page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme
-    ] == []
+    assert [page.name for page in PAGES[1:] if f"({name_of(page)})" not in readme] == []
+
+
+def test_the_generated_tables_are_what_the_code_says():
+    texts = {name_of(page): page.read_text() for page in PAGES}
+    stale = [name for name, text in texts.items() if regenerated(text) != text]
+    assert stale == [], "run scripts/reference"
+    everything = "".join(texts.values())
+    names = [*(each.name for each in fields(Settings)), *OPTION_NAMES, *(r.path for r in ROUTES)]
+    assert [name for name in names if f"| `{name}` |" not in everything] == []
+    assert "## pixserve serve" in everything and "| `--model-file" in everything
+
+
+def test_the_source_names_only_pages_that_exist():
+    files = [path for kind in ("py", "yaml", "yml") for path in ROOT.glob(f"[!.]*/**/*.{kind}")]
+    texts = (path.read_text() for path in files if path.relative_to(ROOT).parts[0] != "build")
+    named = {name for text in texts for name in re.findall(r"(?<![\w/])docs/[\w/-]+\.md", text)}
+    assert named and [name for name in named if not (ROOT / name).is_file()] == []
 
 
 def test_troubleshooting_quotes_real_errors():
@@ -46,7 +66,7 @@ def test_troubleshooting_quotes_real_errors():
         for path in ROOT.glob(f"{folder}/**/*.py"):
             nodes = ast.walk(ast.parse(path.read_text()))
             texts += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
-    everything, page = "\n".join(texts), (ROOT / "docs/troubleshooting.md").read_text()
+    everything, page = "\n".join(texts), (ROOT / "docs/reference/troubleshooting.md").read_text()
     quotes = [
         q for cell in re.findall(r"^\| (`.*?`) \|", page, re.M) for q in cell.split("`")[1::2]
     ]

@@ -10,7 +10,8 @@ import pixserve
 from tests.architectures import generators
 from tests.clips.media import panning, video
 from tests.formats import with_tensorflow
-from tests.manual.pages import PAGES
+from tests.manual.pages import SHOWN
+from tests.servers import BIN
 from tests.support import ANIMEGAN, RLFN, ROOT, UPSCALER, photo, saved, write
 from tests.viewer import DATA
 
@@ -21,6 +22,8 @@ COPIES = {
     "model.pt": UPSCALER,
     "animeganv2_hayao.pt": ANIMEGAN,
     "face_paint_512_v2": ANIMEGAN,  # a file of that name spares the download
+    "paprika": ANIMEGAN,
+    "pytorch_super_resolution.onnx": DATA / "weights/pytorch_super_resolution.onnx",
     "super_resolution.onnx": DATA / "weights/pytorch_super_resolution.onnx",
     "mobilenet.tflite": DATA / "weights/mobilenet_v1_0.25_128_quant.tflite",
     "imagenet_labels.txt": DATA / "weights/imagenet_labels.txt",
@@ -29,17 +32,14 @@ COPIES = {
     "selfie_segmentation.tflite": DATA / "weights/selfie_segmentation.tflite",
     "style_predict.tflite": DATA / "weights/style_predict_quantized_256.tflite",
     "style_transfer.tflite": DATA / "weights/style_transfer_f16_384.tflite",
+    "style_predict_quantized_256.tflite": DATA / "weights/style_predict_quantized_256.tflite",
+    "style_transfer_f16_384.tflite": DATA / "weights/style_transfer_f16_384.tflite",
     "portrait.png": DATA / "images/photos/astronaut.png",
     "painting.png": DATA / "images/photos/coffee.png",
     "examples": ROOT / "examples",
     "archiver": ROOT / "archiver",
 }
-SHOWN = {
-    name: text
-    for page in PAGES
-    for name, text in re.findall(r"^```yaml\n# (\S+)\n(.*?)^```", page.read_text(), re.S | re.M)
-}
-"""The files that the manual shows under their names."""
+OLD_HANDLER = "def handle(batch, context):\n    return batch and [b'done'] * len(batch)"
 SCRIPT = "def load_model(path):\n    return path\ndef predict(model, payload):\n    return payload"
 TRACEBACK = [
     "Traceback (most recent call last):",
@@ -51,7 +51,7 @@ LOG_START = "2026-01-01T00:00:00,000 [INFO ] W-9000-m_1.0-stdout MODEL_LOG - "
 
 def provide(code, folder):
     """Whatever `code` reads and the folder lacks."""
-    read = re.sub(r"(-o |pack\.py |build\(.*)\S+", "", code)
+    read = re.sub(r"(-o |pack\.py |build\(.*|^tar .*)\S+", "", code)
     for name in re.findall(r"[\w.-]+", read):
         if not (folder / name).exists():
             _make(name, folder / name)
@@ -64,6 +64,12 @@ def _make(name, path):
         provide(write(path, SHOWN[name]).read_text(), path.parent)
     elif name == "photo.jpg":
         path.write_bytes(saved(photo(), "JPEG"))
+    elif name == "selfie.jpg":
+        Image.open(COPIES["portrait.png"]).save(path, quality=95)
+    elif name == "old.mar":
+        handler = write(path.with_name("old_handler.py"), OLD_HANDLER)
+        words = ["--model-name", "old", "--version", "1.0", "--handler"]
+        subprocess.run([BIN / "torch-model-archiver", *words, handler], cwd=path.parent, check=True)
     elif name == "clip.mp4":
         video(path, panning(5), sound="aac")
     elif name == "sticker.gif":

@@ -1,4 +1,4 @@
-"""The packages form layers, and the source keeps to the limits in docs/design.md."""
+"""The packages form layers, and the source keeps to the limits in docs/internals/design.md."""
 
 import ast
 from graphlib import TopologicalSorter

@@ -10,7 +10,6 @@ from pixserve.handlers.backends.choice import BACKENDS
 from pixserve.handlers.core.settings import RUNTIME_NAMES, Settings
 from pixserve.handlers.errors import SettingsError
 from pixserve.handlers.runtimes.registry import RUNTIMES
-from tests.support import ROOT
 
 KEYS = [field.name for field in dataclasses.fields(Settings)]
 CLEAN = "range: -1..1\nmax_side: 1024\nalign_corners: false\n"
@@ -103,11 +102,6 @@ def test_a_bad_config_file_is_explained(tmp_path, text, hint):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(SettingsError, match=hint):
         read_settings(tmp_path / "c.yaml")
-
-
-def test_the_manual_lists_every_setting():
-    manual = (ROOT / "docs/settings.md").read_text()
-    assert [key for key in KEYS if f"| `{key}` |" not in manual] == []
 
 
 def test_every_runtime_can_be_asked_for():

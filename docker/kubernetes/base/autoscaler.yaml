@@ -1,4 +1,4 @@
-# It needs Prometheus and prometheus-adapter. docs/containers.md has the adapter's rule.
+# It needs Prometheus and prometheus-adapter. docs/reference/containers.md has the adapter's rule.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

@@ -1,4 +1,4 @@
-# The server file. See docs/server-file.md.
+# The server file. See docs/reference/server-file.md.
 version: 1
 token_file: /etc/pixserve/secret/tokens.yaml
 jobs_dir: /data/jobs
