@@ -104,7 +104,7 @@ class WithKernels(Distribution):
 setup(
     name="pixserve",
     version="0.1.0",
-    description="Photo in, PNG out: serve an image generator on TorchServe with one command",
+    description="Serve a trained image model on TorchServe or Ray with one command",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",

@@ -1,4 +1,4 @@
-"""Photo in, PNG out: serve an image generator with one command."""
+"""Serves a trained image model with one command."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ _RECOUNT_SECONDS = 5.0
 
 
 class ImageHandler(Handler, BaseHandler):
-    """Photo in, PNG out. Subclass it and override `preprocess`, `inference` or `postprocess`."""
+    """Serves a model. Subclass it and override `preprocess`, `inference` or `postprocess`."""
 
     _counted_at = 0.0
     _backlog: Backlog | None = None

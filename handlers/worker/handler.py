@@ -69,7 +69,7 @@ def _guarded(initialize: Any) -> Any:
 
 
 class Handler:
-    """Photo in, PNG out. To customise it, subclass it and override one of the three hooks.
+    """Serves a model. To customise it, subclass it and override one of the three hooks.
 
     A hook is called once for each image, with a `Picture`, and returns a `Picture` or a PIL
     image. If it raises, that request alone fails; raise `BadRequest` to blame the caller.

@@ -77,7 +77,7 @@ def main(words: Sequence[str] | None = None, defaults: Mapping[str, object] | No
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="pixserve", description="Photo in, PNG out: serve an image generator with one command."
+        prog="pixserve", description="Serve a trained image model with one command."
     )
     parser.add_argument("--version", action="version", version=f"pixserve {__version__}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -242,8 +242,8 @@ async function opened(file) {
 }
 
 function take(file) {
-  opening = opened(file);
-  opening.catch(() => setSource(null));
+  const chosen = (opening = opened(file));
+  chosen.catch(() => chosen === opening && setSource(null));
   run();
 }
 

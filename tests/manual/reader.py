@@ -100,6 +100,6 @@ class Reader:
                 assert process.stdout.readline().startswith(greeting), code
                 yield
             finally:
-                process.send_signal(signal.SIGINT)
+                process.terminate()  # a shell's background job ignores SIGINT
                 process.communicate()
-        assert process.returncode == 0
+        assert process.returncode == (0 if code.startswith("pixserve") else -signal.SIGTERM)
