@@ -127,7 +127,7 @@ def test_every_route_that_runs_a_model(server, method, path):
 
 
 @pytest.mark.parametrize("slash", ["", "/"])
-@pytest.mark.parametrize("version", ["", "/versions/1"])
+@pytest.mark.parametrize("version", ["", "/versions/1", "/versions/0"])
 def test_routes_about_a_model(server, version, slash):
     def get(path):
         reply = call(server, "GET", path.format(f"models/colours{version}") + slash)

@@ -180,8 +180,8 @@ class Gateway:
             raise errors.NotFound(f"There is no such model. This server has {names}.")
         queue = self.queues[name or next(iter(self.queues))]
         name, versions = queue.deployment.name, queue.deployment.shipment.versions
-        # TF Serving and Open Inference count versions in whole numbers.
-        if version and version not in {*versions, versions[0].removesuffix(".0")}:
+        # TF Serving and Open Inference count versions in whole numbers, and to ovmsclient 0 is any.
+        if version and version not in {*versions, versions[0].removesuffix(".0"), "0"}:
             raise errors.NotFound(
                 f"The model {name} has only the version {versions[0]}. "
                 f"Send images to /predictions/{name}."
