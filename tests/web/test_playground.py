@@ -503,4 +503,4 @@ def test_plain_torchserve_has_the_page_without_jobs(browser, tmp_path):
         choose(page, HELD)
         finished(page)
         name, content = downloaded(page)
-    assert name == "photo-up.jpg" and pixels_of(content).shape == (1040, 1040, 3)
+    assert name == "photo-upscale-x2.jpg" and pixels_of(content).shape == (1040, 1040, 3)
