@@ -1,5 +1,6 @@
-"""Trims what TorchServe's own code does in a worker for each request. For a small picture that
-takes a tenth of the time. It applies only under our launcher, whose TorchServe is always 0.12.0.
+"""Trims what TorchServe's own code does in a worker for each request, which tiny pictures feel.
+
+It applies only under our launcher, whose TorchServe is always 0.12.0.
 """
 
 from __future__ import annotations
