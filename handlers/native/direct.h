@@ -4,6 +4,7 @@ static void depthwise_row(const Job *job, const float *in, float *out, i64 out_s
     const i64 stride = job->stride_x * job->patch_pitch, depth = job->matrix.depth;
     for (i64 x = 0; x < columns; x += PIXELS, in += PIXELS * stride, out += PIXELS * out_stride) {
         for (i64 c = 0; c < job->pitch; c += LANES) {
+            const vec bias = AT(job->matrix.bias + c);
             vec sum[PIXELS] = {{0}};
             for (i64 k = 0; k < depth; k++) {
                 const vec weight = AT(job->matrix.weights + c * depth + k * LANES);
@@ -11,7 +12,7 @@ static void depthwise_row(const Job *job, const float *in, float *out, i64 out_s
                 UNROLL for (int p = 0; p < PIXELS; p++) sum[p] += AT(tap + p * stride) * weight;
             }
             UNROLL for (int p = 0; p < PIXELS; p++)
-                if (x + p < columns) AT(out + p * out_stride + c) = sum[p];
+                if (x + p < columns) AT(out + p * out_stride + c) = sum[p] + bias;
         }
     }
 }
@@ -20,6 +21,7 @@ static void depthwise_row(const Job *job, const float *in, float *out, i64 out_s
 static void depthwise_row_of_3(const Job *job, const float *in, float *out, i64 out_stride, i64 columns) {
     const i64 across = job->patch_pitch, down = job->patch_columns * across;
     for (i64 c = 0; c < job->pitch; c += LANES) {
+        const vec bias = AT(job->matrix.bias + c);
         vec w[9], nearly = {0}, begun = {0};
         UNROLL for (int k = 0; k < 9; k++) w[k] = AT(job->matrix.weights + c * 9 + k * LANES);
         const float *column = in + c;
@@ -27,7 +29,7 @@ static void depthwise_row_of_3(const Job *job, const float *in, float *out, i64 
             const vec a = AT(column), b = AT(column + down), d = AT(column + 2 * down);
             if (x >= 0) AT(out + x * out_stride + c) = nearly + a * w[2] + b * w[5] + d * w[8];
             nearly = begun + a * w[1] + b * w[4] + d * w[7];
-            begun = a * w[0] + b * w[3] + d * w[6];
+            begun = bias + a * w[0] + b * w[3] + d * w[6];
         }
     }
 }
@@ -71,7 +73,7 @@ static void convolve_batch(const Job *job, Task *task, Area whole, Area batch, c
                          job->stride_x * job->dilation_x * job->dilation_y == 1;
     Rows out = convolved_rows(job, task, batch);
     for (i64 y = 0; y < batch.rows; y++, in += down, out.first += out.down) {
-        Operands at = {in, out.first, step, across, out.across, 0, BLOCK, &task->ahead};
+        Operands at = {in, out.first, step, across, out.across, 0, BLOCK, &task->ahead, job->matrix.bias};
         if (job->method == DIRECT) multiply(&job->matrix, 0, at, batch.columns);
         else if (is_usual) depthwise_row_of_3(job, in, out.first, out.across, batch.columns);
         else depthwise_row(job, in, out.first, out.across, batch.columns);

@@ -40,7 +40,7 @@ typedef struct {
 
 /* [panel][depth][channel in panel]. With `steps`, each element is a pair of 16-bit levels. */
 typedef struct {
-    const float *weights, *steps;
+    const float *weights, *steps, *bias;
     const int32_t *offsets; /* of each of a pixel's `depth` inputs, from its first */
     i64 depth, channels, pitch; /* channels go in, and `pitch` floats come out */
 } Matrix;

@@ -48,7 +48,7 @@ class Source(ctypes.Structure):
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _fields("*weights *steps *offsets depth channels pitch")
+    _fields_ = _fields("*weights *steps *bias *offsets depth channels pitch")
 
 
 class Operand(ctypes.Structure):

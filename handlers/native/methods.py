@@ -97,7 +97,7 @@ def _winograd(engine: Engine, job: Job, conv: Conv, tiling: Tiling) -> weights.P
         return tiling.transform_weights(weight)[:, None]
 
     offsets = element // BLOCK * job.block_stride + element % BLOCK
-    packed = weights.pack(engine, conv.weight, tiling, arrange, offsets, levels)
+    packed = weights.pack(engine, conv, tiling, arrange, offsets, levels)
     job.matrix = packed.matrix
     return packed
 
@@ -122,7 +122,7 @@ def _rectangles(engine: Engine, job: Job, conv: Conv) -> weights.Packed:
     taps = (rows[:, None] + torch.arange(job.kernel_columns) * job.dilation_x) * job.patch_pitch
     offsets = taps[..., None] + weights.elements(conv.weight, levels)
     panel = None if dense else engine.kernels.lanes
-    packed = weights.pack(engine, conv.weight, panel, weights.by_taps, offsets, levels, panel)
+    packed = weights.pack(engine, conv, panel, weights.by_taps, offsets, levels, panel)
     job.matrix = packed.matrix
     return packed
 

@@ -14,6 +14,7 @@ typedef struct {
     i64 in_stride, out_stride, step_stride; /* between pixels */
     i64 out_block_stride;
     Prefetch *ahead;
+    const float *bias; /* or null */
 } Operands;
 
 /* Levels travel in pairs, each in the place of one float, and their sums are 32-bit integers. */
@@ -70,8 +71,8 @@ INLINE void multiply_block(const Matrix *matrix, Operands at, const float *weigh
         const float step = arithmetic == FLOATS ? 1 : at.steps[p * at.step_stride];
         UNROLL for (int v = 0; v < vectors; v++) {
             vec x = sum[p][v];
-            if (arithmetic != FLOATS)
-                x = __builtin_convertvector((ivec)x, vec) * AT(weight_steps + v * LANES) * step;
+            if (arithmetic != FLOATS) x = __builtin_convertvector((ivec)x, vec) * AT(weight_steps + v * LANES);
+            x = x * step + AT(at.bias + v * LANES);
             AT(at.out + p * at.out_stride + v * LANES / BLOCK * at.out_block_stride + v * LANES % BLOCK) = x;
         }
     }
@@ -91,12 +92,15 @@ INLINE void multiply_pixels(const Matrix *matrix, Operands at, const float *weig
 }
 
 INLINE void multiply_panels(const Matrix *matrix, i64 index, Operands at, i64 count, const int arithmetic) {
+    static const float no_bias[PANEL_FLOATS];
+    const float *bias = at.bias;
     float *out = at.out;
     for (i64 c = 0; c < matrix->pitch; c += PANEL_FLOATS) {
         const float *panel = matrix->weights + (index * matrix->pitch + c) * matrix->depth;
         const float *steps = arithmetic == FLOATS ? 0 : matrix->steps + index * matrix->pitch + c;
         const i64 vectors = (matrix->pitch - c) / LANES;
         at.out = out + c / BLOCK * at.out_block_stride + c % BLOCK;
+        at.bias = bias ? bias + c : no_bias;
         if (vectors >= PANEL) multiply_pixels(matrix, at, panel, steps, count, PANEL, arithmetic);
 #if PANEL > 2
         else if (vectors == 3) multiply_pixels(matrix, at, panel, steps, count, 3, arithmetic);

@@ -120,7 +120,7 @@ static void execute(const Instruction *step, i64 count, float *to, const float *
 static void multiply_batch(const Job *job, Task *task, const Instruction *step, Area area) {
     float *steps = task->scratch + step->c.offset, *levels = task->scratch + step->b.offset;
     Operands at = {locate(job, task, &step->a, area, 0), locate(job, task, &step->to, area, 0), steps,
-                   step->a.stride, step->to.stride, 1, BLOCK, &task->ahead};
+                   step->a.stride, step->to.stride, 1, BLOCK, &task->ahead, step->matrix.bias};
     if (step->matrix.steps) {
         const i64 rows = step->a.place == REGISTER ? 1 : area.rows, count = area.rows * area.columns / rows;
         for (i64 y = 0; y < rows; y++) {

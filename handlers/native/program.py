@@ -79,8 +79,7 @@ class Program:
         reads = Counter(source for layer in layers for source in layer.inputs)
         for node in [conv, *layers] if conv else layers:
             if node is conv:
-                self._convolved = self._register(node.shape[0])
-                self._values[node] = _with_bias(self._convolved, conv)
+                self._values[node] = self._convolved = self._register(node.shape[0])
             else:
                 self._values[node] = self._layer(node)
             if reads[node] > 1:
@@ -177,7 +176,7 @@ class Program:
         if isinstance(node, Concat):
             return self._joined([self._value(part) for part in node.inputs])
         if isinstance(node, Conv):
-            return _with_bias(self._product(node.weight, self._value(source)), node)
+            return self._product(node, self._value(source))
         assert isinstance(node, Formula)
         return self._formula(node)
 
@@ -199,15 +198,15 @@ class Program:
         self.steps.append(_Step(operation, first.channels, result, operands))
         return result
 
-    def _product(self, weight: Tensor, value: _Value) -> _Value:
-        levels = weights.in_levels(self.engine, weight)
-        offsets, operands = weights.elements(weight, levels), {"a": value}
+    def _product(self, conv: Conv, value: _Value) -> _Value:
+        levels = weights.in_levels(self.engine, conv.weight)
+        offsets, operands = weights.elements(conv.weight, levels), {"a": value}
         if levels:
             operands["b"] = self._register(len(offsets))
         elif value.place != Place.REGISTER:
             operands["a"] = self._emit(Operation.COPY, value.channels, b=value)
-        packed = weights.pack(self.engine, weight, None, weights.by_taps, offsets, levels)
-        result = self._register(len(weight))
+        packed = weights.pack(self.engine, conv, None, weights.by_taps, offsets, levels)
+        result = self._register(conv.shape[0])
         self.steps.append(_Step(Operation.MULTIPLY, value.channels, result, operands, packed))
         return result
 
@@ -262,10 +261,6 @@ class Program:
 
     def _vector(self, summary: Summary, channels: int, part: int | None = None) -> _Value:
         return _Value(Place.VECTOR, self.vector(summary, channels, part), channels)
-
-
-def _with_bias(value: _Value, conv: Conv) -> _Value | _Pending:
-    return value if conv.bias is None else _Pending(value, Constant((1.0, conv.bias)))
 
 
 def _registers(step: _Step) -> list[_Value]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..graph.filters import Conv
 from .engine import Engine
 from .job import Matrix, pieces
 
@@ -36,7 +37,7 @@ def elements(weight: Tensor, levels: bool) -> Tensor:
 
 def pack(
     engine: Engine,
-    weight: Tensor,
+    conv: Conv,
     kind: object,
     arrange: Callable[[Tensor], Tensor],
     offsets: Tensor,
@@ -44,7 +45,7 @@ def pack(
     panel: int | None = None,
 ) -> Packed:
     """`arrange` gives [matrix][tap][input][output], and `offsets` where each element lies."""
-    pitch = engine.kernels.pitch(len(weight))
+    weight, pitch = conv.weight, engine.kernels.pitch(conv.shape[0])
 
     def make() -> list[Tensor]:
         matrices = functional.pad(arrange(weight), (0, pitch - len(weight)))
@@ -54,9 +55,13 @@ def pack(
 
     weights, *steps = engine.derived(weight, (kind, levels), make)
     offsets = offsets.flatten().int()
-    matrix = Matrix(weights.data_ptr(), steps[0].data_ptr() if steps else None, offsets.data_ptr())
+    bias = torch.zeros(pitch)
+    if conv.bias is not None:
+        bias[: len(weight)] = conv.bias
+    matrix = Matrix(weights.data_ptr(), steps[0].data_ptr() if steps else None)
+    matrix.bias, matrix.offsets = bias.data_ptr(), offsets.data_ptr()
     matrix.depth, matrix.channels, matrix.pitch = len(offsets), weight.shape[1], pitch
-    return Packed(matrix, (weights, *steps, offsets))
+    return Packed(matrix, (weights, *steps, bias, offsets))
 
 
 def by_taps(weight: Tensor) -> Tensor:

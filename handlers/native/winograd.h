@@ -38,18 +38,15 @@ INLINE void forward(const float *coefficient, const float *in, i64 in_stride, fl
 
 /* Coefficients: for each pair, the powers 0 to m - 1 of its p. */
 INLINE void backward(const float *power, const float *in, i64 in_stride, float *out,
-                     i64 out_stride, i64 valid, const int n, const int m) {
+                     i64 out_stride, i64 valid, vec bias, const int n, const int m) {
     vec y[MOST_POINTS];
-    y[0] = AT(in);
+    UNROLL for (int i = 0; i < m; i++) y[i] = bias;
+    y[0] += AT(in);
     UNROLL for (int k = 0; k < n / 2 - 1; k++) {
         vec plus = AT(in + (2 * k + 1) * in_stride), minus = AT(in + (2 * k + 2) * in_stride);
         vec even = plus + minus, odd = plus - minus;
         y[0] += even;
-        UNROLL for (int i = 1; i < m; i++) {
-            vec term = (i % 2 ? odd : even) * power[k * m + i];
-            if (k) y[i] += term;
-            else y[i] = term;
-        }
+        UNROLL for (int i = 1; i < m; i++) y[i] += (i % 2 ? odd : even) * power[k * m + i];
     }
     y[m - 1] += AT(in + (n - 1) * in_stride);
     UNROLL for (int i = 0; i < m; i++)
@@ -126,10 +123,10 @@ INLINE void transform_out(const Job *job, const float *tile, Rows out, i64 rows,
     for (i64 c = 0; c < job->matrix.pitch; c += LANES) {
         const float *slots = tile + channel_offset(job, c);
         for (int x = 0; x < n; x++)
-            backward(power, slots + x * n * BLOCK, BLOCK, half_way + x * LANES, n * LANES, m, n, m);
+            backward(power, slots + x * n * BLOCK, BLOCK, half_way + x * LANES, n * LANES, m, (vec){0}, n, m);
         for (int y = 0; y < rows; y++)
             backward(power, half_way + y * n * LANES, LANES, out.first + y * out.down + c,
-                     out.across, columns, n, m);
+                     out.across, columns, AT(job->matrix.bias + c), n, m);
     }
 }
 
