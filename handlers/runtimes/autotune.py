@@ -16,9 +16,11 @@ from typing import Any
 
 import torch
 
+from ..core.device import CPU
 from ..core.machine import describe_exit
 from ..core.memory import reuse_freed_memory, seldom_collecting
 from ..core.settings import Settings
+from ..graph.capture import capture
 from ..loading.network import Network, load_network
 from ..loading.source import Code, Source
 from .fidelity import FidelityCheck, Measurement
@@ -79,6 +81,8 @@ def _in_one_child(
     with child:
         reader.start()
         try:
+            # A process's first capture makes torch import for a second. The child's start hides it.
+            capture(torch.neg, 1, 1, CPU)
             for candidate in candidates:
                 try:
                     line = lines.get(timeout=max(0, deadline - time.monotonic()))
