@@ -37,6 +37,7 @@ _SAME_TENSOR = {"detach", "alias", "contiguous", "lift_fresh"}
 _BREAKS = ContextVar[Breaks | None]("breaks", default=None)
 
 
+@torch.inference_mode()
 def capture(
     module: Callable[[Tensor], Tensor],
     height: int,
@@ -50,7 +51,6 @@ def capture(
     try:
         with (
             _breaking(breaks),
-            torch.inference_mode(),
             torch.jit.optimized_execution(False),
             warnings.catch_warnings(),
             SmallMasks(),
@@ -86,7 +86,7 @@ def _breaking(breaks: Breaks | None) -> Iterator[None]:
 
 def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = op.overloadpacket.__name__
-    if name in _SAME_TENSOR:
+    if name in _SAME_TENSOR or (name == "slice" and _keeps_all(_by_name(op, args, kwargs))):
         return args[0]
     if name == "_assert_tensor_metadata":
         return None
@@ -104,6 +104,12 @@ def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 Traced.record = record
+
+
+def _keeps_all(a: Arguments) -> bool:
+    """Whether a slice is a bare colon, which torch 2.6 passes on and later releases leave out."""
+    length = a["self"].shape[a["dim"]]
+    return slice(a["start"], a["end"], a["step"]).indices(length) == (0, length, 1)
 
 
 def _follow(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -101,8 +101,6 @@ def _padded(image: Traced, mode: str, sides: list[int], fill: float = 0.0) -> Tr
 def _slice(op: Any, a: Arguments) -> Traced | None:
     image, dim = a["self"], a["dim"] % 4
     start, end, step = slice(a["start"], a["end"], a["step"]).indices(image.shape[dim])
-    if (start, end, step) == (0, image.shape[dim], 1):
-        return image
     if dim == 0 or step != 1 or start >= end:
         return None
     if dim == 1:

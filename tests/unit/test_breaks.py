@@ -62,6 +62,12 @@ def in_place_after_a_break(x):
     return flipped.relu_()
 
 
+def in_place_through_a_whole_slice(x):
+    flipped = x.flip(2)
+    torch.ops.aten.slice(flipped, 0)[:, 2:5] *= 2
+    return flipped
+
+
 def one_hot_by_hand(x):
     codes = torch.zeros(12 * 16, 8)
     codes.scatter_(1, x.flatten(2)[0].argmax(0)[:, None], 1)
@@ -87,6 +93,7 @@ def one_hot_by_hand(x):
         attention_with_a_sorted_softmax,
         overlapping_windows,
         in_place_after_a_break,
+        in_place_through_a_whole_slice,
         one_hot_by_hand,
     ],
 )
