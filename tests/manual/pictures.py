@@ -86,13 +86,10 @@ def findings(folder):
 
 
 def web_app(folder):
-    reader = Reader(folder)
+    reader = Reader(folder, lambda page: page.screenshot(path=IMAGES / "web-app.jpg", quality=88))
     Image.open(CAT).resize((240, 160)).save(folder / "photo.jpg", quality=95)
     with reader.servers:
         reader.follow_page(ROOT / "docs/recipes/web-app.md")
-    Image.open(io.BytesIO(reader.screenshot)).convert("RGB").save(
-        IMAGES / "web-app.jpg", quality=88
-    )
 
 
 def playground():

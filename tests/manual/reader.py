@@ -32,7 +32,9 @@ RUN_ELSEWHERE = {
 
 
 class Reader:
-    def __init__(self, folder):
+    def __init__(self, folder, on_site=lambda page: None):
+        """`on_site` is given the browser's page, once a recipe's web site has shown its result."""
+        self.on_site = on_site
         self.folder, self.servers, self.serving, self.python = folder, ExitStack(), False, ""
         free = map(str, reserve("127.0.0.1", 0, 2))
         self.ports = dict(zip(("8080", "8082", "3000"), free, strict=True))
@@ -84,7 +86,7 @@ class Reader:
             assert page.wait_for_selector("p:not(:empty)").text_content() == "Done."
             width = page.wait_for_function("() => document.images[0].naturalWidth").json_value()
             assert width == 2 * Image.open(self.folder / "photo.jpg").width
-            self.screenshot = page.screenshot()
+            self.on_site(page)
 
     def _run(self, command, must_fail=False):
         done = subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True)
