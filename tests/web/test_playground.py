@@ -363,11 +363,13 @@ def test_a_clip_and_its_result_play_in_step(page, tmp_path, name):
     read = played if name.endswith("webm") else shown
     assert np.shape(read(tmp_path / output).pixels)[:3] == (20, 96, 128)
 
-    # Two videos start at different moments, so they must come into step by themselves.
     if name.endswith("webm"):
+        # Two videos start at different moments, so they must come into step by themselves.
         page.locator("#before").evaluate("v => { v.currentTime = (v.currentTime + 1) % 2; }")
-    # Given many more loops, they would drift together with no help from the page.
-    assert any(plays_in_step(page) for _ in range(8))
+        # Given many more loops, they would drift together with no help from the page.
+        assert any(plays_in_step(page) for _ in range(8))
+    else:
+        assert plays_in_step(page)
     page.get_by_role("button", name="Pause").click()
     page.get_by_role("slider", name="Position").fill("1.25")
     assert eventually(lambda: np.allclose(page.evaluate(LEVELS_SHOWN), 154, atol=4), 30)
