@@ -35,6 +35,15 @@ def plain_logger():
     logger.propagate, logger.handlers = propagate, handlers
 
 
+@pytest.fixture(autouse=True)
+def ordinary_priority():
+    """A test that left this process real-time would starve the threads of later ones."""
+    policy = getattr(os, "sched_getscheduler", lambda _: None)
+    before = policy(0)
+    yield
+    assert policy(0) == before
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PIXSERVE_CACHE", str(tmp_path / "cache"))

@@ -18,6 +18,7 @@ import av.filter
 import numpy as np
 from av.video.reformatter import ColorRange
 
+from ..core.machine import keeping_priority
 from ..errors import InferenceError, TooLarge
 from ..images.decode.orientation import upright
 from ..images.encode.lossy import DEFAULT_QUALITY
@@ -116,6 +117,8 @@ class VideoWriter:
             is_turned = look.orientation > 4 and self._format not in KEEPS_ROTATION
             aspect = Fraction(*look.pixel_aspect)
             stream.codec_context.sample_aspect_ratio = 1 / aspect if is_turned else aspect
+        with keeping_priority():  # as root, SVT-AV1 takes the highest there is
+            stream.codec_context.open()
         return stream
 
     def _scaler(self, rgb: av.VideoFrame) -> av.filter.Graph:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import platform
 import signal
+import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ROOT = Path("/sys/fs/cgroup")
@@ -68,6 +69,29 @@ def usable_cores() -> int:
 
 def threads_per_worker(workers: int) -> int:
     return max(1, usable_cores() // workers)
+
+
+@contextmanager
+def keeping_priority() -> Iterator[None]:
+    """Takes back the real-time priority that a library gives this thread and those that it starts.
+
+    Such threads would keep every other thread on the machine from its core.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    usual, earlier = (os.sched_getscheduler(0), os.sched_getparam(0)), _threads()
+    try:
+        yield
+    finally:
+        for thread in 0, *(_threads() - earlier):
+            with suppress(OSError):  # it may have ended
+                if os.sched_getscheduler(thread) == os.SCHED_FIFO:
+                    os.sched_setscheduler(thread, *usual)
+
+
+def _threads() -> set[int]:
+    return {int(path.name) for path in Path("/proc/self/task").glob("*")}
 
 
 def cpu_name() -> str:

@@ -1,4 +1,4 @@
-"""Makes clips, and reads them as a player does. It shares no code with pixserve."""
+"""Makes clips, and reads them as a player does. It shares no codec logic with pixserve."""
 
 import io
 from fractions import Fraction
@@ -9,6 +9,7 @@ import numpy as np
 from av.subtitles.subtitle import SubtitleSet
 from PIL import Image
 
+from pixserve.handlers.core.machine import keeping_priority
 from tests.support import one_weight_model, photo, quickly
 
 ASS_HEADER = (
@@ -56,7 +57,8 @@ def video(
             text.codec_context.subtitle_header = ASS_HEADER
             text.time_base = text.codec_context.time_base = Fraction(1, 1000)
             text.metadata["language"] = "fra"
-        container.start_encoding()
+        with keeping_priority():
+            container.start_encoding()
         for number, rgb in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(rgb, "rgb24" if rgb.shape[2] == 3 else "rgba")
             frame.pts, frame.time_base = times[number] if times else 40 * number, Fraction(1, 1000)

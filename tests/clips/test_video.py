@@ -1,18 +1,23 @@
 """Videos come back with their frames, times, colours, sound and shape."""
 
+import os
 import socket
+import sys
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pixserve
-from pixserve.handlers import errors
+from pixserve.handlers import Picture, errors
+from pixserve.handlers.clips.clip import Look
 from pixserve.handlers.clips.video_reader import ORIENTATIONS
+from pixserve.handlers.clips.video_writer import VideoWriter
 from pixserve.handlers.images.decode.develop import develop
 from pixserve.handlers.images.decode.raster import Raster
 from tests.clips.media import counting, identity, levels_apart, panning, played, shown, video
@@ -118,6 +123,17 @@ def test_other_codecs(codec, pixels, suffix, in_short_segments, tmp_path):
     clip = video(tmp_path / f"in{suffix}", panning(20, 64, 96), codec, pixels=pixels)
     in_short_segments.convert(clip, tmp_path / "out.mp4")
     assert_same_frames(played(clip), played(tmp_path / "out.mp4"), 3.5)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root gets real time")
+@pytest.mark.parametrize("is_deep", [False, True])
+@pytest.mark.parametrize("format", ["webm", "mp4"])
+def test_no_encoder_makes_a_thread_real_time(format, is_deep):
+    writer = VideoWriter(format, Look(96, 64, 25, is_deep), quality=None, threads=2)
+    for frame in panning(3, 64, 96):
+        writer.add(Picture(frame))
+    policies = {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}
+    assert writer.finish() and os.SCHED_FIFO not in policies
 
 
 @pytest.mark.parametrize(

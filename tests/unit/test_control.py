@@ -87,10 +87,8 @@ def test_a_backend_is_stopped_inside_its_run_and_works_afterwards(runtime):
             is_over.set()
             thread.join()
 
-    for _ in range(3):  # a busy machine may hold the aborting thread up for a whole run
-        control = Control(computing=computing)
-        assert isinstance(run(model, noise(700, 700), control), Cancelled)
-    assert len(has_returned) <= 1
+    control = Control(computing=computing)
+    assert isinstance(run(model, noise(700, 700), control), Cancelled) and not has_returned
     assert np.array_equal(run(model, photo(), Control()).rgb, before)
 
 
