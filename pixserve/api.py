@@ -33,6 +33,7 @@ from .archiver.model import (
     sorted_out,
 )
 from .archiver.requirements import install_missing
+from .handlers.core.memory import seldom_collecting
 from .handlers.core.settings import SECTION, Settings
 from .handlers.core.values import key_name
 from .handlers.errors import ModelError, PixserveError, SettingsError
@@ -132,6 +133,7 @@ def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Any:
     return loaded
 
 
+@seldom_collecting()
 def _in_this_process(model: ModelSpec) -> Model:
     from .handlers.core.failures import explain
     from .handlers.worker.context import Context, Setup

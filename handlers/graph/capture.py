@@ -24,7 +24,7 @@ from .breaks import Breaks, FilledTensors, is_eager
 from .masks import SmallMasks
 from .nodes import Derived, FeatureMap, Graph, Input, Opaque, Summary
 from .pixelwise import PerPixel
-from .traced import Arguments, Traced, is_feature_map, traced_in
+from .traced import Arguments, Recording, Traced, is_feature_map, traced_in
 
 # Each is per-pixel when its dimension argument names the channels alone.
 _ALONG_A_DIMENSION = {
@@ -53,6 +53,7 @@ def capture(
             _breaking(breaks),
             torch.jit.optimized_execution(False),
             warnings.catch_warnings(),
+            Recording(),
             SmallMasks(),
             FilledTensors() if breaks else nullcontext(),
         ):

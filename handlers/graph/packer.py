@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..core.memory import Arena
+from ..core.arena import Arena
 from ..images.picture import Pixels
 from ..images.tensors import write_pixels
 

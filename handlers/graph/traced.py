@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from .layout import Layout
 from .nodes import FeatureMap, Opaque
@@ -103,6 +104,27 @@ class Traced(Tensor):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Traced{tuple(self.shape)}"
+
+
+class LightDispatchMode(TorchDispatchMode):
+    """Any other mode makes torch import its compiler, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class Recording(LightDispatchMode):
+    """Hands operators to `Traced` before torch does, which would first import DTensor.
+
+    That takes most of a second, and tens of megabytes in every worker.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not types:
+            return op(*args, **(kwargs or {}))
+        with self:  # a rule calls operators too
+            return types[0].__torch_dispatch__(op, types, args, kwargs)
 
 
 def is_feature_map(value: object) -> bool:

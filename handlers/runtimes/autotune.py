@@ -16,11 +16,9 @@ from typing import Any
 
 import torch
 
-from ..core.device import CPU
 from ..core.machine import describe_exit
 from ..core.memory import reuse_freed_memory, seldom_collecting
 from ..core.settings import Settings
-from ..graph.capture import capture
 from ..loading.network import Network, load_network
 from ..loading.source import Code, Source
 from .fidelity import FidelityCheck, Measurement
@@ -31,6 +29,8 @@ Candidate = tuple[str, str]
 TOO_SLOW = "not finished within `tune_seconds`"
 CUT_SHORT = f"{TOO_SLOW}, so it will be timed at the next start"
 """For a candidate that had only what the others left of the time."""
+_CHILD = f"import gc; gc.disable(); import {__name__} as own; gc.enable(); own._child_main()"
+"""Collecting garbage would make torch's import a tenth slower."""
 
 
 def autotune(
@@ -62,7 +62,7 @@ def _in_one_child(
     """Ends after the first candidate that takes the child down."""
     home = Path(__file__).parents[__name__.count(".")]
     child = subprocess.Popen(
-        [sys.executable, "-m", __name__, json.dumps(job | {"candidates": candidates})],
+        [sys.executable, "-c", _CHILD, json.dumps(job | {"candidates": candidates})],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -81,8 +81,6 @@ def _in_one_child(
     with child:
         reader.start()
         try:
-            # A process's first capture makes torch import for a second. The child's start hides it.
-            capture(torch.neg, 1, 1, CPU)
             for candidate in candidates:
                 try:
                     line = lines.get(timeout=max(0, deadline - time.monotonic()))
@@ -99,7 +97,8 @@ def _in_one_child(
 
 
 @seldom_collecting()
-def _child_main(job: dict[str, Any]) -> None:
+def _child_main() -> None:
+    job = json.loads(sys.argv[1])
     # Results get their own descriptor: models and libraries print what they like.
     results = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
@@ -114,7 +113,3 @@ def _child_main(job: dict[str, Any]) -> None:
     fidelity = FidelityCheck(network, job["threads"])
     for name, precision in job["candidates"]:
         print(json.dumps(asdict(fidelity.time(name, precision, job["side"]))), file=results)
-
-
-if __name__ == "__main__":
-    _child_main(json.loads(sys.argv[1]))

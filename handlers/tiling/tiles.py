@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..graph.traced import LightDispatchMode
 from ..images.picture import Pixels
 from ..loading.network import Network
 
@@ -66,7 +66,7 @@ _LEAST_BYTES_PER_PIXEL = 256
 _EXPORTED_LEAST, _EXPORTED_AN_OUTPUT = 2048, 768
 
 
-class _LargestTensor(TorchDispatchMode):
+class _LargestTensor(LightDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.nbytes = 1

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.failures import explain
+from ..core.memory import seldom_collecting
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable, PixserveError
 from ..loading.source import SECTION, Code
@@ -39,7 +40,7 @@ def start_handler(
         config, folder = context.model_yaml_config, Path(context.system_properties["model_dir"])
         settings, record = Settings.for_worker(config), LoadRecord(context)
         # Importing torch from a cold disk is slow, and is no stall of the user's code.
-        with record.loading(settings.load_seconds, last_step=False):
+        with record.loading(settings.load_seconds, last_step=False), seldom_collecting():
             default = import_class()
         with record.loading(settings.stall_seconds, last_step=False):
             own = config.get(SECTION, {}).get("handler")

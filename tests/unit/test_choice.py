@@ -280,3 +280,18 @@ print("torch._dynamo" in sys.modules, sys.modules["openvino_telemetry"])
     assert (
         subprocess.check_output([sys.executable, "-c", program], env=environment) == b"False None\n"
     )
+
+
+@pytest.mark.parametrize("body", ["return image * self.gain", "return image.cumsum(2).clamp(0, 1)"])
+def test_a_start_imports_none_of_torchs_slow_packages(tmp_path, body):
+    """The first network runs in bands, and the second in tiles."""
+    weights, code = one_weight_model(tmp_path, body)
+    program = f"""
+import sys, numpy, pixserve
+model = pixserve.load(
+    {str(weights)!r}, model_file={str(code)!r}, range="0..1", runtime="torch", precision="fp32"
+)
+model(numpy.zeros((99, 99, 3), "uint8"))
+print(*sys.modules.keys() & {{"torch._dynamo", "torch.distributed.tensor", "sympy"}})
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"\n"

@@ -17,7 +17,7 @@ from torch.nn import functional
 import pixserve
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.architectures.compact import Compact
-from pixserve.handlers.core.memory import Arena
+from pixserve.handlers.core.arena import Arena
 from pixserve.handlers.graph.bands import BandRun, Plan
 from pixserve.handlers.graph.capture import capture
 from pixserve.handlers.graph.packer import Packer
