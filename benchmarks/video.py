@@ -4,10 +4,10 @@ scripts/bench video [rate] [memory] [flicker] [--rounds N]
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -85,12 +85,7 @@ def memory(folder, _):
     for count in (300, 3000):
         clip = film(folder / "in.mp4", islice(cycle(scene), count))
         words = ["run", "upscale-x2", clip, "-o", folder / "out.mp4", "--set", "runtime=native"]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        running = subprocess.Popen([sys.executable, "-m", "pixserve", *words], **quiet)
-        _, status, usage = os.wait4(running.pid, 0)
-        if status:
-            raise RuntimeError("`pixserve run` failed.")
-        peaks["pixserve run"].append(usage.ru_maxrss * 1024 / 1e6)
+        peaks["pixserve run"].append(commands_peak([sys.executable, "-m", "pixserve", *words]))
         with served("upscale-x2", "torchserve") as server:
             peaks["a job"].append(servers_peak(server, clip))
     for way, (short, long) in peaks.items():
@@ -100,6 +95,23 @@ def memory(folder, _):
         )
 
 
+def peak_kilobytes(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def commands_peak(words):
+    """It is watched while it runs, because `wait4` would report at least this process's peak."""
+    peak = 0
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as running:
+        while running.poll() is None:
+            with suppress(IndexError):  # it has just ended
+                peak = peak_kilobytes(running.pid)
+            time.sleep(0.02)
+    if running.returncode:
+        raise RuntimeError("`pixserve run` failed.")
+    return peak * 1024 / 1e6
+
+
 def servers_peak(server, clip):
     """The sum of the peaks of its processes, the collector of host metrics aside."""
     client, root, peaks = client_of(server), psutil.Process(server.pid), {}
@@ -107,9 +119,8 @@ def servers_peak(server, clip):
     def look():
         for process in [root, *root.children(recursive=True)]:
             try:
-                status = Path(f"/proc/{process.pid}/status").read_text()
                 if "handlers.metrics" not in " ".join(process.cmdline()):
-                    peaks[process.pid] = int(status.split("VmHWM:")[1].split()[0])
+                    peaks[process.pid] = peak_kilobytes(process.pid)
             except (OSError, IndexError, psutil.Error):
                 continue
 
