@@ -12,6 +12,8 @@ from .clip import boxes
 
 _REPEATS = 1
 """A flag of the edit list. The track's duration then says for how long."""
+_MOST_PLAYS = 2**31 - 1
+"""More count as for ever, since no other format could hold their number."""
 
 
 def read(data: bytes) -> tuple[list[tuple[int, Fraction]], int]:
@@ -28,7 +30,8 @@ def read(data: bytes) -> tuple[list[tuple[int, Fraction]], int]:
         once = int.from_bytes(data[start + 8 : start + (16 if data[start] else 12)], "big")
         start, _ = next(_found(file, 0, len(data), b"moov", b"trak", b"tkhd"))
         whole = data[start + 28 : start + 36] if data[start] else data[start + 20 : start + 24]
-        return delays, 0 if set(whole) == {255} else -(-int.from_bytes(whole, "big") // once)
+        plays = -(-int.from_bytes(whole, "big") // once)
+        return delays, 0 if set(whole) == {255} or plays > _MOST_PLAYS else plays
     return delays, 0
 
 

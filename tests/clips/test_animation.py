@@ -143,6 +143,17 @@ def test_a_still_can_be_written_in_any_of_them(suffix, tmp_path):
     assert [each.shape for each in shown(tmp_path / f"out{suffix}").pixels] == [(80, 112, 4)]
 
 
+@pytest.mark.parametrize("suffix", KINDS)
+def test_an_avif_with_countless_plays_loops_for_ever(same, tmp_path, suffix):
+    clip = animation(tmp_path / "in.avif", panning(3, 8, 8), duration=40)
+    content = bytearray(clip.read_bytes())
+    content[content.index(b"tkhd") + 32] = 0  # the first byte of the track's duration
+    clip.write_bytes(content)
+    same.convert(clip, tmp_path / f"out{suffix}")
+    same.convert(tmp_path / f"out{suffix}", tmp_path / "again.png")
+    assert Image.open(tmp_path / "again.png").info["loop"] == 0
+
+
 @settings(max_examples=120)
 @given(st.sampled_from(list(KINDS)), st.floats(0.02, 0.999), st.none() | st.integers(0, 255))
 def test_any_damage_gives_an_animation_or_an_error_of_ours(
