@@ -4,12 +4,15 @@ import os
 import signal
 import socket
 import subprocess
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import pixserve
+from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import ModelUnavailable
+from pixserve.serving.torchserve.engine import _Version
 from tests.servers import is_alive, ping, post, serve_command, workers
 from tests.support import (
     ANIMEGAN,
@@ -151,3 +154,15 @@ def test_hooks_cannot_kill_a_worker_and_only_a_stuck_one_is_restarted(tmp_path):
         eventually(lambda: ping(server).status_code == 503)
         assert post(server, "m", saved(photo())).status_code == 200
         assert ping(server).status_code == 200 and workers(server, "m")[0]["pid"] != first
+
+
+def test_a_failure_is_not_reported_before_its_cause_has_come():
+    link = SimpleNamespace(output=SimpleNamespace(listening=True))
+    version = _Version(SimpleNamespace(name="net", is_ours=True, settings=Settings()), link)
+    facts = {"state_of_all": "Unhealthy", "pids": [], "batch_size": 1, "max_queue": 1}
+    facts |= dict.fromkeys(["has_hope", "busy", "holds_jobs", "timeout_ms"], 0)
+    version.update(facts | {"state": "Loading", "cause": "Not yet."})
+    assert not version.has_started(is_replacement=False)
+    version.update(facts | {"state": "Unhealthy", "cause": "It crashed."})
+    with pytest.raises(ModelUnavailable, match="It crashed"):
+        version.has_started(is_replacement=False)

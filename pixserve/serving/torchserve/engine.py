@@ -168,7 +168,8 @@ class _Version(Deployment):
         self.on_change()
 
     def has_started(self, is_replacement: bool) -> bool:
-        if self._state_of_all is State.Unhealthy:
+        # Java looks twice, and a failure between the two has no cause until its next news.
+        if self._state_of_all is self.state is State.Unhealthy:
             raise errors.ModelUnavailable(self.cause)
         # One of our own workers reports a crash of the one before it, with its place.
         if self._deaths >= (_DEATHS_BEFORE_GIVING_UP if self.shipment.is_ours else 1):
