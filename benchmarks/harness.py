@@ -131,12 +131,13 @@ def interleaved(sides, rounds):
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
+def peak_kilobytes(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def peak_megabytes(frontend_pid):
     """The peak memory of a server's worker, and of its frontend and gateway. Linux only."""
     frontend = psutil.Process(frontend_pid)
     worker = next(p for p in frontend.children() if "model_service_worker" in " ".join(p.cmdline()))
-    statuses = (
-        Path(f"/proc/{p.pid}/status").read_text() for p in (worker, frontend, frontend.parent())
-    )
-    peaks = [int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6 for status in statuses]
+    peaks = [peak_kilobytes(p.pid) * 1024 / 1e6 for p in (worker, frontend, frontend.parent())]
     return peaks[0], sum(peaks[1:])

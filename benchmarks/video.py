@@ -18,7 +18,7 @@ import psutil
 from PIL import Image
 
 import pixserve
-from benchmarks.harness import DATA, MODELS, interleaved, seconds, served
+from benchmarks.harness import DATA, MODELS, interleaved, peak_kilobytes, seconds, served
 from pixserve.handlers import Picture
 from pixserve.handlers.core.machine import cpu_name, usable_cores
 
@@ -93,10 +93,6 @@ def memory(folder, _):
             f"Peak memory of {way}: {short:.0f} MB for 300 frames, "
             f"{long:.0f} MB for 3,000 ({long / short:.2f}x)"
         )
-
-
-def peak_kilobytes(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def commands_peak(words):

@@ -284,7 +284,7 @@ print("torch._dynamo" in sys.modules, sys.modules["openvino_telemetry"])
 
 @pytest.mark.parametrize("body", ["return image * self.gain", "return image.cumsum(2).clamp(0, 1)"])
 def test_a_start_imports_none_of_torchs_slow_packages(tmp_path, body):
-    """The first network runs in bands, and the second in tiles."""
+    """The first network can be captured. The second cannot, so its footprint is measured."""
     weights, code = one_weight_model(tmp_path, body)
     program = f"""
 import sys, numpy, pixserve
