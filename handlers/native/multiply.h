@@ -32,6 +32,19 @@ INLINE vec add_product(vec sum, vec x, vec weight, const int arithmetic, const i
 #endif
 }
 
+INLINE void add_products(vec *sums, vec x, const vec *weights, const int vectors, const int arithmetic) {
+#if defined(BUILT_IN)
+    if (arithmetic == LEVELS && vectors == 2) { /* Zen 3 is faster with both products before their sums */
+        vec product;
+        __asm__("vpmaddwd %4, %2, %3\n\tvpmaddwd %5, %2, %2\n\tvpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
+                : "+&v"(sums[0]), "+&v"(sums[1]), "+&v"(x), "=&v"(product) : "v"(weights[0]), "v"(weights[1]));
+        return;
+    }
+#endif
+    UNROLL for (int v = 0; v < vectors; v++)
+        sums[v] = add_product(sums[v], x, weights[v], arithmetic, v == vectors - 1);
+}
+
 INLINE vec spread_bits(const float *place) {
     return (vec)(*(const int32_t __attribute__((may_alias)) *)place - (ivec){0});
 }
@@ -60,8 +73,7 @@ INLINE void multiply_block(const Matrix *matrix, Operands at, const float *weigh
             }
             UNROLL for (int p = 0; p < pixels; p++) {
                 vec x = arithmetic == FLOATS ? splat(in[p][k]) : spread_bits(in[p] + k + i);
-                UNROLL for (int v = 0; v < vectors; v++)
-                    sum[p][v] = add_product(sum[p][v], x, w[v], arithmetic, v == vectors - 1);
+                add_products(sum[p], x, w, vectors, arithmetic);
             }
             weights += vectors * LANES;
         }
