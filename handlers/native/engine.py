@@ -5,16 +5,17 @@ from __future__ import annotations
 import threading
 from array import array
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..core.traits import RANGES
-from ..graph.nodes import Window
+from ..graph.nodes import Summary, Values, Window
 from ..graph.packer import Narrowed, Packer
 from ..images.picture import Pixels
 from ..images.tensors import NotFinite
-from .job import Packing, PixelsJob
+from .job import Job, Packing, PixelsJob, PoolingJob
 from .library import Kernels
 
 _PACKING_BLOCK_FLOATS = 2**15
@@ -32,9 +33,16 @@ class Engine(Packer):
     def empty_band(
         self, channels: int, height: int, width: int, dtype: torch.dtype = torch.float32
     ) -> Tensor:
-        """1×C×h×W, channels last. Each pixel is padded to whole vectors, and one more follows."""
+        memory = self.arena.empty([self.band_length(channels, height, width)], dtype)
+        return self.as_band(memory, channels, height, width)
+
+    def band_length(self, channels: int, height: int, width: int) -> int:
+        """Each pixel is padded to whole vectors, and one more vector follows."""
+        return height * width * self.kernels.pitch(channels) + self.kernels.lanes
+
+    def as_band(self, memory: Tensor, channels: int, height: int, width: int) -> Tensor:
+        """1×C×h×W, channels last."""
         pitch = self.kernels.pitch(channels)
-        memory = self.arena.empty([height * width * pitch + self.kernels.lanes], dtype)
         strides = height * width * pitch, 1, width * pitch, pitch
         return memory.as_strided((1, channels, height, width), strides)
 
@@ -43,7 +51,7 @@ class Engine(Packer):
         _, channels, height, width = band.shape
         pitch = self.kernels.pitch(channels)
         # What the padding holds reaches no result, but it must be there to be read.
-        end = (band.storage_offset() + height * width * pitch + self.kernels.lanes) * band.itemsize
+        end = (band.storage_offset() + self.band_length(channels, height, width)) * band.itemsize
         if (
             band.stride()[1:] == (1, width * pitch, pitch)
             and end <= band.untyped_storage().nbytes()
@@ -111,6 +119,28 @@ class Engine(Packer):
             pitch=pitch,
             block_pixels=max(128, _PACKING_BLOCK_FLOATS // pitch),
         )
+
+
+class Launch(NamedTuple):
+    """One kernel call, ready to run as often as wanted."""
+
+    kernel: str
+    job: Job | PoolingJob
+    kept: object
+    """What the job points at."""
+    vectors: Sequence[tuple[int, Summary]] = ()
+    """Those that depend on the image, each with its place in `addresses`."""
+    addresses: array[int] | None = None
+
+    def run(self, engine: Engine, values: Values) -> None:
+        job = self.job
+        job.next_task = 0
+        if self.addresses is not None:
+            for index, vector in self.vectors:
+                self.addresses[index] = values(vector).data_ptr()
+        if isinstance(job, Job):
+            job.next_thread, job.scratch = 0, engine.scratch(job.scratch_floats)
+        engine.kernels.run(self.kernel, job)
 
 
 class Windows:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,26 +13,10 @@ from torch import Tensor
 from ..graph.filters import Conv
 from ..graph.nodes import BandMoments, Constant, FeatureMap, Span, Values, Window
 from . import methods
-from .engine import Engine, Windows
+from .engine import Engine, Launch, Windows
 from .job import SUMS_HEADER, Instruction, Job, Method, Source
 from .program import Program
 from .reading import Reader, Reading
-
-
-class Launch(NamedTuple):
-    """One kernel call, ready to run."""
-
-    job: Job
-    band: Tensor
-    """Where the result goes."""
-    kept: object
-    """What else the job points at."""
-
-    def run(self, engine: Engine) -> None:
-        job = self.job
-        job.next_task = job.next_thread = 0
-        job.scratch = engine.scratch(job.scratch_floats)
-        engine.kernels.run("convolve", job)
 
 
 @dataclass(eq=False, repr=False)
@@ -97,9 +80,12 @@ class Fused(FeatureMap):
         steps = program.assemble(job)
         instructions = (Instruction * len(steps))(*steps)
         job.sources, job.program = ctypes.addressof(sources), ctypes.addressof(instructions)
-        job.instruction_count, self._vectors = len(steps), program.vectors
-        self._kept += [sources, instructions]
-        self.summaries = [vector for vector in self._vectors if not isinstance(vector, Constant)]
+        job.instruction_count, vectors = len(steps), program.vectors
+        self._kept += [sources, instructions, vectors]
+        known = (each.value.data_ptr() if isinstance(each, Constant) else 0 for each in vectors)
+        self._addresses = array("q", known)
+        self._varying = [pair for pair in enumerate(vectors) if not isinstance(pair[1], Constant)]
+        self.summaries = [vector for _, vector in self._varying]
 
     def needs(self, top: int, bottom: int) -> list[Span]:
         if (top, bottom) not in self._needs:
@@ -114,27 +100,25 @@ class Fused(FeatureMap):
             for index, reading in enumerate(self._readings)
         ]
 
-    def launch(self, windows: list[Window], top: int, bottom: int, values: Values) -> Launch:
-        """Prepares the call that computes these rows."""
-        engine, job = self.engine, Job.from_buffer_copy(self._job)
-        rows = Windows(engine, windows)
-        vectors = array("q", [values(vector).data_ptr() for vector in self._vectors])
-        band = engine.empty_band(self.shape[0], bottom - top, job.width)
-        job.windows, job.vectors, job.out = rows.address, vectors.buffer_info()[0], band.data_ptr()
-        job.top, job.height = top, bottom - top
+    def launch(self, windows: list[Window], top: int, band: Tensor) -> Launch:
+        """Prepares the call that fills `band` with the rows from `top` on."""
+        job, rows = Job.from_buffer_copy(self._job), Windows(self.engine, windows)
+        addresses, partials = self._addresses[:], None
+        job.windows, job.vectors = rows.address, addresses.buffer_info()[0]
+        job.out, job.top, job.height = band.data_ptr(), top, band.shape[2]
         job.task_count = methods.task_count(job, job.height)
-        return Launch(job, band, (self, rows, vectors))
-
-    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
-        launch = self.launch(windows, top, bottom, values)
-        job = launch.job
         if self.measured:
             partials = np.empty((job.task_count, SUMS_HEADER + 3 * job.out_pitch), np.float32)
             job.partials = partials.ctypes.data
-        launch.run(self.engine)
+        return Launch("convolve", job, (self, rows, band, partials), self._varying, addresses)
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        band = self.engine.empty_band(self.shape[0], bottom - top, self.shape[2])
+        launch = self.launch(windows, top, band)
+        launch.run(self.engine, values)
         if self.measured:
-            self._moments[job.out] = self._merged(job)
-        return launch.band
+            self._moments[band.data_ptr()] = self.moments_after(launch)
+        return band
 
     def moments_of(self, band: Tensor) -> BandMoments:
         return self._moments.pop(band.data_ptr())
@@ -158,7 +142,8 @@ class Fused(FeatureMap):
             program.vector(Constant(1.0 if reading.slope is None else reading.slope), channels)
         return source
 
-    def _merged(self, job: Job) -> BandMoments:
+    def moments_after(self, launch: Launch) -> BandMoments:
+        job = launch.job
         merged = np.empty((2, job.out_pitch))
         outputs = (ctypes.c_void_p(row.ctypes.data) for row in merged)
         self.engine.kernels.library.merge_sums(ctypes.byref(job), *outputs)

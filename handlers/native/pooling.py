@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..graph.filters import MaxPool
 from ..graph.nodes import Values, Window
-from .engine import Engine, Windows
+from .engine import Engine, Launch, Windows
 from .job import PoolingJob
 
 
@@ -18,12 +18,16 @@ class FusedPool(MaxPool):
     first: int
     """The first of its input's channels that it pools."""
 
-    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
-        engine, (channels, _, width) = self.engine, self.shape
-        rows, band = Windows(engine, windows), engine.empty_band(channels, bottom - top, width)
-        job = PoolingJob(rows.address, engine.kernels.pitch(self.inputs[0].shape[0]), self.first)
+    def launch(self, windows: list[Window], top: int, band: Tensor) -> Launch:
+        """Prepares the call that fills `band` with the rows from `top` on."""
+        rows, pitch = Windows(self.engine, windows), self.engine.kernels.pitch
+        job = PoolingJob(rows.address, pitch(self.inputs[0].shape[0]), self.first)
         job.rows, job.columns = self.rows[top:].ctypes.data, self.columns.ctypes.data
-        job.out, job.height, job.width = band.data_ptr(), bottom - top, width
-        job.out_pitch = engine.kernels.pitch(channels)
-        engine.kernels.run("pool", job)
+        job.out, job.out_pitch = band.data_ptr(), pitch(self.shape[0])
+        job.height, job.width = band.shape[2:]
+        return Launch("pool", job, (self, rows, band))
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        band = self.engine.empty_band(self.shape[0], bottom - top, self.shape[2])
+        self.launch(windows, top, band).run(self.engine, values)
         return band

@@ -1,56 +1,139 @@
-"""A tiny picture's kernel calls, prepared once and then repeated, as a CUDA graph is.
+"""A small picture's kernel calls, prepared once and then repeated, as a CUDA graph is.
 
-At that size, finding memory and filling in a job take as long as the kernels do. They run on the
-calling thread: others would save little, and would then spin on the cores that the reply needs.
+Each kernel pushes Python out of the CPU's caches. So between short calls, finding memory and
+filling in a job take a good part of the time. A replay has done both beforehand.
 """
 
 from __future__ import annotations
 
 import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from ..graph.nodes import Constant, FeatureMap, Graph, Input, Window
+from ..core.openmp import adapt_to_neighbours, flushing_denormals
+from ..graph.bands import Plan
+from ..graph.nodes import Constant, Derived, FeatureMap, Graph, Input, Moments, Summary, Window
 from ..images.picture import Pixels
-from .engine import Engine
-from .fused import Fused, Launch
+from .engine import Engine, Launch
+from .fused import Fused
+from .job import pieces
+from .library import Kernels
+from .pooling import FusedPool
 
-_MOST_PRODUCTS, _MOST_BYTES = 2**27, 2**23
+_MOST_FLOATS, _ALIGNMENT = 12 * 2**20, 1024
+_TINY_PIXELS, _TINY_PRODUCTS = 64 * 64, 2**27
 
 
-def can_replay(graph: Graph) -> bool:
-    """It must be small, and kernels alone, since Python does not run between them."""
-    if not all(isinstance(node, Input | Fused | Constant) for node in graph.nodes):
-        return False
-    fused = [node for node in graph.nodes if isinstance(node, Fused)]
-    convolutions = [conv for node in fused for conv in node.convolutions]
-    products = sum(conv.weight.numel() * conv.height * conv.shape[2] for conv in convolutions)
-    held_bytes = sum(node.row_bytes * node.height for node in fused)
-    return 0 < products <= _MOST_PRODUCTS and held_bytes <= _MOST_BYTES
+class Replays:
+    """Makes an engine's replays. They share one block of memory, so only one can run at a time."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.lock = engine, threading.Lock()
+        self.one_thread = Engine(Kernels(engine.kernels.library, 1, engine.kernels.instruction_set))
+
+    @cached_property
+    def memory(self) -> Tensor:
+        """Only the pages that a replay uses are ever touched."""
+        return self.engine.arena.empty([_MOST_FLOATS])
+
+    def of(self, plan: Plan) -> Replay | None:
+        """None unless it is kernels alone, each in one band, so that both ways give one result."""
+        schedule, graph = plan.schedule, plan.schedule.graph
+        known = Input | Fused | FusedPool | Constant | Derived | Moments
+        if len(schedule.steps) > len(schedule.kept) or isinstance(graph.output, Input):
+            return None
+        if not all(isinstance(node, known) for node in graph.nodes):
+            return None
+        if not all(isinstance(node, Fused) for node in graph.measured):
+            return None
+        places = _places(graph, self.engine)
+        floats = max(place.stop for place in places.values())
+        # The memory stays taken, and a large picture must still find most of its budget.
+        if floats > _MOST_FLOATS or 4 * floats > plan.held_bytes // 4:
+            return None
+        return Replay(graph, places, self)
 
 
 class Replay:
-    def __init__(self, graph: Graph, one_thread: Engine) -> None:
-        self._engine, self._lock = one_thread, threading.Lock()
-        self._launches: list[Launch] = []
-        bands: dict[FeatureMap, Tensor] = {}
-        for node in graph.feature_maps:
-            if isinstance(node, Fused):
+    def __init__(self, graph: Graph, places: dict[FeatureMap, slice], owner: Replays) -> None:
+        self._lock, self._is_tiny = owner.lock, _is_tiny(graph)
+        # Other threads would save little on a tiny picture, and then spin while the reply is sent.
+        self._engine = owner.one_thread if self._is_tiny else owner.engine
+        self._constants = {node: node.value for node in graph.nodes if isinstance(node, Constant)}
+        self._steps = [n for n in graph.nodes if not isinstance(n, Input | Constant)]
+        self._launches: dict[FeatureMap, Launch] = {}
+        bands = {
+            node: owner.engine.as_band(owner.memory[place], *node.shape)
+            for node, place in places.items()
+        }
+        for node, band in bands.items():
+            if isinstance(node, Fused | FusedPool):
                 windows = [Window(0, [bands[source]]) for source in node.inputs]
-                self._launches.append(node.launch(windows, 0, node.height, _constant))
-                bands[node] = self._launches[-1].band
+                self._launches[node] = node.launch(windows, 0, band)
             else:
-                bands[node] = self._input = one_thread.empty_band(*node.shape)
+                self._input = band
+        self._output = bands[graph.output]
 
-    def __call__(self, image: Tensor, shuffle: int, value_range: str, target: Pixels) -> None:
-        """Writes the result as `Packer.write_pixels` does."""
-        with self._lock:
-            self._input.copy_(image)
-            for launch in self._launches:
-                launch.run(self._engine)
-            self._engine.write_pixels(self._launches[-1].band, shuffle, value_range, target)
+    def __call__(
+        self,
+        image: Tensor,
+        shuffle: int,
+        value_range: str,
+        target: Pixels,
+        on_progress: Callable[[float], None] = lambda _: None,
+    ) -> bool:
+        """Writes the result as `Packer.write_pixels` does. False if another replay is under way."""
+        if not self._lock.acquire(blocking=False):  # which may be paused in this very thread
+            return False
+        try:
+            with nullcontext() if self._is_tiny else flushing_denormals():
+                self._input.copy_(image)
+                self._compute(on_progress)
+                self._engine.write_pixels(self._output, shuffle, value_range, target)
+        finally:
+            self._lock.release()
+        if not self._is_tiny:
+            adapt_to_neighbours()
+        return True
+
+    def _compute(self, on_progress: Callable[[float], None]) -> None:
+        values = dict[Summary, Any](self._constants.items())
+        for number, node in enumerate(self._steps, 1):
+            if isinstance(node, FeatureMap):
+                self._launches[node].run(self._engine, values.__getitem__)
+                on_progress(number / len(self._steps))
+            elif isinstance(node, Derived):
+                values[node] = node.function(*[values[each] for each in node.summaries])
+            else:
+                assert isinstance(node, Moments) and isinstance(node.feature_map, Fused)
+                moments = node.feature_map.moments_after(self._launches[node.feature_map])
+                values[node] = moments.mean, moments.squares / moments.count
 
 
-def _constant(summary: Any) -> Any:
-    return summary.value
+def _places(graph: Graph, engine: Engine) -> dict[FeatureMap, slice]:
+    """Gives each feature map the first gap that it fits, until its last reader has run."""
+    unread = Counter(source for node in graph.feature_maps for source in node.inputs)
+    places, taken = dict[FeatureMap, slice](), dict[FeatureMap, slice]()
+    for node in graph.feature_maps:
+        start, size = 0, pieces(engine.band_length(*node.shape), _ALIGNMENT) * _ALIGNMENT
+        for other in sorted(taken.values(), key=lambda place: place.start):
+            if other.start - start >= size:
+                break
+            start = other.stop
+        places[node] = taken[node] = slice(start, start + size)
+        unread.subtract(node.inputs)
+        taken = {each: place for each, place in taken.items() if unread[each]}
+    return places
+
+
+def _is_tiny(graph: Graph) -> bool:
+    fused = [node for node in graph.nodes if isinstance(node, Fused)]
+    convolutions = [conv for node in fused for conv in node.convolutions]
+    products = sum(conv.weight.numel() * conv.height * conv.shape[2] for conv in convolutions)
+    (_, height, width) = next(node.shape for node in graph.nodes if isinstance(node, Input))
+    return height * width <= _TINY_PIXELS and products <= _TINY_PRODUCTS

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.machine import cpu_flags
+from ..graph.bands import Plan
 from ..graph.nodes import Graph
 from ..graph.packer import Packer
 from ..loading.network import Network
@@ -83,12 +84,17 @@ class Runtime(ABC):
         """Whether this is the runtime that the fidelity check compares all others with."""
         return (self.name, self.precision) == ("torch", "fp32")
 
+    @property
+    def starts_as_reference(self) -> bool:
+        """Also true of one that runs as the reference at first, and checks what it changes to."""
+        return self.is_reference
+
     def rewrite(self, graph: Graph) -> Graph:
         """The graph with this runtime's own kernels in it, for running in bands."""
         return graph
 
-    def replay(self, graph: Graph) -> Replay | None:
-        """A quicker way to run a rewritten graph whole, if it is tiny."""
+    def replay(self, plan: Plan) -> Replay | None:
+        """A quicker way to follow the plan of a rewritten graph, if the picture is small."""
         return None
 
     def specialise(self, images: Tensor) -> None:  # noqa: B027

@@ -16,7 +16,7 @@ from ..native.compiler import source_checksum
 from ..native.engine import Engine
 from ..native.fusion import fuse
 from ..native.library import Kernels, NotBuilt, load_library
-from ..native.replay import Replay, can_replay
+from ..native.replay import Replay, Replays
 from .interface import Runtime, Unavailable
 
 _UNLIMITED = 2**50
@@ -32,7 +32,7 @@ class NativeRuntime(Runtime):
         super().__init__(network, precision, threads)
         kernels = Kernels(load_library(), self.threads)
         self.packer = self._engine = Engine(kernels, uses_levels=precision == "int16")
-        self._one_thread = Engine(Kernels(kernels.library, 1))
+        self._replays = Replays(self._engine)
         self._plan = lru_cache(4)(self._plan_for)
 
     @classmethod
@@ -58,8 +58,8 @@ class NativeRuntime(Runtime):
     def rewrite(self, graph: Graph) -> Graph:
         return fuse(graph, self._engine)
 
-    def replay(self, graph: Graph) -> Replay | None:
-        return Replay(graph, self._one_thread) if can_replay(graph) else None
+    def replay(self, plan: Plan) -> Replay | None:
+        return self._replays.of(plan)
 
     def _run(self, image: Tensor) -> Tensor:
         plan = self._plan(*image.shape[1:], self.network.slot.binding.key)

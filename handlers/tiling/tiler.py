@@ -40,7 +40,6 @@ _RETRIES = 5
 _SMALLEST_TILE = 32
 _LARGEST_GPU_TENSOR_BYTES = 4 * 2**31 - 1
 _RELEASE_ABOVE_PIXELS = 2_200_000
-_MOST_REPLAYED_PIXELS = 64 * 64
 Strips = Iterable[tuple[int, Tensor]]
 
 
@@ -56,7 +55,7 @@ class Tiler:
         self._unused: dict[tuple[int, int, Hashable], Graph] = {}
         """The graph that was captured last. Planning uses a graph up, so it serves one plan."""
         self._plan = lru_cache(16)(self._plan_bands)
-        self._replay = lru_cache(4)(lambda runtime, plan: runtime.replay(plan.schedule.graph))
+        self._replay = lru_cache(4)(lambda runtime, plan: runtime.replay(plan))
 
     def run(self, pixels: Pixels, budget: int) -> tuple[Pixels, dict[str, str]]:
         """Returns the result, in the type of `pixels`, with notes on how it was made.
@@ -96,6 +95,7 @@ class Tiler:
                 self.band_runtime.release_memory()
                 if self._inputs:  # a graph may hold a parameter spread over the whole picture
                     self._plan.cache_clear()
+                    self._replay.cache_clear()
                 release_freed_memory()
         raise OutOfMemory(
             f"A {width}x{height} image does not fit in the memory of {self.network.device}, even "
@@ -110,16 +110,17 @@ class Tiler:
     def _fill_by_replay(
         self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime
     ) -> dict[str, str] | None:
-        """Returns None if the picture is not tiny, or the runtime cannot replay this network."""
-        height, width = pixels.shape[:2]
-        suits = height * width <= _MOST_REPLAYED_PIXELS and output.shape[2] == 3
-        if not (suits and runtime.always_in_bands) or self._obstacle(height, width):
+        """Returns None if the picture is not small, or the runtime cannot replay it now."""
+        (height, width), control = pixels.shape[:2], self.control
+        if not runtime.always_in_bands or output.shape[2] != 3 or self._obstacle(height, width):
             return None
         plan, shuffle = self._plan(runtime, height, width, self._inputs, budget)
-        if not (replay := self._replay(runtime, plan)):
+        is_smoothed = control.smoothing and plan.schedule.graph.reductions
+        if is_smoothed or not (replay := self._replay(runtime, plan)):
             return None
-        replay(self._tensor(pixels), shuffle, self.network.traits.range, output)
-        self.control.checkpoint(1)
+        image, value_range = self._tensor(pixels), self.network.traits.range
+        if not replay(image, shuffle, value_range, output, control.checkpoint):
+            return None
         return {"Runtime": runtime.label, "Fit": "bands"}
 
     @flushing_denormals()

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
@@ -28,7 +28,6 @@ from pixserve.handlers.native.engine import Engine
 from pixserve.handlers.native.fused import Fused
 from pixserve.handlers.native.fusion import fuse
 from pixserve.handlers.native.library import INSTRUCTION_SETS, Kernels, load_library
-from pixserve.handlers.native.replay import Replay, can_replay
 from pixserve.handlers.runtimes.native import NativeRuntime
 from tests import networks
 from tests.support import decibels, load_zoo, photo, quickly
@@ -304,33 +303,3 @@ def test_without_kernels_everything_works_and_says_it_is_slower(not_installed, m
     pipeline = pixserve.load(device="cpu")
     assert pipeline.choice.runtime.name != "native" and pipeline(photo()).size == (112, 80)
     assert "slower" in pipeline.warnings()[0] and "no C compiler" in pipeline.warnings()[0]
-
-
-@settings(max_examples=25)
-@given(data=st.data(), size=st.tuples(st.integers(6, 24), st.integers(6, 24)), levels=st.booleans())
-def test_a_replay_gives_exactly_what_bands_give(data, size, levels):
-    torch.manual_seed(0)
-    tangle = drawn.Tangle(data.draw).eval()
-    module = nn.Sequential(tangle, networks.conv(tangle(torch.rand(1, 3, 6, 6)).shape[1], 3)).eval()
-    shared, alone = (Engine(Kernels(load_library(), threads), levels) for threads in (2, 1))
-    graph = fuse(capture(module, *size, torch.device("cpu")), shared)
-    assume(can_replay(graph))
-    with torch.inference_mode():
-        replay = Replay(graph, alone)
-        for image in torch.rand(2, 1, 3, *size):
-            expected, actual = np.zeros((2, *size, 3), np.uint16)
-            plan = Plan(Schedule(graph, 2**30, 6), 2**40)
-            for top, band in BandRun(plan, lambda a, b, image=image: image[:, :, a:b], shared):
-                shared.write_pixels(band, 1, "-1..1", expected[top:])
-            replay(image, 1, "-1..1", actual)
-            assert np.array_equal(actual, expected)
-
-
-def test_only_a_tiny_picture_is_replayed(monkeypatch):
-    model, sizes, real = pixserve.load(runtime="native", precision="fp32"), [], Replay.__call__
-    monkeypatch.setattr(
-        Replay, "__call__", lambda *given: sizes.append(given[1].shape[2]) or real(*given)
-    )
-    for side in 32, 64, 20, 32:
-        assert decibels(model(photo(side, side)), quickly()(photo(side, side))) > 60
-    assert sizes == [32, 20, 32]

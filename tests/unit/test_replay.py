@@ -1,0 +1,97 @@
+"""A small picture's prepared kernel calls give what a run in bands gives."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import pixserve
+from pixserve.handlers.core.model import Control
+from pixserve.handlers.errors import Cancelled
+from pixserve.handlers.graph.bands import BandRun, plan_bands
+from pixserve.handlers.graph.capture import capture
+from pixserve.handlers.native.engine import Engine
+from pixserve.handlers.native.fusion import fuse
+from pixserve.handlers.native.library import Kernels, load_library
+from pixserve.handlers.native.replay import Replay, Replays
+from tests import networks
+from tests.support import decibels, photo, quickly
+from tests.unit import drawn
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+
+NATIVE = {"runtime": "native", "precision": "fp32"}
+BUDGET = 2**30
+
+
+@settings(max_examples=60)
+@given(data=st.data(), levels=st.booleans())
+@torch.inference_mode()
+def test_replays_that_share_memory_give_exactly_what_bands_give(data, levels):
+    torch.manual_seed(0)
+    tangle = drawn.Tangle(data.draw).eval()
+    module = nn.Sequential(tangle, networks.conv(tangle(torch.rand(1, 3, 6, 6)).shape[1], 3)).eval()
+    engine = Engine(Kernels(load_library(), 2), levels)
+    replays, prepared = Replays(engine), {}
+    for least in 6, 65:  # for one thread, and for both
+        size = data.draw(st.tuples(*[st.integers(least, least + 18)] * 2))
+        plan = plan_bands(fuse(capture(module, *size, torch.device("cpu")), engine), BUDGET)
+        assume(replay := replays.of(plan))
+        prepared[size] = plan, replay
+    for size, (plan, replay) in [*prepared.items()] * 2:
+        image, (expected, actual) = torch.rand(1, 3, *size), np.zeros((2, *size, 3), np.uint16)
+        for top, band in BandRun(plan, lambda a, b, image=image: image[:, :, a:b], engine):
+            engine.write_pixels(band, 1, "-1..1", expected[top:])
+        assert replay(image, 1, "-1..1", actual)
+        assert np.array_equal(actual, expected)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The height of each picture that a replay has finished."""
+    heights, real = [], Replay.__call__
+
+    def call(replay, image, *more):
+        heights.extend([image.shape[2]] * (ran := real(replay, image, *more)))
+        return ran
+
+    monkeypatch.setattr(Replay, "__call__", call)
+    return heights
+
+
+@pytest.mark.parametrize(("memory_mb", "heights"), [(1000, [32, 200, 32]), (16, [32, 32])])
+def test_a_picture_is_replayed_if_that_keeps_little_memory(replayed, memory_mb, heights):
+    model = pixserve.load(**NATIVE, memory_mb=memory_mb)
+    for side in 32, 200, 700, 32:
+        assert decibels(model(photo(side, side)), quickly()(photo(side, side))) > 60
+    assert replayed == heights
+
+
+def test_a_picture_that_runs_while_a_replay_is_paused_spoils_neither(replayed):
+    tiler, results = pixserve.load(**NATIVE).tiler, []
+    first, second = photo(80, 90), 255 - photo(80, 90)
+    expected = [tiler.run(pixels, BUDGET)[0] for pixels in (second, first)]
+
+    def interrupt():
+        tiler.control = Control()
+        results.append(tiler.run(second, BUDGET)[0])
+        paused.on_progress = lambda: None
+
+    paused = tiler.control = Control(on_progress=interrupt)
+    results.append(tiler.run(first, BUDGET)[0])
+    assert np.array_equal(results, expected) and replayed == [80] * 3
+
+
+def test_a_replay_can_be_cancelled_and_then_used_again(replayed):
+    tiler = pixserve.load(**NATIVE).tiler
+    tiler.control.cancelled.set()
+    with pytest.raises(Cancelled):
+        tiler.run(photo(80, 90), BUDGET)
+    assert tiler.control.done < 0.5
+    tiler.control = Control()
+    assert decibels(tiler.run(photo(80, 90), BUDGET)[0], quickly()(photo(80, 90))) > 60
+    assert replayed == [80]
