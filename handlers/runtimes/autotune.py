@@ -34,7 +34,12 @@ _CHILD = f"import gc; gc.disable(); import {__name__} as own; gc.enable(); own._
 
 
 def autotune(
-    network: Network, settings: Settings, threads: int, candidates: Sequence[Candidate], side: int
+    network: Network,
+    settings: Settings,
+    threads: int,
+    candidates: Sequence[Candidate],
+    side: int,
+    with_heats: bool = True,
 ) -> list[Measurement]:
     source, measurements = network.source, list[Measurement]()
     job = {
@@ -44,6 +49,7 @@ def autotune(
         "device": str(network.device),
         "threads": threads,
         "side": side,
+        "with_heats": with_heats,
     }
     deadline = time.monotonic() + settings.tune_seconds
     while waiting := candidates[len(measurements) :]:
@@ -110,6 +116,6 @@ def _child_main() -> None:
     network = load_network(
         source, Settings.from_stored(job["settings"]), torch.device(job["device"])
     )
-    fidelity = FidelityCheck(network, job["threads"])
+    fidelity = FidelityCheck(network, job["threads"], job["with_heats"])
     for name, precision in job["candidates"]:
         print(json.dumps(asdict(fidelity.time(name, precision, job["side"]))), file=results)

@@ -138,6 +138,10 @@ class BackendRuntime(Runtime):
             return _through(backend, images)
         return self._forward(images)
 
+    @property
+    def starts_as_reference(self) -> bool:
+        return self._by_size is not None
+
     def specialise(self, images: Tensor) -> None:
         if self._by_size and images.shape not in self._by_size.backends:
             self._by_size.export(images)

@@ -35,10 +35,10 @@ def time_runtimes(network: Network, choice: Choice, threads: int, side: int) -> 
         settings, tune_seconds=settings.tune_seconds + int(60 * _MINUTES_FOR_LARGE_IMAGES)
     )
     if network.exported:
-        fidelity = FidelityCheck(network, threads)
+        fidelity = FidelityCheck(network, threads, with_heats=False)
         measurements = [fidelity.time(*candidate, side) for candidate in candidates]
     else:
-        measurements = autotune(network, patient, threads, candidates, side)
+        measurements = autotune(network, patient, threads, candidates, side, with_heats=False)
     measurements.sort(key=lambda each: each.milliseconds or float("inf"))
     height, width = network.traits.fixed_size or network.traits.padded(side, side)
     return {

@@ -29,6 +29,10 @@ _SECONDS_A_RUN = 0.4
 _LEAST_TURNS, _MOST_TURNS, _SECONDS_OF_TURNS = 3, 9, 0.3
 _HOPELESS = 1.7
 """A candidate this many times slower than the best so far is not timed again."""
+_QUALIFYING = 1.3
+"""One that is this many times slower on the small photo does not go on to the large one."""
+_WORTH_A_HEAT = 1.5
+"""How many times more pixels the large one must have for that to save time."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,10 @@ class Measurement:
 
 
 class FidelityCheck:
-    def __init__(self, network: Network, threads: int) -> None:
+    def __init__(self, network: Network, threads: int, with_heats: bool = True) -> None:
+        """Without heats, even a candidate that cannot win is timed on the large picture."""
         self._network, self._threads = network, threads
+        self._has_heats = with_heats and network.device == CPU  # a GPU idles on a small photo
         self._best: tuple[Runtime, float] | None = None
         twin = None if network.device == CPU else network.on_cpu()
         self._reference = EagerRuntime(twin or network, "fp32", threads)
@@ -77,7 +83,7 @@ class FidelityCheck:
             runtime = runtime_named(name)(self._network, precision, self._threads)
             for photo in self._photos * runtime.runs_to_settle:
                 runtime(photo.flip(2))
-            is_same = runtime.is_reference and self._reference.network is self._network
+            is_same = runtime.starts_as_reference and self._reference.network is self._network
             decibels = self._decibels(self._expected if is_same else self._results(runtime))
         except Exception as error:
             return _failure(name, precision, error), None
@@ -106,32 +112,53 @@ class FidelityCheck:
 
     @flushing_denormals()
     def time(self, name: str, precision: str, side: int, keep: bool = False) -> Measurement:
-        """A contender takes turns with the best so far, so that a busy moment slows both alike.
-
-        With `keep`, the runtime stays in `admitted`.
-        """
+        """With `keep`, the runtime stays in `admitted`."""
         measurement, runtime = verdict = self.admit(name, precision)
         if keep:
             self.admitted[name, precision] = verdict
         if runtime is None:
             return measurement
-        image, (best, record) = self._image(PORTRAIT, side, side), self._best or (None, math.inf)
+        image = self._image(PORTRAIT, side, side)
         try:
-            runtime.specialise(image)
-            own = [_seconds(runtime, image) for _ in range(2 + runtime.runs_to_settle)]
-            rivals: list[float] = []
-            for turn in range(1, _MOST_TURNS):
-                is_enough = turn >= _LEAST_TURNS and turn * min(own) > _SECONDS_OF_TURNS
-                if is_enough or min(own) > _HOPELESS * record:
-                    break
-                rivals += [_seconds(best, image)] if best else []
-                own.append(_seconds(runtime, image))
+            seconds = self._lost_heat(runtime, image) or self._final(runtime, image)
         except Exception as error:
             return _failure(name, precision, error)
-        seconds = min(own) * (record / min(rivals) if rivals else 1)
-        if seconds < record:
+        if not self._best or seconds < self._best[1]:
             self._best = runtime, seconds
         return Measurement(name, precision, 1000 * seconds, measurement.decibels, side=side)
+
+    def _lost_heat(self, runtime: Runtime, image: Tensor) -> float | None:
+        """Its seconds on `image` as they follow from a smaller photo, if it is far behind there.
+
+        It has run that photo already, so one more run may be all that it costs.
+        """
+        photo = self._photos[-1]
+        if not (self._has_heats and self._best) or image.numel() < _WORTH_A_HEAT * photo.numel():
+            return None
+        best, record = self._best
+        runtime.specialise(photo)
+        own, rivals = list[float](), list[float]()
+        for _ in range(_LEAST_TURNS):
+            rivals.append(_seconds(best, photo))
+            own.append(_seconds(runtime, photo))
+            if not _QUALIFYING < min(own) / min(rivals) < _HOPELESS:
+                break
+        lag = min(own) / min(rivals)
+        return record * lag if lag > _QUALIFYING else None
+
+    def _final(self, runtime: Runtime, image: Tensor) -> float:
+        """It takes turns with the best so far, so that a busy moment slows both alike."""
+        best, record = self._best or (None, math.inf)
+        runtime.specialise(image)
+        own = [_seconds(runtime, image) for _ in range(2 + runtime.runs_to_settle)]
+        rivals: list[float] = []
+        for turn in range(1, _MOST_TURNS):
+            is_enough = turn >= _LEAST_TURNS and turn * min(own) > _SECONDS_OF_TURNS
+            if is_enough or min(own) > _HOPELESS * record:
+                break
+            rivals += [_seconds(best, image)] if best else []
+            own.append(_seconds(runtime, image))
+        return min(own) * (record / min(rivals) if rivals else 1)
 
     @flushing_denormals()
     def _add_photo(self, path: Path, size: tuple[int, int]) -> float:

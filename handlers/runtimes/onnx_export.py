@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -86,7 +87,9 @@ def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
         if free and str(message).startswith("Converting a tensor to"):
             _refuse(file, line)
 
-    with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+    # When an export fails, torch writes the whole graph to the process's stdout, past Python's.
+    unlogged = patch.object(torch._C, "_jit_onnx_log", lambda *_: None)
+    with warnings.catch_warnings(), redirect_stdout(io.StringIO()), unlogged:
         warnings.simplefilter("always")
         warnings.showwarning = on_warning  # type: ignore[assignment]
         # The tracing exporter takes a second; the newer one takes ten and another package.

@@ -99,6 +99,35 @@ def test_a_costly_network_is_timed_on_a_smaller_picture(tmp_path):
     assert FidelityCheck(network, 1).timing_side == 64
 
 
+@pytest.mark.parametrize(
+    ("pace", "with_heats", "runs_the_large"),
+    [(1.1, True, True), (3, True, False), (3, False, True)],
+)
+def test_a_candidate_that_is_far_behind_on_the_small_photo_is_spared_the_large(
+    monkeypatch, pace, with_heats, runs_the_large
+):
+    widths = []
+
+    def seconds(runtime, image):
+        if runtime.name == "torch":
+            return image.numel() * 1e-6
+        widths.append(image.shape[3])
+        return image.numel() * 1e-6 * pace
+
+    monkeypatch.setattr("pixserve.handlers.runtimes.fidelity._seconds", seconds)
+    check = FidelityCheck(quickly().network, 1, with_heats)
+    first, second = (check.time(name, "fp32", 256) for name in ("torch", "onnxruntime"))
+    assert second.milliseconds == pytest.approx(pace * first.milliseconds)
+    assert (256 in widths) == runs_the_large
+
+
+def test_a_failed_export_prints_nothing(tmp_path, capfd):
+    weights, code = one_weight_model(tmp_path, "return torch.fft.ifft2(torch.fft.fft2(image)).real")
+    with pytest.raises(ModelError, match="fft"):
+        pixserve.load(weights, model_file=code, device="cpu", **ONNX)
+    assert capfd.readouterr().out == ""
+
+
 def test_a_network_that_depends_on_the_size_is_exported_for_one_that_recurs(tmp_path, monkeypatch):
     body = "return image * self.gain if image.shape[3] < 100 else 1 - image"
     weights, code = one_weight_model(tmp_path, body)
