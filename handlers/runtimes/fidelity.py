@@ -45,7 +45,7 @@ class Measurement:
     """Why it may not be used."""
     installed: bool = True
     side: int | None = None
-    """Of the square picture that it was timed on."""
+    """Of the square picture that its time is for."""
 
     def __str__(self) -> str:
         timing = f"{self.milliseconds:.1f} ms, " if self.milliseconds else ""
@@ -128,23 +128,21 @@ class FidelityCheck:
         return Measurement(name, precision, 1000 * seconds, measurement.decibels, side=side)
 
     def _lost_heat(self, runtime: Runtime, image: Tensor) -> float | None:
-        """Its seconds on `image` as they follow from a smaller photo, if it is far behind there.
-
-        It has run that photo already, so one more run may be all that it costs.
-        """
+        """Estimates its seconds on `image` if it is far behind on a smaller photo. Else None."""
         photo = self._photos[-1]
         if not (self._has_heats and self._best) or image.numel() < _WORTH_A_HEAT * photo.numel():
             return None
         best, record = self._best
         runtime.specialise(photo)
         own, rivals = list[float](), list[float]()
-        for _ in range(_LEAST_TURNS):
+        for turn in range(_LEAST_TURNS):
             rivals.append(_seconds(best, photo))
             own.append(_seconds(runtime, photo))
-            if not _QUALIFYING < min(own) / min(rivals) < _HOPELESS:
+            if (lag := min(own) / min(rivals)) <= _QUALIFYING:
+                return None
+            if turn and lag > _HOPELESS:  # one slow run may only have met a busy moment
                 break
-        lag = min(own) / min(rivals)
-        return record * lag if lag > _QUALIFYING else None
+        return record * lag
 
     def _final(self, runtime: Runtime, image: Tensor) -> float:
         """It takes turns with the best so far, so that a busy moment slows both alike."""

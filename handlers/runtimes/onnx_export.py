@@ -35,7 +35,7 @@ _TO_PYTHON = {
     getattr(Tensor, name)
     for name in ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
 }
-_latest = WeakKeyDictionary[Network, tuple[torch.Size, bytes]]()
+_latest = WeakKeyDictionary[Network, dict[torch.Size, bytes]]()
 
 
 def for_any_size(network: Network) -> bytes | None:
@@ -63,12 +63,14 @@ def for_any_size(network: Network) -> bytes | None:
 
 
 def for_one_size(network: Network, images: Tensor) -> bytes:
-    """The latest export is kept for as long as the network, since each backend asks for it."""
-    if _latest.get(network, (None,))[0] != images.shape:
+    """The latest two are kept with the network, since each backend is timed at two sizes."""
+    if images.shape not in (exports := _latest.setdefault(network, {})):
+        if len(exports) > 1:
+            del exports[next(iter(exports))]
         with torch.inference_mode(False), torch.no_grad():
             plain = images.clone(memory_format=torch.contiguous_format)
-            _latest[network] = images.shape, _export(network, plain, {})
-    return _latest[network][1]
+            exports[images.shape] = _export(network, plain, {})
+    return exports[images.shape]
 
 
 def example(network: Network, height: int = 56, width: int = 72) -> Tensor:

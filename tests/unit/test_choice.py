@@ -121,6 +121,18 @@ def test_a_candidate_that_is_far_behind_on_the_small_photo_is_spared_the_large(
     assert (256 in widths) == runs_the_large
 
 
+def test_one_slow_run_does_not_lose_a_heat(monkeypatch):
+    paces = iter([5])
+
+    def seconds(runtime, image):
+        return image.numel() * 1e-6 * (1 if runtime.name == "torch" else next(paces, 0.5))
+
+    monkeypatch.setattr("pixserve.handlers.runtimes.fidelity._seconds", seconds)
+    check = FidelityCheck(quickly().network, 1)
+    first, second = (check.time(name, "fp32", 256) for name in ("torch", "onnxruntime"))
+    assert second.milliseconds == pytest.approx(first.milliseconds / 2)
+
+
 def test_a_failed_export_prints_nothing(tmp_path, capfd):
     weights, code = one_weight_model(tmp_path, "return torch.fft.ifft2(torch.fft.fft2(image)).real")
     with pytest.raises(ModelError, match="fft"):
