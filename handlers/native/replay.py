@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..core.arena import Arena
 from ..core.openmp import adapt_to_neighbours, flushing_denormals
 from ..graph.bands import Plan
 from ..graph.nodes import Constant, Derived, FeatureMap, Graph, Input, Moments, Summary, Window
@@ -38,11 +39,11 @@ class Replays:
 
     @cached_property
     def memory(self) -> Tensor:
-        """Only the pages that a replay uses are ever touched."""
-        return self.engine.arena.empty([_MOST_FLOATS])
+        """In an arena of its own, so that only the pages that a replay uses are ever touched."""
+        return Arena().empty([_MOST_FLOATS])
 
     def of(self, plan: Plan) -> Replay | None:
-        """None unless it is kernels alone, each in one band, so that both ways give one result."""
+        """None unless kernels make every feature map, each in one band, in the shared memory."""
         schedule, graph = plan.schedule, plan.schedule.graph
         known = Input | Fused | FusedPool | Constant | Derived | Moments
         if len(schedule.steps) > len(schedule.kept) or isinstance(graph.output, Input):
