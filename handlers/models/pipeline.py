@@ -219,9 +219,9 @@ class Pipeline(PictureModel):
         return call, self._hook(self.hooks.preprocess, *super()._before(call))
 
     def _shape(self, work: tuple[Call, Picture]) -> Hashable:
-        """A call that brings the network further inputs runs alone."""
+        """A call runs alone if it brings the network further inputs, or is a frame to smooth."""
         call, picture = work
-        is_alone = any(each.name in call.inputs for each in self.network.further)
+        is_alone = call.smoothing or any(each.name in call.inputs for each in self.network.further)
         return call if is_alone else (picture.rgb.shape, picture.alpha is None)
 
     def _most_together(self, work: tuple[Call, Picture]) -> int:

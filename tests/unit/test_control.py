@@ -115,6 +115,15 @@ def test_statistics_follow_a_fade_and_hardly_a_change_in_one_corner(rows, least,
     assert least <= used[0] <= most
 
 
+def test_a_frame_to_smooth_does_not_join_a_batch():
+    model = quickly(batch_size=4)
+    calls = [Call({"image": Picture(photo())}) for _ in range(3)]
+    calls[0].smoothing = Smoothing(0.9)
+    notes = {call: outputs["image"].notes for call, outputs in model.run(calls, Control())}
+    assert [notes[call].get("Batch") for call in calls] == [None, "2", "2"]
+    assert notes[calls[0]]["Fit"] == "bands"
+
+
 def test_a_short_request_that_has_run_in_a_long_batch_need_not_wait_for_its_end():
     async def scenario():
         deployment = SimpleNamespace(
