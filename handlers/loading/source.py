@@ -123,12 +123,20 @@ class Step:
     params: Mapping[str, Any]
     """Defaults for inputs, and options. A picture or a tensor is a `Path`."""
 
-    def settings_within(self, chain: Settings) -> Settings:
-        # An exported model has runtimes of its own, and runs in the precision that it has.
-        is_torch = not is_exported(self.source.weights) and self.settings.task != "mask"
-        names = [name for name in STEP_INHERITS if is_torch or name in _FOR_EVERY_FORMAT]
-        unset = [name for name in names if getattr(self.settings, name) == getattr(Settings, name)]
-        return replace(self.settings, **{name: getattr(chain, name) for name in unset})
+    def settings_within(self, chain: Settings) -> list[Settings]:
+        """The best first. Only opening an exported file shows which runtimes suit it."""
+
+        def inheriting(*names: str) -> Settings:
+            unset = [n for n in names if getattr(self.settings, n) == getattr(Settings, n)]
+            return replace(self.settings, **{name: getattr(chain, name) for name in unset})
+
+        if self.settings.task == "mask":
+            return [inheriting(*_FOR_EVERY_FORMAT)]
+        if not is_exported(self.source.weights):
+            return [inheriting(*STEP_INHERITS)]
+        wishes = ("runtime", "precision"), ("precision",), ()
+        options = [inheriting(*_FOR_EVERY_FORMAT, *names) for names in wishes]
+        return [each for index, each in enumerate(options) if each not in options[:index]]
 
     def fingerprint(self) -> str:
         files = [value for value in self.params.values() if isinstance(value, Path)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -63,8 +64,12 @@ def open_model(
 
 
 def _open_step(step: Step, chain: Settings, gpu_id: int | None, workers: int) -> BatchedModel:
+    *wishes, least = step.settings_within(chain)
+    for settings in wishes:
+        with suppress(ModelError, SettingsError):
+            return open_model(step.source, settings, gpu_id, workers)
     try:
-        return open_model(step.source, step.settings_within(chain), gpu_id, workers)
+        return open_model(step.source, least, gpu_id, workers)
     except (ModelError, SettingsError) as error:
         raise type(error)(
             f"The chain's step {step.name}: {error} A step's settings go under its `model`, as "

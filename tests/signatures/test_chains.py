@@ -10,7 +10,7 @@ from tests.formats import graphs
 from tests.signatures import networks
 from tests.signatures.networks import PLAIN, ask, blob
 from tests.signatures.test_outputs import SCENE, SHAPE, segmenter
-from tests.support import decibels, noise, photo, pixels_of, saved, write
+from tests.support import decibels, noise, photo, pixels_of, quickly, saved, write
 
 PHOTO = photo()
 KNOBS = f"model: net.pt, model_file: {networks.__file__}:Knobs, range: 0..1"
@@ -56,6 +56,18 @@ def test_a_number_that_one_step_measures_is_a_parameter_of_the_next(tmp_path):
     graphs.graph(tmp_path / "meter.onnx", [("ReduceMean", "x", "mean")], *specs)
     steps = "model: meter.onnx, from: {x: request.image}", f"{KNOBS}, from: {{level: meter.mean}}"
     assert np.all(pixels_of(chain(tmp_path, *steps)(np.full((9, 9, 3), 51, np.uint8))) == 10)
+
+
+def test_a_chains_runtime_reaches_each_exported_step_that_it_suits(tmp_path):
+    specs = {"x": ("float32", [1, 3, 8, 8])}, {"mean": ("float32", [1, 1, 1, 1])}
+    graphs.graph(tmp_path / "meter.onnx", [("ReduceMean", "x", "mean")], *specs)
+    graphs.exported(quickly().network.module, tmp_path / "up.onnx", {2: "height", 3: "width"})
+    steps = ["model: meter.onnx, from: {x: request.image}", "model: up.onnx, range: 0..1"]
+    steps.append(f"{KNOBS}, from: {{level: meter.mean}}")
+    for runtime in "torch", "native":
+        facts = chain(tmp_path, *steps, runtime=runtime).describe()["steps"]
+        assert (facts["up"]["runtime"], facts["up"]["precision"]) == (runtime, "fp32")
+        assert facts["meter"]["runtime"] == "onnxruntime"
 
 
 def test_a_steps_inputs_are_the_chains(tmp_path):
