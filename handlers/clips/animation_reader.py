@@ -18,7 +18,7 @@ from PIL import AvifImagePlugin, Image, WebPImagePlugin
 
 from ..core.limits import Limits
 from ..images import decode
-from ..images.decode import gif, heif, pillow, png, webp
+from ..images.decode import gif, heif, orientation, pillow, png, webp
 from ..images.decode.develop import develop
 from ..images.decode.raster import CutShort, Damaged
 from ..images.encode import encode
@@ -108,11 +108,15 @@ class Animation(Clip):
 
     def _play(self) -> Iterator[Picture]:
         if self._patches:
-            yield from _composited(self._patches, self._first)
+            yield from _composited(self._patches, self._first, self._orientation())
         elif self._kind in {"webp", "avif"}:
             yield from self._through_pillow()
         else:
             yield self._first
+
+    def _orientation(self) -> int:
+        is_png = self._data.startswith(SIGNATURE)
+        return orientation.from_exif(is_png and png.survey(self._data)[0].get(b"eXIf"))
 
     def _through_pillow(self) -> Iterator[Picture]:
         is_webp, file = self._kind == "webp", io.BytesIO(self._data)
@@ -170,8 +174,11 @@ def _png_patches(data: bytes) -> tuple[list[_Patch], int]:
     return patches, plays
 
 
-def _composited(patches: list[_Patch], first: Picture) -> Iterator[Picture]:
-    canvas = np.zeros((first.height, first.width, 4), first.rgb.dtype)
+def _composited(patches: list[_Patch], first: Picture, turn: int) -> Iterator[Picture]:
+    """`first` is upright already, while the patches lie on the canvas as it is stored."""
+    canvas = np.zeros(
+        (*orientation.upright_size(first.height, first.width, turn), 4), first.rgb.dtype
+    )
     peak = np.iinfo(canvas.dtype).max
 
     def admit(width: int, height: int) -> None:
@@ -185,8 +192,8 @@ def _composited(patches: list[_Patch], first: Picture) -> Iterator[Picture]:
         alpha = np.full(picture.rgb.shape[:2], peak) if picture.alpha is None else picture.alpha
         new = np.dstack([picture.rgb, alpha.astype(canvas.dtype)])[: len(place), : place.shape[1]]
         place[...] = _over(new, place) if patch.blends and picture.alpha is not None else new
-        is_opaque = canvas[..., 3].min() == peak
-        yield Picture(canvas[..., :3].copy(), None if is_opaque else canvas[..., 3].copy())
+        frame, is_opaque = orientation.upright(canvas, turn), canvas[..., 3].min() == peak
+        yield Picture(frame[..., :3].copy(), None if is_opaque else frame[..., 3].copy())
         if patch.disposal != _KEEP:
             place[...] = before
 

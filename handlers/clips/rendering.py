@@ -18,7 +18,7 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from ..core import framing
+from ..core import framing, memory
 from ..core.framing import Head
 from ..core.model import Call, Model, Options, Usage, Values
 from ..core.smoothing import Smoothing
@@ -57,8 +57,6 @@ def render(
     fingerprint: str = "",
 ) -> Generator[Call, Values, bytes]:
     """Yields a call for each frame, is sent its outputs, and returns the finished segment."""
-    from ..core import memory  # which needs torch, as the cutting of a clip does not
-
     head, (carried, *content) = framing.unpack(segment)
     look, numbers = Look(**head["look"]), range(*head["range"])
     options = Options(**head["options"] | {"metadata": "strip"})

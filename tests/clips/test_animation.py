@@ -186,3 +186,16 @@ def test_calling_a_model_still_gives_the_first_frame(same, tmp_path):
     assert levels_apart([np.asarray(same(clip))], frames[:1]) == 0
     with pytest.raises(errors.BadRequest, match="convert"):
         same(Image.open(io.BytesIO(clip.read_bytes())), frames="all")
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])  # Pillow crashes while it writes such an AVIF
+def test_every_frame_is_turned_upright_as_a_still_is(same, tmp_path, kind, orientation):
+    frames = [Image.fromarray(frame) for frame in (photo(), 255 - photo())]
+    (exif := Image.Exif())[274] = orientation
+    options = {"save_all": True, "append_images": frames[1:], "lossless": True}
+    frames[0].save(clip := tmp_path / "in", kind, exif=exif.tobytes(), **options)
+    same.convert(clip, tmp_path / "out.png", frames="all")
+    first, second = (frame[..., :3] for frame in shown(tmp_path / "out.png").pixels)
+    assert np.array_equal(first, same(clip))
+    assert np.array_equal(second, 255 - first)
