@@ -18,6 +18,7 @@ from PIL import Image
 from PIL.ExifTags import IFD, Base
 
 from ..core import sniff
+from .decode import npy
 from .decode.pillow import allowing
 from .picture import Metadata
 
@@ -89,6 +90,8 @@ def resized(metadata: Metadata, width: int, height: int) -> Metadata:
 def _opened(image: bytes | bytearray | Image.Image) -> tuple[Mapping[Any, Any], Callable[[], Any]]:
     if isinstance(image, Image.Image):
         return image.info, image.getexif
+    if sniff.image_format(bytes(image[:4096])) == "npy":
+        image = npy.unwrap_file(bytes(image))
     kind = sniff.image_format(bytes(image[:4096])) or "npy"
     if kind == "npy":
         return _NOTHING

@@ -159,3 +159,9 @@ def test_a_header_says_what_was_dropped(model):
     bomb = b'<!DOCTYPE x [<!ENTITY a "aaaa">]><x>&a;</x>'
     reply = ask(model, saved(PHOTO, "JPEG", xmp=bomb), pixserve_query="metadata=keep")
     assert reply.headers["X-Pixserve-Metadata"] == "XMP is damaged, and was dropped"
+
+
+def test_metadata_is_kept_from_a_file_that_numpy_has_wrapped(model):
+    np.save(wrapped := io.BytesIO(), np.array(from_a_camera("JPEG")))
+    body = ask(model, wrapped.getvalue(), pixserve_query="metadata=keep").body
+    assert Image.open(io.BytesIO(body)).getexif()[Base.Make] == "Acme"
