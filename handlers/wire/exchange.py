@@ -218,7 +218,7 @@ class Exchange:
     def _tensors(self, given: TensorRequest) -> Steps:
         """Bytes for an input of pixels are image files, as in OpenVINO Model Server."""
         write, signature = choose_writer(given.writers, self._accept), self._signature
-        files = None
+        files, notes = None, dict[str, str]()
         if signature.takes(Kind.PICTURE) and len(signature.input_specs) == 1:
             (files,) = by_spec(given.tensors, signature.input_specs).values()
         if files is None or files.dtype != BYTES:
@@ -226,15 +226,16 @@ class Exchange:
         else:
             parts = []
             for file in files_in(files):
-                parts.append((yield self._call_for(file, Options())))
+                outputs, notes = yield from self._classified(file)
+                parts.append(outputs)
             outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
             outputs = signature.ranked(outputs)
         with self.usage.timing("encode"):
-            return write(outputs)
+            return write(outputs).note(notes)
 
     def _photo_to_json(self) -> Steps:
         """One file goes to a model that makes no pictures, such as a classifier."""
-        signature, payload = self._signature, self.request.payload
+        signature, payload, notes = self._signature, self.request.payload, dict[str, str]()
 
         def as_predictions(outputs: Tensors) -> Reply:
             return json_reply({"predictions": tf_serving.predictions(outputs, signature)})
@@ -244,7 +245,7 @@ class Exchange:
             file, in_body = unwrap(self.request.fields)
             beside = query_of(self.request.headers) | in_body
             self._ignored = name_ignored(Names(options=()).sort(beside)[1])
-            outputs = yield self._call_for(file, Options())
+            outputs, notes = yield from self._classified(file)
         elif signature.takes_files and payload:
             outputs = yield Call({signature.inputs[0].name: bytes(payload)}, usage=self.usage)
         else:
@@ -254,7 +255,15 @@ class Exchange:
                 "Send JSON with `instances`, CSV or npy."
             )
         with self.usage.timing("encode"):
-            return write(outputs)
+            return write(outputs).note(notes)
+
+    def _classified(
+        self, file: ImageLike
+    ) -> Generator[Call, Values, tuple[Values, dict[str, str]]]:
+        """The model's outputs, and the notes on how the file was read."""
+        call = self._call_for(file, Options())
+        (picture,) = call.inputs.values()
+        return (yield call), dict(picture.notes)
 
     def _payload(self) -> Steps:
         """A script gets the body as it came."""

@@ -295,6 +295,13 @@ def test_a_generator_gives_pixels_for_pixels(models):
     assert np.abs(got[0].transpose(1, 2, 0) * 255 - due).max() <= 0.51
 
 
+def test_a_classifier_says_what_was_done_to_the_photo(tmp_path):
+    classifier = graphs.colour_classifier(tmp_path / "c.onnx")
+    model = pixserve.load(classifier, labels=["red", "green", "blue"], max_side=2)
+    for body in PNG, {"instances": [B64]}:
+        assert "max_side=2" in ask(model, body).headers["X-Pixserve-Resized"]
+
+
 def test_a_classifier_takes_photos_in_every_wrapping(models):
     model = models["colours"]
     best = parsed(ask(model, PNG))["predictions"]
