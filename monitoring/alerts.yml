@@ -19,7 +19,9 @@ groups:
       - alert: PixserveModelFailing
         expr: |
           sum by (instance, ModelName) (rate(PixserveErrors{job="pixserve", Type=~"InferenceError|OutOfMemory"}[5m]))
-            > 0.05 * sum by (instance, ModelName) (rate(PixserveRequestSeconds_count{job="pixserve"}[5m]))
+            > 0.05 * sum by (instance, ModelName) (
+              rate(PixserveImages{job="pixserve"}[5m]) or rate(PixserveErrors{job="pixserve"}[5m])
+            )
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -28,7 +28,7 @@ USES = [
 SCRAPED = 'job="pixserve",instance="here"'
 """What Prometheus adds to each sample."""
 MATCHER = r'(\w+)(=~?)"([^"]*)"'
-KEYWORDS = {"sum", "by", "on", "group_left", "rate", "increase"}
+KEYWORDS = {"sum", "by", "on", "group_left", "or", "rate", "increase"}
 KEYWORDS |= {"histogram_quantile", "label_values"}
 
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not on PATH")
@@ -158,7 +158,7 @@ def test_each_alert_fires_on_its_own_trouble_and_not_just_short_of_it(tmp_path):
 
     bucket = "PixserveRequestSeconds_bucket"
     background = {
-        series("PixserveRequestSeconds_count", 'ModelName="m"'): "0+100x20",
+        series("PixserveImages", 'ModelName="m"'): "0+95x20",  # jobs have no request's time
         series(bucket, 'le="60"'): "0+100x20",
         series(bucket, 'le="+Inf"'): "0+100x20",
     }
