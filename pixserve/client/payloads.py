@@ -76,10 +76,26 @@ def portable(value: Any) -> Any:
     return value if is_text or is_plain else as_body(value)
 
 
-def with_keywords(image: bytes, keywords: Mapping[str, Any]) -> bytes:
-    """One JSON body. It is `strict`, so that the server refuses a keyword that it does not know."""
-    fields = {_PHOTO_KEY: image, "strict": True} | {k: portable(v) for k, v in keywords.items()}
-    return json.dumps(fields, default=lambda file: base64.b64encode(file).decode()).encode()
+def with_keywords(
+    image: ImageLike,
+    keywords: Mapping[str, Any],
+    max_side: int | None = None,
+    limit: int | None = None,
+) -> bytes:
+    """As `as_body`, but one JSON body if there are keywords.
+
+    That is `strict`, so that the server refuses a keyword that it does not know.
+    """
+    if not keywords:
+        return as_body(image, max_side, limit)
+    fields = {"strict": True} | {name: portable(value) for name, value in keywords.items()}
+
+    def beside(photo: bytes) -> bytes:
+        everything = {_PHOTO_KEY: photo} | fields
+        return json.dumps(everything, default=lambda file: base64.b64encode(file).decode()).encode()
+
+    room = limit and max(1, (limit - len(beside(b""))) // 4 * 3)  # base64 is a third longer
+    return beside(as_body(image, max_side, room))
 
 
 def media_type(body: bytes) -> str:

@@ -82,8 +82,7 @@ class Predictor:
         """
         given: dict[str, object] = {"format": format, "quality": quality, "max_side": max_side}
         options = image_options(given)
-        body = as_body(image, options.max_side, LARGEST_BODY[self.endpoint.kind])
-        body = with_keywords(body, inputs) if inputs else body
+        body = with_keywords(image, inputs, options.max_side, LARGEST_BODY[self.endpoint.kind])
         chosen = {key: f"{key}={getattr(options, key)}" for key in given if given[key]}
         # AWS's Ray Serve image drops custom attributes, and passes Accept on.
         parameters = [text for key, text in chosen.items() if key != "format"]

@@ -74,6 +74,8 @@ def test_serverless_refuses_a_large_body_before_sending_it(cloud, launch):
         predictor.predict(large)
     assert cloud.calls.count("Invoke") == 1
     assert predictor.predict(large, max_side=32).size == (64, 64)
+    too_large_in_base64 = saved(noise(1100, 1100))
+    assert predictor.predict(too_large_in_base64, max_side=32, strength=0.5).size == (64, 64)
 
 
 def test_async_goes_through_s3_and_leaves_nothing_there(cloud, launch):
