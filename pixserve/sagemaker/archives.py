@@ -36,8 +36,8 @@ class Archive:
     takes_images: bool
     """And returns them. A script, a classifier or another's handler may do anything."""
     has_requirements: bool
-    sample: bytes | None = None
-    """A request that it must answer, if a photo alone is not enough."""
+    sample: Path | None = None
+    """A request that it must answer: its warm-up, or else one with the inputs that it needs."""
 
 
 def prepare(
@@ -63,8 +63,9 @@ def prepare(
     for archive in archives:
         if archive.has_requirements and len(archives) > 1:
             raise SettingsError(
-                f"{archive.name} has a requirements.txt, which AWS's image does not install on an "
-                "endpoint with several models. Deploy it on its own."
+                f"{archive.name} needs packages, which AWS's image does not install on an endpoint "
+                "with several models. They are those of its requirements.txt, or the runtime of "
+                "an exported model or of `region=faces`. Deploy it on its own."
             )
     return archives
 
@@ -107,15 +108,15 @@ def _prepare(
     manifest, config = _read(contents / source.MANIFEST, "model"), _read(contents / source.CONFIG)
     has_requirements = (contents / "code/requirements.txt").is_file()
     pictures = makes_pictures(contents)
-    sample = (
-        (contents / SAMPLE_REQUEST).read_bytes() if (contents / SAMPLE_REQUEST).is_file() else None
-    )
+    code = config.get(source.SECTION)
+    sample = _sample_in(contents, code if isinstance(code, dict) else {})
+    sample = sample and sample.rename(folder / f"sample{sample.suffix}")
     shutil.rmtree(contents)
 
     name = given.name.removesuffix(SUFFIX)
     if not packed or name == "model":  # which is what nearly every archive is called
         name = str(manifest.get("modelName", name))
-    workers, code = config.get("minWorkers"), config.get(source.SECTION)
+    workers = config.get("minWorkers")
     takes_images = pictures and isinstance(code, dict) and "script" not in code
     return Archive(
         name,
@@ -125,6 +126,11 @@ def _prepare(
         has_requirements,
         sample,
     )
+
+
+def _sample_in(contents: Path, code: Mapping[str, Any]) -> Path | None:
+    path = (contents / str(code.get("warm_up", SAMPLE_REQUEST))).resolve()
+    return path if path.is_relative_to(contents.resolve()) and path.is_file() else None
 
 
 def _read(path: Path, section: str | None = None) -> dict[str, Any]:

@@ -41,10 +41,10 @@ def try_out(predictor: Predictor, archives: Sequence[Archive], sample: Sample | 
         logger.info("Sending %s a test request...", archive.name)
         target = archive.name if len(archives) > 1 else None
         try:
-            usual = Sample(archive.sample or PORTRAIT.read_bytes(), "image/png")
-            _send(predictor, sample or usual, archive, target)
+            request = sample or read_sample(archive.sample or PORTRAIT, predictor.endpoint.kind)
+            _send(predictor, request, archive, target)
         except (BadRequest, InferenceError) as refusal:
-            if sample or archive.takes_images:
+            if sample or archive.sample or archive.takes_images:
                 raise type(refusal)(f"{archive.name} failed its test request: {refusal}") from None
             logger.warning(
                 "%s is up, but untested, since it refused a PNG: %s\n"

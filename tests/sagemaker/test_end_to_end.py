@@ -65,3 +65,18 @@ def test_a_local_script_may_refuse_the_test_image(tmp_path, caplog):
         predictor.delete()
     with pytest.raises(errors.ServerError, match="has stopped"):
         predictor.invoke(b"[]")
+
+
+@pytest.mark.slow
+def test_a_scripts_warm_up_is_the_test_request(tmp_path, caplog):
+    script = """
+        import json
+        def model_fn(folder): return None
+        def transform_fn(model, body, content_type, accept):
+            assert content_type == "application/json"
+            return str(sum(json.loads(body)))
+    """
+    files = {"script": write(tmp_path / "adder.py", script)}
+    files["warm_up"] = write(tmp_path / "numbers.json", "[2, 3]")
+    deploy("upscale-x2", **files, instance_type="local", skip_check=True).delete()
+    assert "a test request" in caplog.text and "untested" not in caplog.text
