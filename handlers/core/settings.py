@@ -223,8 +223,12 @@ class Settings:
         settings = cls.from_stored(config.get(SECTION))
         if config.get("deviceType") == "cpu" and settings.device == "auto":
             settings = settings.updated({"device": "cpu"})
+        return settings.overridden()
+
+    def overridden(self) -> Settings:
+        """With those of the environment's variable on top."""
         try:
-            return settings.updated(values.mapping(os.environ.get(OVERRIDES) or "{}"))
+            return self.updated(values.mapping(os.environ.get(OVERRIDES) or "{}"))
         except ValueError:
             raise SettingsError(
                 f'{OVERRIDES} must be JSON, such as {{"max_side": 2048}}.'

@@ -15,6 +15,9 @@ from ..archiver.requirements import with_requirements
 from ..handlers.core.settings import OVERRIDES, Settings
 from ..handlers.errors import ModelError, SettingsError
 
+_OF_ENGINE = ("workers", "batch_size", "batch_delay_ms", "max_queue")
+"""TorchServe reads these from the model's folder, so no variable can change them."""
+
 
 @dataclass(frozen=True)
 class Shipment:
@@ -70,8 +73,13 @@ def prepare(model: ModelSpec | ForeignArchive, scratch: Path, for_cluster: bool)
         # Ray fills in the variable, from the driver's environment.
         path = {"PYTHONPATH": f"{folder}{os.pathsep}${{PYTHONPATH}}"}
         variables |= with_requirements(path, [requirements])
-    decodes = decodes_pictures(model)
+    settings, decodes = as_served(settings), decodes_pictures(model)
     return Shipment(model.name, folder, settings, variables, requirements, decodes_pictures=decodes)
+
+
+def as_served(settings: Settings) -> Settings:
+    """The gateway must hold requests to the limits that the workers will read."""
+    return replace(settings.overridden(), **{name: getattr(settings, name) for name in _OF_ENGINE})
 
 
 def decodes_pictures(model: ModelSpec | ForeignArchive) -> bool:

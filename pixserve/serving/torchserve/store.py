@@ -20,7 +20,7 @@ from ...handlers.core.machine import usable_cores
 from ...handlers.core.settings import Settings
 from ...handlers.loading.source import MANIFEST
 from ..process import needing_room
-from ..shipment import Shipment, decodes_pictures
+from ..shipment import Shipment, as_served, decodes_pictures
 from .gpus import gpus_for_frontend
 from .java import find_java
 from .properties import limits_for, properties_text
@@ -30,7 +30,10 @@ logger = logging.getLogger("pixserve")
 
 class TorchServeStore:
     def __init__(self, folder: Path, ports: Sequence[int], has_token: bool) -> None:
-        """`ports` are free: for management, gRPC, gRPC management, the workers and a spare."""
+        """`ports` are free: for management, gRPC, gRPC management and the workers.
+
+        The fifth is TorchServe's own management port, when a token guards the first.
+        """
         self._folder, self._ports, self._java = folder, ports, find_java()
         self._gpu_count, self._gpu_variables = gpus_for_frontend()
         self._numbers, self._names = itertools.count(1), set[str]()
@@ -90,7 +93,7 @@ class TorchServeStore:
     def _lay_out(self, model: ModelSpec, target: Path) -> Settings:
         settings = model.settings.for_gpus(self._gpu_count)
         lay_out(replace(model, settings=settings), target)
-        return settings
+        return as_served(settings)
 
 
 def _add_packages(model: ModelSpec | ForeignArchive, target: Path, handler: str) -> None:
