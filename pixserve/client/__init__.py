@@ -147,8 +147,7 @@ class Client:
 
     def cancel(self, job: Job | str) -> Job:
         """Stops a job. One that has already ended is left as it is."""
-        now = self.job(job)
-        return now if now.has_ended else jobs.ask(self._transport, "DELETE", job)
+        return jobs.ask(self._transport, "POST", job, "/cancel")
 
     def delete(self, job: Job | str) -> None:
         """Removes a job and its result from the server, and first cancels it if need be."""

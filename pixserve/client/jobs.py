@@ -68,9 +68,8 @@ def submit(
     return _job_in(reply.data)
 
 
-def ask(transport: Transport, method: str, job: Job | str) -> Job:
-    # A second DELETE would remove the job that the first one cancelled.
-    return _job_in(transport.exchange(method, _path(job), retry=method == "GET").data)
+def ask(transport: Transport, method: str, job: Job | str, action: str = "") -> Job:
+    return _job_in(transport.exchange(method, _path(job) + action).data)
 
 
 def wait(

@@ -215,6 +215,16 @@ def test_cancelling_a_running_and_a_queued_job(server):
     assert is_free(server) and server.worker_pids("same") == workers
 
 
+def test_the_route_that_cancels_can_be_repeated_and_spares_a_result(server):
+    done = submit(server, PNG)
+    eventually(lambda: server.call("GET", done).json()["status"] == "succeeded")
+    running = submit(server, LONG)
+    server.model.held()
+    for job, status in [(running, "cancelled"), (done, "succeeded")] * 2:
+        assert server.call("POST", f"{job}/cancel").json()["status"] == status
+    assert server.call("GET", f"{done}/result").ok and is_free(server)
+
+
 def error_of(reply):
     """Without its id, which each request has for itself."""
     error = reply.json()
@@ -474,3 +484,11 @@ def test_jobs_of_format_1_open_and_results_expire(tmp_path):
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(errors.FileError, match="format 2"):
         pixserve.serve(port=0, jobs_dir=tmp_path, **QUICK)
+
+
+def test_the_variable_of_settings_raises_the_gateways_limit_too(engine, monkeypatch):
+    monkeypatch.setenv("PIXSERVE_SET", '{"max_bytes": 1000000}')
+    with pixserve.serve(port=0, engine=engine, max_bytes=2000, **QUICK) as server:
+        client, file = pixserve.Client(server.url), saved(noise(300, 300))
+        assert client(file).size == (600, 600)
+        assert client.wait(client.submit(file)).status == "succeeded"

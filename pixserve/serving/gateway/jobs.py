@@ -92,7 +92,9 @@ class Jobs:
             is_same = visit.headers.get("if-range", _tag(job)) == _tag(job)
             wanted = visit.headers.get("range", "") if is_same else ""
             return self._result(job, cleanup, wanted, visit.method == "HEAD")
-        if visit.method == "DELETE":
+        if action == "job-cancel":
+            await self.runner.cancel(job)
+        elif visit.method == "DELETE":
             await (self.runner.remove if job.finished else self.runner.cancel)(job)
         elif visit.method == "GET" and (
             action == "job-events" or "text/event-stream" in visit.headers.get("accept", "")

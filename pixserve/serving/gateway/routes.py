@@ -95,6 +95,7 @@ ROUTES = (
     ),
     Route("/jobs/ID/result", _READ, "Gives a job's result.", "job-result"),
     Route("/jobs/ID/events", _READ, "Streams a job's state as server-sent events.", "job-events"),
+    Route("/jobs/ID/cancel", ("POST",), "Cancels a job unless it has ended.", "job-cancel"),
     Route("/jobs/ID", (*_READ, "DELETE"), "Gives a job's state, or cancels or removes it.", "job"),
     # TorchServe's own, which archives with a handler of their own may rely on.
     Route("/explanations/NAME[/VERSION[/REST]]", _SEND, _EXPLAINS, explains=True),
