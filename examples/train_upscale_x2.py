@@ -4,7 +4,7 @@
     python examples/train_upscale_x2.py archiver/weights/upscale-x2.pt
 
 The photos are the public-domain and CC0 ones in scikit-image's wheel. Set5 is never seen, and
-neither is the cat in the README's picture.
+neither is the cat that the manual shows it on.
 """
 
 import argparse

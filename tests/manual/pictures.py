@@ -37,7 +37,8 @@ def sheet(name, *rows):
 
 
 def enlargement(name, label, model, scale):
-    small = Image.open(PORTRAIT).convert("RGB").crop((100, 0, 380, 280))
+    """Of the cat, since upscale-x2 was trained on the portrait."""
+    small = Image.open(CAT).convert("RGB").crop((100, 10, 380, 290))
     small = small.resize((SIDE // scale,) * 2, Image.Resampling.BICUBIC)
     sheet(name, [("Bicubic", small), (label, model(small))])
 
