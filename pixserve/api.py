@@ -63,7 +63,7 @@ def run(
     """Runs files and folders through a model. Files that fail are in the report's `failed`.
 
     A video, or an animation with `frames="all"`, goes on from where an earlier run stopped.
-    `engine="ray"` spreads them over a local Ray or the cluster at `address`, and takes s3:// too.
+    `engine="ray"` spreads the work over a local Ray or the cluster at `address`, and takes s3://.
     The model's further inputs, and options such as `strength`, are keywords or go into `params`.
     """
     from .files.jobs import plan_jobs
@@ -121,7 +121,10 @@ def bench(model: PathLike = DEFAULT_MODEL, *, size: int = 512, **options: Any) -
 
 
 def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Any:
-    """Loads a model into this process. Call the result with an image to get a PIL image."""
+    """Loads a model into this process. Call the result with an image.
+
+    That gives a PIL image, a classifier's best classes, or the outputs of a model of tensors.
+    """
     scratch = Path(tempfile.mkdtemp(prefix="pixserve-"))
     try:
         loaded = _in_this_process(resolve_ours(model, scratch, **sorted_out(options)))

@@ -34,7 +34,7 @@ EXPORTED = {
     "tflite": "a TFLite model",
     "saved_model": "a TensorFlow SavedModel",
 }
-"""The formats that are run by a backend, not by torch."""
+"""The formats that a backend opens. Some are then translated for torch."""
 SAVED_MODEL = "saved_model.pb"
 
 _KERAS = "Export it from Keras with `model.export(FOLDER)`, and give that folder."

@@ -117,10 +117,13 @@ class Options:
 
     format: str = "png"
     """The reply's format. `json` gives an object with `image` in base64, `content_type`, `width`
-    and `height`. A clip comes back in its own format unless you name one.
+    and `height`. Unless you name a format, a video comes back in its own, and so does an animation
+    with `frames=all`.
     """
     quality: int | None = None
-    """The quality of a lossy format. The default is 90."""
+    """The quality of a lossy format. The default is 90, except that an animated WebP is lossless
+    unless you give this.
+    """
     max_side: int | None = None
     """Shrinks the input until its longest side is this, before the model runs."""
     output_width: int | None = None

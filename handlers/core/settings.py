@@ -55,13 +55,13 @@ class Settings:
     """
     range: str | None = _setting(_NETWORK, None, values.value_range)
     """The pixel values that the network takes and gives. By default, pixserve runs a sample photo
-    in each range and keeps the one that gives a plausible picture.
+    in each range and keeps the one that gives a plausible picture. A classifier of floats gets 0..1.
     """
     output_range: str | None = _setting(_NETWORK, None, values.value_range)
     """The values that the network gives, if they differ from those that it takes."""
     align_corners: bool = _setting(_NETWORK, True, values.boolean)
-    """AnimeGANv2's resize mode. With `false`, each resize is exactly ×2. It is also passed to your
-    class's `forward`, if that takes it.
+    """AnimeGANv2's resize mode. With `false`, each resize is exactly ×2, and your own class's
+    `forward` gets `align_corners=False` if it takes that argument.
     """
     model_args: Mapping[str, Any] | None = _setting(_NETWORK, None, values.mapping)
     """Arguments for your class, as in `{scale: 4}`. For an exported model, they are defaults for
@@ -102,15 +102,17 @@ class Settings:
     among themselves.
     """
     tune_seconds: int = _setting(_SPEED, 30, values.whole_number(1, 3600))
-    """How long a start may spend timing runtimes. Those that are left are timed at the next."""
+    """How long pixserve may spend timing runtimes when the model loads. Any that it does not reach
+    are timed at the next load.
+    """
     memory_mb: int | None = _setting(_SPEED, None, values.whole_number(16))
     """The MiB that one picture may take beyond the idle worker. A picture that needs more runs in
     bands or tiles. By default, each worker gets a share of the machine's memory.
     """
 
     max_side: int | None = _setting(_NETWORK, None, values.whole_number(1))
-    """Shrinks a larger input until its longest side is this, and says so in a header. A request may
-    ask for less.
+    """Shrinks a larger input until its longest side is this, and says so in a header. A request to
+    a model that makes pictures may ask for less.
     """
     max_bytes: int = _setting(_LIMITS, 100 * _MIB, values.whole_number(1, 1024 * _MIB))
     """The largest image file, after any base64 is decoded."""
@@ -153,7 +155,7 @@ class Settings:
     max_clip_seconds: int = _setting(_LIMITS, 12 * 3600, values.whole_number(1))
     """The longest that a video or an animation may last."""
     segment_frames: int = _setting(_SERVING, 60, values.whole_number(1, 10_000))
-    """How many frames a clip's segments have. An interrupted clip resumes from the last one."""
+    """About how many frames a clip's segments have. An interrupted clip keeps the finished ones."""
 
     @property
     def load_seconds(self) -> int:

@@ -1,1 +1,1 @@
-"""The ways to run a network, one file each, and the choice between them."""
+"""The ways to run a network, and the choice between them."""

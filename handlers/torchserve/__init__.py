@@ -1,1 +1,1 @@
-"""The adapter between TorchServe and the `Worker`. Only this package imports `ts`."""
+"""The adapter between TorchServe and the `Worker`. In `handlers`, only it imports `ts`."""

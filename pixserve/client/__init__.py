@@ -38,8 +38,8 @@ class Prediction:
 class Client:
     """One model of one server. Any number of threads may share it.
 
-    `model` may be left out if the server has only one. `timeout` bounds a call with its retries,
-    which go on for `retry_seconds` after the first 503 or dropped connection.
+    `model` may be left out if the server has only one. `timeout` bounds each request with its
+    retries, which go on for `retry_seconds` after the first 429, 502, 503 or failed connection.
     """
 
     def __init__(

@@ -26,7 +26,7 @@ class Hosting:
     host: str = "127.0.0.1"
     port: int = 8080
     token: str | None = field(default=None, repr=False)
-    """What `Authorization: Bearer` must carry, on every route but health and the playground's."""
+    """What `Authorization: Bearer` must carry, on every route that is not marked as open."""
     tls_cert: Path | None = None
     tls_key: Path | None = None
     drain_seconds: int = 25

@@ -1,6 +1,7 @@
 """Where jobs are kept: a row for each in SQLite, and a folder for each with its files.
 
     jobs.sqlite      the table `jobs`, with each job's record as JSON; `user_version` is the format
+    jobs.lock        keeps a second server out
     ID/request       the body as it came or, beside a clip, the other fields
     ID/clip          an animation or a video
     ID/*.segment     its finished segments
