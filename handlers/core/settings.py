@@ -55,7 +55,8 @@ class Settings:
     """
     range: str | None = _setting(_NETWORK, None, values.value_range)
     """The pixel values that the network takes and gives. By default, pixserve runs a sample photo
-    in each range and keeps the one that gives a plausible picture. A classifier of floats gets 0..1.
+    in each range and keeps the one that gives a plausible picture. A classifier of floats gets
+    0..1.
     """
     output_range: str | None = _setting(_NETWORK, None, values.value_range)
     """The values that the network gives, if they differ from those that it takes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,9 @@ _LEAST_LOSSY_DB = 20.0
 _ODD, _EVEN, _SMALL_AND_EVEN = (75, 61), (144, 160), (72, 80)
 _SECONDS_A_RUN = 0.4
 """The pictures are as large as eager torch can run in about this time, within limits."""
-_LEAST_TURNS, _MOST_TURNS, _SECONDS_OF_TURNS = 3, 9, 0.3
+_LEAST_TURNS, _MOST_TURNS, _SECONDS_OF_TURNS = 3, 7, 0.15
+_STEADY = 1.2
+"""Turns whose ratios differ by more than this factor were disturbed, and so more follow."""
 _HOPELESS = 1.7
 """A candidate this many times slower than the best so far is not timed again."""
 _QUALIFYING = 1.3
@@ -145,18 +148,22 @@ class FidelityCheck:
         return record * lag
 
     def _final(self, runtime: Runtime, image: Tensor) -> float:
-        """It takes turns with the best so far, so that a busy moment slows both alike."""
-        best, record = self._best or (None, math.inf)
+        """It takes turns with the best so far, so that a busy moment slows both alike.
+
+        The median of the turns' ratios counts, since one side alone may catch a quiet moment.
+        """
         runtime.specialise(image)
-        own = [_seconds(runtime, image) for _ in range(2 + runtime.runs_to_settle)]
-        rivals: list[float] = []
-        for turn in range(1, _MOST_TURNS):
-            is_enough = turn >= _LEAST_TURNS and turn * min(own) > _SECONDS_OF_TURNS
-            if is_enough or min(own) > _HOPELESS * record:
+        first = min(_seconds(runtime, image) for _ in range(1 + runtime.runs_to_settle))
+        if not self._best:
+            return min(first, *(_seconds(runtime, image) for _ in range(_LEAST_TURNS - 1)))
+        (best, record), lags = self._best, list[float]()
+        for turn in range(1, _MOST_TURNS + 1):
+            rival, own = _seconds(best, image), _seconds(runtime, image)
+            lags.append(own / rival)
+            is_steady = max(lags) < _STEADY * min(lags) and turn * own > _SECONDS_OF_TURNS
+            if min(first / record, *lags) > _HOPELESS or (turn >= _LEAST_TURNS and is_steady):
                 break
-            rivals += [_seconds(best, image)] if best else []
-            own.append(_seconds(runtime, image))
-        return min(own) * (record / min(rivals) if rivals else 1)
+        return record * statistics.median(lags)
 
     @flushing_denormals()
     def _add_photo(self, path: Path, size: tuple[int, int]) -> float:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import re
@@ -131,6 +132,19 @@ def test_one_slow_run_does_not_lose_a_heat(monkeypatch):
     check = FidelityCheck(quickly().network, 1)
     first, second = (check.time(name, "fp32", 256) for name in ("torch", "onnxruntime"))
     assert second.milliseconds == pytest.approx(first.milliseconds / 2)
+
+
+@pytest.mark.parametrize("lucky", range(3, 12))
+def test_a_quiet_moment_for_one_side_does_not_change_the_ratio(monkeypatch, lucky):
+    runs = itertools.count()
+
+    def seconds(runtime, image):
+        return (1 if runtime.name == "torch" else 0.8) * (0.6 if next(runs) == lucky else 1)
+
+    monkeypatch.setattr("pixserve.handlers.runtimes.fidelity._seconds", seconds)
+    check = FidelityCheck(quickly().network, 1, with_heats=False)
+    first, second = (check.time(name, "fp32", 64) for name in ("torch", "onnxruntime"))
+    assert second.milliseconds == pytest.approx(0.8 * first.milliseconds)
 
 
 def test_a_failed_export_prints_nothing(tmp_path, capfd):
