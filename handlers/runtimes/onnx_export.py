@@ -10,10 +10,9 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -89,9 +88,7 @@ def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
         if free and str(message).startswith("Converting a tensor to"):
             _refuse(file, line)
 
-    # When an export fails, torch writes the whole graph to the process's stdout, past Python's.
-    unlogged = patch.object(torch._C, "_jit_onnx_log", lambda *_: None)
-    with warnings.catch_warnings(), redirect_stdout(io.StringIO()), unlogged:
+    with warnings.catch_warnings(), _printing_nothing():
         warnings.simplefilter("always")
         warnings.showwarning = on_warning  # type: ignore[assignment]
         # The tracing exporter takes a second; the newer one takes ten and another package.
@@ -105,6 +102,18 @@ def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
             dynamo=False,
         )
     return model.getvalue()
+
+
+@contextmanager
+def _printing_nothing() -> Iterator[None]:
+    """When an export fails, torch logs the whole graph to the process's stdout, past Python's."""
+    bindings: Any = torch._C
+    log, bindings._jit_onnx_log = bindings._jit_onnx_log, lambda *_: None
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        bindings._jit_onnx_log = log
 
 
 def _require_same_shape(network: Network, model: bytes, image: Tensor) -> None:
