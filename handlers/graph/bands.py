@@ -161,8 +161,7 @@ class BandRun:
         if isinstance(summary, Whole):
             return Window(0, self._wholes.pop(summary.feature_map)).joined()
         assert isinstance(summary, Moments)
-        moments = self._moments[summary.feature_map]
-        both = moments.mean, moments.squares / moments.count
+        both = self._moments[summary.feature_map].mean_and_variance()
         if not self._smoothing:
             return both
         return tuple(map(torch.tensor, self._smoothing.blend(torch.stack(both).numpy())))

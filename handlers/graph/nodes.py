@@ -44,6 +44,9 @@ class BandMoments:
     mean: Tensor
     squares: Tensor
 
+    def mean_and_variance(self) -> tuple[Tensor, Tensor]:
+        return self.mean, self.squares / self.count
+
     def merged(self, other: BandMoments) -> BandMoments:
         count, gap = self.count + other.count, other.mean - self.mean
         between_bands = gap.square() * (self.count * other.count / count)

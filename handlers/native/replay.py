@@ -113,7 +113,7 @@ class Replay:
             else:
                 assert isinstance(node, Moments) and isinstance(node.feature_map, Fused)
                 moments = node.feature_map.moments_after(self._launches[node.feature_map])
-                values[node] = moments.mean, moments.squares / moments.count
+                values[node] = moments.mean_and_variance()
 
 
 def _places(graph: Graph, engine: Engine) -> dict[FeatureMap, slice]:

@@ -87,9 +87,7 @@ class Client:
         headers = {name: str(value) for name, value in numbers.items() if value}
         # With JSON allowed, a classifier gives its answer, and the error below can name the fix.
         headers["Accept"] = f"{MEDIA_TYPES[options.format]}, application/json;q=0.1"
-        reply = self._send_image(
-            with_keywords(as_body(image), inputs) if inputs else image, headers
-        )
+        reply = self._send_image(with_keywords(image, inputs) if inputs else image, headers)
         if reply.startswith(b'{"predictions"'):
             raise UnsupportedMedia("The model gives predictions, not an image. Use `classify`.")
         return as_image(reply)
