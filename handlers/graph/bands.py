@@ -14,7 +14,6 @@ from ..core.machine import usable_cores
 from ..core.smoothing import Smoothing
 from .breaks import Resumed
 from .nodes import (
-    BandMoments,
     Constant,
     Derived,
     Eager,
@@ -23,6 +22,7 @@ from .nodes import (
     Input,
     Moments,
     Node,
+    RunningMoments,
     Summary,
     Whole,
     Window,
@@ -51,14 +51,17 @@ def plan_bands(graph: Graph, budget: int, on_cpu: bool = True) -> Plan:
     """On a GPU, the largest bands that fit are the fastest."""
     # By cores, not threads: a norm's sums follow the bands, and must not change with the threads.
     best = max(_CPU_BAND_BYTES, usable_cores() * _BYTES_A_CORE) if on_cpu else _GPU_BAND_BYTES
-    band_bytes = min(budget // 24, best)
+    band_bytes = usual = min(budget // 24, best)
+    if on_cpu and graph.measured:  # a norm's input leaves the cache anyway, so fewer calls win
+        band_bytes = min(budget // 24, 2 * best)
     while True:
         schedule = Schedule(graph, band_bytes)
         passing, held_peaks = schedule.peak_bytes()
         fits = passing + max(held_peaks.values(), default=0) <= budget
-        if fits or passing <= budget // 3 or band_bytes <= _SMALLEST_BAND_BYTES:
+        is_modest = band_bytes <= usual and passing <= budget // 3
+        if fits or is_modest or band_bytes <= _SMALLEST_BAND_BYTES:
             break
-        band_bytes //= 2
+        band_bytes = usual if band_bytes > usual else band_bytes // 2
     held_bytes = max(budget - passing, 0)
     narrowed = frozenset(
         feature_map for feature_map, peak in held_peaks.items() if peak > held_bytes
@@ -89,9 +92,9 @@ class BandRun:
             )
             for feature_map in plan.schedule.kept
         }
-        self._moments: dict[FeatureMap, BandMoments] = {}
         self._values: dict[Summary, Any] = {}
         graph, self._done = plan.schedule.graph, 0.0
+        self._moments = {node: RunningMoments(node.shape[0]) for node in graph.measured}
         self._wholes: dict[FeatureMap, list[Tensor]] = {
             each.feature_map: [] for each in graph.reductions if isinstance(each, Whole)
         }
@@ -105,10 +108,7 @@ class BandRun:
                 feature_map = step.feature_map
                 band = self._compute(feature_map, step.top, step.bottom)
                 if feature_map in graph.measured:
-                    moments = feature_map.moments_of(band)
-                    self._moments[feature_map] = (
-                        self._moments[feature_map].merged(moments) if step.top else moments
-                    )
+                    feature_map.measure(band, self._moments[feature_map])
                 if feature_map in self._wholes:
                     self._wholes[feature_map].append(band)
                 if isinstance(feature_map, Resumed) and step.bottom == feature_map.height:

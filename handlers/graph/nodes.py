@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,11 @@ Values = Callable[["Summary"], Any]
 
 class Opaque(Exception):
     """The network does something that cannot be computed by rows. The text says what."""
+
+
+class Branches(Opaque):
+    def __init__(self) -> None:
+        super().__init__("it branches on pixel values")
 
 
 @dataclass
@@ -36,22 +42,20 @@ class Window:
         )
 
 
-@dataclass
-class BandMoments:
-    """Per channel, in fp64: the mean, and the sum of squared distances from it."""
+class RunningMoments:
+    """The statistics of a feature map's bands so far."""
 
-    count: int
-    mean: Tensor
-    squares: Tensor
+    def __init__(self, channels: int) -> None:
+        self.count, self.table = 0, np.zeros((2, channels))
+        """Each channel's mean, and its sum of squared distances from that."""
+
+    def add(self, count: int, mean: Tensor, squares: Tensor) -> None:
+        gap, share = mean.cpu().numpy() - self.table[0], count / (self.count + count)
+        self.table += gap * share, squares.cpu().numpy() + gap**2 * (self.count * share)
+        self.count += count
 
     def mean_and_variance(self) -> tuple[Tensor, Tensor]:
-        return self.mean, self.squares / self.count
-
-    def merged(self, other: BandMoments) -> BandMoments:
-        count, gap = self.count + other.count, other.mean - self.mean
-        between_bands = gap.square() * (self.count * other.count / count)
-        mean = self.mean + gap * (other.count / count)
-        return BandMoments(count, mean, self.squares + other.squares + between_bands)
+        return torch.from_numpy(self.table[0]), torch.from_numpy(self.table[1] / self.count)
 
 
 @dataclass(eq=False, repr=False)
@@ -90,12 +94,11 @@ class FeatureMap:
         """These rows, from a window on each input. The windows must not be changed."""
         raise NotImplementedError
 
-    def moments_of(self, band: Tensor) -> BandMoments:
-        """The statistics of the band that `compute` has just returned."""
+    def measure(self, band: Tensor, moments: RunningMoments) -> None:
+        """Adds the band that `compute` has just returned."""
         pixels = band.permute(0, 2, 3, 1).reshape(-1, band.shape[1]).float()
         mean = pixels.mean(0)
-        squares = (pixels - mean).square_().sum(0)
-        return BandMoments(len(pixels), mean.cpu().double(), squares.cpu().double())
+        moments.add(len(pixels), mean, (pixels - mean).square_().sum(0))
 
 
 class Input(FeatureMap):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from . import arithmetic
@@ -13,6 +15,7 @@ from .pixelwise import Affine, Coefficients
 from .traced import Arguments, Traced
 
 Statistics = tuple[Tensor, Tensor]
+_Column = NDArray[np.float64]
 
 
 def group_norm(op: Any, a: Arguments) -> Traced:
@@ -56,8 +59,8 @@ def reduction(op: Any, a: Arguments) -> Tensor | None:
             result = mean if name == "mean" else mean * count
         else:
             result = variance * (count / max(count - correction, 1e-30))
-            result = result if name == "var" else result.sqrt()
-        return result.to(example).view(example.shape)
+            result = result if name == "var" else np.sqrt(result)
+        return torch.from_numpy(result.reshape(example.shape)).to(example)
 
     # A norm that is written out by hand then takes one pass over the image, like a built-in one.
     root = arithmetic.square_root_of(image.feature_map) if name in {"mean", "sum"} else None
@@ -91,26 +94,27 @@ def _normalised(a: Arguments, source: Summary, groups: int) -> Traced:
     channels = image.shape[1]
     weight = torch.ones(channels) if a["weight"] is None else _in_fp64(a["weight"])
     bias = torch.zeros(channels) if a["bias"] is None else _in_fp64(a["bias"])
+    gains, offsets = (vector.numpy().reshape(groups, -1) for vector in (weight, bias))
 
     def scale_and_shift(statistics: Statistics) -> Statistics:
-        mean, variance = (
-            value.repeat_interleave(channels // groups) for value in _grouped(statistics, groups)
-        )
-        scale = weight * (variance + epsilon).rsqrt()
-        return scale.float(), (bias - mean * scale).float()
+        mean, variance = _grouped(statistics, groups)
+        scale = gains / np.sqrt(variance + epsilon)
+        both = np.array([scale, offsets - mean * scale], np.float32).reshape(2, -1)
+        return torch.from_numpy(both[0]), torch.from_numpy(both[1])
 
     return arithmetic.affine(image, derived(scale_and_shift, source))
 
 
-def _grouped(statistics: Statistics, groups: int) -> Statistics:
-    if groups == len(statistics[0]):
-        return statistics
-    means, variances = (value.view(groups, -1) for value in statistics)
-    mean = means.mean(1, keepdim=True)
-    return mean[:, 0], (variances + (means - mean).square()).mean(1)
+def _grouped(statistics: Statistics, groups: int) -> tuple[_Column, _Column]:
+    """Each group's mean and variance. Between two kernels, numpy is far quicker than torch."""
+    means, variances = (value.numpy().reshape(groups, -1) for value in statistics)
+    if (size := means.shape[1]) == 1:
+        return means, variances
+    mean = means.sum(1, keepdims=True) / size
+    return mean, (variances + (means - mean) ** 2).sum(1, keepdims=True) / size
 
 
 def _in_fp64(parameter: Tensor) -> Tensor:
     if isinstance(parameter, Traced):
         raise Opaque("it computes a norm's weights from the image")
-    return parameter.cpu().double()
+    return parameter.detach().cpu().double()

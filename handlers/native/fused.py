@@ -7,11 +7,10 @@ from array import array
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..graph.filters import Conv
-from ..graph.nodes import BandMoments, Constant, FeatureMap, Span, Values, Window
+from ..graph.nodes import Constant, FeatureMap, RunningMoments, Span, Values, Window
 from . import methods
 from .engine import Engine, Launch, Windows
 from .job import SUMS_HEADER, Instruction, Job, Method, Source
@@ -29,7 +28,7 @@ class Fused(FeatureMap):
     measured: bool = False
     """Whether a norm will ask for its moments."""
     _needs: dict[Span, list[Span]] = field(default_factory=dict)
-    _moments: dict[int, BandMoments] = field(default_factory=dict)
+    _unmeasured: dict[int, Launch] = field(default_factory=dict)
 
     @property
     def costly(self) -> bool:  # type: ignore[override]
@@ -117,11 +116,18 @@ class Fused(FeatureMap):
         launch = self.launch(windows, top, band)
         launch.run(self.engine, values)
         if self.measured:
-            self._moments[band.data_ptr()] = self.moments_after(launch)
+            self._unmeasured[band.data_ptr()] = launch
         return band
 
-    def moments_of(self, band: Tensor) -> BandMoments:
-        return self._moments.pop(band.data_ptr())
+    def measure(self, band: Tensor, moments: RunningMoments) -> None:
+        self.merge_sums(self._unmeasured.pop(band.data_ptr()), moments)
+
+    def merge_sums(self, launch: Launch, moments: RunningMoments) -> None:
+        """Adds what the tasks of this launch summed up when it last ran."""
+        seen, channels = ctypes.c_int64(moments.count), ctypes.c_int64(self.shape[0])
+        table = ctypes.byref(ctypes.c_double.from_buffer(moments.table.data))
+        self.engine.kernels.function("merge_sums")(ctypes.byref(launch.job), seen, channels, table)
+        moments.count += launch.job.height * launch.job.width
 
     def _source(self, reading: Reading, program: Program) -> Source:
         pitch, spread, channels = self.engine.kernels.pitch, reading.spread, reading.channels
@@ -141,12 +147,3 @@ class Fused(FeatureMap):
             program.vector(coefficients, channels, 1)
             program.vector(Constant(1.0 if reading.slope is None else reading.slope), channels)
         return source
-
-    def moments_after(self, launch: Launch) -> BandMoments:
-        job = launch.job
-        merged = np.empty((2, job.out_pitch))
-        outputs = (ctypes.c_void_p(row.ctypes.data) for row in merged)
-        self.engine.kernels.library.merge_sums(ctypes.byref(job), *outputs)
-        merged[1].clip(min=0, out=merged[1])
-        mean, squares = map(torch.from_numpy, merged[:, : self.shape[0]])
-        return BandMoments(job.height * job.width, mean, squares)

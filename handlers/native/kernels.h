@@ -36,6 +36,26 @@ EXPORT void NAME(convolve)(Job *shared) {
     set_float_mode(mode, 0);
 }
 
+/* Adds a job's sums to a `RunningMoments` of `seen` pixels. They go in the tasks' own order, so
+ * that the threads' timing changes nothing. */
+EXPORT void NAME(merge_sums)(const Job *job, i64 seen, i64 channels, double *table) {
+    const i64 pitch = job->out_pitch;
+    double *restrict mean = table, *restrict squares = table + channels;
+    for (i64 task = 0; task < job->task_count; task++) {
+        const float *sums = job->partials + task * (SUMS_HEADER + 3 * pitch);
+        const float *pivot = sums + SUMS_HEADER, *plain = pivot + pitch, *squared = plain + pitch;
+        const double count = sums[0], share = count / (seen + count), each = 1 / count;
+        for (i64 c = 0; c < channels; c++) {
+            const double offset = plain[c] * each, gap = pivot[c] + offset - mean[c];
+            squares[c] += squared[c] - offset * plain[c] + gap * gap * (seen * share);
+            mean[c] += gap * share;
+        }
+        seen += count;
+    }
+    for (i64 c = 0; c < channels; c++)
+        if (squares[c] < 0) squares[c] = 0;
+}
+
 /* Chains of multiply-adds that never leave the registers: the CPU's peak. Returns their FLOPs. */
 EXPORT double NAME(peak)(i64 rounds, float *sink) {
     vec sum[PIXELS * PANEL], factor = splat(sink[0]), term = splat(sink[1]);

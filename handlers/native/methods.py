@@ -11,8 +11,8 @@ from .engine import Engine
 from .job import BLOCK, PATCH_TILES, PIXELS, Job, Method, pieces
 from .winograd import TILINGS, Tiling
 
-_LEAST_WINOGRAD_CHANNELS = 8
-"""With fewer going in, the transforms cost more than they save."""
+_LEAST_WINOGRAD_DEPTH = 72
+"""With fewer multiplications for each output, the transforms cost more than they save."""
 _TILE_FLOATS = 100_000
 """Transformed tiles in one task: about what a core's own cache holds."""
 _PATCH_FLOATS = 32_000
@@ -35,7 +35,7 @@ _PER_PIXEL = (1, 1), (1, 1), (0, 0), 1
 def tiling_for(conv: Conv) -> Tiling | None:
     _, channels, rows, columns = conv.weight.shape
     plain = rows == columns and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
-    return TILINGS.get(rows) if plain and channels >= _LEAST_WINOGRAD_CHANNELS else None
+    return TILINGS.get(rows) if plain and channels * rows**2 >= _LEAST_WINOGRAD_DEPTH else None
 
 
 def task_count(job: Job, rows: int) -> int:

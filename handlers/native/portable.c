@@ -1,4 +1,4 @@
-/* 128-bit vectors, which every Arm64 and x86-64 CPU has, and what needs no vectors at all. */
+/* 128-bit vectors, which every Arm64 and x86-64 CPU has, and what all instruction sets share. */
 #include "job.h"
 
 #if defined(TEST_LANES) /* tests run other CPUs' register layouts through this */
@@ -26,22 +26,4 @@ EXPORT const char *best_instruction_set(void) {
 #else
     return "portable";
 #endif
-}
-
-/* Merges the tasks' sums in their own order, so that the threads' timing changes nothing. */
-EXPORT void merge_sums(const Job *job, double *mean, double *squares) {
-    const i64 pitch = job->out_pitch;
-    double seen = 0;
-    for (i64 c = 0; c < pitch; c++) mean[c] = squares[c] = 0;
-    for (i64 task = 0; task < job->task_count; task++) {
-        const float *sums = job->partials + task * (SUMS_HEADER + 3 * pitch);
-        const float *pivot = sums + SUMS_HEADER, *plain = pivot + pitch, *squared = plain + pitch;
-        const double count = sums[0], share = count / (seen + count), each = 1 / count;
-        for (i64 c = 0; c < pitch; c++) {
-            double offset = plain[c] * each, gap = pivot[c] + offset - mean[c];
-            squares[c] += squared[c] - offset * plain[c] + gap * gap * seen * share;
-            mean[c] += gap * share;
-        }
-        seen += count;
-    }
 }

@@ -18,7 +18,17 @@ from torch import Tensor
 from ..core.arena import Arena
 from ..core.openmp import adapt_to_neighbours, flushing_denormals
 from ..graph.bands import Plan
-from ..graph.nodes import Constant, Derived, FeatureMap, Graph, Input, Moments, Summary, Window
+from ..graph.nodes import (
+    Constant,
+    Derived,
+    FeatureMap,
+    Graph,
+    Input,
+    Moments,
+    RunningMoments,
+    Summary,
+    Window,
+)
 from ..images.picture import Pixels
 from .engine import Engine, Launch
 from .fused import Fused
@@ -112,7 +122,8 @@ class Replay:
                 values[node] = node.function(*[values[each] for each in node.summaries])
             else:
                 assert isinstance(node, Moments) and isinstance(node.feature_map, Fused)
-                moments = node.feature_map.moments_after(self._launches[node.feature_map])
+                moments = RunningMoments(node.feature_map.shape[0])
+                node.feature_map.merge_sums(self._launches[node.feature_map], moments)
                 values[node] = moments.mean_and_variance()
 
 
