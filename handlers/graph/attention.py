@@ -35,6 +35,8 @@ class Groups:
     """By kind, query and key."""
     least_norm: float | None
     """If it is set, queries and keys are divided by their norms, or by at least this."""
+    is_linear: bool
+    """Whether the softmax is over each key's own values, and the scores get none."""
 
     @property
     def rows(self) -> int:
@@ -92,7 +94,10 @@ class Attention(FeatureMap):
         kinds = torch.from_numpy(groups.kinds[chosen].astype(np.int64)).flatten(0, 1)
         queries = queries * groups.scales[kinds][..., None, None].to(device)
         bias = None if groups.bias is None else groups.bias.to(device)[kinds]
-        mixed = functional.scaled_dot_product_attention(queries, keys, mixed, bias, scale=1)
+        if groups.is_linear:
+            mixed = queries @ keys.softmax(-1).mT @ mixed
+        else:
+            mixed = functional.scaled_dot_product_attention(queries, keys, mixed, bias, scale=1)
         mixed = mixed.permute(0, 3, 1, 2) if groups.by_channel else mixed.transpose(1, 2)
         result = mixed.new_empty(outside + 1, channels)
         result[index] = mixed.flatten(2)

@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from .layout import Layout
-from .nodes import Derived, Eager, FeatureMap, Opaque, Summary, Values, Whole, Window
+from .nodes import Branches, Derived, Eager, FeatureMap, Opaque, Summary, Values, Whole, Window
 from .traced import Traced, is_feature_map, traced_in
 
 Follow = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -71,7 +70,10 @@ class Breaks:
         except Exception:  # if the network is at fault, torch raises it again
             result = None
         if result is None and _reads_a_rearranged_map(op, args):
-            return self.record(op, (self._whole(args[0]), *args[1:]), kwargs)
+            return self.record(op, (self.whole(args[0]), *args[1:]), kwargs)
+        if result is None and self._is_pointwise(op) and (strays := _out_of_line(args)):
+            lined_up = [self.whole(arg) if i in strays else arg for i, arg in enumerate(args)]
+            return self.record(op, tuple(lined_up), kwargs)
         if result is None:
             return self._in_torch(op, args, kwargs)
         is_new = isinstance(result, Traced) and result is not args[0]
@@ -83,7 +85,7 @@ class Breaks:
         if tensor.ndim != 4 or len(tensor) != 1:
             raise Opaque("its output is no picture")
         _, channels, height, width = tensor.shape
-        return self._resume(self._whole(tensor), Layout.plain((channels, height, width)))
+        return self._resume(self.whole(tensor), Layout.plain((channels, height, width)))
 
     def _followable(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -122,7 +124,7 @@ class Breaks:
             self._resumed[tensor.node, layout] = Traced(node, pixel, layout)
         return self._resumed[tensor.node, layout].now()
 
-    def _whole(self, tensor: Traced) -> Traced:
+    def whole(self, tensor: Traced) -> Traced:
         """The same values, as a summary."""
         node, layout = tensor.node, tensor.arrangement
         if isinstance(node, Summary):
@@ -135,7 +137,7 @@ class Breaks:
         if (node, layout) not in self._arranged:
             whole = self._wholes.setdefault(node, Whole(node))
             arranged = Eager(tensor.placing.from_plain, summaries=[whole])
-            self._arranged[node, layout] = _hollow(arranged, tensor, tensor.device)
+            self._arranged[node, layout] = hollow(arranged, tensor, tensor.device)
         return self._arranged[node, layout]
 
     def _in_torch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -144,7 +146,7 @@ class Breaks:
             raise Opaque("it reads a tensor by its strides")
         leaves, structure = pytree.tree_flatten((args, kwargs))
         places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Traced)]
-        nodes, device = [self._whole(leaves[i]).node for i in places], leaves[places[0]].device
+        nodes, device = [self.whole(leaves[i]).node for i in places], leaves[places[0]].device
         constants = [None if isinstance(leaf, Traced) else leaf for leaf in leaves]
         function = _FOR_ANY_STRIDES.get(name, op) if op._overloadname == "default" else op
 
@@ -159,36 +161,16 @@ class Breaks:
         try:
             result = call(*(stand_ins[index] for index in places), others=stand_ins)
         except Exception as error:
+            if name in {"item", "_local_scalar_dense", "is_nonzero"}:
+                raise Branches from error
             raise Opaque(f"what {name} gives depends on the pixels' values") from error
         node = Eager(call, summaries=nodes)
         if isinstance(result, Tensor):
-            return _hollow(node, result, device)
+            return hollow(node, result, device)
         if not isinstance(result, list | tuple):
-            raise Opaque("it branches on pixel values")
+            raise Branches
         parts = (Eager(lambda v, i=i: v[i], summaries=[node]) for i in range(len(result)))
-        return type(result)(_hollow(*pair, device) for pair in zip(parts, result, strict=True))
-
-
-class FilledTensors(TorchFunctionMode):
-    """Follows a tensor that a network makes itself, and then changes in place with the image."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._stand_ins: dict[int, tuple[Tensor, Traced]] = {}
-        """Each is kept beside its tensor, so that no other can get that one's id."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._stand_ins:
-            args, kwargs = pytree.tree_map_only(Tensor, self._current, (args, kwargs))
-        name = getattr(func, "__name__", "")
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        if is_in_place and args and type(target := args[0]) is Tensor and [*traced_in(args[1:])]:
-            stand_in = _hollow(Eager(target.clone().detach), target, target.device)
-            self._stand_ins[id(target)], args = (target, stand_in), (stand_in, *args[1:])
-        return func(*args, **(kwargs or {}))
-
-    def _current(self, tensor: Tensor) -> Tensor:
-        return self._stand_ins.get(id(tensor), (tensor, tensor))[1]
+        return type(result)(hollow(*pair, device) for pair in zip(parts, result, strict=True))
 
 
 def is_eager(value: object) -> bool:
@@ -196,9 +178,18 @@ def is_eager(value: object) -> bool:
 
 
 def _reads_a_rearranged_map(op: Any, args: tuple[Any, ...]) -> bool:
-    """Whether a convolution needs torch only to move its input's pixels."""
+    """Whether a convolution needs torch only to work out its input."""
     is_a_convolution = op.overloadpacket.__name__ in _CONVOLUTIONS
-    return is_a_convolution and is_feature_map(args[0]) and bool(args[0].arrangement)
+    return is_a_convolution and isinstance(args[0], Traced) and bool(args[0].arrangement)
+
+
+def _out_of_line(args: tuple[Any, ...]) -> list[int]:
+    """The places of the feature maps that show their pixels otherwise than the plainest does."""
+    maps = {i: arg for i, arg in enumerate(args) if is_feature_map(arg)}
+    if len({arg.shape for arg in maps.values()}) != 1:
+        return []
+    plainest = min((arg.placing for arg in maps.values()), key=lambda layout: any(layout.shift))
+    return [i for i, arg in maps.items() if arg.placing != plainest]
 
 
 def _is_an_image(tensor: Tensor) -> bool:
@@ -206,7 +197,7 @@ def _is_an_image(tensor: Tensor) -> bool:
     return is_one and tensor.shape[2] * tensor.shape[3] > 1
 
 
-def _hollow(node: Eager, like: Tensor, device: torch.device) -> Traced:
+def hollow(node: Eager, like: Tensor, device: torch.device) -> Traced:
     return Traced(node, torch.ones((), dtype=like.dtype, device=device).expand(like.shape))
 
 

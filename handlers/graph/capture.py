@@ -20,11 +20,13 @@ from torch.utils import _pytree as pytree
 
 from ..errors import summarise
 from . import arithmetic, rules, scores, views
-from .breaks import Breaks, FilledTensors, is_eager
+from .assignments import Assignments
+from .breaks import Breaks, is_eager
+from .experts import with_experts
 from .masks import SmallMasks
-from .nodes import Derived, FeatureMap, Graph, Input, Opaque, Summary
+from .nodes import Branches, Derived, FeatureMap, Graph, Input, Opaque, Shape, Summary
 from .pixelwise import PerPixel
-from .traced import Arguments, Recording, Traced, is_feature_map, traced_in
+from .traced import Arguments, Recording, Traced, is_feature_map, require_fresh, traced_in
 
 # Each is per-pixel when its dimension argument names the channels alone.
 _ALONG_A_DIMENSION = {
@@ -47,6 +49,16 @@ def capture(
     with_breaks: bool = False,
 ) -> Graph:
     """Raises Opaque if the network cannot be computed by rows, or even with graph breaks."""
+    shape = channels, height, width
+    try:
+        return _capture(module, shape, device, with_breaks)
+    except Branches:
+        return _capture(lambda image: with_experts(module)(image), shape, device, with_breaks)
+
+
+def _capture(
+    module: Callable[[Tensor], Tensor], shape: Shape, device: torch.device, with_breaks: bool
+) -> Graph:
     breaks = Breaks(_follow, _is_pointwise) if with_breaks else None
     try:
         with (
@@ -55,11 +67,11 @@ def capture(
             warnings.catch_warnings(),
             Recording(),
             SmallMasks(),
-            FilledTensors() if breaks else nullcontext(),
+            Assignments(breaks) if breaks else nullcontext(),
         ):
             warnings.simplefilter("ignore")
-            pixel = torch.ones(1, channels, 1, 1, device=device)
-            output = module(Traced(Input([], (channels, height, width)), pixel))
+            pixel = torch.ones(1, shape[0], 1, 1, device=device)
+            output = module(Traced(Input([], shape), pixel))
     except Opaque:
         raise
     except Exception as error:
@@ -67,7 +79,7 @@ def capture(
         raise Opaque(summarise(error, 120).split("Opaque: ")[-1]) from error
     if not isinstance(output, Traced):
         raise Opaque("its output does not come from torch's operators")
-    _require_fresh([output])
+    require_fresh([output])
     try:
         return Graph(views.as_image(output).feature_map)
     except Opaque:
@@ -91,7 +103,7 @@ def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0]
     if name == "_assert_tensor_metadata":
         return None
-    _require_fresh(list(traced_in([*args, *kwargs.values()])))
+    require_fresh(traced_in([*args, *kwargs.values()]))
     if op._schema.is_mutable:
         return _record_in_place(op, args, kwargs)
     if breaks := _BREAKS.get():
@@ -163,11 +175,6 @@ def _attempts(op: Any, name: str, named: Arguments, traced: list[Traced]) -> Ite
     yield by(rules.RULES)
     if _is_per_pixel(op, name, named):
         yield _record_generic(op, (), named)
-
-
-def _require_fresh(tensors: list[Traced]) -> None:
-    if any(tensor.stale for tensor in tensors):
-        raise Opaque("it overwrites part of a tensor")
 
 
 def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -263,7 +270,7 @@ def _summaries(call: Callable[..., Any], example: Any, nodes: list[Any]) -> Any:
     if isinstance(example, Tensor):
         return Traced(whole, example)
     if not isinstance(example, list | tuple):
-        raise Opaque("it branches on pixel values")
+        raise Branches
     parts = (Derived(lambda v, i=i: v[i], summaries=[whole]) for i in range(len(example)))
     return type(example)(map(Traced, parts, example))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,11 @@ Pair = tuple[int, int]
 """Vertical, then horizontal."""
 Extents = NDArray[np.int64]
 """For each window along an axis, its first position and the one after its last."""
+
+
+def pair(value: Any) -> Pair:
+    numbers = [value] if isinstance(value, int) else list(value)
+    return int(numbers[0]), int(numbers[-1])
 
 
 @dataclass(eq=False, repr=False)

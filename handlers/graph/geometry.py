@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -97,6 +97,36 @@ class Unshuffle(FeatureMap):
 
     def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
         return functional.pixel_unshuffle(windows[0].joined(), self.factor)
+
+
+def spaced_out(source: FeatureMap, patch: Sequence[int], gaps: Sequence[int]) -> Resize:
+    """With zeros between its patches, so that a convolution sees each as an image of its own."""
+
+    def taps(length: int, side: int, gap: int) -> Taps:
+        number, place = np.divmod(np.arange(length // side * (side + gap) - gap), side + gap)
+        nearest = number * side + np.minimum(place, side - 1)
+        return Taps(nearest[:, None], (place < side)[:, None].astype(np.float32))
+
+    return _picked(source, *map(taps, source.shape[1:], patch, gaps))
+
+
+def closed_up(source: FeatureMap, patch: Sequence[int], gaps: Sequence[int]) -> Resize:
+    """Without the gaps that `spaced_out` makes."""
+
+    def taps(length: int, side: int, gap: int) -> Taps:
+        kept = np.flatnonzero(np.arange(length) % (side + gap) < side)[:, None]
+        return Taps(kept, np.ones(kept.shape, np.float32))
+
+    return _picked(source, *map(taps, source.shape[1:], patch, gaps))
+
+
+def _picked(source: FeatureMap, rows: Taps, columns: Taps) -> Resize:
+    def stretch(band: Tensor) -> Tensor:
+        weights = torch.from_numpy(columns.weights[:, 0]).to(band.device, band.dtype)
+        return _pick_rows(band.mT, columns.indices[:, 0]).mT * weights
+
+    shape = source.shape[0], len(rows.indices), len(columns.indices)
+    return Resize([source], shape, rows, columns, stretch)
 
 
 def padded_indices(length: int, before: int, after: int, mode: str) -> Indices:

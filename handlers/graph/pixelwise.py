@@ -100,6 +100,16 @@ class Channels(FeatureMap):
         return windows[0].joined()[:, self.first : self.first + self.shape[0]]
 
 
+@dataclass(eq=False, repr=False)
+class Reordered(FeatureMap):
+    """Its input's channels in another order."""
+
+    order: tuple[int, ...]
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        return windows[0].joined()[:, self.order]
+
+
 def composed(inner: Summary, outer: Summary) -> Summary:
     """The coefficients of two affine layers in a row."""
 

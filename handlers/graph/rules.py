@@ -9,26 +9,21 @@ import torch
 from torch import Tensor
 
 from . import arithmetic, statistics
-from .filters import Conv, MaxPool, Pair, Pool, TransposedConv
+from .filters import Conv, MaxPool, Pool, TransposedConv, pair
 from .geometry import Pad, Resize, Shuffle, Taps, Unshuffle, interpolation_taps
 from .nodes import Opaque
 from .traced import Arguments, Traced, is_feature_map
-
-
-def _pair(value: Any) -> Pair:
-    numbers = [value] if isinstance(value, int) else list(value)
-    return int(numbers[0]), int(numbers[-1])
 
 
 def _convolution(op: Any, a: Arguments) -> Traced:
     image, weight, bias = a["input"], a["weight"], a["bias"]
     if isinstance(weight, Traced) or isinstance(bias, Traced):
         raise Opaque("it computes a convolution's weights from the image")
-    stride, padding, dilation = (_pair(a[key]) for key in ("stride", "padding", "dilation"))
+    stride, padding, dilation = (pair(a[key]) for key in ("stride", "padding", "dilation"))
     reach = [dilation[i] * (weight.shape[2 + i] - 1) + 1 for i in (0, 1)]
     size, common = image.shape[2:], (weight, bias, stride, padding, dilation, a["groups"])
     if a["transposed"]:
-        extra = _pair(a["output_padding"])
+        extra = pair(a["output_padding"])
         new = [(size[i] - 1) * stride[i] - 2 * padding[i] + reach[i] + extra[i] for i in (0, 1)]
         shape = (weight.shape[1] * a["groups"], new[0], new[1])
         return image.following(TransposedConv([image.feature_map], shape, *common, extra))
@@ -40,7 +35,7 @@ def _convolution(op: Any, a: Arguments) -> Traced:
 
 def _pool(op: Any, a: Arguments) -> Traced:
     image, options = a["self"], {key: value for key, value in a.items() if key != "self"}
-    kernel, dilation = _pair(a["kernel_size"]), _pair(a.get("dilation", 1))
+    kernel, dilation = pair(a["kernel_size"]), pair(a.get("dilation", 1))
     reach = [dilation[i] * (kernel[i] - 1) + 1 for i in (0, 1)]
     channels, height, width = image.feature_map.shape
 
@@ -49,16 +44,16 @@ def _pool(op: Any, a: Arguments) -> Traced:
 
     tall, wide = pool(torch.ones(1, 1, height, reach[1])), pool(torch.ones(1, 1, reach[0], width))
     shape = (channels, tall.shape[2], wide.shape[3])
-    stride, padding = _pair(a["stride"] or kernel)[0], _pair(a["padding"])[0]
+    stride, padding = pair(a["stride"] or kernel)[0], pair(a["padding"])[0]
     return image.following(Pool([image.feature_map], shape, pool, stride, padding, reach[0]))
 
 
 def _max_pool(op: Any, a: Arguments) -> Traced:
     image, pool = a["self"], _pool(op, a)
-    if _pair(a["dilation"]) != (1, 1):
+    if pair(a["dilation"]) != (1, 1):
         return pool
-    kernel, padding = _pair(a["kernel_size"]), _pair(a["padding"])
-    stride = _pair(a["stride"] or kernel)
+    kernel, padding = pair(a["kernel_size"]), pair(a["padding"])
+    stride = pair(a["stride"] or kernel)
     firsts = (np.arange(pool.shape[2 + i]) * stride[i] - padding[i] for i in (0, 1))
     rows, columns = (
         np.stack([first, first + kernel[i]], 1).clip(0, image.shape[2 + i])
@@ -72,7 +67,7 @@ def _max_pool(op: Any, a: Arguments) -> Traced:
 
 
 def _adaptive_max_pool(op: Any, a: Arguments) -> tuple[Traced, Tensor] | None:
-    image, size = a["self"], _pair(a["output_size"])
+    image, size = a["self"], pair(a["output_size"])
     if min(size) < 1:
         return None
     edges = (np.arange(size[i] + 1) * image.shape[2 + i] for i in (0, 1))
@@ -94,6 +89,8 @@ def _padded(image: Traced, mode: str, sides: list[int], fill: float = 0.0) -> Tr
         raise Opaque("it pads other dimensions than height and width")
     if mode == "reflect" and (max(top, bottom) >= height or max(left, right) >= width):
         raise Opaque("it reflects more rows than there are")
+    if not any(sides):
+        return image.plain()
     shape = (channels, height + top + bottom, width + left + right)
     return image.following(Pad([image.feature_map], shape, mode, (left, right, top, bottom), fill))
 

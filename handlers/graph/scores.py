@@ -37,6 +37,14 @@ class Norms:
 
 
 @dataclass(frozen=True)
+class Softmaxed:
+    """A feature map after a softmax over some of its pixels: the keys of linear attention."""
+
+    of: FeatureMap
+    along: Factors
+
+
+@dataclass(frozen=True)
 class _Term:
     """A few distinct tables, and for each group in turn which of them it takes."""
 
@@ -54,6 +62,7 @@ class Scores:
     """The factors that count the groups, the tokens and a token's values."""
     shift: tuple[int, int, int]
     least_norm: float | None
+    is_linear: bool
     scales: tuple[_Term, ...] = ()
     biases: tuple[_Term, ...] = ()
     is_softmaxed: bool = False
@@ -66,12 +75,28 @@ def norms_of(tokens: Traced, dims: list[int]) -> Traced:
     return Traced(norms, tokens.example, replace(layout, dims=kept))
 
 
+def softmax_over_pixels(op: Any, a: Arguments) -> Traced | None:
+    tensor = a["self"]
+    along = tensor.placing.dims[a["dim"]]
+    if not along or on_axis(along, CHANNELS) or a.get("dtype") or a.get("half_to_float"):
+        return None
+    return Traced(Softmaxed(tensor.feature_map, along), tensor.example, tensor.placing)
+
+
 def product(first: Traced, second: Traced) -> Traced:
     """Queries times keys, or weights times values."""
     if min(first.ndim, second.ndim) < 2 or first.shape[:-2] != second.shape[:-2]:
         raise Opaque(_UNKNOWN)
     if isinstance(first.node, Scores):
         return _attend(first, second)
+    if isinstance(second.node, Scores) or isinstance(first.node, Softmaxed):
+        if isinstance(second.node, Softmaxed):
+            raise Opaque(_UNKNOWN)
+        return _transposed(product(_transposed(second), _transposed(first)))
+    if is_linear := isinstance(softmaxed := second.node, Softmaxed):
+        if softmaxed.along != second.placing.dims[-2]:
+            raise Opaque(_UNKNOWN)
+        second = Traced(softmaxed.of, second.example, second.placing)
     queries, keys = _tokens(first, -2, -1), _tokens(second, -1, -2)
     if queries[1:] != keys[1:] or queries[0].shape != keys[0].shape:
         raise Opaque(_UNKNOWN)
@@ -79,13 +104,17 @@ def product(first: Traced, second: Traced) -> Traced:
     sources, scale = [], 1.0
     for node in queries[0], keys[0]:
         inner, gain, offset = uniform(node)
-        is_a_scale = not offset and least is None
+        is_a_scale = not offset and least is None and not is_linear
         sources.append(inner if is_a_scale else node)
         scale *= gain if is_a_scale else 1
     count, tokens = size_of(parts[0]), size_of(parts[1])
     layout = Layout.plain((count, tokens, tokens)).reshaped((*first.shape[:-1], tokens))
-    scores = Traced(Scores(sources[0], sources[1], parts, shift, least), first.example, layout)
-    return _with_constant("mul", scores, scale)
+    scores = Scores(sources[0], sources[1], parts, shift, least, is_linear)
+    return _with_constant("mul", Traced(scores, first.example, layout), scale)
+
+
+def _transposed(tensor: Traced) -> Traced:
+    return tensor.arranged(tensor.placing.permuted([*range(tensor.ndim - 2), -1, -2]))
 
 
 def fused(op: Any, a: Arguments) -> Tensor:
@@ -107,7 +136,7 @@ def record(name: str, a: Arguments) -> Traced | None:
     if not isinstance(tensor, Traced):
         return None
     node, layout = tensor.node, tensor.arrangement
-    if isinstance(node, Scores) and not node.is_softmaxed:
+    if isinstance(node, Scores) and not (node.is_softmaxed or node.is_linear):
         if name in {"softmax", "_softmax"} and a["dim"] % tensor.ndim == tensor.ndim - 1:
             _require_groups_first(tensor)
             return Traced(replace(node, is_softmaxed=True), tensor.example, layout)
@@ -173,14 +202,19 @@ def _attend(weights: Traced, values: Traced) -> Traced:
     count, tokens = map(size_of, scores.parts[:2])
     _require_groups_first(weights)
     if not (
-        scores.is_softmaxed
+        (scores.is_softmaxed or scores.is_linear)
         and is_feature_map(values)
         and weights.placing.factors() == Layout.plain((count, tokens, tokens)).factors()
         and _tokens(values, -2, -1)[1:3] == (scores.parts, scores.shift)
     ):
         raise Opaque(_UNKNOWN)
+    mixed, gain, offset = uniform(values.feature_map)
+    if scores.is_linear and not offset:
+        scores = _with_constant("mul", weights, gain).node
+    else:
+        mixed = values.feature_map
     groups = _groups(scores, *shape[1:])
-    node = Attention([scores.queries, scores.keys, values.feature_map], shape, groups)
+    node = Attention([scores.queries, scores.keys, mixed], shape, groups)
     node.step = shape[1] if np.any(np.diff(groups.tops) < groups.rows) else groups.rows
     node.phase = int(groups.tops[0]) % node.step
     return Traced(node, values.example, values.arrangement)
@@ -216,7 +250,7 @@ def _groups(scores: Scores, height: int, width: int) -> Groups:
     order = tops.argsort().tolist()
     return Groups(
         *(tops[order], lefts, places, size_of(run), by_channel),
-        *(np.ascontiguousarray(kinds[order]), scales, bias, scores.least_norm),
+        *(np.ascontiguousarray(kinds[order]), scales, bias, scores.least_norm, scores.is_linear),
     )
 
 

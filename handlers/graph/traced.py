@@ -131,6 +131,11 @@ def is_feature_map(value: object) -> bool:
     return isinstance(value, Traced) and isinstance(value.node, FeatureMap)
 
 
+def require_fresh(tensors: Iterable[Traced]) -> None:
+    if any(tensor.stale for tensor in tensors):
+        raise Opaque("it overwrites part of a tensor")
+
+
 def traced_in(values: Iterable[Any]) -> Iterator[Traced]:
     for value in values:
         for each in value if isinstance(value, list | tuple) else (value,):

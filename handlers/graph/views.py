@@ -16,10 +16,14 @@ from torch.nn import functional
 
 from . import arithmetic, scores
 from .arithmetic import Rule
-from .geometry import Pad
+from .filters import pair
+from .geometry import Pad, closed_up, spaced_out
 from .layout import CHANNELS, COLUMNS, ROWS, Factor, Factors, Layout, offsets, on_axis, size_of
 from .nodes import Opaque
+from .pixelwise import Reordered
 from .traced import Arguments, Traced, is_feature_map, traced_in
+
+_MOST_BRANCHES = 8
 
 
 def as_image(tensor: Traced) -> Traced:
@@ -60,7 +64,11 @@ def pointwise(op: Any, a: Arguments) -> Traced:
 
 
 def _in_order(image: Any, order: list[int]) -> Traced:
-    return image if order == sorted(order) else image[:, order]
+    if order == sorted(order):
+        return image
+    if not is_feature_map(image):
+        return image[:, order]
+    return image.following(Reordered([image.node], image.node.shape, tuple(order)))
 
 
 def _reshape(op: Any, a: Arguments) -> Traced:
@@ -126,6 +134,26 @@ def _linear(op: Any, a: Arguments) -> Traced:
     layout, weight = _channels_last(a["input"]), a["weight"]
     result = torch.conv2d(a["input"].plain(), weight[..., None, None], a["bias"])
     return result.arranged(layout.with_factor(-1, Factor(CHANNELS, len(weight), 1)))  # type: ignore[attr-defined]
+
+
+def _convolution(op: Any, a: Arguments) -> Traced | None:
+    """One that sees a single pixel, in any layout, or one that sees each patch as an image."""
+    tensor, weight, layout = a["input"], a["weight"], a["input"].placing
+    if tensor.ndim != 4 or layout.dims[1] != Layout.plain(tensor.feature_map.shape).dims[1]:
+        return None
+    sides = zip(weight.shape[2:], pair(a["dilation"]), strict=True)
+    reach, gaps = [step * (side - 1) for side, step in sides], pair(a["padding"])
+    if a["transposed"] or pair(a["stride"]) != (1, 1) or reach != [2 * gap for gap in gaps]:
+        return None
+    image, patch = tensor.plain(), tensor.shape[2:]
+    if not any(gaps):
+        result = op(**a | {"input": image})
+    elif any(layout.shift) or layout.dims[2:] != Layout.plain((1, patch[0], patch[1])).dims[2:]:
+        return None
+    else:
+        apart = op(**a | {"input": image.following(spaced_out(image.feature_map, patch, gaps))})
+        result = apart.following(closed_up(apart.feature_map, patch, gaps))
+    return result.arranged(layout.with_factor(1, Factor(CHANNELS, len(weight), 1)))
 
 
 def _layer_norm(op: Any, a: Arguments) -> Any:
@@ -281,7 +309,20 @@ def _reduction(op: Any, a: Arguments) -> Tensor | None:
     if _covers(reduced, layout, ROWS, COLUMNS):
         others = layout.factors(dim for dim in range(tensor.ndim) if dim not in dims)
         return _in_order(on_image(2, 3), offsets(others, CHANNELS).tolist()).reshape(shape)
-    return None
+    return _sum_of_branches(op, a, dims) if len(dims) == 1 else None
+
+
+def _sum_of_branches(op: Any, a: Arguments, dims: list[int]) -> Tensor | None:
+    """A sum or a mean over a few runs of channels, as in a selective kernel."""
+    tensor, name, factor = a["self"], op.overloadpacket.__name__, a["self"].placing.outermost(*dims)
+    if name not in {"sum", "mean"} or a.get("dtype") or not tensor.is_floating_point():
+        return None
+    if not factor or factor.axis != CHANNELS or factor.size > _MOST_BRANCHES:
+        return None
+    first, *others = tensor.split(1, *dims)
+    total: Tensor = sum(others, first)
+    total = total if name == "sum" else total / factor.size
+    return total if a.get("keepdim") else total.squeeze(*dims)
 
 
 _RESHAPES = ["view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"]
@@ -311,6 +352,8 @@ ANY_FEATURE_MAP: dict[str, Rule] = {
 
 ON_VIEWS: dict[str, Rule] = {
     **dict.fromkeys(["mean", "sum", "var", "std", "linalg_vector_norm", "norm"], _reduction),
+    **dict.fromkeys(["convolution", "_convolution"], _convolution),
+    **dict.fromkeys(["softmax", "_softmax"], scores.softmax_over_pixels),
     "instance_norm": _instance_norm,
     "slice": _slice,
     "constant_pad_nd": _pad,

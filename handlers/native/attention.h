@@ -46,15 +46,15 @@ static void column_gains(const float *in, i64 rows, i64 pitch, float least, floa
     }
 }
 
-/* Over the keys, which are the rows. Each column of `gains` ends as one over its sum. */
-static void softmax(float *scores, i64 keys, i64 pitch, float scale, const float *bias,
+/* Over the rows, which may each have a gain. Each column of `gains` ends as one over its sum. */
+static void softmax(float *scores, i64 keys, i64 pitch, float scale, const float *bias, i64 bias_pitch,
                     const float *key_gains, float *gains) {
     for (i64 c = 0; c < pitch; c += LANES) {
         const vec gain = AT(gains + c) * scale;
         vec most[2] = {splat(-3e38f), splat(-3e38f)}, sum = {0};
         for (i64 y = 0; y < keys; y++) {
-            vec x = AT(scores + y * pitch + c) * (gain * key_gains[y]);
-            if (bias) x += AT(bias + y * pitch + c);
+            vec x = AT(scores + y * pitch + c) * (gain * (key_gains ? key_gains[y] : 1));
+            if (bias) x += AT(bias + y * bias_pitch + c);
             AT(scores + y * pitch + c) = x;
             x = at_least(most[0], x), most[0] = most[1], most[1] = x;
         }
@@ -68,43 +68,67 @@ static void softmax(float *scores, i64 keys, i64 pitch, float scale, const float
     }
 }
 
-/* `places` has each pixel's queries, keys, values and output, or nulls if it is outside the image. */
-static void attend_head(const Attention *job, const float *(*places)[4], i64 head, i64 kind, float *scratch) {
-    const i64 pixels = job->pixel_count, run = job->run, span = whole_vectors(run);
-    const i64 tokens = job->by_channel ? run : pixels, depth = job->by_channel ? pixels : run;
-    const i64 pitch = whole_vectors(tokens);
-    float *gains = scratch, *key_gains = gains + pitch, *scores = key_gains + pitch;
-    float *queries = scores + tokens * pitch, *keys = queries + depth * pitch, *values = keys + pixels * span;
+/* A pixel's queries, keys, values and output. They are null if it is outside the image or the band. */
+typedef struct {
+    const float *inputs[3];
+    float *out;
+} Pixel;
 
-    for (i64 p = 0; p < pixels; p++) {
-        const float *const *place = places[p];
-        for (i64 c = 0; c < span; c += LANES) {
-            AT(keys + p * span + c) = place[0] ? AT(place[1] + head + c) : (vec){0};
-            AT(values + p * span + c) = place[0] ? AT(place[2] + head + c) : (vec){0};
-            if (job->by_channel) AT(queries + p * span + c) = place[0] ? AT(place[0] + head + c) : (vec){0};
-        }
-        for (i64 c = 0; !job->by_channel && c < run; c++) queries[c * pitch + p] = place[0] ? place[0][head + c] : 0;
-    }
-    for (i64 c = 0; c < pitch; c += LANES) AT(gains + c) = AT(key_gains + c) = splat(1);
-    if (job->normalises) {
-        column_gains(queries, depth, pitch, *job->least_norm, gains);
-        if (job->by_channel) column_gains(keys, depth, pitch, *job->least_norm, key_gains);
-        else {
-            measure_norms(keys, span, pixels, run, key_gains);
-            for (i64 c = 0; c < pitch; c += LANES)
-                AT(key_gains + c) = 1.0f / at_least(square_root(AT(key_gains + c)), splat(*job->least_norm));
-        }
-    }
-    const i64 by_token = job->by_channel ? 1 : span, by_depth = job->by_channel ? span : 1;
-    product((Scalars){keys, by_token, by_depth}, queries, scores, pitch, tokens, depth);
-    const float *bias = job->bias ? job->bias + kind * tokens * pitch : 0;
-    softmax(scores, tokens, pitch, job->scales[kind], bias, key_gains, gains);
-    float *mixed = queries;
-    product((Scalars){values, by_depth, by_token}, scores, mixed, pitch, depth, tokens);
+/* One head of one group, in a thread's scratch memory. */
+typedef struct {
+    i64 first_channel, kind, tokens, depth, span;
+    float *key_gains, *keys, *values, *gains, *scores, *queries;
+} Head;
 
-    for (i64 p = 0; p < pixels; p++) {
-        if (!places[p][3]) continue;
-        float *restrict out = (float *)places[p][3] + head;
+/* Copies the head's channels of one input, pixel after pixel. */
+static void gather_head(const Attention *job, const Pixel *places, const Head *head, int input, float *out) {
+    for (i64 p = 0; p < job->pixel_count; p++, out += head->span) {
+        const float *in = places[p].inputs[input];
+        for (i64 c = 0; c < head->span; c += LANES) AT(out + c) = in ? AT(in + head->first_channel + c) : (vec){0};
+    }
+}
+
+static void prepare_keys(const Attention *job, const Pixel *places, const Head *head) {
+    float *gains = head->key_gains;
+    gather_head(job, places, head, 1, head->keys);
+    gather_head(job, places, head, 2, head->values);
+    for (i64 c = 0; c < head->tokens; c += LANES) AT(gains + c) = splat(1);
+    if (job->is_linear) softmax(head->keys, head->depth, head->span, 1, 0, 0, 0, gains);
+    if (!job->normalises) return;
+    if (job->by_channel) column_gains(head->keys, head->depth, head->span, *job->least_norm, gains);
+    else {
+        measure_norms(head->keys, head->span, head->tokens, head->depth, gains);
+        for (i64 c = 0; c < head->tokens; c += LANES)
+            AT(gains + c) = 1.0f / at_least(square_root(AT(gains + c)), splat(*job->least_norm));
+    }
+}
+
+/* `count` queries from `first` on. Where the tokens are channels, those are all of them. */
+static void attend_queries(const Attention *job, const Pixel *places, const Head *head, i64 first, i64 count) {
+    const i64 pitch = whole_vectors(count), tokens = head->tokens, depth = head->depth, run = job->run;
+    float *gains = head->gains, *scores = head->scores, *queries = head->queries, *mixed = queries;
+    places += first;
+    if (job->by_channel) gather_head(job, places, head, 0, queries);
+    for (i64 p = 0; !job->by_channel && p < count; p++) {
+        const float *in = places[p].inputs[0];
+        for (i64 c = 0; c < run; c++) queries[c * pitch + p] = in ? in[head->first_channel + c] : 0;
+    }
+    for (i64 c = 0; c < pitch; c += LANES) AT(gains + c) = splat(1);
+    if (job->normalises) column_gains(queries, depth, pitch, *job->least_norm, gains);
+
+    const i64 by_token = job->by_channel ? 1 : head->span, by_depth = job->by_channel ? head->span : 1;
+    const i64 bias_pitch = whole_vectors(tokens);
+    const float *bias = job->bias ? job->bias + head->kind * tokens * bias_pitch + first : 0;
+    const float scale = job->scales[head->kind];
+    product((Scalars){head->keys, by_token, by_depth}, queries, scores, pitch, tokens, depth);
+    if (!job->is_linear) softmax(scores, tokens, pitch, scale, bias, bias_pitch, head->key_gains, gains);
+    for (i64 y = 0; job->is_linear && y < tokens; y++)
+        for (i64 c = 0; c < pitch; c += LANES) AT(scores + y * pitch + c) *= scale * head->key_gains[y];
+    product((Scalars){head->values, by_depth, by_token}, scores, mixed, pitch, depth, tokens);
+
+    for (i64 p = 0; p < (job->by_channel ? depth : count); p++) {
+        if (!places[p].out) continue;
+        float *restrict out = places[p].out + head->first_channel;
         i64 c = 0;
         if (job->by_channel) {
             for (; c + LANES <= run; c += LANES) AT(out + c) = AT(mixed + p * pitch + c) * AT(gains + c);
@@ -114,31 +138,48 @@ static void attend_head(const Attention *job, const float *(*places)[4], i64 hea
     }
 }
 
-/* A task is every head of one place, or one head where there are few places. */
+static void find_places(const Attention *job, i64 corner, Pixel *places) {
+    const i64 top = job->tops[corner / job->left_count], left = job->lefts[corner % job->left_count];
+    for (i64 p = 0; p < job->pixel_count; p++) {
+        const i64 y = top + job->pixels[2 * p];
+        i64 x = left + job->pixels[2 * p + 1];
+        if (x >= job->width) x -= job->width; /* shifted windows wrap round */
+        for (int i = 0; i < 3; i++) {
+            const float *row = window_row(job->windows + i, y);
+            places[p].inputs[i] = row ? row + x * job->pitches[i] + job->firsts[i] : 0;
+        }
+        const int is_wanted = y >= job->top && y < job->top + job->height;
+        places[p].out = is_wanted ? job->out + ((y - job->top) * job->width + x) * job->out_pitch : 0;
+    }
+}
+
+/* A task is some heads of one group, and some of their queries. Those go in batches, whose scores
+ * stay in the cache. */
 EXPORT void NAME(attend)(Attention *shared) {
     const Attention job = *shared;
     const uint64_t mode = set_float_mode(0, 1);
-    float *scratch = job.scratch + TAKE(shared->next_thread) * job.scratch_floats;
-    const float *(*places)[4] = (void *)scratch;
-    scratch += (job.pixel_count * sizeof(*places) / sizeof(float) + BLOCK - 1) / BLOCK * BLOCK;
-    const i64 corners = job.top_count * job.left_count;
-    const i64 heads = corners < 16 ? 1 : job.head_count, shares = job.head_count / heads;
-    for (i64 task; (task = TAKE(shared->next_task)) < corners * shares;) {
-        const i64 corner = task / shares, first = task % shares * heads;
-        const i64 top = job.tops[corner / job.left_count], left = job.lefts[corner % job.left_count];
-        for (i64 p = 0; p < job.pixel_count; p++) {
-            const i64 y = top + job.pixels[2 * p];
-            i64 x = left + job.pixels[2 * p + 1];
-            if (x >= job.width) x -= job.width; /* shifted windows wrap round */
-            for (int i = 0; i < 3; i++) {
-                const float *row = window_row(job.windows + i, y);
-                places[p][i] = row ? row + x * job.pitches[i] + job.firsts[i] : 0;
-            }
-            const int is_wanted = y >= job.top && y < job.top + job.height;
-            places[p][3] = is_wanted ? job.out + ((y - job.top) * job.width + x) * job.out_pitch : 0;
+    const i64 pixels = job.pixel_count, span = whole_vectors(job.run);
+    Head head = {0, 0, job.by_channel ? job.run : pixels, job.by_channel ? pixels : job.run, span};
+    Pixel *places = (Pixel *)(job.scratch + TAKE(shared->next_thread) * job.scratch_floats);
+    head.key_gains = (float *)(places + (pixels + 1) / 2 * 2); /* from a cache line on */
+    head.keys = head.key_gains + whole_vectors(head.tokens);
+    head.values = head.keys + pixels * span;
+    head.gains = head.values + pixels * span;
+    head.scores = head.gains + job.batch_queries;
+    head.queries = head.scores + head.tokens * job.batch_queries;
+
+    const i64 parts = (head.tokens + job.task_queries - 1) / job.task_queries;
+    const i64 shares = job.head_count / job.task_heads * parts;
+    for (i64 task; (task = TAKE(shared->next_task)) < job.top_count * job.left_count * shares;) {
+        const i64 corner = task / shares, first_head = task % shares / parts * job.task_heads;
+        const i64 start = task % parts * job.task_queries, end = MIN(start + job.task_queries, head.tokens);
+        find_places(&job, corner, places);
+        for (i64 index = first_head; index < first_head + job.task_heads; index++) {
+            head.first_channel = index * job.run, head.kind = job.kinds[corner * job.head_count + index];
+            prepare_keys(&job, places, &head);
+            for (i64 first = start; first < end; first += job.batch_queries)
+                attend_queries(&job, places, &head, first, MIN(job.batch_queries, end - first));
         }
-        for (i64 head = first; head < first + heads; head++)
-            attend_head(&job, places, head * job.run, job.kinds[corner * job.head_count + head], scratch);
     }
     set_float_mode(mode, 0);
 }

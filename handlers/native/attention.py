@@ -9,14 +9,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..graph.attention import Attention
+from ..graph.attention import Attention, Groups
 from ..graph.nodes import Values, Window
 from .engine import Engine, Windows
 from .job import BLOCK, AttentionJob
 from .reading import Reader
 
-MOST_TOKENS = 1024
-"""With more, a group's scores leave the cache, and torch's own kernel does better."""
+_MOST_CHANNEL_TOKENS, _MOST_KEY_FLOATS = 1024, 2**19
+"""With more, a group's scores or keys leave the cache, and torch's own kernel does better."""
+_BATCH_SCORES = 4096
+_TASK_QUERIES = 512
+_FEW_GROUPS = 16
+
+
+def suits_the_kernel(groups: Groups) -> bool:
+    if groups.by_channel:
+        return groups.tokens <= _MOST_CHANNEL_TOKENS
+    return groups.tokens * max(groups.run, BLOCK) <= _MOST_KEY_FLOATS
 
 
 @dataclass(eq=False, repr=False)
@@ -40,10 +49,17 @@ class FusedAttention(Attention):
         pixels, tokens = len(groups.pixels), groups.tokens
         job = self._job = AttentionJob(pixel_count=pixels, run=groups.run, width=self.shape[2])
         job.by_channel, job.normalises = groups.by_channel, groups.least_norm is not None
+        job.is_linear = groups.is_linear
         job.left_count, job.head_count = groups.kinds.shape[1:]
         job.out_pitch = pitch(self.shape[0])
-        rows = 2 + tokens + (pixels if groups.by_channel else groups.run)
-        floats = 8 * pixels + rows * pitch(tokens) + 2 * pixels * pitch(groups.run)
+        job.batch_queries = job.task_queries = pitch(tokens)
+        if not groups.by_channel:
+            panel = self.engine.kernels.panel
+            job.batch_queries = min(max(_BATCH_SCORES // tokens // panel, 1) * panel, pitch(tokens))
+            job.task_queries = _TASK_QUERIES
+        rows = 1 + tokens + (pixels if groups.by_channel else groups.run)
+        floats = 8 * pixels + pitch(tokens) + 2 * pixels * pitch(groups.run)
+        floats += rows * job.batch_queries
         job.scratch_floats = (floats // BLOCK + 2) * BLOCK
         self._tables = {
             "pitches": torch.tensor([pitch(source.shape[0]) for source in self.inputs]),
@@ -66,6 +82,7 @@ class FusedAttention(Attention):
         band = engine.empty_band(self.shape[0], bottom - top, job.width)
         job.tops, job.top_count, job.kinds = tops.ctypes.data, len(tops), kinds.ctypes.data
         job.windows, job.out, job.top, job.height = rows.address, band.data_ptr(), top, bottom - top
+        job.task_heads = 1 if job.top_count * job.left_count < _FEW_GROUPS else job.head_count
         job.scratch = engine.scratch(job.scratch_floats)
         engine.kernels.run("attend", job)
         return band

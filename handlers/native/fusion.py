@@ -17,7 +17,7 @@ from ..graph.filters import Conv, MaxPool
 from ..graph.nodes import FeatureMap, Graph
 from ..graph.pixelwise import Channels
 from . import shuffles
-from .attention import MOST_TOKENS, FusedAttention
+from .attention import FusedAttention, suits_the_kernel
 from .engine import Engine
 from .fused import Fused
 from .methods import is_supported
@@ -57,7 +57,7 @@ class _Fusion:
         return Graph(new[graph.output])
 
     def _kernel_for(self, node: FeatureMap) -> FeatureMap:
-        if isinstance(node, Attention) and node.groups.tokens <= MOST_TOKENS:
+        if isinstance(node, Attention) and suits_the_kernel(node.groups):
             attention = FusedAttention(node.inputs, node.shape, node.groups, self._engine)
             attention.step, attention.phase = node.step, node.phase
             attention.prepare(self._reader)

@@ -94,6 +94,7 @@ typedef struct {
     const i64 *pitches, *firsts; /* for each: floats between its pixels, and its first channel */
     const int32_t *pixels;       /* a row and a column for each, from the group's corner */
     i64 pixel_count, run, by_channel, normalises;
+    i64 is_linear;               /* the keys get the softmax, over the pixels, and the scores none */
     const int32_t *tops, *lefts; /* the groups are every combination of these and a head */
     i64 top_count, left_count, head_count;
     const int32_t *kinds;       /* for each group, which scale and bias it has */
@@ -101,6 +102,7 @@ typedef struct {
     const float *least_norm;
     float *out;
     i64 top, height, width, out_pitch;
+    i64 task_heads, task_queries, batch_queries;
     float *scratch;
     i64 scratch_floats, next_task, next_thread;
 } Attention;

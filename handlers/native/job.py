@@ -88,9 +88,10 @@ class Job(ctypes.Structure):
 
 class AttentionJob(ctypes.Structure):
     _fields_ = _fields("""
-        *windows *pitches *firsts *pixels pixel_count run by_channel normalises
+        *windows *pitches *firsts *pixels pixel_count run by_channel normalises is_linear
         *tops *lefts top_count left_count head_count *kinds *scales *bias *least_norm
-        *out top height width out_pitch *scratch scratch_floats next_task next_thread
+        *out top height width out_pitch task_heads task_queries batch_queries
+        *scratch scratch_floats next_task next_thread
     """)
 
 

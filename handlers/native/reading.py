@@ -35,7 +35,7 @@ class Axis:
         taps = np.zeros(len(source.indices), TAP)
         taps["first"], taps["second"] = source.indices[:, 0], source.indices[:, -1]
         taps["weight"] = source.weights[:, -1]
-        return Axis(taps, np.zeros(len(taps), bool))
+        return Axis(taps, source.weights.sum(1) == 0)
 
     def padded(self, before: int, after: int, mode: str) -> Axis:
         index = padded_indices(len(self.taps), before, after, mode)

@@ -1,4 +1,4 @@
-"""Rewrites transposed convolutions and pixel shuffles into forms that the kernels read for free."""
+"""Rewrites transposed convolutions and shuffles into forms that the kernels read for free."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.nn import functional
 from ..graph.filters import Conv, TransposedConv
 from ..graph.geometry import Pad, Resize, Shuffle
 from ..graph.nodes import FeatureMap, Graph, Values, Window
-from ..graph.pixelwise import Formula
+from ..graph.pixelwise import Formula, Reordered
 from .engine import Engine
 from .job import pieces
 
@@ -45,23 +45,25 @@ def rewrite(graph: Graph, engine: Engine) -> Graph:
             return _untransposed(node, engine) if is_plain and len(set(node.stride)) == 1 else node
         if isinstance(node, Formula) and node.operator == "add" and all(map(alone, node.inputs)):
             return _added_before_shuffling(node) or node
+        conv = next(iter(node.inputs), None)
+        if not (isinstance(conv, Conv) and conv.groups == 1 and alone(conv)):
+            return node
+        if isinstance(node, Reordered):
+            return _reordered(conv, node.order, engine)
         if isinstance(node, Shuffle) and node is not graph.output:
             readers = graph.readers[node], graph.output.inputs
             feeds_a_last_sum = readers[0] == 1 and node in readers[1] and len(readers[1]) == 2
-            conv = node.inputs[0]
-            if isinstance(conv, Conv) and conv.groups == 1 and alone(conv) and not feeds_a_last_sum:
-                return Spread([_by_pixel(conv, node.factor, engine)], node.shape, node.factor)
+            if not feeds_a_last_sum:
+                by_pixel = np.arange(conv.shape[0]).reshape(-1, node.factor**2).T.ravel()
+                return Spread([_reordered(conv, tuple(by_pixel), engine)], node.shape, node.factor)
         return node
 
     return graph.rewritten(rewritten)
 
 
-def _by_pixel(conv: Conv, factor: int, engine: Engine) -> Conv:
-    def reordered(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (-1, factor**2)).transpose(0, 1).flatten(0, 1)
-
-    (weight,) = engine.derived(conv.weight, (Spread, factor), lambda: [reordered(conv.weight)])
-    return replace(conv, weight=weight, bias=None if conv.bias is None else reordered(conv.bias))
+def _reordered(conv: Conv, order: tuple[int, ...], engine: Engine) -> Conv:
+    (weight,) = engine.derived(conv.weight, order, lambda: [conv.weight[list(order)]])
+    return replace(conv, weight=weight, bias=None if conv.bias is None else conv.bias[list(order)])
 
 
 def _untransposed(node: TransposedConv, engine: Engine) -> FeatureMap:

@@ -13,6 +13,32 @@ def windowed(draw):
     return Windowed(*numbers, *(draw(st.booleans()) for _ in range(3)))
 
 
+class Patchwise(nn.Module):
+    """Convolutions that see each patch as an image of its own, and linear attention within it."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.side, self.heads, depth = (draw(st.integers(*n)) for n in [(2, 6), (1, 3), (2, 18)])
+        width, self.is_mirrored = self.heads * depth, draw(st.booleans())
+        kernel = draw(st.sampled_from([1, 3, 5, (1, 3)]))
+        dilation, groups = draw(st.integers(1, 2)), draw(st.sampled_from([1, width]))
+        self.first, self.qkv = nn.Conv2d(3, width, 1), nn.Conv2d(width, 3 * width, 1)
+        self.local = nn.Conv2d(width, width, kernel, 1, "same", dilation, groups)
+
+    def forward(self, image):
+        features, side = self.first(image), self.side
+        cut = features.view(-1, image.shape[2] // side, side, image.shape[3] // side, side)
+        cut = cut.permute(1, 3, 0, 2, 4)
+        patches = self.local(cut.flatten(0, 1))
+        three = self.qkv(patches).view(len(patches), 3, self.heads, -1, side**2)
+        queries, keys, values = three.unbind(1)
+        if self.is_mirrored:
+            mixed = (queries.mT * 0.3 @ (keys.mT.softmax(-2).mT @ values.mT)).mT
+        else:
+            mixed = values @ keys.softmax(-1).mT @ (queries + 0.3)
+        return (mixed.reshape(cut.shape) + cut).permute(2, 0, 3, 1, 4).reshape(features.shape)
+
+
 class Tangle(nn.Module):
     """A random graph, in which any layer may read any earlier ones."""
 

@@ -124,6 +124,40 @@ def test_attention_is_exact_in_bands(data, tall, wide, rows):
     assert_same(module, torch.randn(1, 3, tall * module.side, wide * module.side), rows)
 
 
+@given(st.data(), st.integers(1, 5), st.integers(1, 4), st.integers(1, 12))
+def test_patches_and_linear_attention_are_exact_in_bands(data, tall, wide, rows):
+    torch.manual_seed(0)
+    module = drawn.Patchwise(data.draw).eval()
+    assert_same(module, torch.randn(1, 3, tall * module.side, wide * module.side), rows)
+
+
+class Experts(nn.Module):
+    """The brightest colour picks the layer."""
+
+    def __init__(self, *experts):
+        super().__init__()
+        self.experts = nn.ModuleList(experts)
+
+    def forward(self, image):
+        return self.experts[image.mean((0, 2, 3)).argmax() - 1](image)
+
+
+def test_one_recording_of_a_mixture_of_experts_holds_for_every_picture():
+    torch.manual_seed(0)
+    module = Experts(*(nn.Conv2d(3, 4, side, padding="same") for side in (1, 3, 5)))
+    for colour in torch.eye(3):
+        assert_same(module, torch.rand(1, 3, 8, 6) + colour.view(3, 1, 1), 3)
+    assert type(module.experts) is nn.ModuleList
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"), [(nn.ReLU(inplace=True), "overwrite"), (nn.Conv2d(3, 1, 1), "in shape")]
+)
+def test_experts_that_cannot_all_run_side_by_side_are_refused(other, cause):
+    with pytest.raises(Opaque, match=cause):
+        capture(Experts(other, nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1)), 8, 6, CPU)
+
+
 def shuffled(image, shape, order, result):
     return image.view(shape).permute(order).reshape(result)
 
@@ -141,6 +175,9 @@ def shuffled(image, shape, order, result):
         lambda x: (x.permute(0, 3, 2, 1) * torch.arange(8.0)[:, None]).transpose(1, 3),
         lambda x: x.view(1, 2, 3, 2, 8, 6)[:, :, 1:].flatten(1, 3),
         lambda x: x.view(1, 4, 3, 8, 6)[:, :, 2],
+        lambda x: x.view(1, 3, 4, 8, 6).sum(1),
+        lambda x: x.view(1, 2, 6, 8, 6).mean(1, keepdim=True)[:, 0],
+        lambda x: torch.conv2d(x.transpose(2, 3), torch.arange(24.0).view(2, 12, 1, 1)).mT,
         lambda x: x.mean(1).unsqueeze(1).expand(-1, 5, -1, -1),
     ],
 )

@@ -74,6 +74,19 @@ def one_hot_by_hand(x):
     return (codes @ torch.eye(8)).T.reshape(x.shape)
 
 
+def written_under_masks(x):
+    own, shifted = torch.zeros(x.shape), x + 1
+    own[x > 0] = 2 - torch.sqrt(x[x > 0]) ** 3 % 1
+    shifted[own == 0] *= x[own == 0] / 3
+    shifted[shifted > 1.2] = 0.5
+    return shifted + own
+
+
+def a_rolled_residual(x):
+    rolled = x.roll((2, 3), (2, 3))
+    return (functional.max_pool2d(rolled.flip(1), 3, 1, 1) + rolled) * x + rolled
+
+
 @pytest.mark.parametrize("rows", [None, 5])
 @pytest.mark.parametrize(
     "unusual",
@@ -95,6 +108,10 @@ def one_hot_by_hand(x):
         in_place_after_a_break,
         in_place_through_a_whole_slice,
         one_hot_by_hand,
+        written_under_masks,
+        a_rolled_residual,
+        lambda x: x + x.roll(2, 2),
+        lambda x: x.flatten(2).softmax(2).view_as(x),
     ],
 )
 def test_the_kernels_run_the_layers_round_a_break(unusual, rows):
@@ -119,13 +136,22 @@ def overwrites_some_rows(x):
     return flipped
 
 
+def overwrites_a_view_under_a_mask(x):
+    doubled = x * 2
+    doubled[0, 0][x[0, 0] > 0.5] = 0
+    return doubled
+
+
 @pytest.mark.parametrize(
     "forward",
     [
         lambda x: x if x.flip(2).mean() > 0 else -x,
         lambda x: x * x[x > 0.5].mean(),
         lambda x: x.flip(2).as_strided(x.shape, (0, 1, 3, 48)),
+        lambda x: x * len(x[x > 0.5]),
+        lambda x: x * torch.numel(x[x > 0.5]) if torch.any(x[x > 2]) else x,
         overwrites_some_rows,
+        overwrites_a_view_under_a_mask,
     ],
 )
 def test_what_a_recording_would_get_wrong_is_refused(forward):

@@ -159,6 +159,33 @@ def test_attention_of_random_shapes(kernels, data, tall, wide, rows):
     assert left_to_torch(assert_close(kernels, module, image, rows, 1e-4)) == []
 
 
+@given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
+def test_patches_and_linear_attention(kernels, data, tall, wide, rows):
+    torch.manual_seed(0)
+    module = drawn.Patchwise(data.draw).eval()
+    image = torch.randn(1, 3, tall * module.side, wide * module.side)
+    assert left_to_torch(assert_close(kernels, module, image, rows, 2e-4)) == []
+
+
+@pytest.mark.parametrize(("side", "across", "shift"), [(11, 2, 4), (35, 1, 0)])
+@pytest.mark.parametrize("cosine", [False, True])
+def test_attention_whose_queries_go_in_batches(kernels, side, across, shift, cosine):
+    torch.manual_seed(0)
+    module = networks.Windowed(side, 2, 5, shift, cosine=cosine).eval()
+    image = torch.randn(1, 3, across * side, across * side)
+    assert left_to_torch(assert_close(kernels, module, image, tolerance=1e-4)) == []
+
+
+def test_a_channel_shuffle_goes_into_the_convolutions_weights(kernels):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(3, 12, 3), nn.Conv2d(12, 3, 1))
+
+    def forward(image):
+        return module[1](module[0](image).unflatten(1, (3, 4)).transpose(1, 2).flatten(1, 2))
+
+    assert left_to_torch(assert_close(kernels, forward, torch.randn(1, 3, 9, 8))) == []
+
+
 @given(st.integers(1, 5), st.integers(1, 3), st.integers(0, 2), st.booleans(), st.integers(1, 9))
 def test_transposed_convolutions(kernels, kernel, stride, padding, longer, rows):
     torch.manual_seed(0)
