@@ -31,7 +31,7 @@ IN_BANDS = [
 ]
 WITH_KERNELS = [*IN_BANDS, "DAT", "FDAT", "OmniSR", "RetinexFormer"]
 WITH_KERNELS += ["CRAFT", "DCTLSA", "FFTformer", "GRL", "HAT", "HVICIDNet", "RGT"]
-WITH_KERNELS += ["KBNet/KBNet_l", "KBNet/KBNet_s", "RestoreFormer"]
+WITH_KERNELS += ["KBNet/KBNet_l", "KBNet/KBNet_s", "RestoreFormer", "AuraSR"]
 COMMON = ["ESRGAN-unshuffle", "SPAN", "PLKSR/RealPLKSR", "DRUNet", "SwinIR", "OmniSR", "HAT"]
 
 
