@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -35,6 +36,8 @@ class Spread(FeatureMap):
 
 def rewrite(graph: Graph, engine: Engine) -> Graph:
     """The output's own shuffle stays, since writing the pixels does it."""
+    reordered = cache(partial(_reordered, engine=engine))
+    shuffled = Counter(node.inputs[0] for node in graph.feature_maps if isinstance(node, Reordered))
 
     def alone(node: FeatureMap) -> bool:
         return graph.readers[node] == 1 and node.fp32
@@ -46,16 +49,16 @@ def rewrite(graph: Graph, engine: Engine) -> Graph:
         if isinstance(node, Formula) and node.operator == "add" and all(map(alone, node.inputs)):
             return _added_before_shuffling(node) or node
         conv = next(iter(node.inputs), None)
-        if not (isinstance(conv, Conv) and conv.groups == 1 and alone(conv)):
+        if not (isinstance(conv, Conv) and conv.groups == 1 and conv.fp32):
             return node
-        if isinstance(node, Reordered):
-            return _reordered(conv, node.order, engine)
-        if isinstance(node, Shuffle) and node is not graph.output:
+        if isinstance(node, Reordered) and shuffled[conv] == graph.readers[conv]:
+            return reordered(conv, node.order)
+        if isinstance(node, Shuffle) and node is not graph.output and alone(conv):
             readers = graph.readers[node], graph.output.inputs
             feeds_a_last_sum = readers[0] == 1 and node in readers[1] and len(readers[1]) == 2
             if not feeds_a_last_sum:
                 by_pixel = np.arange(conv.shape[0]).reshape(-1, node.factor**2).T.ravel()
-                return Spread([_reordered(conv, tuple(by_pixel), engine)], node.shape, node.factor)
+                return Spread([reordered(conv, tuple(by_pixel))], node.shape, node.factor)
         return node
 
     return graph.rewritten(rewritten)

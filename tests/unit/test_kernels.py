@@ -178,12 +178,15 @@ def test_attention_whose_queries_go_in_batches(kernels, side, across, shift, cos
 
 def test_a_channel_shuffle_goes_into_the_convolutions_weights(kernels):
     torch.manual_seed(0)
-    module = nn.Sequential(nn.Conv2d(3, 12, 3), nn.Conv2d(12, 3, 1))
+    first = nn.Conv2d(3, 12, 3)
 
     def forward(image):
-        return module[1](module[0](image).unflatten(1, (3, 4)).transpose(1, 2).flatten(1, 2))
+        return torch.mul(
+            *first(image).unflatten(1, (3, 4)).transpose(1, 2).flatten(1, 2).chunk(2, 1)
+        )
 
-    assert left_to_torch(assert_close(kernels, forward, torch.randn(1, 3, 9, 8))) == []
+    graph = assert_close(kernels, forward, torch.randn(1, 3, 9, 8))
+    assert [type(node).__name__ for node in graph.feature_maps] == ["Input", "Fused"]
 
 
 @given(st.integers(1, 5), st.integers(1, 3), st.integers(0, 2), st.booleans(), st.integers(1, 9))
