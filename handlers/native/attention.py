@@ -15,17 +15,15 @@ from .engine import Engine, Windows
 from .job import BLOCK, AttentionJob
 from .reading import Reader
 
-_MOST_CHANNEL_TOKENS, _MOST_KEY_FLOATS = 1024, 2**19
-"""With more, a group's scores or keys leave the cache, and torch's own kernel does better."""
+_MOST_TOKENS, _MOST_NARROW_TOKENS, _NARROW = 1024, 2**15, 16
+"""With more, torch's own kernel does as well. It is slow only on heads of few channels."""
 _BATCH_SCORES = 4096
 _TASK_QUERIES = 512
 _FEW_GROUPS = 16
 
 
 def suits_the_kernel(groups: Groups) -> bool:
-    if groups.by_channel:
-        return groups.tokens <= _MOST_CHANNEL_TOKENS
-    return groups.tokens * max(groups.run, BLOCK) <= _MOST_KEY_FLOATS
+    return groups.tokens <= (_MOST_NARROW_TOKENS if groups.run <= _NARROW else _MOST_TOKENS)
 
 
 @dataclass(eq=False, repr=False)
