@@ -151,20 +151,13 @@ def test_random_graphs(kernels, data, height, width, rows, levels):
     assert_close(kernels, module, image, rows, 2e-2 if levels else 1e-3, levels=levels)
 
 
+@pytest.mark.parametrize(("build", "tolerance"), [(drawn.windowed, 1e-4), (drawn.Patchwise, 2e-4)])
 @given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
-def test_attention_of_random_shapes(kernels, data, tall, wide, rows):
+def test_attention_of_random_shapes(kernels, build, tolerance, data, tall, wide, rows):
     torch.manual_seed(0)
-    module = drawn.windowed(data.draw).eval()
+    module = build(data.draw).eval()
     image = torch.randn(1, 3, tall * module.side, wide * module.side)
-    assert left_to_torch(assert_close(kernels, module, image, rows, 1e-4)) == []
-
-
-@given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
-def test_patches_and_linear_attention(kernels, data, tall, wide, rows):
-    torch.manual_seed(0)
-    module = drawn.Patchwise(data.draw).eval()
-    image = torch.randn(1, 3, tall * module.side, wide * module.side)
-    assert left_to_torch(assert_close(kernels, module, image, rows, 2e-4)) == []
+    assert left_to_torch(assert_close(kernels, module, image, rows, tolerance)) == []
 
 
 @pytest.mark.parametrize(("side", "across", "shift"), [(11, 2, 4), (35, 1, 0)])
