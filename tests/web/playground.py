@@ -18,10 +18,11 @@ _HELD = """
     import pathlib, time
     HOLD, LAYER = pathlib.Path({hold!r}), torch.nn.Identity()
 """
-# A picture whose first level is 201 stays in the network, and can be cancelled there.
+# A picture whose first level is 201 stays in the network, and can be cancelled there. The
+# network must not write to the file that holds it, or it could put back one that was just removed.
 _TWICE = """
     while HOLD.exists() and round(255 * float(image[0, 0, 0, 0])) == 201:
-        HOLD.write_text("held")
+        HOLD.with_name("held").touch()
         time.sleep(0.01)
         LAYER(image)
     return torch.nn.functional.interpolate(image * self.gain, scale_factor=2)

@@ -382,8 +382,9 @@ def test_a_clip_and_its_result_play_in_step(page, tmp_path, name):
 
 def held(server):
     """Waits until a picture is held in the network."""
-    server.hold.write_text("")
-    eventually(server.hold.read_text)
+    mark = server.hold.with_name("held")
+    mark.unlink(missing_ok=True)
+    eventually(mark.exists)
 
 
 @pytest.fixture
