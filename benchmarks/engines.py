@@ -37,7 +37,8 @@ THREADS = usable_cores()
 def exported(module, image, free=None):
     file = io.BytesIO()
     options = {"input_names": ["image"], "opset_version": 17, "dynamo": False}
-    torch.onnx.export(module, (image,), file, dynamic_axes=free and {"image": free}, **options)
+    example = image.clone()  # a network may change its input in place, as RCAN does
+    torch.onnx.export(module, (example,), file, dynamic_axes=free and {"image": free}, **options)
     return file.getvalue()
 
 
@@ -83,7 +84,7 @@ def ncnn_engine(module, image):
         example = torch.rand(1, 3, 64, 96)
         if image[0, 0].numel() < 100_000:
             shapes, example = [f"inputshape={list(image.shape)}".replace(" ", "")], image
-        torch.jit.trace(module, example, check_trace=False).save(f"{folder}/m.pt")
+        torch.jit.trace(module, example.clone(), check_trace=False).save(f"{folder}/m.pt")
         converter = Path(pnnx.__file__).with_name("pnnx")
         subprocess.run(
             [converter, "m.pt", *shapes, "fp16=0"],
