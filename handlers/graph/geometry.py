@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .filters import clipped, rows_or_fill
-from .nodes import FeatureMap, Span, Values, Window
+from .nodes import FeatureMap, Graph, Span, Values, Window
 
 Indices = NDArray[np.int64]
 
@@ -86,6 +86,13 @@ class Shuffle(FeatureMap):
         offset = windows[0].top * self.factor
         band = functional.pixel_shuffle(windows[0].joined(), self.factor)
         return band[:, :, top - offset : bottom - offset]
+
+
+def before_final_shuffle(graph: Graph) -> tuple[Graph, int]:
+    """Also returns the factor of the pixel shuffle that is left out, or 1 if it ends in none."""
+    if isinstance(graph.output, Shuffle):
+        return Graph(graph.output.inputs[0]), graph.output.factor
+    return graph, 1
 
 
 @dataclass(eq=False, repr=False)

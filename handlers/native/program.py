@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -174,7 +174,7 @@ class Program:
             whole = self._value(source)
             return replace(whole, channels=channels, first=whole.first + node.first)
         if isinstance(node, Concat):
-            return self._joined([self._value(part) for part in node.inputs])
+            return self._joined([piece for part in node.inputs for piece in self._pieces(part)])
         if isinstance(node, Conv):
             return self._product(node, self._value(source))
         assert isinstance(node, Formula)
@@ -211,7 +211,7 @@ class Program:
         return result
 
     def _value(self, node: FeatureMap) -> _Value:
-        value = self._values.get(node) or self._joined([self._load(r) for r in self.read(node)])
+        value = self._values.get(node) or self._joined(self.read(node))
         if isinstance(value, _Pending):
             channels, operands = node.shape[0], self._operands_of(value)
             if value.epsilon is None:
@@ -232,22 +232,29 @@ class Program:
         scale, shift = (self._vector(pending.coefficients, value.channels, n) for n in (0, 1))
         return {"a": value, "b": scale, "c": shift}
 
-    def _load(self, reading: Reading) -> _Value:
-        self.readings.append(reading)
-        source = _Value(Place.SOURCE, len(self.readings) - 1, reading.channels)
-        if reading.is_as_stored and not reading.is_padded:
-            return source
-        return self._emit(Operation.LOAD, reading.channels, a=source)
+    def _pieces(self, node: FeatureMap) -> Sequence[_Value | Reading]:
+        return [self._value(node)] if node in self._values else self.read(node)
 
-    def _joined(self, parts: list[_Value]) -> _Value:
-        if len(parts) == 1:
-            return parts[0]
+    def _source(self, reading: Reading) -> _Value:
+        self.readings.append(reading)
+        return _Value(Place.SOURCE, len(self.readings) - 1, reading.channels)
+
+    def _joined(self, parts: Sequence[_Value | Reading]) -> _Value:
+        only, *others = parts
+        if not others and isinstance(only, _Value):
+            return only
+        if not others and isinstance(only, Reading) and only.is_as_stored and not only.is_padded:
+            return self._source(only)
         # A part's last vector may overhang, into the next part's place or the slack after them.
         whole, first = self._register(sum(part.channels for part in parts)), 0
-        self.widths[-1] += self.engine.kernels.lanes
+        self.widths[-1] += self.engine.kernels.lanes if others else 0
         for part in parts:
             place = replace(whole, first=first, channels=part.channels)
-            self.steps.append(_Step(Operation.COPY, part.channels, place, {"b": part}))
+            if isinstance(part, Reading):
+                step = _Step(Operation.LOAD, part.channels, place, {"a": self._source(part)})
+            else:
+                step = _Step(Operation.COPY, part.channels, place, {"b": part})
+            self.steps.append(step)
             first += part.channels
         return whole
 

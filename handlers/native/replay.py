@@ -10,7 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -99,13 +99,22 @@ class Replay:
         on_progress: Callable[[float], None] = lambda _: None,
     ) -> bool:
         """Writes the result as `Packer.write_pixels` does. False if another replay is under way."""
+        write = partial(
+            self._engine.write_pixels, shuffle=shuffle, value_range=value_range, target=target
+        )
+        return self.run(image, write, on_progress)
+
+    def run(
+        self, image: Tensor, take: Callable[[Tensor], object], on_progress: Callable[[float], None]
+    ) -> bool:
+        """`take` gets the output, and must copy whatever it keeps of it."""
         if not self._lock.acquire(blocking=False):  # which may be paused in this very thread
             return False
         try:
             with nullcontext() if self._is_tiny else flushing_denormals():
                 self._input.copy_(image)
                 self._compute(on_progress)
-                self._engine.write_pixels(self._output, shuffle, value_range, target)
+                take(self._output)
         finally:
             self._lock.release()
         if not self._is_tiny:

@@ -24,15 +24,13 @@ from ..loading.network import Network
 from .autotune import CUT_SHORT, Candidate, autotune
 from .backends import BackendRuntime, ExportedRuntime
 from .eager import EagerRuntime
-from .fidelity import FidelityCheck, Measurement
+from .fidelity import CLEARLY_FASTER, FidelityCheck, Measurement
 from .interface import LOSSY, Runtime, has_hardware_for
 from .native import NativeRuntime
 from .registry import RUNTIMES, runtime_named
 
 logger = logging.getLogger("pixserve")
 
-_CLEARLY_FASTER = 1.1
-"""By how much 16 bits must beat fp32, so that the noise in a timing changes no one's picture."""
 _LOCK_TIMEOUT = 4
 """How many other workers' autotuning a worker waits for before it starts its own regardless."""
 
@@ -88,7 +86,7 @@ def choose_runtime(
         measurements, cached = _measured(network, settings, threads, candidates, fidelity)
     else:
         measurements, cached = [Measurement(*candidate) for candidate in candidates], False
-    measurements = sorted(measurements, key=_rank) + skipped
+    measurements = _ranked(measurements) + skipped
 
     reference, chosen = EagerRuntime(network, "fp32", threads), list[Runtime]()
     for index, each in enumerate(measurements):
@@ -160,9 +158,17 @@ def _offered(network: Network, settings: Settings) -> Iterator[Candidate]:
                 yield name, precision
 
 
-def _rank(measurement: Measurement) -> float:
-    penalty = 1 if measurement.precision == "fp32" else _CLEARLY_FASTER
-    return (measurement.milliseconds or math.inf) * penalty
+def _ranked(measurements: list[Measurement]) -> list[Measurement]:
+    """The fastest first, except that a coarser precision must be clearly faster than a finer."""
+    handicaps = {"fp32": 1.0, "int16": CLEARLY_FASTER}
+
+    def score(each: Measurement) -> float:
+        return (each.milliseconds or math.inf) * handicaps[each.precision]
+
+    finer = min((m for m in measurements if m.precision in handicaps), key=score, default=None)
+    coarse = CLEARLY_FASTER * (handicaps[finer.precision] if finer else 1)
+    handicaps = {each.precision: coarse for each in measurements} | handicaps
+    return sorted(measurements, key=score)
 
 
 def _measured(

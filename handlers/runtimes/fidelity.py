@@ -22,6 +22,8 @@ from .eager import EagerRuntime
 from .interface import LEAST_DB, LOSSY, Runtime, Unavailable
 from .registry import runtime_named
 
+CLEARLY_FASTER = 1.1
+"""By how much a coarser precision must win, so that timing noise changes no one's picture."""
 _LEAST_LOSSY_DB = 20.0
 # An even and an odd size, neither square, so that a baked-in size or parity shows.
 _ODD, _EVEN, _SMALL_AND_EVEN = (75, 61), (144, 160), (72, 80)
@@ -34,8 +36,10 @@ _HOPELESS = 1.7
 """A candidate this many times slower than the best so far is not timed again."""
 _QUALIFYING = 1.3
 """One that is this many times slower on the small photo does not go on to the large one."""
-_WORTH_A_HEAT = 1.5
+_WORTH_A_HEAT = 2.5
 """How many times more pixels the large one must have for that to save time."""
+_SECONDS_A_HEAT = 0.008
+"""A run that is any shorter shows what a call costs more than what the network does."""
 
 
 @dataclass(frozen=True)
@@ -132,20 +136,23 @@ class FidelityCheck:
 
     def _lost_heat(self, runtime: Runtime, image: Tensor) -> float | None:
         """Estimates its seconds on `image` if it is far behind on a smaller photo. Else None."""
-        photo = self._photos[-1]
-        if not (self._has_heats and self._best) or image.numel() < _WORTH_A_HEAT * photo.numel():
+        if not (self._has_heats and self._best):
             return None
         best, record = self._best
-        runtime.specialise(photo)
-        own, rivals = list[float](), list[float]()
-        for turn in range(_LEAST_TURNS):
-            rivals.append(_seconds(best, photo))
-            own.append(_seconds(runtime, photo))
-            if (lag := min(own) / min(rivals)) <= _QUALIFYING:
-                return None
-            if turn and lag > _HOPELESS:  # one slow run may only have met a busy moment
+        least_values = image.numel() * _SECONDS_A_HEAT / record
+        photo = next((p for p in self._photos if p.numel() >= least_values), self._photos[-1])
+        if image.numel() < _WORTH_A_HEAT * photo.numel():
+            return None
+        for each in best, runtime:
+            each.specialise(photo)
+        lags = list[float]()
+        for turn in range(1, _LEAST_TURNS + 1):
+            rival = _seconds(best, photo)
+            lags.append(_seconds(runtime, photo) / rival)
+            if min(lags) < 1 or (turn > 1 and min(lags) > _HOPELESS):
                 break
-        return record * lag
+        lag = statistics.median(lags)
+        return record * lag if min(lags) >= 1 and lag > _QUALIFYING else None
 
     def _final(self, runtime: Runtime, image: Tensor) -> float:
         """It takes turns with the best so far, so that a busy moment slows both alike.
@@ -161,7 +168,9 @@ class FidelityCheck:
             rival, own = _seconds(best, image), _seconds(runtime, image)
             lags.append(own / rival)
             is_steady = max(lags) < _STEADY * min(lags) and turn * own > _SECONDS_OF_TURNS
-            if min(first / record, *lags) > _HOPELESS or (turn >= _LEAST_TURNS and is_steady):
+            is_clear = min(lags) > CLEARLY_FASTER or max(lags) < 1 / CLEARLY_FASTER
+            is_decided = turn >= _LEAST_TURNS and (is_steady or is_clear)
+            if is_decided or min(first / record, *lags) > _HOPELESS:
                 break
         return record * statistics.median(lags)
 

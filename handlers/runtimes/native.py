@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..graph.bands import BandRun, Plan, plan_bands
 from ..graph.capture import capture
+from ..graph.geometry import before_final_shuffle
 from ..graph.nodes import Graph, Opaque
 from ..loading.network import Network
 from ..native.compiler import source_checksum
@@ -34,6 +37,7 @@ class NativeRuntime(Runtime):
         self.packer = self._engine = Engine(kernels, uses_levels=precision == "int16")
         self._replays = Replays(self._engine)
         self._plan = lru_cache(4)(self._plan_for)
+        self._specialised = WeakKeyDictionary[Plan, Replay | None]()
 
     @classmethod
     def version(cls) -> str | None:
@@ -61,17 +65,32 @@ class NativeRuntime(Runtime):
     def replay(self, plan: Plan) -> Replay | None:
         return self._replays.of(plan)
 
-    def _run(self, image: Tensor) -> Tensor:
-        plan = self._plan(*image.shape[1:], self.network.slot.binding.key)
-        run = BandRun(
-            plan, lambda top, bottom: image[:, :, top:bottom], self._engine, self.on_progress
-        )
-        return torch.cat([band for _, band in run], 2)
+    @torch.inference_mode()
+    def specialise(self, images: Tensor) -> None:
+        """A request for a small picture is replayed, and so its timing must be too."""
+        if (plan := self._plan_of(images)[0]) not in self._specialised:
+            self._specialised[plan] = self.replay(plan)
 
-    def _plan_for(self, channels: int, height: int, width: int, inputs: Hashable) -> Plan:
+    def _run(self, image: Tensor) -> Tensor:
+        (plan, shuffle), bands = self._plan_of(image), list[Tensor]()
+        replay = self._specialised.get(plan)
+        if not (replay and replay.run(image, lambda b: bands.append(b.clone()), self.on_progress)):
+            run = BandRun(
+                plan, lambda top, bottom: image[:, :, top:bottom], self._engine, self.on_progress
+            )
+            bands += (band for _, band in run)
+        return functional.pixel_shuffle(torch.cat(bands, 2), shuffle)
+
+    def _plan_of(self, images: Tensor) -> tuple[Plan, int]:
+        return self._plan(*images.shape[1:], self.network.slot.binding.key)
+
+    def _plan_for(
+        self, channels: int, height: int, width: int, inputs: Hashable
+    ) -> tuple[Plan, int]:
         try:
             module, device = self.network.module, self.network.device
             graph = capture(module, height, width, device, channels, with_breaks=True)
         except Opaque as reason:
             raise Unavailable(f"cannot follow the network, because {reason}") from reason
-        return plan_bands(self.rewrite(graph), _UNLIMITED)
+        graph, shuffle = before_final_shuffle(self.rewrite(graph))
+        return plan_bands(graph, _UNLIMITED), shuffle

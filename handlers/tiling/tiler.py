@@ -21,7 +21,7 @@ from ..core.traits import RANGES
 from ..errors import Cancelled, InferenceError, OutOfMemory, summarise
 from ..graph.bands import BandRun, Plan, plan_bands
 from ..graph.capture import capture
-from ..graph.geometry import Shuffle
+from ..graph.geometry import before_final_shuffle
 from ..graph.nodes import Graph, Opaque
 from ..graph.packer import Packer
 from ..images.picture import Pixels
@@ -223,10 +223,7 @@ class Tiler:
     ) -> tuple[Plan, int]:
         """A final pixel shuffle is left out, to be done on integers: its factor comes second."""
         graph = self._unused.pop((height, width, inputs), None) or self._capture(height, width)
-        graph = runtime.rewrite(graph)
-        shuffle = 1
-        if isinstance(graph.output, Shuffle):
-            shuffle, graph = graph.output.factor, Graph(graph.output.inputs[0])
+        graph, shuffle = before_final_shuffle(runtime.rewrite(graph))
         return plan_bands(graph, budget, self.network.device == CPU), shuffle
 
     def _capture(self, height: int, width: int) -> Graph:

@@ -17,7 +17,7 @@ from pixserve.handlers.core.machine import cpu_flags
 from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import Cancelled, ModelError
 from pixserve.handlers.runtimes.autotune import CUT_SHORT
-from pixserve.handlers.runtimes.choice import list_candidates
+from pixserve.handlers.runtimes.choice import _ranked, list_candidates
 from pixserve.handlers.runtimes.cuda_graphs import WideNorm, widen_norms
 from pixserve.handlers.runtimes.fidelity import FidelityCheck, Measurement
 from pixserve.handlers.runtimes.onnx_export import for_one_size
@@ -93,6 +93,15 @@ def test_16_bits_must_be_clearly_faster(empty_cache, monkeypatch, milliseconds, 
     assert choice.band_runtime is choice.runtime
 
 
+@pytest.mark.parametrize(
+    ("int16", "bf16", "precision"),
+    [(8.0, 7.5, "int16"), (8.0, 7.0, "bf16"), (9.5, 8.9, "bf16"), (12.0, 9.5, "fp32")],
+)
+def test_bf16_must_be_clearly_faster_than_what_would_serve_without_it(int16, bf16, precision):
+    times = {"bf16": bf16, "int16": int16, "fp32": 10.0}
+    assert _ranked([Measurement("any", *each) for each in times.items()])[0].precision == precision
+
+
 def test_a_costly_network_is_timed_on_a_smaller_picture(tmp_path):
     body = "time.sleep(image[0, 0].numel() / 15_000)\nreturn image * self.gain"
     weights, code = one_weight_model(tmp_path, body, "import time")
@@ -120,6 +129,23 @@ def test_a_candidate_that_is_far_behind_on_the_small_photo_is_spared_the_large(
     first, second = (check.time(name, "fp32", 256) for name in ("torch", "onnxruntime"))
     assert second.milliseconds == pytest.approx(pace * first.milliseconds)
     assert (256 in widths) == runs_the_large
+
+
+@pytest.mark.parametrize(("seconds_a_value", "width"), [(1e-6, 61), (1e-7, 160)])
+def test_a_heat_takes_the_smaller_photo_unless_that_is_too_quick_to_time(
+    monkeypatch, seconds_a_value, width
+):
+    widths = set()
+
+    def seconds(runtime, image):
+        widths.add(image.shape[3])
+        return image.numel() * seconds_a_value * (1 if runtime.name == "torch" else 2)
+
+    monkeypatch.setattr("pixserve.handlers.runtimes.fidelity._seconds", seconds)
+    check = FidelityCheck(quickly().network, 1)
+    for name in "torch", "onnxruntime":
+        check.time(name, "fp32", 256)
+    assert widths == {256, width}
 
 
 def test_one_slow_run_does_not_lose_a_heat(monkeypatch):
