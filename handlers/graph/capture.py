@@ -53,7 +53,9 @@ def capture(
     try:
         return _capture(module, shape, device, with_breaks)
     except Branches:
-        return _capture(lambda image: with_experts(module)(image), shape, device, with_breaks)
+        if (twin := with_experts(module)) is module:
+            raise
+    return _capture(twin, shape, device, with_breaks)
 
 
 def _capture(

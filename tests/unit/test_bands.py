@@ -116,18 +116,12 @@ def test_random_graphs_are_exact_in_bands(data, height, width, rows):
     assert_same(drawn.Tangle(data.draw).eval(), torch.randn(1, 3, height, width), rows)
 
 
+@pytest.mark.parametrize("build", [drawn.windowed, drawn.Patchwise])
 @settings(max_examples=80)
 @given(st.data(), st.integers(1, 5), st.integers(1, 4), st.integers(1, 12))
-def test_attention_is_exact_in_bands(data, tall, wide, rows):
+def test_attention_is_exact_in_bands(build, data, tall, wide, rows):
     torch.manual_seed(0)
-    module = drawn.windowed(data.draw).eval()
-    assert_same(module, torch.randn(1, 3, tall * module.side, wide * module.side), rows)
-
-
-@given(st.data(), st.integers(1, 5), st.integers(1, 4), st.integers(1, 12))
-def test_patches_and_linear_attention_are_exact_in_bands(data, tall, wide, rows):
-    torch.manual_seed(0)
-    module = drawn.Patchwise(data.draw).eval()
+    module = build(data.draw).eval()
     assert_same(module, torch.randn(1, 3, tall * module.side, wide * module.side), rows)
 
 

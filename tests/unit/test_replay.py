@@ -50,6 +50,15 @@ def test_replays_that_share_memory_give_exactly_what_bands_give(data, levels):
         assert np.array_equal(actual, expected)
 
 
+def test_a_size_is_timed_as_a_replay_and_each_result_is_its_own(monkeypatch):
+    runtime = pixserve.load(**NATIVE).choice.runtime
+    images = torch.rand(2, 1, 3, 70, 90)
+    expected = [runtime(image) for image in images]
+    runtime.specialise(images[0])
+    monkeypatch.delattr(BandRun, "__iter__")
+    assert all(map(torch.equal, [runtime(image) for image in images], expected))
+
+
 @pytest.fixture
 def replayed(monkeypatch):
     """The height of each picture that a replay has finished."""
