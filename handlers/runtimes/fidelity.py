@@ -27,6 +27,8 @@ CLEARLY_FASTER = 1.1
 _LEAST_LOSSY_DB = 20.0
 # An even and an odd size, neither square, so that a baked-in size or parity shows.
 _ODD, _EVEN, _SMALL_AND_EVEN = (75, 61), (144, 160), (72, 80)
+_EVEN_SIDE = round(math.sqrt(math.prod(_EVEN)))
+"""Timing at this side uses the even photo, for which every runtime has already planned."""
 _SECONDS_A_RUN = 0.4
 """The pictures are as large as eager torch can run in about this time, within limits."""
 _LEAST_TURNS, _MOST_TURNS, _SECONDS_OF_TURNS = 3, 7, 0.15
@@ -52,7 +54,7 @@ class Measurement:
     """Why it may not be used."""
     installed: bool = True
     side: int | None = None
-    """Of the square picture that its time is for."""
+    """Of a square with as many pixels as the picture that its time is for."""
 
     def __str__(self) -> str:
         timing = f"{self.milliseconds:.1f} ms, " if self.milliseconds else ""
@@ -79,7 +81,8 @@ class FidelityCheck:
     def timing_side(self) -> int:
         if self._network.device.type != "cpu":
             return 512
-        return min(max(round(math.sqrt(_SECONDS_A_RUN / self._pace) / 32) * 32, 64), 256)
+        side = min(max(round(math.sqrt(_SECONDS_A_RUN / self._pace) / 32) * 32, 64), 256)
+        return _EVEN_SIDE if _EVEN_SIDE < side < 256 else side
 
     @flushing_denormals()
     def admit(self, name: str, precision: str) -> tuple[Measurement, Runtime | None]:
@@ -125,7 +128,8 @@ class FidelityCheck:
             self.admitted[name, precision] = verdict
         if runtime is None:
             return measurement
-        image = self._image(PORTRAIT, side, side)
+        is_the_photo = self._has_heats and side == _EVEN_SIDE
+        image = self._image(PORTRAIT, *(_EVEN if is_the_photo else (side, side)))
         try:
             seconds = self._lost_heat(runtime, image) or self._final(runtime, image)
         except Exception as error:

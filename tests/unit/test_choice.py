@@ -109,6 +109,18 @@ def test_a_costly_network_is_timed_on_a_smaller_picture(tmp_path):
     assert FidelityCheck(network, 1).timing_side == 64
 
 
+@pytest.mark.parametrize(("pixels_a_second", "size"), [(1e5, (144, 160)), (1e6, (256, 256))])
+def test_a_photo_of_the_check_is_timed_if_it_is_costly_enough(monkeypatch, pixels_a_second, size):
+    check, sizes = FidelityCheck(quickly().network, 1), set()
+    check._pace = 1 / pixels_a_second
+    monkeypatch.setattr(
+        "pixserve.handlers.runtimes.fidelity._seconds",
+        lambda _, image: sizes.add(image.shape[2:]) or 1,
+    )
+    measured = check.time("torch", "fp32", check.timing_side)
+    assert sizes == {size} and measured.side**2 == pytest.approx(size[0] * size[1], rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("pace", "with_heats", "runs_the_large"),
     [(1.1, True, True), (3, True, False), (3, False, True)],
