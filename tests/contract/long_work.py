@@ -1,6 +1,8 @@
-"""A model whose work a test can make as long as it likes, and ways to kill a whole server."""
+"""A model whose work a test can make as long as it likes, and ways to slow or kill a server."""
 
-from contextlib import suppress
+import threading
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +63,25 @@ def marked(mark, height=40, width=56, seed=0):
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     pixels[:2, :2] = mark
     return pixels
+
+
+@contextmanager
+def starved(pid):
+    """As on a crowded machine: the process runs only in short turns."""
+    process, is_over = psutil.Process(pid), threading.Event()
+
+    def starve():
+        while not is_over.wait(0.003):
+            process.suspend()
+            time.sleep(0.04)
+            process.resume()
+
+    (thread := threading.Thread(target=starve)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def kill_everything(pid):

@@ -18,7 +18,7 @@ import pixserve
 from pixserve.handlers import errors
 from tests.clips.media import levels_apart, panning, played, shown, video
 from tests.contract.gates import QUICK, Gate, archive, gated
-from tests.contract.long_work import CRASHES, HELD, Holding, kill_everything, marked
+from tests.contract.long_work import CRASHES, HELD, Holding, kill_everything, marked, starved
 from tests.servers import metric, serve_command
 from tests.support import ROOT, eventually, noise, photo, pixels_of, quickly, saved
 
@@ -388,7 +388,8 @@ def test_the_client_waits_with_progress_and_cancels(server, tmp_path):
 
 def test_a_job_that_keeps_killing_its_worker_fails_with_the_cause_and_others_succeed(server):
     jobs = [submit(server, body) for body in (saved(marked(CRASHES)), PNG)]
-    killer, other = (ended(server, job) for job in jobs)
+    with starved(server._child.process.pid):  # so that a worker dies before the gateway hears of it
+        killer, other = (ended(server, job) for job in jobs)
     assert (killer["status"], killer["error"]["type"]) == ("failed", "WorkerDied")
     assert "3 times" in killer["error"]["message"] and other["status"] == "succeeded"
     assert [mark for _, mark in server.model.calls()].count(CRASHES) == 3

@@ -7,13 +7,14 @@ import logging
 import secrets
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pickle import PickleBuffer
 from typing import Any
 
 from ray import serve
 from ray.exceptions import RayActorError, RayError
-from ray.serve.exceptions import RayServeException
+from ray.serve.exceptions import RayServeException, ReplicaUnavailableError
 
 from ...handlers.errors import InferenceError, ModelUnavailable, WorkerDied, summarise
 from ...handlers.wire.forms import fields_of
@@ -45,6 +46,7 @@ class Application(Deployment):
         )
         target = serve.RunTarget(bound, self.key, route_prefix=None)
         (self._handle,) = serve.run_many([target], wait_for_applications_running=False)
+        self._answering: Any = self._handle.answer
 
     @property
     def slots(self) -> int:
@@ -102,7 +104,7 @@ class Application(Deployment):
             for name, content in fields_of(message.parts).items()
         }
         try:
-            reply = await self._handle.answer.remote(fields, message.headers)
+            reply = await self._run_once(fields, message.headers)
         except RayActorError:
             raise WorkerDied(WORKER_DIED) from None
         except RayServeException as error:
@@ -115,6 +117,16 @@ class Application(Deployment):
         for level, text in reply.pop("said", ()):
             logger.log(level, "%s", text)
         return Answer(reply.pop("status"), reply.pop("headers"), reply.pop("body"), reply)
+
+    async def _run_once(self, fields: dict[str, Any], headers: dict[str, str]) -> dict[str, Any]:
+        """`remote` would resend a request whose replica died before saying that it had taken it.
+
+        One that kills its worker at once could then kill every replacement too.
+        """
+        while True:
+            with suppress(ReplicaUnavailableError):  # it went before the request was sent
+                async with self._answering.choose_replica() as replica:
+                    return await self._answering.dispatch(replica, fields, headers)
 
     def delete(self) -> None:
         serve.delete(self.key)
