@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import arithmetic, statistics
+from . import arithmetic, dynamic, statistics
 from .filters import Conv, MaxPool, Pool, TransposedConv, pair
 from .geometry import Pad, Resize, Shuffle, Taps, Unshuffle, interpolation_taps
 from .nodes import Opaque
@@ -181,6 +181,7 @@ IN_ANY_LAYOUT: dict[str, arithmetic.Rule] = {
 RULES: dict[str, arithmetic.Rule] = {
     "convolution": _convolution,
     "_convolution": _convolution,
+    "im2col": dynamic.unfold,
     "max_pool2d": _max_pool,
     "avg_pool2d": _pool,
     "adaptive_max_pool2d": _adaptive_max_pool,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import arithmetic, scores
+from . import arithmetic, dynamic, scores
 from .arithmetic import Rule
 from .filters import pair
 from .geometry import Pad, closed_up, spaced_out
@@ -118,8 +118,10 @@ def _product(op: Any, a: Arguments) -> Tensor | None:
     if isinstance(second, Traced):
         if not (second.arrangement or is_feature_map(second)):
             raise Opaque("it computes a layer's weights from the image")
-        return scores.product(first, second)
-    return functional.linear(first, second.T) if second.ndim == 2 else None
+        filtered = dynamic.product(first, second)
+        return scores.product(first, second) if filtered is None else filtered
+    is_one_matrix = 2 <= second.ndim <= first.ndim and second.shape[:-2].numel() == 1
+    return functional.linear(first, second.view(second.shape[-2:]).T) if is_one_matrix else None
 
 
 def _channels_last(tensor: Traced, dims: int = 1) -> Layout:

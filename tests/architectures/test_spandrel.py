@@ -26,12 +26,12 @@ IN_BANDS = [
     *("Compact", "DRUNet", "DnCNN", "ESRGAN", "ESRGAN-unshuffle", "FBCNN", "MMRealSR", "MoESR"),
     *("MoSR", "NAFNet", "PLKSR", "PLKSR/RealPLKSR", "RCAN", "SPAN", "SwiftSRGAN"),
     *("RealCUGAN/UpCunet2x", "RealCUGAN/UpCunet3x", "RealCUGAN/UpCunet4x"),
-    *("DITN", "DRCT", "MixDehazeNet", "SeemoRe"),
+    *("DITN", "DRCT", "KBNet/KBNet_s", "MixDehazeNet", "SeemoRe"),
     *("SAFMN", "SAFMNBCIE", "SCUNet", "Swin2SR", "SwinIR", "Uformer"),
 ]
 WITH_KERNELS = [*IN_BANDS, "DAT", "FDAT", "OmniSR", "RetinexFormer"]
 WITH_KERNELS += ["CRAFT", "DCTLSA", "FFTformer", "GRL", "HAT", "HVICIDNet", "RGT"]
-WITH_KERNELS += ["KBNet/KBNet_l", "KBNet/KBNet_s", "RestoreFormer", "AuraSR"]
+WITH_KERNELS += ["KBNet/KBNet_l", "RestoreFormer", "AuraSR"]
 COMMON = ["ESRGAN-unshuffle", "SPAN", "PLKSR/RealPLKSR", "DRUNet", "SwinIR", "OmniSR", "HAT"]
 
 
