@@ -35,7 +35,7 @@ EXTRAS = {
     "sagemaker": ["boto3>=1.36"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
-EXTRAS["bench"] = ["litserve", "matplotlib", "ncnn", "pnnx", "python-multipart"]
+EXTRAS["bench"] = ["litserve", "matplotlib", "ncnn", "onnxscript", "pnnx", "python-multipart"]
 EXTRAS["dev"] = [
     "ai-edge-litert",
     "av>=18",

@@ -35,6 +35,14 @@ THREADS = usable_cores()
 
 
 def exported(module, image, free=None):
+    try:
+        return _traced(module, image, free)
+    except torch.onnx.OnnxExporterError:  # the newer exporter is slow, but knows more operators
+        program = torch.onnx.export(module, (image.clone(),), input_names=["image"], dynamo=True)
+        return program.model_proto.SerializeToString()
+
+
+def _traced(module, image, free):
     file = io.BytesIO()
     options = {"input_names": ["image"], "opset_version": 17, "dynamo": False}
     example = image.clone()  # a network may change its input in place, as RCAN does

@@ -1,7 +1,8 @@
-"""Follows two ways of writing into a tensor that only Python can see, with graph breaks.
+"""Follows the ways of writing into a tensor that only Python can see, with graph breaks.
 
-One is a tensor that a network makes itself and then changes in place with the image. The other is
-`a[mask] = f(b[mask])`, which is how conversions between colour spaces are usually written.
+A network may make a tensor itself and then change it in place with the image. It may assign to a
+part of a tensor that torch has worked out. Or it may write `a[mask] = f(b[mask])`, as conversions
+between colour spaces usually do.
 """
 
 from __future__ import annotations
@@ -14,8 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from .breaks import Breaks, hollow
-from .nodes import Branches, Constant, Eager, Opaque, Summary
+from .breaks import Breaks, hollow, is_eager
+from .nodes import Branches, Constant, Eager, Graph, Opaque, Summary
 from .traced import Traced, require_fresh, traced_in
 
 
@@ -36,6 +37,8 @@ class Assignments(TorchFunctionMode):
             target = self._followed(args[0])
             written = self.picked(_written, target, *args[1:])
             return target.overwrite(hollow(written.node, target, target.device))
+        if name == "__setitem__" and is_eager(args[0]):
+            return self._assign(*args)
         if _Picked in types:
             return self.picked(func, *args, **kwargs)
         if _is_in_place(name) and args and type(args[0]) is Tensor and [*traced_in(args[1:])]:
@@ -52,6 +55,12 @@ class Assignments(TorchFunctionMode):
         summaries = list(map(self._summary, operands))
         return _Picked(Eager(lambda *given: function(*given, **options), summaries=summaries), self)
 
+    def _assign(self, target: Traced, index: Any, value: Any) -> None:
+        operands, structure = pytree.tree_flatten((target, index, value))
+        require_fresh(traced_in(operands))
+        node = _Assigned(structure.unflatten, summaries=list(map(self._summary, operands)))
+        target.overwrite(hollow(node, target, target.device))
+
     def _summary(self, operand: Any) -> Summary:
         if isinstance(operand, Traced):
             operand = self._breaks.whole(operand)
@@ -66,6 +75,28 @@ class Assignments(TorchFunctionMode):
 
     def _current(self, tensor: Tensor) -> Tensor:
         return self._stand_ins.get(id(tensor), (tensor, tensor))[1]
+
+
+class _Assigned(Eager):
+    """A tensor after an assignment to a part of it."""
+
+    def __init__(self, arranged: Callable[..., Any], summaries: list[Summary]) -> None:
+        super().__init__(self._write, summaries=summaries)
+        self._arranged, self.copies = arranged, True
+
+    def _write(self, *operands: Any) -> Tensor:
+        target, index, value = self._arranged(operands)
+        target = target.clone() if self.copies else target
+        target[index] = value
+        return target
+
+
+def spare_copies(graph: Graph) -> Graph:
+    """Or a network that fills a picture patch by patch would copy all of it for each patch."""
+    for node in graph.nodes:
+        if isinstance(node, _Assigned) and isinstance(earlier := node.summaries[0], _Assigned):
+            node.copies = graph.readers[earlier] > 1
+    return graph
 
 
 class _Picked:

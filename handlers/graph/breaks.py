@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from .layout import Layout
@@ -171,6 +173,19 @@ class Breaks:
             raise Branches
         parts = (Eager(lambda v, i=i: v[i], summaries=[node]) for i in range(len(result)))
         return type(result)(hollow(*pair, device) for pair in zip(parts, result, strict=True))
+
+
+class LazyAttentionWeights(TorchFunctionMode):
+    """`nn.MultiheadAttention` also returns its weights, which makes it far slower.
+
+    Here they are recorded apart from its result, and so worked out only if something reads them.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is functional.multi_head_attention_forward and result[1] is not None:
+            return func(*args, **kwargs | {"need_weights": False})[0], result[1]
+        return result
 
 
 def is_eager(value: object) -> bool:

@@ -20,8 +20,8 @@ from torch.utils import _pytree as pytree
 
 from ..errors import summarise
 from . import arithmetic, rules, scores, views
-from .assignments import Assignments
-from .breaks import Breaks, is_eager
+from .assignments import Assignments, spare_copies
+from .breaks import Breaks, LazyAttentionWeights, is_eager
 from .experts import with_experts
 from .masks import SmallMasks
 from .nodes import Branches, Derived, FeatureMap, Graph, Input, Opaque, Shape, Summary
@@ -70,6 +70,7 @@ def _capture(
             Recording(),
             SmallMasks(),
             Assignments(breaks) if breaks else nullcontext(),
+            LazyAttentionWeights() if breaks else nullcontext(),
         ):
             warnings.simplefilter("ignore")
             pixel = torch.ones(1, shape[0], 1, 1, device=device)
@@ -83,11 +84,12 @@ def _capture(
         raise Opaque("its output does not come from torch's operators")
     require_fresh([output])
     try:
-        return Graph(views.as_image(output).feature_map)
+        image = views.as_image(output).feature_map
     except Opaque:
         if not breaks:
             raise
-    return Graph(breaks.as_image(output).feature_map)
+        image = breaks.as_image(output).feature_map
+    return spare_copies(Graph(image))
 
 
 @contextmanager
@@ -208,7 +210,8 @@ def _is_per_pixel(op: Any, name: str, named: dict[str, Any]) -> bool:
 
 def _record_in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     name, target = op.overloadpacket.__name__, args[0]
-    pure = getattr(getattr(torch.ops.aten, name.rstrip("_"), None), op._overloadname, None)
+    twin = "normal_functional" if name == "normal_" else name.rstrip("_")
+    pure = getattr(getattr(torch.ops.aten, twin, None), op._overloadname, None)
     if not isinstance(target, Traced) or pure in (None, op):
         raise Opaque(f"it overwrites part of a tensor with {name}")
     result = args[1] if name == "copy_" else record(pure, args, kwargs)

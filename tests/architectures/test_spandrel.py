@@ -31,12 +31,16 @@ IN_BANDS = [
 ]
 WITH_KERNELS = [*IN_BANDS, "DAT", "FDAT", "OmniSR", "RetinexFormer"]
 WITH_KERNELS += ["CRAFT", "DCTLSA", "FFTformer", "GRL", "HAT", "HVICIDNet", "RGT"]
-WITH_KERNELS += ["KBNet/KBNet_l", "RestoreFormer", "AuraSR"]
+WITH_KERNELS += ["KBNet/KBNet_l", "RestoreFormer", "AuraSR", "ATD", "GFPGAN", "IPT"]
 COMMON = ["ESRGAN-unshuffle", "SPAN", "PLKSR/RealPLKSR", "DRUNet", "SwinIR", "OmniSR", "HAT"]
 
 
 def slow_unless_common(keys):
     return [pytest.param(key, marks=[] if key in COMMON else pytest.mark.slow) for key in keys]
+
+
+def photo_for(key):
+    return photo(512, 512) if key == "GFPGAN" else photo(45, 51)
 
 
 def assert_as_spandrel(model, path, pixels):
@@ -55,7 +59,7 @@ def test_the_sweep_leaves_out_only_the_inpainter():
 def test_it_is_recognised_and_gives_spandrels_picture(key, tmp_path):
     path = save(key, tmp_path)
     model = quickly(path)
-    assert_as_spandrel(model, path, photo(512, 512) if key == "GFPGAN" else photo(45, 51))
+    assert_as_spandrel(model, path, photo_for(key))
     assert (model.describe()["large_images"] == "exact bands") == (key in IN_BANDS)
     assert is_plainly_built_in(path) == (key == "Compact")
     scale = spandrels_own(path).scale
@@ -65,7 +69,7 @@ def test_it_is_recognised_and_gives_spandrels_picture(key, tmp_path):
 @pytest.mark.parametrize("key", slow_unless_common(WITH_KERNELS))
 def test_those_that_can_be_followed_run_on_the_native_kernels(key, tmp_path):
     path = save(key, tmp_path)
-    assert_as_spandrel(quickly(path, runtime="native"), path, photo(45, 51))
+    assert_as_spandrel(quickly(path, runtime="native"), path, photo_for(key))
 
 
 @pytest.mark.parametrize(

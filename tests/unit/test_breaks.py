@@ -11,6 +11,7 @@ from pixserve.handlers.errors import Cancelled
 from pixserve.handlers.graph.bands import BandRun, Plan
 from pixserve.handlers.graph.capture import capture
 from pixserve.handlers.graph.nodes import Eager, Opaque
+from pixserve.handlers.graph.packer import Packer
 from pixserve.handlers.graph.schedule import Schedule
 from pixserve.handlers.native.engine import Engine
 from pixserve.handlers.native.fusion import fuse
@@ -82,6 +83,23 @@ def written_under_masks(x):
     return shifted + own
 
 
+def assigned_in_parts(x):
+    flipped = x.flip(2)
+    flipped[..., :3, :] = x[..., 4:7, :]
+    between = flipped.cumsum(3)  # which runs last, and must not see what follows
+    flipped[:, 1, 2] = 0.5
+    flipped[..., [1, 5]] = x[..., :2]
+    return flipped + between
+
+
+def sorted_and_put_back(x):
+    values, order = x.flatten(2)[0].sort()
+    back = torch.zeros_like(order)
+    for channel in range(8):
+        back[channel, order[channel]] = torch.arange(12 * 16)
+    return values.cumsum(1).gather(1, back).view_as(x)
+
+
 def a_rolled_residual(x):
     rolled = x.roll((2, 3), (2, 3))
     return (functional.max_pool2d(rolled.flip(1), 3, 1, 1) + rolled) * x + rolled
@@ -109,6 +127,8 @@ def a_rolled_residual(x):
         in_place_through_a_whole_slice,
         one_hot_by_hand,
         written_under_masks,
+        assigned_in_parts,
+        sorted_and_put_back,
         a_rolled_residual,
         lambda x: x + x.roll(2, 2),
         lambda x: x.flatten(2).softmax(2).view_as(x),
@@ -131,9 +151,21 @@ def test_random_graphs_with_breaks(data, height, width, rows):
 
 
 def overwrites_some_rows(x):
+    doubled = x * 2
+    doubled[:, :, :3] = 0
+    return doubled
+
+
+def assigns_through_a_view(x):
     flipped = x.flip(2)
-    flipped[:, :, :3] = 0
+    flipped[0][:, :3] = 0
     return flipped
+
+
+def reads_a_view_after_an_assignment(x):
+    view = (flipped := x.flip(2))[:, :, :8]
+    flipped[:, :, :3] = 0
+    return view
 
 
 def overwrites_a_view_under_a_mask(x):
@@ -151,12 +183,55 @@ def overwrites_a_view_under_a_mask(x):
         lambda x: x * len(x[x > 0.5]),
         lambda x: x * torch.numel(x[x > 0.5]) if torch.any(x[x > 2]) else x,
         overwrites_some_rows,
+        assigns_through_a_view,
+        reads_a_view_after_an_assignment,
         overwrites_a_view_under_a_mask,
     ],
 )
 def test_what_a_recording_would_get_wrong_is_refused(forward):
     with pytest.raises(Opaque):
         capture(forward, 16, 16, torch.device("cpu"), with_breaks=True)
+
+
+def test_filling_a_picture_row_by_row_copies_it_once():
+    def forward(x):
+        result = x.flip(2)
+        for row in range(16):
+            result[:, :, row] = x[:, :, row] * row
+        return result
+
+    graph = assert_same(forward, torch.rand(1, 3, 16, 16))
+    assert sum(getattr(node, "copies", 0) for node in graph.nodes) == 1
+
+
+def test_noise_is_drawn_anew_for_each_picture():
+    image = torch.rand(1, 3, 64, 64)
+    graph = capture(
+        lambda x: x + x.new_empty(1, 1, 64, 64).normal_(), 64, 64, image.device, 3, True
+    )
+    plan = Plan(Schedule(graph, 2**30), 2**40)
+    with torch.inference_mode():
+        runs = (BandRun(plan, lambda top, bottom: image[:, :, top:bottom], Packer()) for _ in "ab")
+        first, second = (torch.cat([band for _, band in run], 2) - image for run in runs)
+    assert [first.std(), (first - second).std()] == pytest.approx([1, 2**0.5], abs=0.1)
+
+
+@pytest.mark.parametrize("reads_weights", [False, True])
+@pytest.mark.parametrize("in_a_break", [False, True])
+def test_the_weights_of_multihead_attention_cost_nothing_unless_read(reads_weights, in_a_break):
+    def forward(x):
+        tokens = first(x.flip(2))
+        tokens = (tokens.flip(3) if in_a_break else tokens).flatten(2).permute(2, 0, 1)
+        mixed, weights = attention(tokens, tokens, tokens)
+        mixed = mixed * weights.amax(2).T[..., None] if reads_weights else mixed
+        return mixed.permute(1, 2, 0).reshape(1, 8, 6, 5)
+
+    first, attention = conv(3, 8), nn.MultiheadAttention(8, 2).eval()
+    run, _ = run_of(forward, image := torch.rand(1, 3, 6, 5))
+    with torch.inference_mode(), torch.profiler.profile() as profile:
+        list(run)
+    assert ("aten::softmax" in {event.name for event in profile.events()}) == reads_weights
+    assert_same(forward, image)
 
 
 def test_a_long_break_keeps_few_tensors_and_can_be_cancelled():
