@@ -162,13 +162,12 @@ def _ranked(measurements: list[Measurement]) -> list[Measurement]:
     """The fastest first, except that a coarser precision must be clearly faster than a finer."""
     handicaps = {"fp32": 1.0, "int16": CLEARLY_FASTER}
 
-    def score(each: Measurement) -> float:
-        return (each.milliseconds or math.inf) * handicaps[each.precision]
+    def score(each: Measurement, coarse: float = math.inf) -> float:
+        return (each.milliseconds or math.inf) * handicaps.get(each.precision, coarse)
 
-    finer = min((m for m in measurements if m.precision in handicaps), key=score, default=None)
-    coarse = CLEARLY_FASTER * (handicaps[finer.precision] if finer else 1)
-    handicaps = {each.precision: coarse for each in measurements} | handicaps
-    return sorted(measurements, key=score)
+    finer = min(measurements, key=score, default=None)
+    coarse = CLEARLY_FASTER * (handicaps.get(finer.precision, 1) if finer else 1)
+    return sorted(measurements, key=lambda each: score(each, coarse))
 
 
 def _measured(

@@ -89,15 +89,18 @@ class FidelityCheck:
         """Builds a runtime, and returns it if it is faithful."""
         if (name, precision) in self.admitted:
             return self.admitted[name, precision]
+        least = _LEAST_LOSSY_DB if precision == LOSSY else LEAST_DB
         try:
             runtime = runtime_named(name)(self._network, precision, self._threads)
             for photo in self._photos * runtime.runs_to_settle:
                 runtime(photo.flip(2))
             is_same = runtime.starts_as_reference and self._reference.network is self._network
             decibels = self._decibels(self._expected if is_same else self._results(runtime))
+            # Only on a second try, so that noise which the first has frozen into a plan fails.
+            if decibels < least:
+                decibels = self._decibels(self._results(runtime, has_fixed_noise=True))
         except Exception as error:
             return _failure(name, precision, error), None
-        least = _LEAST_LOSSY_DB if precision == LOSSY else LEAST_DB
         if decibels < least and not runtime.is_reference:
             reason = f"drifts to {decibels:.1f} dB from fp32, under the {least:.0f} dB required"
             return Measurement(name, precision, decibels=decibels, skipped=reason), None
@@ -110,8 +113,9 @@ class FidelityCheck:
         if decibels < LEAST_DB <= self._decibels(self._results(self._reference)):
             raise ModelError(f"its result there is only {decibels:.0f} dB from the CPU's")
 
-    def _results(self, runtime: Runtime) -> list[Tensor]:
-        return [runtime(photo.to(runtime.network.device, copy=True)) for photo in self._photos]
+    def _results(self, runtime: Runtime, has_fixed_noise: bool = False) -> list[Tensor]:
+        photos = (photo.to(runtime.network.device, copy=True) for photo in self._photos)
+        return [_with_fixed_noise(runtime, p) if has_fixed_noise else runtime(p) for p in photos]
 
     def _decibels(self, results: list[Tensor]) -> float:
         bounds, pairs = (
@@ -183,13 +187,21 @@ class FidelityCheck:
         self._photos.append(photo := self._image(path, *size))
         started = time.perf_counter()
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            self._expected.append(self._reference(photo.to(self._reference.network.device)).cpu())
+            own = photo.to(self._reference.network.device)
+            self._expected.append(_with_fixed_noise(self._reference, own).cpu())
         return (time.perf_counter() - started) / photo[0, 0].numel()
 
     def _image(self, photo: Path, height: int, width: int) -> Tensor:
         traits = self._network.traits
         size = traits.fixed_size or traits.padded(height, width)
         return to_tensor(sample(photo, *size), traits.range, self._network.device)
+
+
+def _with_fixed_noise(runtime: Runtime, image: Tensor) -> Tensor:
+    """A network that adds noise, as StyleGAN does, draws the same at each such call."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return runtime(image)
 
 
 def _seconds(runtime: Runtime, image: Tensor) -> float:

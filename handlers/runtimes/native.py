@@ -53,7 +53,8 @@ class NativeRuntime(Runtime):
 
     def __call__(self, images: Tensor) -> Tensor:
         with torch.inference_mode():
-            return torch.cat([self._run(image) for image in images.split(1)])
+            results = [self._run(image) for image in images.split(1)]
+            return torch.cat(results) if len(results) > 1 else results[0]
 
     @property
     def label(self) -> str:
@@ -79,7 +80,8 @@ class NativeRuntime(Runtime):
                 plan, lambda top, bottom: image[:, :, top:bottom], self._engine, self.on_progress
             )
             bands += (band for _, band in run)
-        return functional.pixel_shuffle(torch.cat(bands, 2), shuffle)
+        packed = torch.cat(bands, 2)
+        return functional.pixel_shuffle(packed, shuffle) if shuffle > 1 else packed
 
     def _plan_of(self, images: Tensor) -> tuple[Plan, int]:
         return self._plan(*images.shape[1:], self.network.slot.binding.key)

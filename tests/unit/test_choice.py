@@ -185,6 +185,19 @@ def test_a_quiet_moment_for_one_side_does_not_change_the_ratio(monkeypatch, luck
     assert second.milliseconds == pytest.approx(0.8 * first.milliseconds)
 
 
+@pytest.mark.parametrize(
+    ("noise", "is_fresh"),
+    [("image.new_empty(image.shape).normal_()", True), ("torch.randn(image.shape)", False)],
+)
+def test_a_noisy_network_gets_the_kernels_unless_they_would_freeze_its_noise(
+    tmp_path, noise, is_fresh
+):
+    weights, code = one_weight_model(tmp_path, f"return image * self.gain + 0.05 * {noise}")
+    check = FidelityCheck(quickly(weights, model_file=code, range="0..1").network, 1)
+    measurement, runtime = check.admit("native", "fp32")
+    assert (bool(runtime), "drifts" in str(measurement)) == (is_fresh, not is_fresh)
+
+
 def test_a_failed_export_prints_nothing(tmp_path, capfd):
     weights, code = one_weight_model(tmp_path, "return torch.fft.ifft2(torch.fft.fft2(image)).real")
     with pytest.raises(ModelError, match="fft"):
