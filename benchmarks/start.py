@@ -1,5 +1,7 @@
 """The time to load a model with an empty cache, and with a full one, beside an earlier commit's.
 
+The third figure is for an empty cache, and lasts until a photo of 1 MP has its answer.
+
 scripts/bench start [--commit 37e1369] [--rounds 3]
 """
 
@@ -8,13 +10,14 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import pixserve
 from benchmarks.engines import exported
-from benchmarks.harness import MODELS, ROOT, checkout, interleaved, seconds
+from benchmarks.harness import MODELS, ROOT, checkout, interleaved, photo_file, seconds
 from benchmarks.networks import SEEDED, files_of
 from pixserve.handlers.core.machine import cpu_name
 
@@ -35,22 +38,27 @@ def files_for(model, folder):
 def compare(model, trees, rounds, folder):
     weights, code = files_for(model, folder)
     given = {"range": "-1..1"} if model == AS_ONNX else {"model_file": code and str(code)}
-    caches = {}
+    caches, photo = {}, Path(folder, "photo.png")
+    photo.write_bytes(photo_file(1152, 864))
 
-    def start(tree, is_cold):
+    def start(tree, is_cold, then):
         caches[tree] = tempfile.mkdtemp(dir=folder) if is_cold else caches[tree]
         environment = os.environ | {"PYTHONPATH": str(tree), "PIXSERVE_CACHE": caches[tree]}
         words = [
             sys.executable,
             "-c",
-            f"import pixserve; pixserve.load({str(weights)!r}, **{given})",
+            f"import pixserve; pixserve.load({str(weights)!r}, **{given}){then}",
         ]
         options = {"cwd": tree, "env": environment, "check": True, "capture_output": True}
         return seconds(lambda: subprocess.run(words, **options))
 
     figures = []
-    for label, is_cold in ("cold", True), ("cached", False):
-        sides = {tree: lambda tree=tree, is_cold=is_cold: start(tree, is_cold) for tree in trees}
+    for label, is_cold, then in [
+        ("cold", True, ""),
+        ("cached", False, ""),
+        ("with a photo", True, f"({str(photo)!r})"),
+    ]:
+        sides = {tree: partial(start, tree, is_cold, then) for tree in trees}
         earlier, now = interleaved(sides, rounds).values()
         figures.append(f"{label} {earlier:5.1f} s to {now:5.1f} s ({now / earlier:.2f}x)")
     print(f"{model:<20} {'; '.join(figures)}", flush=True)

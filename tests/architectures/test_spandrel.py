@@ -29,9 +29,6 @@ IN_BANDS = [
     *("DITN", "DRCT", "KBNet/KBNet_s", "MixDehazeNet", "SeemoRe"),
     *("SAFMN", "SAFMNBCIE", "SCUNet", "Swin2SR", "SwinIR", "Uformer"),
 ]
-WITH_KERNELS = [*IN_BANDS, "DAT", "FDAT", "OmniSR", "RetinexFormer"]
-WITH_KERNELS += ["CRAFT", "DCTLSA", "FFTformer", "GRL", "HAT", "HVICIDNet", "RGT"]
-WITH_KERNELS += ["KBNet/KBNet_l", "RestoreFormer", "AuraSR", "ATD", "GFPGAN", "IPT"]
 COMMON = ["ESRGAN-unshuffle", "SPAN", "PLKSR/RealPLKSR", "DRUNet", "SwinIR", "OmniSR", "HAT"]
 
 
@@ -66,8 +63,8 @@ def test_it_is_recognised_and_gives_spandrels_picture(key, tmp_path):
     assert model(photo(1, 2)).size == (2 * scale, scale)
 
 
-@pytest.mark.parametrize("key", slow_unless_common(WITH_KERNELS))
-def test_those_that_can_be_followed_run_on_the_native_kernels(key, tmp_path):
+@pytest.mark.parametrize("key", slow_unless_common(ARGUMENTS))
+def test_it_runs_on_the_native_kernels(key, tmp_path):
     path = save(key, tmp_path)
     assert_as_spandrel(quickly(path, runtime="native"), path, photo_for(key))
 

@@ -308,14 +308,15 @@ def test_a_hook_reads_the_parameters_that_settings_declare(tmp_path):
     assert sizes == [(112, 80), (80, 112)]
 
 
-def test_lama_serves_from_bare_weights_as_spandrel_runs_it(tmp_path):
+@pytest.mark.parametrize("runtime", ["torch", pytest.param("native", marks=pytest.mark.slow)])
+def test_lama_serves_from_bare_weights_as_spandrel_runs_it(tmp_path, runtime):
     spandrel = import_spandrel()
     from spandrel.architectures.LaMa import LaMa
 
     torch.manual_seed(0)
     weights = LaMa(in_nc=4).state_dict()
     torch.save(weights, tmp_path / "lama.pt")
-    model = pixserve.load(tmp_path / "lama.pt", **PLAIN)
+    model = pixserve.load(tmp_path / "lama.pt", **PLAIN | {"runtime": runtime})
     tensors = [torch.tensor(np.atleast_3d(p)).permute(2, 0, 1)[None] / 255 for p in (PHOTO, MASK)]
     with torch.no_grad():
         own = spandrel.MAIN_REGISTRY.load(weights).eval()(*tensors)[0].permute(1, 2, 0) * 255
