@@ -155,12 +155,15 @@ static void find_places(const Attention *job, i64 corner, Pixel *places) {
 
 /* A task is some heads of one group, and some of their queries. Those go in batches, whose scores
  * stay in the cache. */
-EXPORT void NAME(attend)(Attention *shared) {
-    const Attention job = *shared;
+EXPORT void NAME(attend)(Team *team) {
+    const Attention job = *(Attention *)team->job;
     const uint64_t mode = set_float_mode(0, 1);
     const i64 pixels = job.pixel_count, span = whole_vectors(job.run);
     Head head = {0, 0, job.by_channel ? job.run : pixels, job.by_channel ? pixels : job.run, span};
-    Pixel *places = (Pixel *)(job.scratch + TAKE(shared->next_thread) * job.scratch_floats);
+    const i64 parts = (head.tokens + job.task_queries - 1) / job.task_queries;
+    const i64 shares = job.head_count / job.task_heads * parts;
+    Worker worker = join(team, job.top_count * job.left_count * shares);
+    Pixel *places = (Pixel *)(job.scratch + worker.seat * job.scratch_floats);
     head.key_gains = (float *)(places + (pixels + 1) / 2 * 2); /* from a cache line on */
     head.keys = head.key_gains + whole_vectors(head.tokens);
     head.values = head.keys + pixels * span;
@@ -168,9 +171,7 @@ EXPORT void NAME(attend)(Attention *shared) {
     head.scores = head.gains + job.batch_queries;
     head.queries = head.scores + head.tokens * job.batch_queries;
 
-    const i64 parts = (head.tokens + job.task_queries - 1) / job.task_queries;
-    const i64 shares = job.head_count / job.task_heads * parts;
-    for (i64 task; (task = TAKE(shared->next_task)) < job.top_count * job.left_count * shares;) {
+    for (i64 task; (task = take_task(&worker)) >= 0;) {
         const i64 corner = task / shares, first_head = task % shares / parts * job.task_heads;
         const i64 start = task % parts * job.task_queries, end = MIN(start + job.task_queries, head.tokens);
         find_places(&job, corner, places);

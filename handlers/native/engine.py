@@ -134,12 +134,11 @@ class Launch(NamedTuple):
 
     def run(self, engine: Engine, values: Values) -> None:
         job = self.job
-        job.next_task = 0
         if self.addresses is not None:
             for index, vector in self.vectors:
                 self.addresses[index] = values(vector).data_ptr()
         if isinstance(job, Job):
-            job.next_thread, job.scratch = 0, engine.scratch(job.scratch_floats)
+            job.scratch = engine.scratch(job.scratch_floats)
         engine.kernels.run(self.kernel, job)
 
 

@@ -55,7 +55,6 @@ class Fused(FeatureMap):
         self.inputs = [reading.stored for reading in self._readings]
 
         job = self._job = Job(width=self.shape[2], out_pitch=pitch(self.shape[0]))
-        job.last_tasks = 2 * engine.kernels.threads
         job.source_count, job.convolved_count = len(self._readings), len(convolved)
         job.reserve(2 * max(pitch(reading.channels) for reading in self._readings))  # for blending
         places = np.cumsum([0] + [part.channels for part in convolved]).tolist()

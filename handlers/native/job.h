@@ -80,11 +80,11 @@ typedef struct {
     float *partials; /* for each task: a header, then the pivots, sums and squares of a norm */
 
     /* Threads take tasks until none is left. The program runs on a task batch by batch. */
-    i64 task_rows, task_columns, task_count, last_tasks, batch_rows, batch_columns;
+    i64 task_rows, task_columns, task_count, batch_rows, batch_columns;
     i64 patch_columns, patch_pitch;
     i64 patch_at, tiles_at, points_at, steps_at; /* in a thread's scratch memory */
     float *scratch;
-    i64 scratch_floats, next_task, next_thread;
+    i64 scratch_floats;
 } Job;
 
 /* One band of attention. A group is some pixels and a run of channels, which mix among
@@ -104,7 +104,7 @@ typedef struct {
     i64 top, height, width, out_pitch;
     i64 task_heads, task_queries, batch_queries;
     float *scratch;
-    i64 scratch_floats, next_task, next_thread;
+    i64 scratch_floats;
 } Attention;
 
 /* One band of max pooling. Each extent is a window's first row or column, and its end. */
@@ -113,7 +113,7 @@ typedef struct {
     i64 pitch, first;
     const i64 *rows, *columns;
     float *out;
-    i64 height, width, out_pitch, next_task;
+    i64 height, width, out_pitch;
 } Pooling;
 
 /* Rows between fp32 and 16-bit fixed point: value = centre + step * level. */
@@ -122,7 +122,7 @@ typedef struct {
     int16_t *narrow;
     i64 pixels, pitch;
     float *centre, *step; /* for each block of pixels, one value a channel */
-    i64 block_pixels, first_pixel, next_task;
+    i64 block_pixels, first_pixel;
 } Packing;
 
 /* A band of the output, whose values run from `low` to `high`, and the pixels that it becomes. */
@@ -130,12 +130,18 @@ typedef struct {
     const float *values;
     i64 rows, columns, pitch, factor, low, high;
     char *target;
-    i64 target_rows, target_columns, bytes, not_finite, next_task;
+    i64 target_rows, target_columns, bytes, not_finite;
 } Pixels;
+
+/* What every thread of a call is given. Each seat has cache lines of its own. */
+typedef struct {
+    void *job;
+    i64 threads, unused[14];
+    struct { i64 is_taken, counts, unused[14]; } seats[];
+} Team;
 
 #define PACKED_LEVELS 32000.0f /* short of 32767, so that rounding cannot wrap */
 #define SUMS_HEADER 16 /* floats; the first counts the task's pixels */
-#define TAKE(counter) __atomic_fetch_add(&(counter), 1, __ATOMIC_RELAXED)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define EXPORT __attribute__((visibility("default")))

@@ -70,9 +70,9 @@ class Job(ctypes.Structure):
         kernel_rows kernel_columns stride_y stride_x dilation_y dilation_x matrix
         *transform points tile block_stride tile_stride reads_in_place convolved
         *program instruction_count product_blocks *out top height width out_pitch *partials
-        task_rows task_columns task_count last_tasks batch_rows batch_columns
+        task_rows task_columns task_count batch_rows batch_columns
         patch_columns patch_pitch patch_at tiles_at points_at steps_at
-        *scratch scratch_floats next_task next_thread
+        *scratch scratch_floats
         """,
         matrix=Matrix,
         convolved=Operand,
@@ -91,25 +91,27 @@ class AttentionJob(ctypes.Structure):
         *windows *pitches *firsts *pixels pixel_count run by_channel normalises is_linear
         *tops *lefts top_count left_count head_count *kinds *scales *bias *least_norm
         *out top height width out_pitch task_heads task_queries batch_queries
-        *scratch scratch_floats next_task next_thread
+        *scratch scratch_floats
     """)
 
 
 class PoolingJob(ctypes.Structure):
-    _fields_ = _fields("*window pitch first *rows *columns *out height width out_pitch next_task")
+    _fields_ = _fields("*window pitch first *rows *columns *out height width out_pitch")
 
 
 class Packing(ctypes.Structure):
-    _fields_ = _fields(
-        "*wide *narrow pixels pitch *centre *step block_pixels first_pixel next_task"
-    )
+    _fields_ = _fields("*wide *narrow pixels pitch *centre *step block_pixels first_pixel")
 
 
 class PixelsJob(ctypes.Structure):
     _fields_ = _fields("""
         *values rows columns pitch factor low high
-        *target target_rows target_columns bytes not_finite next_task
+        *target target_rows target_columns bytes not_finite
     """)
+
+
+def team_for(job: ctypes.Structure, threads: int) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * (16 * (1 + threads)))(ctypes.addressof(job), threads)
 
 
 def pieces(length: int, piece: int) -> int:

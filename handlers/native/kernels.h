@@ -2,6 +2,7 @@
 
 #include "vector.h"
 
+#include "team.h"
 #include "gather.h"
 #include "prefetch.h"
 #include "multiply.h"
@@ -16,22 +17,19 @@
 
 EXPORT const i64 NAME(geometry)[] = {LANES, PANEL_FLOATS};
 
-/* Every thread calls this with the same job. */
-EXPORT void NAME(convolve)(Job *shared) {
-    const Job job = *shared; /* the shared one's cache line changes with every task taken */
+EXPORT void NAME(convolve)(Team *team) {
+    const Job job = *(Job *)team->job;
     const uint64_t mode = set_float_mode(0, 1);
+    Worker worker = join(team, job.task_count);
     Task task;
-    task.scratch = job.scratch + TAKE(shared->next_thread) * job.scratch_floats;
-    for (task.index = TAKE(shared->next_task); task.index < job.task_count;) {
-        /* Knowing its next task, a thread can prefetch for it. Near the end another may need it. */
-        const int looks_ahead = task.index + job.last_tasks < job.task_count;
-        task.next = looks_ahead ? TAKE(shared->next_task) : job.task_count;
+    task.scratch = job.scratch + worker.seat * job.scratch_floats;
+    while ((task.index = take_task(&worker)) >= 0) {
+        task.next = likely_next(&worker, task.index);
         task.sums = job.partials ? job.partials + task.index * (SUMS_HEADER + 3 * job.out_pitch) : 0;
         if (task.sums) task.sums[0] = 0;
         prefetch_reset(&task.ahead);
         if (job.method == WINOGRAD) winograd_task(&job, &task);
         else rectangle_task(&job, &task);
-        task.index = looks_ahead ? task.next : TAKE(shared->next_task);
     }
     set_float_mode(mode, 0);
 }

@@ -17,6 +17,7 @@ from ..core.files import cache_folder, report_damage, write_atomically
 from ..core.openmp import parallel_call
 from ..errors import FileError
 from . import compiler
+from .job import team_for
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 """On x86-64, a CPU that has one also has those before it."""
@@ -42,7 +43,7 @@ class Kernels:
         return getattr(self.library, f"{self.instruction_set}_{name}")
 
     def run(self, name: str, job: ctypes.Structure) -> None:
-        function, argument = self.function(name), ctypes.byref(job)
+        function, argument = self.function(name), team_for(job, self.threads)
         if parallel := parallel_call():  # a second pool would fight torch's spinning threads
             parallel(function, argument, self.threads, 0)
         else:

@@ -1,8 +1,10 @@
 /* Stores rows in 16 bits. Each block of pixels gets its own centre and step for each channel. */
 
-EXPORT void NAME(narrow)(Packing *job) {
+EXPORT void NAME(narrow)(Team *team) {
+    const Packing *job = team->job;
     const i64 pitch = job->pitch;
-    for (i64 block; (block = TAKE(job->next_task)) * job->block_pixels < job->pixels;) {
+    Worker worker = join(team, (job->pixels + job->block_pixels - 1) / job->block_pixels);
+    for (i64 block; (block = take_task(&worker)) >= 0;) {
         const i64 start = block * job->block_pixels * pitch;
         const i64 end = MIN(start + job->block_pixels * pitch, job->pixels * pitch);
         const float *wide = job->wide;
@@ -35,10 +37,12 @@ EXPORT void NAME(narrow)(Packing *job) {
 }
 
 /* Restores `pixels` pixels from `first_pixel` on. */
-EXPORT void NAME(widen)(Packing *job) {
+EXPORT void NAME(widen)(Team *team) {
+    const Packing *job = team->job;
     const i64 pitch = job->pitch, first = job->first_pixel, last = first + job->pixels;
     const i64 skipped = first / job->block_pixels;
-    for (i64 block; (block = skipped + TAKE(job->next_task)) * job->block_pixels < last;) {
+    Worker worker = join(team, (last + job->block_pixels - 1) / job->block_pixels - skipped);
+    for (i64 block; (block = skipped + take_task(&worker)) >= skipped;) {
         const float *centre = job->centre + block * pitch, *step = job->step + block * pitch;
         const i64 start = MAX(block * job->block_pixels, first) - first;
         const i64 end = MIN((block + 1) * job->block_pixels, last) - first;

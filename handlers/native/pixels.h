@@ -19,15 +19,17 @@ INLINE void scatter(const Pixels *job, const int32_t *levels, i64 y, i64 left, i
     }
 }
 
-EXPORT void NAME(write_pixels)(Pixels *shared) {
+EXPORT void NAME(write_pixels)(Team *team) {
+    Pixels *shared = team->job;
     const Pixels job = *shared;
+    Worker worker = join(team, job.rows);
     const i64 pitch = job.pitch;
     const float peak = job.bytes == 1 ? 255 : 65535, gain = peak / (job.high - job.low);
     const float offset = 0.5f - job.low * gain;
     int32_t levels[CHUNK * pitch];
     float poison[pitch];
     clear(poison, pitch);
-    for (i64 y; (y = TAKE(shared->next_task)) < job.rows;) {
+    for (i64 y; (y = take_task(&worker)) >= 0;) {
         for (i64 left = 0; left < job.columns; left += CHUNK) {
             const i64 count = MIN(CHUNK, job.columns - left);
             const float *in = job.values + (y * job.columns + left) * pitch;
@@ -46,5 +48,5 @@ EXPORT void NAME(write_pixels)(Pixels *shared) {
         }
     }
     for (i64 c = 0; c < 3 * job.factor * job.factor; c++)
-        if (poison[c] != 0) TAKE(shared->not_finite);
+        if (poison[c] != 0) __atomic_store_n(&shared->not_finite, 1, __ATOMIC_RELAXED);
 }

@@ -1,8 +1,9 @@
 /* Max pooling. A task is one row. */
 
-EXPORT void NAME(pool)(Pooling *shared) {
-    const Pooling job = *shared;
-    for (i64 y; (y = TAKE(shared->next_task)) < job.height;) {
+EXPORT void NAME(pool)(Team *team) {
+    const Pooling job = *(Pooling *)team->job;
+    Worker worker = join(team, job.height);
+    for (i64 y; (y = take_task(&worker)) >= 0;) {
         for (i64 row = job.rows[2 * y]; row < job.rows[2 * y + 1]; row++) {
             const float *in = window_row(job.window, row) + job.first;
             float *out = job.out + y * job.width * job.out_pitch;
