@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ..graph.attention import Attention, Groups
 from ..graph.nodes import Values, Window
-from .engine import Engine, Windows
+from .engine import Engine, Launch, Windows
 from .job import BLOCK, AttentionJob
 from .reading import Reader
 
@@ -73,14 +73,17 @@ class FusedAttention(Attention):
         for name, table in self._tables.items():
             setattr(job, name, table.data_ptr())
 
-    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
-        engine, job = self.engine, AttentionJob.from_buffer_copy(self._job)
-        rows, chosen = Windows(engine, windows), self.groups.touching(top, bottom)
+    def launch(self, windows: list[Window], top: int, band: Tensor) -> Launch:
+        """Prepares the call that fills `band` with the rows from `top` on."""
+        job, bottom = AttentionJob.from_buffer_copy(self._job), top + band.shape[2]
+        rows, chosen = Windows(self.engine, windows), self.groups.touching(top, bottom)
         tops, kinds = self.groups.tops[chosen], self.groups.kinds[chosen]
-        band = engine.empty_band(self.shape[0], bottom - top, job.width)
         job.tops, job.top_count, job.kinds = tops.ctypes.data, len(tops), kinds.ctypes.data
         job.windows, job.out, job.top, job.height = rows.address, band.data_ptr(), top, bottom - top
         job.task_heads = 1 if job.top_count * job.left_count < _FEW_GROUPS else job.head_count
-        job.scratch = engine.scratch(job.scratch_floats)
-        engine.kernels.run("attend", job)
+        return Launch("attend", job, (self, rows, band, tops, kinds))
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        band = self.engine.empty_band(self.shape[0], bottom - top, self.shape[2])
+        self.launch(windows, top, band).run(self.engine, values)
         return band

@@ -5,17 +5,19 @@ from __future__ import annotations
 import threading
 from array import array
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..core.arena import Arena
 from ..core.traits import RANGES
 from ..graph.nodes import Summary, Values, Window
 from ..graph.packer import Narrowed, Packer
 from ..images.picture import Pixels
 from ..images.tensors import NotFinite
-from .job import Job, Packing, PixelsJob, PoolingJob
+from .job import AttentionJob, Job, Packing, PixelsJob, PoolingJob
 from .library import Kernels
 
 _PACKING_BLOCK_FLOATS = 2**15
@@ -27,8 +29,14 @@ class Engine(Packer):
         """With `uses_levels`, matrix products take 16-bit integers wherever that is faster."""
         super().__init__()
         self.kernels, self.uses_levels = kernels, uses_levels
+        self.scratch_arena = Arena()
+        """Among the bands, what outlives a run would split the gap that the next one needs."""
         self._callers = threading.local()
         self._weights: dict[object, tuple[Tensor, list[Tensor]]] = {}
+
+    @cached_property
+    def on_one_thread(self) -> Engine:
+        return Engine(Kernels(self.kernels.library, 1, self.kernels.instruction_set))
 
     def empty_band(
         self, channels: int, height: int, width: int, dtype: torch.dtype = torch.float32
@@ -60,13 +68,12 @@ class Engine(Packer):
         return self.empty_band(channels, height, width, band.dtype).copy_(band)
 
     def scratch(self, floats: int) -> int:
-        """The address of `floats` floats for each thread. Each calling thread has its own."""
-        memory = getattr(self._callers, "scratch", None)
-        if memory is None or len(memory) < floats * self.kernels.threads:
-            memory = self._callers.scratch = self.arena.empty(
-                [floats * self.kernels.threads]
-            ).zero_()
-        return int(memory.data_ptr())
+        """The address of at least this many floats. Each calling thread has its own."""
+        own = self._callers
+        if getattr(own, "floats", 0) < floats:
+            own.memory = self.scratch_arena.empty([floats]).zero_()
+            own.floats, own.address = floats, own.memory.data_ptr()
+        return int(own.address)
 
     def derived(
         self, weight: Tensor, kind: object, make: Callable[[], list[Tensor]]
@@ -125,20 +132,25 @@ class Launch(NamedTuple):
     """One kernel call, ready to run as often as wanted."""
 
     kernel: str
-    job: Job | PoolingJob
+    job: Job | AttentionJob | PoolingJob
     kept: object
     """What the job points at."""
     vectors: Sequence[tuple[int, Summary]] = ()
     """Those that depend on the image, each with its place in `addresses`."""
     addresses: array[int] | None = None
+    sum_floats: int = 0
+    """What its tasks add up for a norm lies in the scratch memory, until the next call."""
 
     def run(self, engine: Engine, values: Values) -> None:
         job = self.job
         if self.addresses is not None:
             for index, vector in self.vectors:
                 self.addresses[index] = values(vector).data_ptr()
-        if isinstance(job, Job):
-            job.scratch = engine.scratch(job.scratch_floats)
+        if not isinstance(job, PoolingJob):
+            floats = job.scratch_floats * engine.kernels.threads
+            job.scratch = engine.scratch(floats + self.sum_floats)
+            if self.sum_floats:
+                job.partials = job.scratch + 4 * floats
         engine.kernels.run(self.kernel, job)
 
 

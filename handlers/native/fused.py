@@ -61,9 +61,8 @@ class Fused(FeatureMap):
         self._kept: list[object] = [program.steps]
         """What the job points at."""
         if conv:
-            is_aligned = not any(place % engine.kernels.lanes for place in places[:-1])
-            job.reads_in_place = is_aligned and all(part.is_as_stored for part in convolved)
-            slack = 0 if is_aligned else engine.kernels.lanes
+            job.reads_in_place = not any(place % engine.kernels.lanes for place in places[:-1])
+            slack = 0 if job.reads_in_place else engine.kernels.lanes
             self._kept += methods.with_convolution(engine, job, conv, slack)
         else:
             # A norm's sums follow the tasks, and must not change with the number of threads.
@@ -101,14 +100,12 @@ class Fused(FeatureMap):
     def launch(self, windows: list[Window], top: int, band: Tensor) -> Launch:
         """Prepares the call that fills `band` with the rows from `top` on."""
         job, rows = Job.from_buffer_copy(self._job), Windows(self.engine, windows)
-        addresses, partials = self._addresses[:], None
+        addresses = self._addresses[:]
         job.windows, job.vectors = rows.address, addresses.buffer_info()[0]
         job.out, job.top, job.height = band.data_ptr(), top, band.shape[2]
         job.task_count = methods.task_count(job, job.height)
-        if self.measured:
-            partials = np.empty((job.task_count, SUMS_HEADER + 3 * job.out_pitch), np.float32)
-            job.partials = partials.ctypes.data
-        return Launch("convolve", job, (self, rows, band, partials), self._varying, addresses)
+        sums = job.task_count * (SUMS_HEADER + 3 * job.out_pitch) if self.measured else 0
+        return Launch("convolve", job, (self, rows, band), self._varying, addresses, sums)
 
     def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
         band = self.engine.empty_band(self.shape[0], bottom - top, self.shape[2])
@@ -122,7 +119,7 @@ class Fused(FeatureMap):
         self.merge_sums(self._unmeasured.pop(band.data_ptr()), moments)
 
     def merge_sums(self, launch: Launch, moments: RunningMoments) -> None:
-        """Adds what the tasks of this launch summed up when it last ran."""
+        """Adds what the tasks of this launch summed up when it ran just now."""
         seen, channels = ctypes.c_int64(moments.count), ctypes.c_int64(self.shape[0])
         table = ctypes.byref(ctypes.c_double.from_buffer(moments.table.data))
         self.engine.kernels.function("merge_sums")(ctypes.byref(launch.job), seen, channels, table)

@@ -68,7 +68,8 @@ class _Fusion:
                 [reading.stored], node.shape, *windows, node.narrow, self._engine, reading.first
             )
         is_only_a_view = isinstance(node, Channels) and self._graph.readers[node.inputs[0]] > 1
-        if not _is_fusable(node) or is_only_a_view:
+        is_only_read = all(part.stored is not node for part in self._reader.read(node))
+        if not (_is_fusable(node) or is_only_read) or is_only_a_view:
             return node
         is_measured = node in self._graph.measured
         fused = Fused([], node.shape, self._engine, *self._layers_of(node), is_measured)

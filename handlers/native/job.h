@@ -82,7 +82,7 @@ typedef struct {
     /* Threads take tasks until none is left. The program runs on a task batch by batch. */
     i64 task_rows, task_columns, task_count, batch_rows, batch_columns;
     i64 patch_columns, patch_pitch;
-    i64 patch_at, tiles_at, points_at, steps_at; /* in a thread's scratch memory */
+    i64 patch_at, tiles_at, half_way_at, points_at, steps_at; /* in a thread's scratch memory */
     float *scratch;
     i64 scratch_floats;
 } Job;

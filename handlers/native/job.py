@@ -12,7 +12,6 @@ TAP = np.dtype([("first", np.int32), ("second", np.int32), ("weight", np.float32
 BLOCK = 16
 PIXELS = 6
 SUMS_HEADER = 16
-PATCH_TILES = 3
 
 
 class Method(enum.IntEnum):
@@ -71,7 +70,7 @@ class Job(ctypes.Structure):
         *transform points tile block_stride tile_stride reads_in_place convolved
         *program instruction_count product_blocks *out top height width out_pitch *partials
         task_rows task_columns task_count batch_rows batch_columns
-        patch_columns patch_pitch patch_at tiles_at points_at steps_at
+        patch_columns patch_pitch patch_at tiles_at half_way_at points_at steps_at
         *scratch scratch_floats
         """,
         matrix=Matrix,

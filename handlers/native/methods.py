@@ -8,7 +8,7 @@ from torch import Tensor
 from ..graph.filters import Conv
 from . import weights
 from .engine import Engine
-from .job import BLOCK, PATCH_TILES, PIXELS, Job, Method, pieces
+from .job import BLOCK, PIXELS, Job, Method, pieces
 from .winograd import TILINGS, Tiling
 
 _LEAST_WINOGRAD_DEPTH = 72
@@ -86,8 +86,9 @@ def _winograd(engine: Engine, job: Job, conv: Conv, tiling: Tiling) -> weights.P
     blocks = pieces(max(len(element) if levels else job.pitch, conv.shape[0]), BLOCK) | 1
     job.tile_stride = blocks * job.block_stride
     job.task_columns = PIXELS * min(max(_TILE_FLOATS // job.tile_stride // PIXELS, 2), 4)
-    job.patch_columns = (PATCH_TILES - 1) * tiling.tile + tiling.points
+    job.patch_columns = tiling.points
     job.patch_at = job.reserve(tiling.points * job.patch_columns * job.patch_pitch)
+    job.half_way_at = job.reserve(points * job.pitch)
     job.tiles_at = job.reserve(job.task_columns * job.tile_stride)
     if levels:
         job.points_at = job.reserve(points * job.patch_pitch)

@@ -1,21 +1,22 @@
-"""A small picture's kernel calls, prepared once and then repeated, as a CUDA graph is.
+"""A picture's kernel calls, prepared once and then repeated, as a CUDA graph is.
 
-Each kernel pushes Python out of the CPU's caches. So between short calls, finding memory and
-filling in a job take a good part of the time. A replay has done both beforehand.
+Each kernel pushes Python out of the CPU's caches. So between two calls, finding memory and filling
+in a job take up to a tenth of a run. A replay has done both beforehand.
 """
 
 from __future__ import annotations
 
-import threading
-from collections import Counter
+import ctypes
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..core.arena import Arena
 from ..core.openmp import adapt_to_neighbours, flushing_denormals
 from ..graph.bands import Plan
 from ..graph.nodes import (
@@ -26,130 +27,188 @@ from ..graph.nodes import (
     Input,
     Moments,
     RunningMoments,
+    Span,
     Summary,
     Window,
 )
+from ..graph.schedule import Schedule
 from ..images.picture import Pixels
+from .attention import FusedAttention
 from .engine import Engine, Launch
 from .fused import Fused
 from .job import pieces
-from .library import Kernels
 from .pooling import FusedPool
 
-_MOST_FLOATS, _ALIGNMENT = 12 * 2**20, 1024
+_MOST_FLOATS, _MOST_STEPS, _ALIGNMENT = 2**27, 2048, 1024
 _TINY_PIXELS, _TINY_PRODUCTS = 64 * 64, 2**27
+_Kernel = Fused | FusedPool | FusedAttention
+Read = Callable[[int, int], Tensor]
+"""Gives the picture's rows from a first to an end."""
 
 
-class Replays:
-    """Makes an engine's replays. They share one block of memory, so only one can run at a time."""
+def replay_of(plan: Plan, engine: Engine) -> Replay | None:
+    """None unless kernels make every feature map, and all bands fit in memory as they are."""
+    schedule, graph = plan.schedule, plan.schedule.graph
+    if len(schedule.steps) > _MOST_STEPS or isinstance(graph.output, Input):
+        return None
+    known = _Kernel | Input | Constant | Derived | Moments
+    if not all(isinstance(node, known) for node in graph.nodes):
+        return None
+    if not all(isinstance(node, Fused) for node in graph.measured):
+        return None
+    layout = _Layout(schedule, engine)
+    fits = layout.floats <= min(_MOST_FLOATS, plan.held_bytes // 4)
+    return Replay(graph, layout, engine) if fits else None
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.lock = engine, threading.Lock()
-        self.one_thread = Engine(Kernels(engine.kernels.library, 1, engine.kernels.instruction_set))
 
-    @cached_property
-    def memory(self) -> Tensor:
-        """In an arena of its own, so that only the pages that a replay uses are ever touched."""
-        return Arena().empty([_MOST_FLOATS])
+@dataclass(frozen=True, eq=False)
+class _Band:
+    feature_map: FeatureMap
+    top: int
+    bottom: int
+    place: slice
+    reads: list[tuple[Span, list[_Band]]]
+    """For each input, the rows that it needs and the bands that hold them."""
 
-    def of(self, plan: Plan) -> Replay | None:
-        """None unless kernels make every feature map, each in one band, in the shared memory."""
-        schedule, graph = plan.schedule, plan.schedule.graph
-        known = Input | Fused | FusedPool | Constant | Derived | Moments
-        if len(schedule.steps) > len(schedule.kept) or isinstance(graph.output, Input):
-            return None
-        if not all(isinstance(node, known) for node in graph.nodes):
-            return None
-        if not all(isinstance(node, Fused) for node in graph.measured):
-            return None
-        places = _places(graph, self.engine)
-        floats = max(place.stop for place in places.values())
-        # The memory stays taken, and a large picture must still find most of its budget.
-        if floats > _MOST_FLOATS or 4 * floats > plan.held_bytes // 4:
-            return None
-        return Replay(graph, places, self)
+
+class _Layout:
+    """Gives each band the first gap that it fits in one block of memory, for as long as it is read."""
+
+    def __init__(self, schedule: Schedule, engine: Engine) -> None:
+        self.bands, self.floats = list[_Band](), 0
+        self._kept, self._engine = schedule.kept, engine
+        self._alive = defaultdict[FeatureMap, list[_Band]](list)
+        self._taken = set[_Band]()
+        for step in schedule.steps:
+            self._alive[step.feature_map].append(self._add(step.feature_map, step.top, step.bottom))
+            for feature_map, row in (*step.frees, (schedule.graph.output, step.bottom)):
+                alive = self._alive[feature_map]
+                while alive and alive[0].bottom <= row:
+                    self._taken.remove(alive.pop(0))
+
+    def _add(self, node: FeatureMap, top: int, bottom: int) -> _Band:
+        reads, passing = [], []
+        for source, (first, end) in zip(node.inputs, node.needs(top, bottom), strict=True):
+            if source in self._kept:
+                bands = [b for b in self._alive[source] if b.top < end and b.bottom > first]
+            else:
+                passing += (bands := [self._add(source, first, end)])
+            reads.append(((first, end), bands))
+        length = self._engine.band_length(node.shape[0], bottom - top, node.shape[2])
+        band = _Band(node, top, bottom, self._gap(pieces(length, _ALIGNMENT) * _ALIGNMENT), reads)
+        self._taken.difference_update(passing)
+        self._taken.add(band)
+        self.bands.append(band)
+        return band
+
+    def _gap(self, size: int) -> slice:
+        start = 0
+        for other in sorted(band.place for band in self._taken):
+            if other.start - start >= size:
+                break
+            start = other.stop
+        self.floats = max(self.floats, start + size)
+        return slice(start, start + size)
 
 
 class Replay:
-    def __init__(self, graph: Graph, places: dict[FeatureMap, slice], owner: Replays) -> None:
-        self._lock, self._is_tiny = owner.lock, _is_tiny(graph)
+    """Its memory comes from the arena for each run, which usually gives it the same address."""
+
+    def __init__(self, graph: Graph, layout: _Layout, engine: Engine) -> None:
+        self._graph, self._layout, self._arena = graph, layout, engine.arena
+        self._is_tiny = _is_tiny(graph)
         # Other threads would save little on a tiny picture, and then spin while the reply is sent.
-        self._engine = owner.one_thread if self._is_tiny else owner.engine
-        self._constants = {node: node.value for node in graph.nodes if isinstance(node, Constant)}
-        self._steps = [n for n in graph.nodes if not isinstance(n, Input | Constant)]
-        self._launches: dict[FeatureMap, Launch] = {}
-        bands = {
-            node: owner.engine.as_band(owner.memory[place], *node.shape)
-            for node, place in places.items()
-        }
-        for node, band in bands.items():
-            if isinstance(node, Fused | FusedPool):
-                windows = [Window(0, [bands[source]]) for source in node.inputs]
-                self._launches[node] = node.launch(windows, 0, band)
-            else:
-                self._input = band
-        self._output = bands[graph.output]
+        self._engine = engine.on_one_thread if self._is_tiny else engine
+        self._recorded: tuple[int, list[tuple[Tensor, Launch | None]]] = 0, []
 
     def __call__(
         self,
-        image: Tensor,
+        read: Read,
         shuffle: int,
         value_range: str,
         target: Pixels,
         on_progress: Callable[[float], None] = lambda _: None,
-    ) -> bool:
-        """Writes the result as `Packer.write_pixels` does. False if another replay is under way."""
-        write = partial(
-            self._engine.write_pixels, shuffle=shuffle, value_range=value_range, target=target
-        )
-        return self.run(image, write, on_progress)
+    ) -> None:
+        """Writes the result as `Packer.write_pixels` does."""
+
+        def write(top: int, band: Tensor) -> None:
+            self._engine.write_pixels(band, shuffle, value_range, target[top * shuffle :])
+            if not self._is_tiny:
+                adapt_to_neighbours()
+
+        self.run(read, write, on_progress)
 
     def run(
-        self, image: Tensor, take: Callable[[Tensor], object], on_progress: Callable[[float], None]
-    ) -> bool:
-        """`take` gets the output, and must copy whatever it keeps of it."""
-        if not self._lock.acquire(blocking=False):  # which may be paused in this very thread
-            return False
-        try:
-            with nullcontext() if self._is_tiny else flushing_denormals():
-                self._input.copy_(image)
-                self._compute(on_progress)
-                take(self._output)
-        finally:
-            self._lock.release()
-        if not self._is_tiny:
-            adapt_to_neighbours()
-        return True
+        self,
+        read: Read,
+        take: Callable[[int, Tensor], object],
+        on_progress: Callable[[float], None],
+    ) -> None:
+        """`take` gets each band of the output with its first row, and must copy what it keeps."""
+        memory, bands = self._arena.empty([self._layout.floats]), self._layout.bands
+        address, calls = self._recorded
+        if address != memory.data_ptr():
+            address, calls = self._recorded = memory.data_ptr(), self._record(memory)
+        values = _Values(self._constants)
+        with nullcontext() if self._is_tiny else flushing_denormals():
+            for number, (band, (rows, launch)) in enumerate(zip(bands, calls, strict=True), 1):
+                node = band.feature_map
+                if not launch:
+                    rows.copy_(read(band.top, band.bottom))
+                    continue
+                launch.run(self._engine, values.__getitem__)
+                if isinstance(node, Fused) and node.measured:
+                    node.merge_sums(launch, values.moments_of(node))
+                if node is self._graph.output:
+                    take(band.top, rows)
+                on_progress(number / len(bands))
 
-    def _compute(self, on_progress: Callable[[float], None]) -> None:
-        values = dict[Summary, Any](self._constants.items())
-        for number, node in enumerate(self._steps, 1):
-            if isinstance(node, FeatureMap):
-                self._launches[node].run(self._engine, values.__getitem__)
-                on_progress(number / len(self._steps))
-            elif isinstance(node, Derived):
-                values[node] = node.function(*[values[each] for each in node.summaries])
-            else:
-                assert isinstance(node, Moments) and isinstance(node.feature_map, Fused)
-                moments = RunningMoments(node.feature_map.shape[0])
-                node.feature_map.merge_sums(self._launches[node.feature_map], moments)
-                values[node] = moments.mean_and_variance()
+    @cached_property
+    def _constants(self) -> dict[Summary, Any]:
+        return {node: node.value for node in self._graph.nodes if isinstance(node, Constant)}
+
+    def _record(self, memory: Tensor) -> list[tuple[Tensor, Launch | None]]:
+        # The calls must not keep the memory from going back to the arena.
+        unowned = (ctypes.c_float * len(memory)).from_address(memory.data_ptr())
+        memory, calls = torch.frombuffer(unowned, dtype=torch.float32), []
+
+        def rows_of(band: _Band, top: int, bottom: int) -> Tensor:
+            top, bottom = max(top, band.top), min(bottom, band.bottom)
+            channels, _, width = band.feature_map.shape
+            skipped = (top - band.top) * width * self._engine.kernels.pitch(channels)
+            place = memory[band.place.start + skipped :]
+            return self._engine.as_band(place, channels, bottom - top, width)
+
+        for band in self._layout.bands:
+            node, rows = band.feature_map, rows_of(band, band.top, band.bottom)
+            windows = [
+                Window(span[0], [rows_of(each, *span) for each in holding])
+                for span, holding in band.reads
+            ]
+            launch = node.launch(windows, band.top, rows) if isinstance(node, _Kernel) else None
+            calls.append((rows, launch))
+        return calls
 
 
-def _places(graph: Graph, engine: Engine) -> dict[FeatureMap, slice]:
-    """Gives each feature map the first gap that it fits, until its last reader has run."""
-    unread = Counter(source for node in graph.feature_maps for source in node.inputs)
-    places, taken = dict[FeatureMap, slice](), dict[FeatureMap, slice]()
-    for node in graph.feature_maps:
-        start, size = 0, pieces(engine.band_length(*node.shape), _ALIGNMENT) * _ALIGNMENT
-        for other in sorted(taken.values(), key=lambda place: place.start):
-            if other.start - start >= size:
-                break
-            start = other.stop
-        places[node] = taken[node] = slice(start, start + size)
-        unread.subtract(node.inputs)
-        taken = {each: place for each, place in taken.items() if unread[each]}
-    return places
+class _Values(dict[Summary, Any]):
+    """One run's summaries. Each is worked out when it is first asked for."""
+
+    def __init__(self, constants: dict[Summary, Any]) -> None:
+        super().__init__(constants)
+        self._moments: dict[FeatureMap, RunningMoments] = {}
+
+    def moments_of(self, node: FeatureMap) -> RunningMoments:
+        if node not in self._moments:
+            self._moments[node] = RunningMoments(node.shape[0])
+        return self._moments[node]
+
+    def __missing__(self, node: Summary) -> Any:
+        if isinstance(node, Derived):
+            self[node] = node.function(*[self[each] for each in node.summaries])
+        else:
+            assert isinstance(node, Moments)
+            self[node] = self._moments[node.feature_map].mean_and_variance()
+        return self[node]
 
 
 def _is_tiny(graph: Graph) -> bool:

@@ -9,6 +9,8 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int16_t svec __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+
 #define AT(pointer) (*(vec *)(pointer))
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 24")
@@ -44,16 +46,31 @@ INLINE ivec first_lanes(i64 count) {
 
 INLINE vec masked(vec x, ivec mask) { return (vec)((ivec)x & mask); }
 
-INLINE float sum_of(vec x) {
-    typedef float quad __attribute__((vector_size(16)));
+INLINE quad sum_of_quads(vec x) {
     union { vec whole; quad parts[LANES / 4]; } split = {x};
     quad sum = split.parts[0];
     UNROLL for (int i = 1; i < LANES / 4; i++) sum += split.parts[i];
+    return sum;
+}
+
+INLINE float sum_of(vec x) {
+    quad sum = sum_of_quads(x);
 #if defined(__aarch64__)
     return vaddvq_f32(sum);
 #else
     sum += (quad){sum[2], sum[3], sum[2], sum[3]};
     return sum[0] + sum[1];
+#endif
+}
+
+/* The sums of four vectors, in half the steps that they take one by one. */
+INLINE quad sums_of(const vec *x) {
+#if defined(BUILT_IN)
+#define NEIGHBOURS(a, b) (BUILT_IN(shuffle)(a, b, 0x88) + BUILT_IN(shuffle)(a, b, 0xdd))
+    const vec left = NEIGHBOURS(x[0], x[1]), right = NEIGHBOURS(x[2], x[3]);
+    return sum_of_quads(NEIGHBOURS(left, right));
+#else
+    return (quad){sum_of(x[0]), sum_of(x[1]), sum_of(x[2]), sum_of(x[3])};
 #endif
 }
 

@@ -9,14 +9,12 @@
  */
 
 #define MOST_POINTS 12
-#define PATCH_TILES 3
+#define LEVEL_ROWS 4 /* of points, which are rounded while they are in the nearest cache */
+#define AHEAD 256    /* floats along a row of the input */
 
 /* Coefficients: h for the two ends, then for each pair p and its h - 1 factors. */
-INLINE void forward(const float *coefficient, const float *in, i64 in_stride, float *out,
-                    i64 out_stride, const int n) {
+INLINE void forward(const float *coefficient, const vec *d, float *out, i64 out_stride, const int n) {
     const int h = n / 2 - 1;
-    vec d[MOST_POINTS];
-    UNROLL for (int i = 0; i < n; i++) d[i] = AT(in + i * in_stride);
     vec zero = d[n - 2], infinity = d[n - 1];
     UNROLL for (int j = 0; j < h; j++) {
         zero += d[2 * j] * coefficient[j];
@@ -55,62 +53,83 @@ INLINE void backward(const float *power, const float *in, i64 in_stride, float *
 
 INLINE i64 channel_offset(const Job *job, i64 c) { return c / BLOCK * job->block_stride + c % BLOCK; }
 
-/* The tile's points for `floats` channels, which go to `place` and on. */
-INLINE void transform_in(const Job *job, const float *const *rows, i64 across, i64 floats, i64 place,
-                         float *out, const int n, const int as_rows) {
-    float half_way[MOST_POINTS * MOST_POINTS * LANES] __attribute__((aligned(64)));
+/* Transforms `count` columns downwards, into [vector of channels][column][point][lane]. */
+INLINE void transform_down(const float *coefficient, const float *const *rows, const i64 *columns, i64 count,
+                           i64 floats, const float *const *vectors, float *out, const int n) {
+    const float *scale = vectors ? vectors[0] : 0, *shift = vectors ? vectors[1] : 0, *slope = vectors ? vectors[2] : 0;
+    if (vectors && !scale) __builtin_unreachable();
+    for (i64 x = 0; x < count; x++, out += n * LANES) {
+        for (i64 c = 0; c < floats; c += LANES) {
+            vec d[MOST_POINTS];
+            UNROLL for (int i = 0; i < n; i++) d[i] = prepared(rows[i] + columns[x], c, scale, shift, slope);
+            if (c % BLOCK == 0) UNROLL for (int i = 0; i < n; i++) __builtin_prefetch(rows[i] + columns[x] + c + AHEAD);
+            forward(coefficient, d, out + c * n * n, LANES, n);
+        }
+    }
+}
+
+/* Whether each of these pixels is one that the source holds: no zero padding, and no blend. */
+INLINE int lies_in_place(const Job *job, i64 index, Area area, const float **rows, i64 *columns, const int n) {
+    const Source *source = job->sources + index;
+    for (int i = 0; i < n; i++)
+        if (!(rows[i] = row_at(job, index, row_tap(source, area.top + i).first))) return 0;
+    for (i64 x = 0; x < area.columns; x++)
+        if ((columns[x] = column_tap(source, area.left + x).first) < 0) return 0;
+    return !source->blend;
+}
+
+/* Reads the sources where they lie if it can, and otherwise through the patch. */
+INLINE void transform_columns(const Job *job, Task *task, const float *coefficient, Area area, float *out, const int n) {
+    const float *rows[MOST_POINTS];
+    i64 columns[MOST_POINTS], done = 0;
+    for (; job->reads_in_place && done < job->convolved_count; done++) {
+        const Source *source = job->sources + done;
+        float *own = out + source->place * n * n;
+        if (!lies_in_place(job, done, area, rows, columns, n)) break;
+        if (source->vectors < 0) transform_down(coefficient, rows, columns, area.columns, source->floats, 0, own, n);
+        else transform_down(coefficient, rows, columns, area.columns, source->floats, job->vectors + source->vectors, own, n);
+    }
+    if (done == job->convolved_count) return;
+    gather_patch(job, task->scratch, area);
+    for (int i = 0; i < n; i++) {
+        rows[i] = task->scratch + job->patch_at + i * job->patch_columns * job->patch_pitch;
+        columns[i] = i * job->patch_pitch;
+    }
+    transform_down(coefficient, rows, columns, area.columns, job->pitch, 0, out, n);
+}
+
+/* One row of a tile's points. The columns that the next tile shares move to the front. */
+INLINE void transform_across(const Job *job, const float *coefficient, float *in, float *out,
+                             const int n, const int m, const int as_pixels) {
+    for (i64 c = 0; c < job->pitch; c += LANES, in += n * n * LANES) {
+        vec d[MOST_POINTS];
+        UNROLL for (int i = 0; i < n; i++) d[i] = AT(in + i * n * LANES);
+        UNROLL for (int i = m; i < n; i++) AT(in + (i - m) * n * LANES) = d[i];
+        if (as_pixels) forward(coefficient, d, out + c, job->patch_pitch, n);
+        else forward(coefficient, d, out + channel_offset(job, c), BLOCK, n);
+    }
+}
+
+/* `count` tiles side by side, which become the task's tiles from `first` on. */
+INLINE void transform_in(const Job *job, Task *task, i64 y, i64 x, i64 first, i64 count, const int n, const int m) {
+    float *half_way = task->scratch + job->half_way_at, *points = task->scratch + job->points_at;
     float coefficient[MOST_POINTS * MOST_POINTS / 4];
     memcpy(coefficient, job->transform, (n / 2 - 1) * (n / 2) * sizeof(float));
-    const i64 step = as_rows ? job->patch_pitch : BLOCK;
-    for (i64 c = 0; c < floats; c += LANES) {
-        float *slots = out + (as_rows ? place + c : channel_offset(job, place + c) + BLOCK);
-        for (int y = 0; y < n; y++)
-            forward(coefficient, rows[y] + c, across, half_way + y * LANES, n * LANES, n);
-        for (int x = 0; x < n; x++)
-            forward(coefficient, half_way + x * n * LANES, LANES, slots + x * n * step, step, n);
-    }
-}
-
-/* Whether the source holds these pixels one after the other, with nothing to be done to them. */
-INLINE int lies_in_place(const Job *job, i64 source, i64 y, i64 x, const float **rows, const int n) {
-    const Source *own = job->sources + source;
-    const i64 first = column_tap(own, x).first;
-    if (first < 0 || column_tap(own, x + n - 1).first != first + (n - 1) * own->pitch) return 0;
-    for (int i = 0; i < n; i++) {
-        if (!(rows[i] = row_at(job, source, row_tap(own, y + i).first))) return 0;
-        rows[i] += first;
-    }
-    return 1;
-}
-
-INLINE void transform_run(const Job *job, Task *task, i64 y, i64 x, i64 first, i64 count,
-                          const int n, const int m, const int in_levels) {
-    float *patch = task->scratch + job->patch_at, *points = task->scratch + job->points_at;
-    const float *rows[MOST_POINTS];
-    for (i64 t = 0, gathered = -1; t < count; t++) {
-        float *tile = task->scratch + job->tiles_at + (first + t) * job->tile_stride;
-        float *out = in_levels ? points : tile;
-        i64 done = 0;
-        for (; job->reads_in_place && done < job->convolved_count; done++) {
-            const Source *source = job->sources + done;
-            if (!lies_in_place(job, done, y, x + t * m, rows, n)) break;
-            transform_in(job, rows, source->pitch, source->floats, source->place, out, n, in_levels);
+    for (i64 t = first, known = 0; t < first + count; t++, x += m, known = n - m) {
+        float *slots = task->scratch + job->tiles_at + t * job->tile_stride + BLOCK;
+        float *steps = task->scratch + job->steps_at + t * n * n;
+        transform_columns(job, task, coefficient, (Area){y, n, x + known, n - known}, half_way + known * n * LANES, n);
+        if (n > 8 || !job->matrix.steps) {
+            for (int row = 0; row < n; row++)
+                transform_across(job, coefficient, half_way + row * LANES, slots + row * n * BLOCK, n, m, 0);
+            continue;
         }
-        if (done < job->convolved_count) {
-            if (gathered < 0 || job->reads_in_place) {
-                const i64 tiles = job->reads_in_place ? 1 : count;
-                gather_patch(job, task->scratch, (Area){y, n, x + t * m, tiles * m + n - m});
-                gathered = t;
-            }
-            for (int i = 0; i < n; i++)
-                rows[i] = patch + (i * job->patch_columns + (t - gathered) * m) * job->patch_pitch;
-            transform_in(job, rows, job->patch_pitch, job->pitch, 0, out, n, in_levels);
-        }
-        if (in_levels) {
-            float *steps = task->scratch + job->steps_at + (first + t) * n * n;
-            measure_norms(points, job->patch_pitch, n * n, job->matrix.channels, steps);
-            to_levels(points, job->patch_pitch, n * n, job->matrix.channels, steps, tile + BLOCK,
-                      BLOCK, job->block_stride);
+        for (int row = 0; row < n; row += LEVEL_ROWS) {
+            for (int i = 0; i < LEVEL_ROWS; i++)
+                transform_across(job, coefficient, half_way + (row + i) * LANES, points + i * n * job->patch_pitch, n, m, 1);
+            measure_norms(points, job->patch_pitch, LEVEL_ROWS * n, job->matrix.channels, steps + row * n);
+            to_levels(points, job->patch_pitch, LEVEL_ROWS * n, job->matrix.channels, steps + row * n,
+                      slots + row * n * BLOCK, BLOCK, job->block_stride);
         }
     }
 }
@@ -123,7 +142,7 @@ INLINE void transform_out(const Job *job, const float *tile, Rows out, i64 rows,
     for (i64 c = 0; c < job->matrix.pitch; c += LANES) {
         const float *slots = tile + channel_offset(job, c);
         for (int x = 0; x < n; x++)
-            backward(power, slots + x * n * BLOCK, BLOCK, half_way + x * LANES, n * LANES, m, (vec){0}, n, m);
+            backward(power, slots + x * BLOCK, n * BLOCK, half_way + x * LANES, n * LANES, m, (vec){0}, n, m);
         for (int y = 0; y < rows; y++)
             backward(power, half_way + y * n * LANES, LANES, out.first + y * out.down + c,
                      out.across, columns, AT(job->matrix.bias + c), n, m);
@@ -139,9 +158,8 @@ INLINE void tiles_task(const Job *job, Task *task, const int n, const int m) {
 
     for (i64 t = 0, run; t < count; t += run) {
         const i64 y = job->top + (first + t) / across * m, x = (first + t) % across;
-        run = MIN(MIN(PATCH_TILES, count - t), across - x);
-        if (n <= 8 && job->matrix.steps) transform_run(job, task, y, x * m, t, run, n, m, 1);
-        else transform_run(job, task, y, x * m, t, run, n, m, 0);
+        run = MIN(count - t, across - x);
+        transform_in(job, task, y, x * m, t, run, n, m);
     }
     for (i64 t = first, run; t < first + count; t += run) {
         run = MIN(first + count - t, across - t % across);

@@ -37,13 +37,13 @@ class Tiling:
         return torch.tensor(numbers, dtype=torch.float32)
 
     def transform_weights(self, weight: Tensor) -> Tensor:
-        """out×in×r×r to points²×in×out, with the horizontal point the slower one."""
+        """out×in×r×r to points²×in×out, with the vertical point the slower one."""
         finite = np.array([0, *(sign * point for point in self.pairs for sign in (1, -1))])
         powers = np.arange(weight.shape[-1])
         rows = [p**powers / np.prod(p - np.delete(finite, i)) for i, p in enumerate(finite)]
         matrix = torch.from_numpy(np.array([*rows, powers == powers[-1]]))
         both = torch.kron(matrix, matrix)
-        taps = weight.permute(3, 2, 1, 0).flatten(0, 1).double()
+        taps = weight.permute(2, 3, 1, 0).flatten(0, 1).double()
         return torch.tensordot(both, taps, 1).float()
 
 

@@ -94,7 +94,7 @@ class Runtime(ABC):
         return graph
 
     def replay(self, plan: Plan) -> Replay | None:
-        """A quicker way to follow the plan of a rewritten graph, if the picture is small."""
+        """A quicker way to follow the plan of a rewritten graph, if there is one."""
         return None
 
     def specialise(self, images: Tensor) -> None:  # noqa: B027

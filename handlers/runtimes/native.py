@@ -19,7 +19,7 @@ from ..native.compiler import source_checksum
 from ..native.engine import Engine
 from ..native.fusion import fuse
 from ..native.library import Kernels, NotBuilt, load_library
-from ..native.replay import Replay, Replays
+from ..native.replay import Replay, replay_of
 from .interface import Runtime, Unavailable
 
 _UNLIMITED = 2**50
@@ -35,7 +35,6 @@ class NativeRuntime(Runtime):
         super().__init__(network, precision, threads)
         kernels = Kernels(load_library(), self.threads)
         self.packer = self._engine = Engine(kernels, uses_levels=precision == "int16")
-        self._replays = Replays(self._engine)
         self._plan = lru_cache(4)(self._plan_for)
         self._specialised = WeakKeyDictionary[Plan, Replay | None]()
 
@@ -64,22 +63,24 @@ class NativeRuntime(Runtime):
         return fuse(graph, self._engine)
 
     def replay(self, plan: Plan) -> Replay | None:
-        return self._replays.of(plan)
+        return replay_of(plan, self._engine)
 
     @torch.inference_mode()
     def specialise(self, images: Tensor) -> None:
-        """A request for a small picture is replayed, and so its timing must be too."""
+        """A request is replayed, and so its timing must be too."""
         if (plan := self._plan_of(images)[0]) not in self._specialised:
             self._specialised[plan] = self.replay(plan)
 
     def _run(self, image: Tensor) -> Tensor:
         (plan, shuffle), bands = self._plan_of(image), list[Tensor]()
-        replay = self._specialised.get(plan)
-        if not (replay and replay.run(image, lambda b: bands.append(b.clone()), self.on_progress)):
-            run = BandRun(
-                plan, lambda top, bottom: image[:, :, top:bottom], self._engine, self.on_progress
-            )
-            bands += (band for _, band in run)
+
+        def read(top: int, bottom: int) -> Tensor:
+            return image[:, :, top:bottom]
+
+        if replay := self._specialised.get(plan):
+            replay.run(read, lambda _, band: bands.append(band.clone()), self.on_progress)
+        else:
+            bands += (band for _, band in BandRun(plan, read, self._engine, self.on_progress))
         packed = torch.cat(bands, 2)
         return functional.pixel_shuffle(packed, shuffle) if shuffle > 1 else packed
 

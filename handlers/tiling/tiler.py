@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
@@ -110,7 +110,7 @@ class Tiler:
     def _fill_by_replay(
         self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime
     ) -> dict[str, str] | None:
-        """Returns None if the picture is not small, or the runtime cannot replay it now."""
+        """Returns None if the runtime cannot replay this picture."""
         (height, width), control = pixels.shape[:2], self.control
         if not runtime.always_in_bands or output.shape[2] != 3 or self._obstacle(height, width):
             return None
@@ -118,9 +118,8 @@ class Tiler:
         is_smoothed = control.smoothing and plan.schedule.graph.reductions
         if is_smoothed or not (replay := self._replay(runtime, plan)):
             return None
-        image, value_range = self._tensor(pixels), self.network.traits.range
-        if not replay(image, shuffle, value_range, output, control.checkpoint):
-            return None
+        read, value_range = partial(self._rows, pixels), self.network.traits.range
+        replay(read, shuffle, value_range, output, control.checkpoint)
         return {"Runtime": runtime.label, "Fit": "bands"}
 
     @flushing_denormals()
@@ -141,9 +140,7 @@ class Tiler:
                 self._heap.keep_within(budget)
                 control.checkpoint(done)
 
-            def read(top: int, bottom: int) -> Tensor:
-                return self._tensor(pixels[top:bottom])
-
+            read = partial(self._rows, pixels)
             strips = BandRun(plan, read, runtime.packer, after_each_band, control.smoothing)
         elif fits or size == (tile := self._tile(size, at_once)):
             fit, strips = "whole", [(0, self.forward(runtime, pixels))]
@@ -191,6 +188,9 @@ class Tiler:
 
     def _tensor(self, pixels: Pixels) -> Tensor:
         return to_tensor(pixels, self.network.traits.range, self.network.device)
+
+    def _rows(self, pixels: Pixels, top: int, bottom: int) -> Tensor:
+        return self._tensor(pixels[top:bottom])
 
     def padded(self, pixels: Pixels) -> Pixels:
         height, width = self.network.traits.padded(*pixels.shape[:2])

@@ -63,7 +63,7 @@ def kernels(request, tmp_path_factory):
 
 def natively(kernels, module, image, rows=None, narrow=False, levels=False):
     engine = Engine(kernels, levels)
-    engine.arena = SimpleNamespace(empty=guarded_empty)
+    engine.arena = engine.scratch_arena = SimpleNamespace(empty=guarded_empty)
     graph = fuse(capture(module, *image.shape[2:], image.device), engine)
     schedule = Schedule(graph, 2**30, rows)
     plan = Plan(schedule, 2**40, frozenset(schedule.held if narrow else ()))

@@ -1,4 +1,4 @@
-"""A small picture's prepared kernel calls give what a run in bands gives."""
+"""A picture's prepared kernel calls give what a run in bands gives."""
 
 import shutil
 
@@ -12,12 +12,13 @@ from torch import nn
 import pixserve
 from pixserve.handlers.core.model import Control
 from pixserve.handlers.errors import Cancelled
-from pixserve.handlers.graph.bands import BandRun, plan_bands
+from pixserve.handlers.graph.bands import BandRun, Plan
 from pixserve.handlers.graph.capture import capture
+from pixserve.handlers.graph.schedule import Schedule
 from pixserve.handlers.native.engine import Engine
 from pixserve.handlers.native.fusion import fuse
 from pixserve.handlers.native.library import Kernels, load_library
-from pixserve.handlers.native.replay import Replay, Replays
+from pixserve.handlers.native.replay import Replay, replay_of
 from tests import networks
 from tests.support import decibels, photo, quickly
 from tests.unit import drawn
@@ -28,26 +29,47 @@ NATIVE = {"runtime": "native", "precision": "fp32"}
 BUDGET = 2**30
 
 
-@settings(max_examples=60)
-@given(data=st.data(), levels=st.booleans())
-@torch.inference_mode()
-def test_replays_that_share_memory_give_exactly_what_bands_give(data, levels):
-    torch.manual_seed(0)
-    tangle = drawn.Tangle(data.draw).eval()
-    module = nn.Sequential(tangle, networks.conv(tangle(torch.rand(1, 3, 6, 6)).shape[1], 3)).eval()
-    engine = Engine(Kernels(load_library(), 2), levels)
-    replays, prepared = Replays(engine), {}
-    for least in 6, 65:  # for one thread, and for both
-        size = data.draw(st.tuples(*[st.integers(least, least + 18)] * 2))
-        plan = plan_bands(fuse(capture(module, *size, torch.device("cpu")), engine), BUDGET)
-        assume(replay := replays.of(plan))
+def assert_replays_equal_bands(module, sizes, rows, levels):
+    engine, prepared = Engine(Kernels(load_library(), 2), levels), {}
+    for size in sizes:
+        graph = fuse(capture(module, *size, torch.device("cpu")), engine)
+        plan = Plan(Schedule(graph, BUDGET, rows), BUDGET)
+        assume(replay := replay_of(plan, engine))
         prepared[size] = plan, replay
     for size, (plan, replay) in [*prepared.items()] * 2:
         image, (expected, actual) = torch.rand(1, 3, *size), np.zeros((2, *size, 3), np.uint16)
-        for top, band in BandRun(plan, lambda a, b, image=image: image[:, :, a:b], engine):
+
+        def read(top, bottom, image=image):
+            return image[:, :, top:bottom]
+
+        for top, band in BandRun(plan, read, engine):
             engine.write_pixels(band, 1, "-1..1", expected[top:])
-        assert replay(image, 1, "-1..1", actual)
+        del band
+        engine.arena.empty([2**21]).fill_(torch.nan)  # or the bands' own rows would still lie there
+        replay(read, 1, "-1..1", actual)
         assert np.array_equal(actual, expected)
+
+
+@settings(max_examples=60)
+@given(data=st.data(), rows=st.none() | st.integers(1, 30), levels=st.booleans())
+@torch.inference_mode()
+def test_replays_that_share_memory_give_exactly_what_bands_give(data, rows, levels):
+    torch.manual_seed(0)
+    tangle = drawn.Tangle(data.draw).eval()
+    module = nn.Sequential(tangle, networks.conv(tangle(torch.rand(1, 3, 6, 6)).shape[1], 3)).eval()
+    # For one thread, and for both.
+    sizes = [data.draw(st.tuples(*[st.integers(least, least + 18)] * 2)) for least in (6, 65)]
+    assert_replays_equal_bands(module, sizes, rows, levels)
+
+
+@given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
+@torch.inference_mode()
+def test_attention_is_replayed(data, tall, wide, rows):
+    torch.manual_seed(0)
+    attention = drawn.windowed(data.draw).eval()
+    size = tall * attention.side, wide * attention.side
+    last = networks.conv(attention(torch.rand(1, 3, *size)).shape[1], 3)
+    assert_replays_equal_bands(nn.Sequential(attention, last), [size], rows, levels=False)
 
 
 def test_a_size_is_timed_as_a_replay_and_each_result_is_its_own(monkeypatch):
@@ -61,21 +83,21 @@ def test_a_size_is_timed_as_a_replay_and_each_result_is_its_own(monkeypatch):
 
 @pytest.fixture
 def replayed(monkeypatch):
-    """The height of each picture that a replay has finished."""
+    """The height of each result that a replay has finished."""
     heights, real = [], Replay.__call__
 
-    def call(replay, image, *more):
-        heights.extend([image.shape[2]] * (ran := real(replay, image, *more)))
-        return ran
+    def call(replay, read, shuffle, value_range, target, *more):
+        real(replay, read, shuffle, value_range, target, *more)
+        heights.append(len(target))
 
     monkeypatch.setattr(Replay, "__call__", call)
     return heights
 
 
-@pytest.mark.parametrize(("memory_mb", "heights"), [(1000, [32, 200, 32]), (16, [32, 32])])
-def test_a_picture_is_replayed_if_that_keeps_little_memory(replayed, memory_mb, heights):
+@pytest.mark.parametrize(("memory_mb", "heights"), [(1000, [64, 1400, 64]), (16, [64, 64])])
+def test_a_picture_is_replayed_if_its_bands_fit_in_memory(replayed, memory_mb, heights):
     model = pixserve.load(**NATIVE, memory_mb=memory_mb)
-    for side in 32, 200, 700, 32:
+    for side in 32, 700, 32:
         assert decibels(model(photo(side, side)), quickly()(photo(side, side))) > 60
     assert replayed == heights
 
@@ -92,7 +114,7 @@ def test_a_picture_that_runs_while_a_replay_is_paused_spoils_neither(replayed):
 
     paused = tiler.control = Control(on_progress=interrupt)
     results.append(tiler.run(first, BUDGET)[0])
-    assert np.array_equal(results, expected) and replayed == [80] * 3
+    assert np.array_equal(results, expected) and replayed == [160] * 4
 
 
 def test_a_replay_can_be_cancelled_and_then_used_again(replayed):
@@ -103,4 +125,4 @@ def test_a_replay_can_be_cancelled_and_then_used_again(replayed):
     assert tiler.control.done < 0.5
     tiler.control = Control()
     assert decibels(tiler.run(photo(80, 90), BUDGET)[0], quickly()(photo(80, 90))) > 60
-    assert replayed == [80]
+    assert replayed == [160]
