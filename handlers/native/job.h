@@ -70,6 +70,7 @@ typedef struct {
     Matrix matrix;
     const float *transform; /* Winograd's coefficients */
     i64 points, tile, block_stride, tile_stride, reads_in_place;
+    i64 slope; /* the vector of a rectifier that Winograd's last step applies. Negative if none does */
     Operand convolved;
 
     const Instruction *program;

@@ -67,7 +67,7 @@ class Job(ctypes.Structure):
         """
         *sources *windows *vectors source_count method convolved_count pitch
         kernel_rows kernel_columns stride_y stride_x dilation_y dilation_x matrix
-        *transform points tile block_stride tile_stride reads_in_place convolved
+        *transform points tile block_stride tile_stride reads_in_place slope convolved
         *program instruction_count product_blocks *out top height width out_pitch *partials
         task_rows task_columns task_count batch_rows batch_columns
         patch_columns patch_pitch patch_at tiles_at half_way_at points_at steps_at

@@ -3,7 +3,7 @@
 #define PIXELS 6 /* with PANEL vectors each, as many sums as there are registers for */
 #define PANEL_FLOATS (PANEL * LANES)
 #define BLOCK 16 /* channels that always lie together: one cache line */
-#define LOOK_AHEAD 512 /* floats of weights */
+#define LOOK_AHEAD 1024 /* floats of weights */
 
 enum Arithmetic { FLOATS, LEVELS, LEVELS_VNNI };
 
@@ -60,11 +60,12 @@ INLINE void multiply_block(const Matrix *matrix, Operands at, const float *weigh
         __asm__("" : "+r"(in[p]));
         UNROLL for (int v = 0; v < vectors; v++) sum[p][v] = (vec){0};
     }
-    prefetch_step(at.ahead);
     const int run = arithmetic == FLOATS ? 1 : 2; /* the loop's own work would slow levels down */
+    Trickle ahead = prefetch_step(at.ahead, matrix->depth / run);
     const int32_t *offset = matrix->offsets, *end = offset + matrix->depth;
     do {
         const i64 k = *offset;
+        trickle(&ahead);
         UNROLL for (int i = 0; i < run; i++) {
             vec w[PANEL];
             UNROLL for (int v = 0; v < vectors; v++) {

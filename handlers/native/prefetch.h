@@ -22,19 +22,32 @@ INLINE void prefetch_add(Prefetch *list, const float *start, i64 floats) {
     list->lines += floats * sizeof(float) / LINE + 1;
 }
 
-INLINE void prefetch_step(Prefetch *list) {
-    const char *next = list->next, *end = list->end;
-    if (next >= end) {
-        if (list->index == list->count) return;
-        next = list->stretches[list->index].start;
-        end = list->end = list->stretches[list->index++].end;
-    }
-    for (i64 n = list->lines_a_step; n && next < end; n--, next += LINE) __builtin_prefetch(next, 0, 2);
-    list->next = next;
+/* Spreads the list over this many steps. A step ends where its stretch does, so some are short. */
+INLINE void prefetch_pace(Prefetch *list, i64 steps) {
+    list->lines_a_step = list->lines / (MAX(steps - list->count / 2, steps / 2) + 1) + 1;
 }
 
-/* Spreads the list over this many steps. */
-INLINE void prefetch_pace(Prefetch *list, i64 steps) { list->lines_a_step = list->lines / (steps + 1) + 2; }
+typedef struct {
+    const char *next;
+    i64 stride;
+} Trickle;
+
+/* One step's lines, for a loop that calls `trickle` this often. All at once they would stall it. */
+INLINE Trickle prefetch_step(Prefetch *list, i64 calls) {
+    if (list->next >= list->end) {
+        if (list->index == list->count) return (Trickle){(const char *)list, 0};
+        list->next = list->stretches[list->index].start;
+        list->end = list->stretches[list->index++].end;
+    }
+    const char *next = list->next, *end = list->next = MIN(list->end, next + LINE * list->lines_a_step);
+    for (; end - next > calls * LINE; next += LINE) __builtin_prefetch(next, 0, 2);
+    return (Trickle){next, (uint32_t)(end - next) / (uint32_t)calls};
+}
+
+INLINE void trickle(Trickle *lines) {
+    __builtin_prefetch(lines->next, 0, 2);
+    lines->next += lines->stride;
+}
 
 /* Reflected edges are only approximated. */
 static void prefetch_source(const Job *job, Prefetch *list, i64 index, Area area) {

@@ -48,18 +48,26 @@ static void normalise(const float *in, i64 in_stride, float *out, i64 out_stride
     const i64 last = whole_vectors(channels) - LANES;
     const ivec tail = first_lanes(channels - last);
     const float share = 1.0f / channels;
-    float means[count], gains[whole_vectors(count)];
+    float means[whole_vectors(count)], gains[whole_vectors(count)];
     AT(gains + whole_vectors(count) - LANES) = (vec){0};
-    for (i64 p = 0; p < count; p++) {
+    for (i64 first = 0, at[4]; first < count; first += 4) {
         /* Distances from the first channel, or a large mean would drown the variance. */
-        const float *pixel = in + p * in_stride, pivot = pixel[0];
-        vec sum = masked(AT(pixel + last) - pivot, tail), squares = sum * sum;
-        for (i64 c = 0; c < last; c += LANES) {
-            const vec x = AT(pixel + c) - pivot;
-            sum += x, squares += x * x;
+        vec pivots[4], sums[4], squares[4];
+        four_pixels(first, count, at);
+        UNROLL for (int p = 0; p < 4; p++) {
+            pivots[p] = splat(in[at[p] * in_stride]);
+            sums[p] = masked(AT(in + at[p] * in_stride + last) - pivots[p], tail);
+            squares[p] = sums[p] * sums[p];
         }
-        const float mean = sum_of(sum) * share;
-        means[p] = pivot + mean, gains[p] = sum_of(squares) * share - mean * mean;
+        for (i64 c = 0; c < last; c += LANES) {
+            UNROLL for (int p = 0; p < 4; p++) {
+                const vec x = AT(in + at[p] * in_stride + c) - pivots[p];
+                sums[p] += x, squares[p] += x * x;
+            }
+        }
+        const quad mean = sums_of(sums) * share;
+        *(quad *)(means + first) = mean + (quad){pivots[0][0], pivots[1][0], pivots[2][0], pivots[3][0]};
+        *(quad *)(gains + first) = sums_of(squares) * share - mean * mean;
     }
     for (i64 p = 0; p < count; p += LANES)
         AT(gains + p) = 1.0f / square_root(at_least(AT(gains + p), (vec){0}) + epsilon);
@@ -131,7 +139,12 @@ static void multiply_batch(const Job *job, Task *task, const Instruction *step, 
         }
         at.in = levels, at.in_stride = step->b.stride;
     }
-    multiply(&step->matrix, 0, at, area.rows * area.columns);
+    /* A product writes its pixels evenly spaced, which rows of the output may not be. */
+    const i64 rows = step->to.place == OUTPUT && area.columns < job->width ? area.rows : 1;
+    for (i64 y = 0; y < rows; y++, at.in += area.columns * at.in_stride, at.steps += area.columns) {
+        at.out = locate(job, task, &step->to, area, y);
+        multiply(&step->matrix, 0, at, area.rows * area.columns / rows);
+    }
 }
 
 /* Distances from the task's first pixel: plain fp32 squares would drown a flat image's variance. */

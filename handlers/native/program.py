@@ -15,7 +15,7 @@ from ..graph.nodes import Constant, FeatureMap, Summary, derived
 from ..graph.pixelwise import Affine, ChannelNorm, Channels, Concat, Formula, Rectifier, composed
 from . import methods, weights
 from .engine import Engine
-from .job import Instruction, Job, Method, Operand, Operation, Place, pieces
+from .job import Instruction, Job, Operand, Operation, Place, pieces
 from .reading import Reading
 
 
@@ -73,13 +73,18 @@ class Program:
     """The floats of a pixel in each register."""
     _values: dict[FeatureMap, _Value | _Pending] = field(default_factory=dict)
     _convolved: _Value | None = None
+    _slope: int = -1
 
     def compile(self, conv: Conv | None, layers: list[FeatureMap], result: FeatureMap) -> None:
         """Each of the `layers` comes after those that it reads."""
         reads = Counter(source for layer in layers for source in layer.inputs)
+        rectifies = conv and reads[conv] == 1 and methods.tiling_for(conv)
         for node in [conv, *layers] if conv else layers:
             if node is conv:
                 self._values[node] = self._convolved = self._register(node.shape[0])
+            elif isinstance(node, Rectifier) and node.inputs[0] is conv and rectifies:
+                self._values[node] = self._values[conv]
+                self._slope = self.vector(Constant(node.slope), node.shape[0])
             else:
                 self._values[node] = self._layer(node)
             if reads[node] > 1:
@@ -123,7 +128,7 @@ class Program:
             return Operand(value.place, value.index, value.first, stride)
 
         if self._convolved:
-            job.convolved = placed(self._convolved)
+            job.convolved, job.slope = placed(self._convolved), self._slope
         program, steps_at = [], job.reserve(pixels)
         for number, step in enumerate(self.steps):
             instruction = Instruction(step.operation, step.channels, step.spreads)
@@ -144,13 +149,9 @@ class Program:
     def _end_in_the_output(self, job: Job) -> None:
         result, last = self._result, self.steps[-1] if self.steps else None
         output = _Value(Place.OUTPUT, 0, result.channels)
-        # A product writes its pixels evenly spaced, which rows of the output may not be.
-        is_even = job.batch_rows == 1 or (
-            job.method == Method.NO_CONVOLUTION and job.batch_columns >= job.width
-        )
         if not last and result == self._convolved:
             self._convolved = output
-        elif last and last.to == result and (is_even or not last.packed):
+        elif last and last.to == result:
             last.to = output
         else:
             self.steps.append(_Step(Operation.COPY, result.channels, output, {"b": result}))

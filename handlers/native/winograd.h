@@ -36,7 +36,7 @@ INLINE void forward(const float *coefficient, const vec *d, float *out, i64 out_
 
 /* Coefficients: for each pair, the powers 0 to m - 1 of its p. */
 INLINE void backward(const float *power, const float *in, i64 in_stride, float *out,
-                     i64 out_stride, i64 valid, vec bias, const int n, const int m) {
+                     i64 out_stride, i64 valid, vec bias, const float *slope, const int n, const int m) {
     vec y[MOST_POINTS];
     UNROLL for (int i = 0; i < m; i++) y[i] = bias;
     y[0] += AT(in);
@@ -47,6 +47,7 @@ INLINE void backward(const float *power, const float *in, i64 in_stride, float *
         UNROLL for (int i = 1; i < m; i++) y[i] += (i % 2 ? odd : even) * power[k * m + i];
     }
     y[m - 1] += AT(in + (n - 1) * in_stride);
+    if (slope) UNROLL for (int i = 0; i < m; i++) y[i] = rectify(y[i], AT(slope));
     UNROLL for (int i = 0; i < m; i++)
         if (i < valid) AT(out + i * out_stride) = y[i];
 }
@@ -139,13 +140,15 @@ INLINE void transform_out(const Job *job, const float *tile, Rows out, i64 rows,
     float half_way[MOST_POINTS * MOST_POINTS * LANES] __attribute__((aligned(64)));
     float power[MOST_POINTS * MOST_POINTS / 2];
     memcpy(power, job->transform + (n / 2 - 1) * (n / 2), (n / 2 - 1) * m * sizeof(float));
+    const float *slope = job->slope < 0 ? 0 : job->vectors[job->slope];
     for (i64 c = 0; c < job->matrix.pitch; c += LANES) {
         const float *slots = tile + channel_offset(job, c);
         for (int x = 0; x < n; x++)
-            backward(power, slots + x * BLOCK, n * BLOCK, half_way + x * LANES, n * LANES, m, (vec){0}, n, m);
+            backward(power, slots + x * BLOCK, n * BLOCK, half_way + x * LANES, n * LANES, m, (vec){0}, 0, n, m);
+        const vec bias = AT(job->matrix.bias + c);
         for (int y = 0; y < rows; y++)
             backward(power, half_way + y * n * LANES, LANES, out.first + y * out.down + c,
-                     out.across, columns, AT(job->matrix.bias + c), n, m);
+                     out.across, columns, bias, slope ? slope + c : 0, n, m);
     }
 }
 
