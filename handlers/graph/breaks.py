@@ -1,12 +1,13 @@
 """Graph breaks: an operator that cannot be followed by rows runs in torch, on whole tensors.
 
-Its result stays with torch until a convolution reads it, or until it meets a feature map, as in a
-residual sum. From there on it is a feature map again. So the kernels still do most of a network
-that has some unusual layers, though not within a few rows of memory.
+Its result stays with torch until a convolution or a large linear layer reads it, or until it meets
+a feature map, as in a residual sum. From there on it is a feature map again. So the kernels still
+do most of a network that has some unusual layers, though not within a few rows of memory.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,7 @@ from .traced import Traced, is_feature_map, traced_in
 Follow = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _CONVOLUTIONS = {"conv2d", "conv_transpose2d", "convolution", "_convolution"}
+_LEAST_TOKENS = 1024
 _LIKE_ANOTHER = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
 # The network's own tensor would have had other strides than ours.
 _FOR_ANY_STRIDES: dict[str, Callable[..., Tensor]] = {
@@ -76,6 +78,9 @@ class Breaks:
         if result is None and self._is_pointwise(op) and (strays := _out_of_line(args)):
             lined_up = [self.whole(arg) if i in strays else arg for i, arg in enumerate(args)]
             return self.record(op, tuple(lined_up), kwargs)
+        if result is None and _joins_plain_and_rearranged_maps(op, args):
+            parts = [self.whole(part) if part.arrangement else part for part in args[0]]
+            return self.record(op, (parts, *args[1:]), kwargs)
         if result is None:
             return self._in_torch(op, args, kwargs)
         is_new = isinstance(result, Traced) and result is not args[0]
@@ -98,6 +103,8 @@ class Breaks:
             return args, kwargs
         if name in _CONVOLUTIONS and len(traced) == 1 and _is_an_image(args[0]):
             return (self.as_image(args[0]), *args[1:]), kwargs
+        if name == "linear" and len(traced) == 1 and (layout := _as_tokens(args[0])):
+            return (self._resume(args[0], layout), *args[1:]), kwargs
         maps = list(filter(is_feature_map, traced))
         if not maps or not (self._is_pointwise(op) or name == "cat"):
             return None
@@ -198,6 +205,13 @@ def _reads_a_rearranged_map(op: Any, args: tuple[Any, ...]) -> bool:
     return is_a_convolution and isinstance(args[0], Traced) and bool(args[0].arrangement)
 
 
+def _joins_plain_and_rearranged_maps(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a concatenation needs torch only to put some of its parts in order."""
+    if op.overloadpacket.__name__ != "cat" or not all(map(is_feature_map, args[0])):
+        return False
+    return len({bool(part.arrangement) for part in args[0]}) > 1
+
+
 def _out_of_line(args: tuple[Any, ...]) -> list[int]:
     """The places of the feature maps that show their pixels otherwise than the plainest does."""
     maps = {i: arg for i, arg in enumerate(args) if is_feature_map(arg)}
@@ -210,6 +224,15 @@ def _out_of_line(args: tuple[Any, ...]) -> list[int]:
 def _is_an_image(tensor: Tensor) -> bool:
     is_one = isinstance(tensor, Traced) and tensor.ndim == 4 and len(tensor) == 1
     return is_one and tensor.shape[2] * tensor.shape[3] > 1
+
+
+def _as_tokens(tensor: Tensor) -> Layout | None:
+    """A layout that takes its last dimension for channels, if it has enough pixels for kernels."""
+    if not is_eager(tensor) or tensor.ndim < 3 or tensor.shape[:-1].numel() < _LEAST_TOKENS:
+        return None
+    *rows, columns, channels = tensor.shape
+    plain = Layout.plain((channels, math.prod(rows), columns))
+    return plain.permuted((0, 2, 3, 1)).reshaped(tensor.shape)
 
 
 def hollow(node: Eager, like: Tensor, device: torch.device) -> Traced:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -125,7 +127,16 @@ class Layout:
 
 
 def _rolled(image: Tensor, shift: Sequence[int]) -> Tensor:
-    return image.roll(shift[1:], (2, 3)) if any(shift) else image
+    """`Tensor.roll` would copy it once for each axis."""
+    if not any(shift):
+        return image
+    result, halves = torch.empty_like(image), []
+    for step, length in zip(shift[1:], image.shape[2:], strict=True):
+        step, rest = step % length, length - step % length
+        halves.append([(slice(step, None), slice(rest)), (slice(step), slice(rest, None))])
+    for (to_rows, rows), (to_columns, columns) in itertools.product(*halves):
+        result[:, :, to_rows, to_columns] = image[:, :, rows, columns]
+    return result
 
 
 def merged(factors: Iterable[Factor]) -> Factors:

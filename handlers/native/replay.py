@@ -72,7 +72,7 @@ class _Band:
 
 
 class _Layout:
-    """Gives each band the first gap that it fits in one block of memory, for as long as it is read."""
+    """Gives each band the first gap that it fits in one block of memory, while it is needed."""
 
     def __init__(self, schedule: Schedule, engine: Engine) -> None:
         self.bands, self.floats = list[_Band](), 0
@@ -103,7 +103,7 @@ class _Layout:
 
     def _gap(self, size: int) -> slice:
         start = 0
-        for other in sorted(band.place for band in self._taken):
+        for other in sorted((band.place for band in self._taken), key=lambda place: place.start):
             if other.start - start >= size:
                 break
             start = other.stop

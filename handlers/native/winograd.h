@@ -3,9 +3,12 @@
  * The points are 0, h pairs ±p, and infinity. The pairs share their even and odd parts, which
  * halves the transforms. winograd.py makes the coefficients and transforms the weights.
  *
- * The transformed tiles lie as [tile][block of channels][point + 1][channel in block], so both
- * transforms walk memory in order. Each point's product goes one slot down, over a point that is
- * finished with, which halves the cache that a task needs.
+ * The input is transformed downwards first, which reads each row in order, and serves both tiles
+ * that share a column.
+ *
+ * The transformed tiles lie as [tile][block of channels][point + 1][channel in block]. Each point's
+ * product goes one slot down, over a point that is finished with, which halves the cache that a
+ * task needs.
  */
 
 #define MOST_POINTS 12

@@ -131,6 +131,7 @@ def a_rolled_residual(x):
         sorted_and_put_back,
         a_rolled_residual,
         lambda x: x + x.roll(2, 2),
+        lambda x: torch.cat([x[:, :3], x[:, 3:].roll((-14, 5), (2, 3))], 1),
         lambda x: x.flatten(2).softmax(2).view_as(x),
     ],
 )
@@ -142,6 +143,19 @@ def test_the_kernels_run_the_layers_round_a_break(unusual, rows):
     graph = assert_same(lambda x: last(unusual(first(x))), image, rows)
     kept = [each for node in graph.feature_maps for each in getattr(node, "convolutions", ())]
     assert len(kept) == 2
+
+
+@pytest.mark.parametrize("tokens", [(24, 64), (1, 1536), (2, 3, 256), (1536, 1)])
+def test_linear_layers_after_a_break_run_on_the_kernels(tokens):
+    torch.manual_seed(0)
+    mlp = nn.Sequential(nn.Linear(3, 20), nn.ReLU(), nn.LayerNorm(20), nn.Linear(20, 3))
+
+    def forward(x):
+        scrambled = x.flip(2).reshape(*tokens, 3)
+        return (mlp(scrambled) + scrambled).cumsum(-2).reshape(x.shape)
+
+    graph = assert_same(forward, torch.rand(1, 3, 32, 48))
+    assert sum(len(getattr(node, "convolutions", ())) for node in graph.feature_maps) == 2
 
 
 @given(st.data(), st.integers(3, 20), st.integers(3, 20), st.none() | st.integers(1, 9))
