@@ -19,6 +19,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from .flash import FlashAttention
 from .layout import Layout
 from .nodes import Branches, Derived, Eager, FeatureMap, Opaque, Summary, Values, Whole, Window
 from .traced import Traced, is_feature_map, traced_in
@@ -64,6 +65,7 @@ class Breaks:
         self._wholes: dict[FeatureMap, Whole] = {}
         self._arranged: dict[tuple[FeatureMap, Layout | None], Traced] = {}
         self._resumed: dict[tuple[Summary, Layout], Traced] = {}
+        self._attention = FlashAttention()
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.overloadpacket.__name__ in _LIKE_ANOTHER and not isinstance(args[0], Traced):
@@ -175,6 +177,9 @@ class Breaks:
             raise Opaque(f"what {name} gives depends on the pixels' values") from error
         node = Eager(call, summaries=nodes)
         if isinstance(result, Tensor):
+            if not kwargs:
+                wholes = [self.whole(arg) if isinstance(arg, Traced) else arg for arg in args]
+                node = self._attention.follow(name, wholes, node)
             return hollow(node, result, device)
         if not isinstance(result, list | tuple):
             raise Branches

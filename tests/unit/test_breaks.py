@@ -158,6 +158,41 @@ def test_linear_layers_after_a_break_run_on_the_kernels(tokens):
     assert sum(len(getattr(node, "convolutions", ())) for node in graph.feature_maps) == 2
 
 
+BIAS = torch.linspace(-2, 2, 48)
+
+
+@pytest.mark.parametrize(
+    ("weigh", "is_fused"),
+    [
+        (lambda scores: scores.softmax(-1), True),
+        (lambda scores: functional.dropout(scores.softmax(-1), 0.5, training=False), True),
+        (lambda scores: (scores * 3 / 2 + BIAS).softmax(scores.ndim - 1), True),
+        (lambda scores: scores.mul_(3).add_(BIAS * torch.ones(192, 1)).softmax(-1), True),
+        (lambda scores: ((scores + BIAS) * 3).softmax(-1), False),
+        (lambda scores: torch.add(scores, BIAS, alpha=2).softmax(-1), False),
+        (lambda scores: (scores * -3).softmax(-1), False),
+        (lambda scores: scores.softmax(-1) * 2, False),
+        (lambda scores: scores.softmax(-2), False),
+    ],
+)
+@pytest.mark.parametrize(("batch", "depths"), [((2,), (4, 4)), ((1, 2), (2, 4)), ((2, 1), (4, 3))])
+def test_attention_in_a_break_never_stores_its_scores(monkeypatch, weigh, is_fused, batch, depths):
+    torch.manual_seed(0)
+    first, calls, real = conv(3, 8), [], functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or real(*a, **k)
+    )
+
+    def forward(x):
+        tokens = 3 * first(x).flip(2).reshape(*batch, 4, 192).mT
+        queries, few = tokens[..., : depths[0]], tokens[..., ::4, :]
+        mixed = weigh(queries @ few[..., -depths[0] :].mT) @ few[..., : depths[1]]
+        return mixed.mT.reshape(1, -1, 12, 16)
+
+    assert_same(forward, torch.rand(1, 3, 12, 16))
+    assert bool(calls) == is_fused
+
+
 @given(st.data(), st.integers(3, 20), st.integers(3, 20), st.none() | st.integers(1, 9))
 def test_random_graphs_with_breaks(data, height, width, rows):
     torch.manual_seed(0)
