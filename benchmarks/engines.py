@@ -1,7 +1,8 @@
 """Bare forward passes of other engines, each in its own process and at its best setting.
 
 Each gets all cores, glibc's memory reuse and, if it plans by size, a model for the exact size. Its
-settings are tried in turn, and the fastest that stays 45 dB from fp32 is kept.
+settings are tried in turn, and the fastest that stays 45 dB from fp32 is kept. The likeliest
+comes first, because a hopeless engine gets no second try.
 """
 
 import contextlib
@@ -72,7 +73,7 @@ def open_vino(module, image):
 
     core = openvino.Core()
     model = core.read_model(exported(module, image))
-    for precision, hint in (("fp32", "f32"), ("bf16", "bf16"), ("fp16", "f16")):
+    for precision, hint in (("bf16", "bf16"), ("fp16", "f16"), ("fp32", "f32")):
         if has_hardware_for(precision, CPU):
             options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": hint}
             compiled = core.compile_model(
@@ -101,7 +102,7 @@ def ncnn_engine(module, image):
             capture_output=True,
             timeout=300,
         )
-        precisions = [p for p in ("fp32", "bf16", "fp16") if has_hardware_for(p, CPU)]
+        precisions = [p for p in ("bf16", "fp16", "fp32") if has_hardware_for(p, CPU)]
         for precision, tile in itertools.product(precisions, ("any", "63", "43")):
             net = ncnn.Net()
             net.opt.num_threads, net.opt.use_vulkan_compute = THREADS, False

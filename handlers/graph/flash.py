@@ -85,7 +85,8 @@ def _attend(
         tokens = functional.pad(tokens, (0, depth - tokens.shape[-1])).contiguous()
         return tokens if tokens.ndim == 4 else tokens[None]
 
-    three = map(padded, (queries, transposed_keys.mT, values))
     mask = None if bias is None else bias[(None,) * (4 - bias.ndim)]
-    mixed = functional.scaled_dot_product_attention(*three, attn_mask=mask, scale=scale)
+    mixed = functional.scaled_dot_product_attention(
+        padded(queries), padded(transposed_keys.mT), padded(values), mask, scale=scale
+    )
     return mixed[..., : values.shape[-1]].reshape(*queries.shape[:-1], -1)
