@@ -33,6 +33,8 @@ logger = logging.getLogger("pixserve")
 
 _LOCK_TIMEOUT = 4
 """How many other workers' autotuning a worker waits for before it starts its own regardless."""
+_LEAST_COARSE_MILLISECONDS = 5.0
+"""On a CPU, a shorter run's time is too noisy to be a reason for a coarser picture."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def choose_runtime(
         measurements, cached = _measured(network, settings, threads, candidates, fidelity)
     else:
         measurements, cached = [Measurement(*candidate) for candidate in candidates], False
-    measurements = _ranked(measurements) + skipped
+    measurements = _ranked(measurements, on_cpu=network.device.type == "cpu") + skipped
 
     reference, chosen = EagerRuntime(network, "fp32", threads), list[Runtime]()
     for index, each in enumerate(measurements):
@@ -158,12 +160,13 @@ def _offered(network: Network, settings: Settings) -> Iterator[Candidate]:
                 yield name, precision
 
 
-def _ranked(measurements: list[Measurement]) -> list[Measurement]:
+def _ranked(measurements: list[Measurement], on_cpu: bool = True) -> list[Measurement]:
     """The fastest first, except that a coarser precision must be clearly faster than a finer."""
     handicaps = {"fp32": 1.0, "int16": CLEARLY_FASTER}
 
     def score(each: Measurement, coarse: float = math.inf) -> float:
-        return (each.milliseconds or math.inf) * handicaps.get(each.precision, coarse)
+        least = _LEAST_COARSE_MILLISECONDS if on_cpu and each.precision not in handicaps else 0
+        return max(each.milliseconds or math.inf, least) * handicaps.get(each.precision, coarse)
 
     finer = min(measurements, key=score, default=None)
     coarse = CLEARLY_FASTER * (handicaps.get(finer.precision, 1) if finer else 1)

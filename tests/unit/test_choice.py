@@ -102,6 +102,12 @@ def test_bf16_must_be_clearly_faster_than_what_would_serve_without_it(int16, bf1
     assert _ranked([Measurement("any", *each) for each in times.items()])[0].precision == precision
 
 
+@pytest.mark.parametrize(("on_cpu", "precision"), [(True, "fp32"), (False, "bf16")])
+def test_a_cpu_gives_no_coarser_picture_to_save_a_millisecond(on_cpu, precision):
+    measurements = [Measurement("any", "bf16", 1.0), Measurement("any", "fp32", 2.0)]
+    assert _ranked(measurements, on_cpu)[0].precision == precision
+
+
 def test_a_costly_network_is_timed_on_a_smaller_picture(tmp_path):
     body = "time.sleep(image[0, 0].numel() / 15_000)\nreturn image * self.gain"
     weights, code = one_weight_model(tmp_path, body, "import time")

@@ -136,7 +136,8 @@ def test_a_grey_network_gives_one_picture_from_torchscript_and_from_onnx(tmp_pat
     free = {"dynamic_axes": {"x": {2: "h", 3: "w"}}, "input_names": ["x"], "dynamo": False}
     torch.onnx.export(network, (torch.rand(1, inputs, 16, 16),), tmp_path / "m.onnx", **free)
     scripted = quickly(tmp_path / "m.pt", range="0..1")(photo())
-    assert decibels(scripted, pixserve.load(tmp_path / "m.onnx", range="0..1")(photo())) > 60
+    exported = pixserve.load(tmp_path / "m.onnx", range="0..1", precision="fp32")
+    assert decibels(scripted, exported(photo())) > 60
     weights = [1 / 3] * 3 if inputs == 3 else [0.299, 0.587, 0.114]
     due = (photo() @ weights).repeat(2, 0).repeat(2, 1)
     assert decibels(np.asarray(scripted) @ [0.299, 0.587, 0.114], due) > 45
