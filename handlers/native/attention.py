@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..graph.attention import Attention, Groups
-from ..graph.nodes import Values, Window
-from .engine import Engine, Launch, Windows
+from ..graph.nodes import Window
+from .engine import Engine, Launch, Launched, Windows
 from .job import BLOCK, AttentionJob
 from .reading import Reader
 
@@ -27,7 +27,7 @@ def suits_the_kernel(groups: Groups) -> bool:
 
 
 @dataclass(eq=False, repr=False)
-class FusedAttention(Attention):
+class FusedAttention(Launched, Attention):
     engine: Engine
 
     @property
@@ -82,8 +82,3 @@ class FusedAttention(Attention):
         job.windows, job.out, job.top, job.height = rows.address, band.data_ptr(), top, bottom - top
         job.task_heads = 1 if job.top_count * job.left_count < _FEW_GROUPS else job.head_count
         return Launch("attend", job, (self, rows, band, tops, kinds))
-
-    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
-        band = self.engine.empty_band(self.shape[0], bottom - top, self.shape[2])
-        self.launch(windows, top, band).run(self.engine, values)
-        return band

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..core.arena import Arena
 from ..core.traits import RANGES
-from ..graph.nodes import Summary, Values, Window
+from ..graph.nodes import Shape, Summary, Values, Window
 from ..graph.packer import Narrowed, Packer
 from ..images.picture import Pixels
 from ..images.tensors import NotFinite
@@ -152,6 +152,21 @@ class Launch(NamedTuple):
             if self.sum_floats:
                 job.partials = job.scratch + 4 * floats
         engine.kernels.run(self.kernel, job)
+
+
+class Launched:
+    """A feature map whose every band is one kernel call."""
+
+    engine: Engine
+    shape: Shape
+
+    def launch(self, windows: list[Window], top: int, band: Tensor) -> Launch:
+        raise NotImplementedError
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        band = self.engine.empty_band(self.shape[0], bottom - top, self.shape[2])
+        self.launch(windows, top, band).run(self.engine, values)
+        return band
 
 
 class Windows:

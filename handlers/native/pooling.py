@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..graph.filters import MaxPool
-from ..graph.nodes import Values, Window
-from .engine import Engine, Launch, Windows
+from ..graph.nodes import Window
+from .engine import Engine, Launch, Launched, Windows
 from .job import PoolingJob
 
 
 @dataclass(eq=False, repr=False)
-class FusedPool(MaxPool):
+class FusedPool(Launched, MaxPool):
     engine: Engine
     first: int
     """The first of its input's channels that it pools."""
@@ -26,8 +26,3 @@ class FusedPool(MaxPool):
         job.out, job.out_pitch = band.data_ptr(), pitch(self.shape[0])
         job.height, job.width = band.shape[2:]
         return Launch("pool", job, (self, rows, band))
-
-    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
-        band = self.engine.empty_band(self.shape[0], bottom - top, self.shape[2])
-        self.launch(windows, top, band).run(self.engine, values)
-        return band
