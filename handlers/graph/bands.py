@@ -59,6 +59,8 @@ def plan_bands(graph: Graph, budget: int, on_cpu: bool = True) -> Plan:
         sizes.insert(0, larger)
     for band_bytes in sizes:
         schedule = Schedule(graph, band_bytes)
+        if sum((waiting := schedule.waiting_bytes()).values()) > budget // 2:
+            schedule.held.update(waiting)
         passing, held_peaks = schedule.peak_bytes()
         fits = passing + max(held_peaks.values(), default=0) <= budget
         if fits or (band_bytes <= usual and passing <= budget // 3):

@@ -16,6 +16,8 @@ from .nodes import FeatureMap, Graph, Input, Span
 
 _WORKSPACE_BANDS = 6
 """Temporaries alive while one band is computed, in multiples of the largest of them."""
+_WAITING_BANDS = 2
+"""A feature map that keeps more of its bands at once is waiting for a slower path."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Schedule:
         } | set(goals)
         """Feature maps whose rows are computed once and stored. Others are computed when read."""
         self.held: set[FeatureMap] = set()
-        """Kept feature maps that outlive the pass that makes them, and so are stored whole."""
+        """Kept feature maps that may go to 16 bits or to disk. At first these are the ones that
+        outlive the pass that makes them, and so are stored whole."""
         self.steps: list[Step] = []
 
         self._done = dict.fromkeys(self.kept, 0)
@@ -88,6 +91,19 @@ class Schedule:
                 if row == feature_map.height:
                     alive.discard(feature_map)
         return passing_peak + self.workspace_bytes, held_peaks
+
+    def waiting_bytes(self) -> dict[FeatureMap, int]:
+        """The most that each feature map takes whose rows wait long, as a skip connection's do.
+
+        Smaller bands do not shorten that wait.
+        """
+        first, waiting = dict.fromkeys(self.kept, 0), dict[FeatureMap, int]()
+        for step in self.steps:
+            node, rows = step.feature_map, step.bottom - first[step.feature_map]
+            if rows > _WAITING_BANDS * self._rows[node] and node not in self.held:
+                waiting[node] = max(waiting.get(node, 0), rows * node.row_bytes)
+            first.update(step.frees)
+        return waiting
 
     def _running_ahead(self) -> dict[FeatureMap, int]:
         """The rows to make at once where small layers feed far larger ones, as in an upscaler."""

@@ -264,6 +264,27 @@ def test_a_network_without_norms_holds_only_a_few_rows():
     assert plan.schedule.peak_bytes()[0] < 600 * 2**20
 
 
+def test_rows_that_wait_for_a_long_path_stay_within_the_budget_too():
+    def forward(image):
+        skipped = features = first(image)
+        for _ in range(6):
+            pooled = functional.interpolate(functional.max_pool2d(features, 16), scale_factor=16)
+            features = mixing(pooled) + features
+        return last(features + skipped)
+
+    torch.manual_seed(0)
+    first, mixing, last = networks.conv(3, 32), networks.conv(32, 32), networks.conv(32, 3)
+    image, budget = torch.rand(1, 3, 256, 64), 2**20
+    graph = capture(forward, 256, 64, CPU)
+    assert Schedule(graph, 1).peak_bytes()[0] > 2 * budget
+    plan = plan_bands(graph, budget)
+    assert plan.schedule.peak_bytes()[0] + plan.held_bytes <= budget
+    with torch.inference_mode():
+        run = BandRun(plan, lambda top, bottom: image[:, :, top:bottom], Packer())
+        result = torch.cat([band for _, band in run], 2)
+        torch.testing.assert_close(result, forward(image), atol=1e-3, rtol=0)
+
+
 def large_photo(width, height):
     with Image.open(DATA / "images/photos/coffee.png") as image:
         return np.asarray(image.convert("RGB").resize((width, height), Image.Resampling.LANCZOS))
