@@ -75,14 +75,9 @@ class Breaks:
             result = followable and self._follow(op, *followable)
         except Exception:  # if the network is at fault, torch raises it again
             result = None
-        if result is None and _reads_a_rearranged_map(op, args):
-            return self.record(op, (self.whole(args[0]), *args[1:]), kwargs)
-        if result is None and self._is_pointwise(op) and (strays := _out_of_line(args)):
-            lined_up = [self.whole(arg) if i in strays else arg for i, arg in enumerate(args)]
-            return self.record(op, tuple(lined_up), kwargs)
-        if result is None and _joins_plain_and_rearranged_maps(op, args):
-            parts = [self.whole(part) if part.arrangement else part for part in args[0]]
-            return self.record(op, (parts, *args[1:]), kwargs)
+        if result is None and (strays := set(map(id, self._out_of_order(op, args)))):
+            in_order = pytree.tree_map_only(lambda arg: id(arg) in strays, self.whole, args)
+            return self.record(op, in_order, kwargs)
         if result is None:
             return self._in_torch(op, args, kwargs)
         is_new = isinstance(result, Traced) and result is not args[0]
@@ -95,6 +90,20 @@ class Breaks:
             raise Opaque("its output is no picture")
         _, channels, height, width = tensor.shape
         return self._resume(self.whole(tensor), Layout.plain((channels, height, width)))
+
+    def _out_of_order(self, op: Any, args: tuple[Any, ...]) -> list[Traced]:
+        """The inputs that torch must put in order, after which the operator can be followed."""
+        name, first = op.overloadpacket.__name__, args[0]
+        if name in _CONVOLUTIONS:
+            return [first] if isinstance(first, Traced) and first.arrangement else []
+        if name == "cat" and all(map(is_feature_map, first)):
+            rearranged = [part for part in first if part.arrangement]
+            return rearranged if len(rearranged) < len(first) else []
+        maps = list(filter(is_feature_map, args))
+        if not self._is_pointwise(op) or len({each.shape for each in maps}) != 1:
+            return []
+        plainest = min((each.placing for each in maps), key=lambda layout: any(layout.shift))
+        return [each for each in maps if each.placing != plainest]
 
     def _followable(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -202,28 +211,6 @@ class LazyAttentionWeights(TorchFunctionMode):
 
 def is_eager(value: object) -> bool:
     return isinstance(value, Traced) and isinstance(value.node, Eager)
-
-
-def _reads_a_rearranged_map(op: Any, args: tuple[Any, ...]) -> bool:
-    """Whether a convolution needs torch only to work out its input."""
-    is_a_convolution = op.overloadpacket.__name__ in _CONVOLUTIONS
-    return is_a_convolution and isinstance(args[0], Traced) and bool(args[0].arrangement)
-
-
-def _joins_plain_and_rearranged_maps(op: Any, args: tuple[Any, ...]) -> bool:
-    """Whether a concatenation needs torch only to put some of its parts in order."""
-    if op.overloadpacket.__name__ != "cat" or not all(map(is_feature_map, args[0])):
-        return False
-    return len({bool(part.arrangement) for part in args[0]}) > 1
-
-
-def _out_of_line(args: tuple[Any, ...]) -> list[int]:
-    """The places of the feature maps that show their pixels otherwise than the plainest does."""
-    maps = {i: arg for i, arg in enumerate(args) if is_feature_map(arg)}
-    if len({arg.shape for arg in maps.values()}) != 1:
-        return []
-    plainest = min((arg.placing for arg in maps.values()), key=lambda layout: any(layout.shift))
-    return [i for i, arg in maps.items() if arg.placing != plainest]
 
 
 def _is_an_image(tensor: Tensor) -> bool:
