@@ -32,11 +32,11 @@ class Assignments(TorchFunctionMode):
             args, kwargs = pytree.tree_map_only(Tensor, self._current, (args, kwargs))
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__getitem__" and _is_a_mask(args[1]):
-            return self.picked(func, *args)
+            picked = self.picked(func, *args)
+            picked.is_plain = _covers(args[1], args[0])
+            return picked
         if name == "__setitem__" and _is_a_mask(args[1]):
-            target = self._followed(args[0])
-            written = self.picked(_written, target, *args[1:])
-            return target.overwrite(hollow(written.node, target, target.device))
+            return self._assign_under(self._followed(args[0]), *args[1:])
         if name == "__setitem__" and is_eager(args[0]):
             return self._assign(*args)
         if _Picked in types:
@@ -54,6 +54,14 @@ class Assignments(TorchFunctionMode):
         require_fresh(traced_in(operands))
         summaries = list(map(self._summary, operands))
         return _Picked(Eager(lambda *given: function(*given, **options), summaries=summaries), self)
+
+    def _assign_under(self, target: Traced, mask: Traced, values: Any) -> None:
+        node = self.picked(_written, target, mask, values).node
+        if isinstance(values, _Picked) and values.is_plain and _covers(mask, target):
+            source, picking = values.node.summaries
+            if picking is node.summaries[1]:  # `a[mask] = b[mask]`, for which nothing need move
+                node = Eager(torch.where, summaries=[picking, source, node.summaries[0]])
+        target.overwrite(hollow(node, target, target.device))
 
     def _assign(self, target: Traced, index: Any, value: Any) -> None:
         operands, structure = pytree.tree_flatten((target, index, value))
@@ -108,6 +116,8 @@ class _Picked:
 
     def __init__(self, node: Eager, owner: Assignments) -> None:
         self.node, self.owner = node, owner
+        self.is_plain = False
+        """Whether they are just what a mask picked from an fp32 tensor of its own shape."""
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
@@ -141,6 +151,10 @@ def _written(target: Tensor, mask: Tensor, values: Any) -> Tensor:
 
 def _is_a_mask(index: Any) -> bool:
     return isinstance(index, Traced) and index.dtype == torch.bool
+
+
+def _covers(mask: Tensor, tensor: Tensor) -> bool:
+    return mask.shape == tensor.shape and tensor.dtype == torch.float32
 
 
 def _is_in_place(name: str) -> bool:

@@ -19,6 +19,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from .filters import pair
 from .flash import FlashAttention
 from .layout import Layout
 from .nodes import Branches, Derived, Eager, FeatureMap, Opaque, Summary, Values, Whole, Window
@@ -29,8 +30,20 @@ Follow = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _CONVOLUTIONS = {"conv2d", "conv_transpose2d", "convolution", "_convolution"}
 _LEAST_TOKENS = 1024
 _LIKE_ANOTHER = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
+
+
+def _patches(images: Tensor, *numbers: Any) -> Tensor:
+    """`unfold`, with each patch's values side by side in memory. torch's own scatters them."""
+    kernel, dilation, (down, across), stride = map(pair, numbers)
+    windows = functional.pad(images, (across, across, down, down)).contiguous()
+    for side, gap, step in zip(kernel, dilation, stride, strict=True):
+        windows = windows.unfold(-2, (side - 1) * gap + 1, step)[..., ::gap]
+    return windows.movedim(-5, -3).flatten(-3).flatten(-3, -2).mT
+
+
 # The network's own tensor would have had other strides than ours.
 _FOR_ANY_STRIDES: dict[str, Callable[..., Tensor]] = {
+    "im2col": _patches,
     "view": torch.reshape,
     "_unsafe_view": torch.reshape,
     "view_as": Tensor.reshape_as,

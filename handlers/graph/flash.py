@@ -1,14 +1,13 @@
 """Finds attention that is spelt out inside a graph break, so that its scores are never stored.
 
-They can be hundreds of times as large as a feature map. torch's fused attention takes them in
-blocks, and the separate steps are dropped unless something else reads them.
+They can be hundreds of times as large as a feature map. Fused attention takes them in blocks,
+and the separate steps are dropped unless something else reads them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +29,28 @@ class _Scores:
     has_softmax: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Attend:
+    """What a break's node calls for the whole of such attention."""
+
+    scale: float
+    bias: Tensor | None
+
+    def __call__(self, queries: Tensor, transposed_keys: Tensor, values: Tensor) -> Tensor:
+        # Fused attention takes only four dimensions.
+        tokens = (t if t.ndim == 4 else t[None] for t in (queries, transposed_keys.mT, values))
+        return self.fused(*tokens).reshape(*queries.shape[:-1], -1)
+
+    def fused(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        depth = max(queries.shape[-1], values.shape[-1])  # torch fuses only equally deep heads
+        q, k, v = (
+            functional.pad(tokens, (0, depth - tokens.shape[-1])).contiguous()
+            for tokens in (queries, keys, values)
+        )
+        mixed = functional.scaled_dot_product_attention(q, k, v, self.bias, scale=self.scale)
+        return mixed[..., : values.shape[-1]]
+
+
 class FlashAttention:
     def __init__(self) -> None:
         self._scores: dict[Summary, _Scores] = {}
@@ -43,7 +64,7 @@ class FlashAttention:
         if name in _PRODUCTS and _are_batches_of_matrices(first, second):
             if scores and scores.has_softmax:
                 sources = [scores.queries, scores.transposed_keys, second.node]
-                return Eager(partial(_attend, scores.scale, scores.bias), summaries=sources)
+                return Eager(Attend(scores.scale, scores.bias), summaries=sources)
             if second.shape[-1] > 2 * first.shape[-1]:  # otherwise the scores are small anyway
                 self._scores[node] = _Scores(first.node, second.node)
         elif scores and name == "dropout" and not args[2]:  # outside training it does nothing
@@ -71,22 +92,5 @@ def _after(scores: _Scores, name: str, args: Sequence[Any]) -> _Scores | None:
     is_constant = isinstance(second, Tensor) and not isinstance(second, Traced)
     if name == "add" and is_constant and second.dtype == first.dtype:
         keeps_shape = torch.broadcast_shapes(first.shape, second.shape) == first.shape
-        return replace(scores, bias=second) if keeps_shape else None
+        return replace(scores, bias=second[(None,) * (4 - second.ndim)]) if keeps_shape else None
     return None
-
-
-def _attend(
-    scale: float, bias: Tensor | None, queries: Tensor, transposed_keys: Tensor, values: Tensor
-) -> Tensor:
-    # torch fuses only four dimensions, and only heads that are all equally deep.
-    depth = max(queries.shape[-1], values.shape[-1])
-
-    def padded(tokens: Tensor) -> Tensor:
-        tokens = functional.pad(tokens, (0, depth - tokens.shape[-1])).contiguous()
-        return tokens if tokens.ndim == 4 else tokens[None]
-
-    mask = None if bias is None else bias[(None,) * (4 - bias.ndim)]
-    mixed = functional.scaled_dot_product_attention(
-        padded(queries), padded(transposed_keys.mT), padded(values), mask, scale=scale
-    )
-    return mixed[..., : values.shape[-1]].reshape(*queries.shape[:-1], -1)

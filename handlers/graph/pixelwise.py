@@ -85,6 +85,17 @@ class ChannelNorm(FeatureMap):
         return functional.layer_norm(pixels, self.shape[:1], eps=self.epsilon).permute(0, 3, 1, 2)
 
 
+class ChannelMix(FeatureMap):
+    """A 1×1 convolution whose weights depend on the picture. Its one summary gives them, as a
+    square fp32 matrix on the CPU, by input and output."""
+
+    costly = True
+
+    def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
+        pixels = windows[0].joined().permute(0, 2, 3, 1)
+        return (pixels @ values(self.summaries[0]).to(pixels.device)).permute(0, 3, 1, 2)
+
+
 class Concat(FeatureMap):
     def compute(self, windows: list[Window], top: int, bottom: int, values: Values) -> Tensor:
         return torch.cat([window.joined() for window in windows], 1)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .arithmetic import uniform
 from .attention import Attention, Groups, Positions
+from .covariance import in_two_passes, is_over_the_whole_picture
 from .layout import CHANNELS, COLUMNS, ROWS, Factors, Layout, offsets, on_axis, size_of
 from .masks import Repeated, distinct
 from .nodes import FeatureMap, Opaque
@@ -217,7 +218,8 @@ def _attend(weights: Traced, values: Traced) -> Traced:
     node = Attention([scores.queries, scores.keys, mixed], shape, groups)
     node.step = shape[1] if np.any(np.diff(groups.tops) < groups.rows) else groups.rows
     node.phase = int(groups.tops[0]) % node.step
-    return Traced(node, values.example, values.arrangement)
+    result = in_two_passes(node) if is_over_the_whole_picture(node) else node
+    return Traced(result, values.example, values.arrangement)
 
 
 def _groups(scores: Scores, height: int, width: int) -> Groups:

@@ -9,10 +9,10 @@ typedef struct {
     i64 row_stride, depth_stride;
 } Scalars;
 
-INLINE void product_block(Scalars a, const float *b, float *out, i64 pitch, i64 depth,
+INLINE void product_block(Scalars a, const float *b, i64 b_pitch, float *out, i64 pitch, i64 depth,
                           const int rows, const int vectors) {
     vec sum[PIXELS][PANEL] = {{{0}}};
-    for (i64 k = 0; k < depth; k++, a.first += a.depth_stride, b += pitch) {
+    for (i64 k = 0; k < depth; k++, a.first += a.depth_stride, b += b_pitch) {
         UNROLL for (int i = 0; i < rows; i++) {
             const vec x = splat(a.first[i * a.row_stride]);
             UNROLL for (int v = 0; v < vectors; v++) sum[i][v] += x * AT(b + v * LANES);
@@ -22,28 +22,32 @@ INLINE void product_block(Scalars a, const float *b, float *out, i64 pitch, i64 
         UNROLL for (int v = 0; v < vectors; v++) AT(out + i * pitch + v * LANES) = sum[i][v];
 }
 
-INLINE void product_rows(Scalars a, const float *b, float *out, i64 pitch, i64 depth, const int rows) {
+INLINE void product_rows(Scalars a, const float *b, i64 b_pitch, float *out, i64 pitch, i64 depth, const int rows) {
     i64 c = 0;
-    for (; c + PANEL_FLOATS <= pitch; c += PANEL_FLOATS) product_block(a, b + c, out + c, pitch, depth, rows, PANEL);
-    for (; c < pitch; c += LANES) product_block(a, b + c, out + c, pitch, depth, rows, 1);
+    for (; c + PANEL_FLOATS <= pitch; c += PANEL_FLOATS)
+        product_block(a, b + c, b_pitch, out + c, pitch, depth, rows, PANEL);
+    for (; c < pitch; c += LANES) product_block(a, b + c, b_pitch, out + c, pitch, depth, rows, 1);
 }
 
-/* `rows` × `depth` scalars times `depth` rows of `pitch` floats. */
-static void product(Scalars a, const float *b, float *out, i64 pitch, i64 rows, i64 depth) {
+/* `rows` × `depth` scalars times `depth` rows of `pitch` floats, which lie `b_pitch` apart. */
+static void product(Scalars a, const float *b, i64 b_pitch, float *out, i64 pitch, i64 rows, i64 depth) {
     for (i64 done; rows; rows -= done, a.first += done * a.row_stride, out += done * pitch) {
-        if (rows >= PIXELS && rows != 8) product_rows(a, b, out, pitch, depth, done = PIXELS);
-        else if (rows >= 4) product_rows(a, b, out, pitch, depth, done = 4);
-        else product_rows(a, b, out, pitch, depth, done = 1);
+        if (rows >= PIXELS && rows != 8) product_rows(a, b, b_pitch, out, pitch, depth, done = PIXELS);
+        else if (rows >= 4) product_rows(a, b, b_pitch, out, pitch, depth, done = 4);
+        else product_rows(a, b, b_pitch, out, pitch, depth, done = 1);
     }
+}
+
+INLINE vec sum_of_squares(const float *in, i64 rows, i64 pitch) {
+    vec sum = {0};
+    for (i64 y = 0; y < rows; y++) sum += AT(in + y * pitch) * AT(in + y * pitch);
+    return sum;
 }
 
 /* For each of `pitch` columns, the gain that brings it to a norm of one. */
 static void column_gains(const float *in, i64 rows, i64 pitch, float least, float *gains) {
-    for (i64 c = 0; c < pitch; c += LANES) {
-        vec sum = {0};
-        for (i64 y = 0; y < rows; y++) sum += AT(in + y * pitch + c) * AT(in + y * pitch + c);
-        AT(gains + c) = 1.0f / at_least(square_root(sum), splat(least));
-    }
+    for (i64 c = 0; c < pitch; c += LANES)
+        AT(gains + c) = 1.0f / at_least(square_root(sum_of_squares(in + c, rows, pitch)), splat(least));
 }
 
 /* Over the rows, which may each have a gain. Each column of `gains` ends as one over its sum. */
@@ -120,11 +124,11 @@ static void attend_queries(const Attention *job, const Pixel *places, const Head
     const i64 bias_pitch = whole_vectors(tokens);
     const float *bias = job->bias ? job->bias + head->kind * tokens * bias_pitch + first : 0;
     const float scale = job->scales[head->kind];
-    product((Scalars){head->keys, by_token, by_depth}, queries, scores, pitch, tokens, depth);
+    product((Scalars){head->keys, by_token, by_depth}, queries, pitch, scores, pitch, tokens, depth);
     if (!job->is_linear) softmax(scores, tokens, pitch, scale, bias, bias_pitch, head->key_gains, gains);
     for (i64 y = 0; job->is_linear && y < tokens; y++)
         for (i64 c = 0; c < pitch; c += LANES) AT(scores + y * pitch + c) *= scale * head->key_gains[y];
-    product((Scalars){head->values, by_depth, by_token}, scores, mixed, pitch, depth, tokens);
+    product((Scalars){head->values, by_depth, by_token}, scores, pitch, mixed, pitch, depth, tokens);
 
     for (i64 p = 0; p < (job->by_channel ? depth : count); p++) {
         if (!places[p].out) continue;
@@ -180,6 +184,66 @@ EXPORT void NAME(attend)(Team *team) {
             prepare_keys(&job, places, &head);
             for (i64 first = start; first < end; first += job.batch_queries)
                 attend_queries(&job, places, &head, first, MIN(job.batch_queries, end - first));
+        }
+    }
+    set_float_mode(mode, 0);
+}
+
+/* The sums over each row that `RowProducts` in covariance.py describes. */
+EXPORT void NAME(correlate)(Team *team) {
+    const Attention job = *(Attention *)team->job;
+    const uint64_t mode = set_float_mode(0, 1);
+    const i64 run = job.run, span = whole_vectors(run), channels = job.head_count * run;
+    Worker worker = join(team, job.height);
+    float *sums = job.scratch + worker.seat * job.scratch_floats;
+    for (i64 y; (y = take_task(&worker)) >= 0;) {
+        float *out = job.out + y * job.out_pitch;
+        const float *rows[2];
+        for (int i = 0; i < 2; i++) {
+            rows[i] = window_row(job.windows + i, job.top + y) + job.firsts[i];
+            for (i64 c = 0; c < channels; c += LANES) AT(sums + c) = sum_of_squares(rows[i] + c, job.width, job.pitches[i]);
+            memcpy(out + (run + i) * channels, sums, channels * sizeof(float));
+        }
+        for (i64 c = 0; c < channels; c += run) {
+            product((Scalars){rows[1] + c, 1, job.pitches[1]}, rows[0] + c, job.pitches[0], sums, span, run, job.width);
+            for (i64 key = 0; key < run; key++) memcpy(out + (c + key) * run, sums + key * span, run * sizeof(float));
+        }
+    }
+    set_float_mode(mode, 0);
+}
+
+INLINE const float *head_of(const Tokens *tokens, i64 item, i64 head) {
+    return tokens->first + item * tokens->item_stride + head * tokens->head_stride;
+}
+
+/* A task is some queries of one head. Their results lie as [item][query][head][value]. */
+EXPORT void NAME(attend_tensors)(Team *team) {
+    const TensorAttention job = *(TensorAttention *)team->job;
+    const uint64_t mode = set_float_mode(0, 1);
+    const Tokens q = job.queries, k = job.keys, v = job.values;
+    const i64 parts = (q.count + job.task_queries - 1) / job.task_queries;
+    Worker worker = join(team, job.item_count * parts * job.head_count);
+    float *gains = job.scratch + worker.seat * job.scratch_floats;
+    float *scores = gains + job.batch_queries, *queries = scores + k.count * job.batch_queries, *mixed = queries;
+
+    for (i64 task; (task = take_task(&worker)) >= 0;) {
+        const i64 head = task % job.head_count, item = task / job.head_count / parts;
+        const i64 start = task / job.head_count % parts * job.task_queries, end = MIN(start + job.task_queries, q.count);
+        const Scalars keys = {head_of(&k, item, head), k.stride, k.depth_stride};
+        const Scalars values = {head_of(&v, item, head), v.depth_stride, v.stride};
+        for (i64 first = start; first < end; first += job.batch_queries) {
+            const i64 count = MIN(job.batch_queries, end - first), pitch = whole_vectors(count);
+            const float *in = head_of(&q, item, head) + first * q.stride;
+            const float *bias = job.bias.first ? head_of(&job.bias, item, head) + first : 0;
+            float *out = job.out + ((item * q.count + first) * job.head_count + head) * v.depth;
+            for (i64 p = 0; p < count; p++)
+                for (i64 c = 0; c < q.depth; c++) queries[c * pitch + p] = in[p * q.stride + c * q.depth_stride];
+            for (i64 c = 0; c < pitch; c += LANES) AT(gains + c) = splat(1);
+            product(keys, queries, pitch, scores, pitch, k.count, k.depth);
+            softmax(scores, k.count, pitch, *job.scale, bias, job.bias.stride, 0, gains);
+            product(values, scores, pitch, mixed, pitch, v.depth, k.count);
+            for (i64 p = 0; p < count; p++, out += job.head_count * v.depth)
+                for (i64 c = 0; c < v.depth; c++) out[c] = mixed[c * pitch + p] * gains[p];
         }
     }
     set_float_mode(mode, 0);

@@ -13,11 +13,13 @@ from collections import Counter
 import torch
 
 from ..graph.attention import Attention
+from ..graph.covariance import RowProducts
 from ..graph.filters import Conv, MaxPool
-from ..graph.nodes import FeatureMap, Graph
+from ..graph.flash import Attend
+from ..graph.nodes import Eager, FeatureMap, Graph
 from ..graph.pixelwise import Channels
-from . import shuffles
-from .attention import FusedAttention, suits_the_kernel
+from . import lowering, shuffles
+from .attention import FusedAttend, FusedAttention, FusedProducts, suits_the_kernel
 from .engine import Engine
 from .fused import Fused
 from .methods import is_supported
@@ -29,7 +31,10 @@ from .reading import Reader
 @torch.inference_mode()
 def fuse(graph: Graph, engine: Engine) -> Graph:
     """Uses `graph` up."""
-    return _Fusion(shuffles.rewrite(graph, engine), engine).run()
+    for node in graph.nodes:
+        if isinstance(node, Eager) and isinstance(attend := node.function, Attend):
+            node.function = FusedAttend(attend.scale, attend.bias, engine)
+    return _Fusion(lowering.rewrite(shuffles.rewrite(graph, engine), engine), engine).run()
 
 
 def _is_fusable(node: FeatureMap) -> bool:
@@ -57,11 +62,15 @@ class _Fusion:
         return Graph(new[graph.output])
 
     def _kernel_for(self, node: FeatureMap) -> FeatureMap:
-        if isinstance(node, Attention) and suits_the_kernel(node.groups):
+        if isinstance(node, Attention) and suits_the_kernel(node.groups.tokens, node.groups.run):
             attention = FusedAttention(node.inputs, node.shape, node.groups, self._engine)
             attention.step, attention.phase = node.step, node.phase
             attention.prepare(self._reader)
             return attention
+        if isinstance(node, RowProducts):
+            products = FusedProducts(node.inputs, node.shape, node.run, self._engine)
+            products.prepare(self._reader)
+            return products
         if isinstance(node, MaxPool) and node.fp32:
             reading, windows = self._reader.in_place(node.inputs[0]), (node.rows, node.columns)
             return FusedPool(

@@ -108,6 +108,22 @@ typedef struct {
     i64 scratch_floats;
 } Attention;
 
+/* A tensor of torch's, by item, head, token and the token's values. */
+typedef struct {
+    const float *first;
+    i64 item_stride, head_stride, stride, depth_stride, count, depth;
+} Tokens;
+
+/* Attention inside a graph break. A token of the bias is a key, with its queries in whole vectors. */
+typedef struct {
+    Tokens queries, keys, values, bias;
+    const float *scale;
+    float *out;
+    i64 item_count, head_count, task_queries, batch_queries;
+    float *scratch;
+    i64 scratch_floats;
+} TensorAttention;
+
 /* One band of max pooling. Each extent is a window's first row or column, and its end. */
 typedef struct {
     const Window *window;

@@ -94,6 +94,20 @@ class AttentionJob(ctypes.Structure):
     """)
 
 
+class Tokens(ctypes.Structure):
+    _fields_ = _fields("*first item_stride head_stride stride depth_stride count depth")
+
+
+class TensorAttentionJob(ctypes.Structure):
+    _fields_ = _fields(
+        """
+        queries keys values bias *scale *out item_count head_count task_queries batch_queries
+        *scratch scratch_floats
+        """,
+        **dict.fromkeys(["queries", "keys", "values", "bias"], Tokens),
+    )
+
+
 class PoolingJob(ctypes.Structure):
     _fields_ = _fields("*window pitch first *rows *columns *out height width out_pitch")
 

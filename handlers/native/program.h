@@ -124,8 +124,11 @@ static void execute(const Instruction *step, i64 count, float *to, const float *
     }
 }
 
-/* A 1×1 convolution. Levels go to `b` and their steps to `c`. Floats must be in a register. */
+/* A 1×1 convolution. Levels go to `b` and their steps to `c`. Floats must be in a register.
+ * Weights that depend on the picture are in `d`. */
 static void multiply_batch(const Job *job, Task *task, const Instruction *step, Area area) {
+    Matrix matrix = step->matrix;
+    if (!matrix.weights) matrix.weights = job->vectors[step->d.index];
     float *steps = task->scratch + step->c.offset, *levels = task->scratch + step->b.offset;
     Operands at = {locate(job, task, &step->a, area, 0), locate(job, task, &step->to, area, 0), steps,
                    step->a.stride, step->to.stride, 1, BLOCK, &task->ahead, step->matrix.bias};
@@ -143,7 +146,7 @@ static void multiply_batch(const Job *job, Task *task, const Instruction *step, 
     const i64 rows = step->to.place == OUTPUT && area.columns < job->width ? area.rows : 1;
     for (i64 y = 0; y < rows; y++, at.in += area.columns * at.in_stride, at.steps += area.columns) {
         at.out = locate(job, task, &step->to, area, y);
-        multiply(&step->matrix, 0, at, area.rows * area.columns / rows);
+        multiply(&matrix, 0, at, area.rows * area.columns / rows);
     }
 }
 

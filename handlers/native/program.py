@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,16 @@ from torch import Tensor
 
 from ..graph.filters import Conv
 from ..graph.nodes import Constant, FeatureMap, Summary, derived
-from ..graph.pixelwise import Affine, ChannelNorm, Channels, Concat, Formula, Rectifier, composed
+from ..graph.pixelwise import (
+    Affine,
+    ChannelMix,
+    ChannelNorm,
+    Channels,
+    Concat,
+    Formula,
+    Rectifier,
+    composed,
+)
 from . import methods, weights
 from .engine import Engine
 from .job import Instruction, Job, Operand, Operation, Place, pieces
@@ -24,7 +34,7 @@ def can_compile(node: FeatureMap) -> bool:
         return methods.is_supported(node) and methods.is_per_pixel(node)
     if isinstance(node, Formula):
         return node.operator.upper() in Operation.__members__
-    return isinstance(node, Affine | Rectifier | ChannelNorm | Concat | Channels)
+    return isinstance(node, Affine | Rectifier | ChannelNorm | ChannelMix | Concat | Channels)
 
 
 @dataclass(frozen=True)
@@ -178,6 +188,8 @@ class Program:
             return self._joined([piece for part in node.inputs for piece in self._pieces(part)])
         if isinstance(node, Conv):
             return self._product(node, self._value(source))
+        if isinstance(node, ChannelMix):
+            return self._mix(node, self._value(source))
         assert isinstance(node, Formula)
         return self._formula(node)
 
@@ -204,12 +216,24 @@ class Program:
         offsets, operands = weights.elements(conv.weight, levels), {"a": value}
         if levels:
             operands["b"] = self._register(len(offsets))
-        elif value.place != Place.REGISTER:
-            operands["a"] = self._emit(Operation.COPY, value.channels, b=value)
+        else:
+            operands["a"] = self._in_a_register(value)
         packed = weights.pack(self.engine, conv, None, weights.by_taps, offsets, levels)
         result = self._register(conv.shape[0])
         self.steps.append(_Step(Operation.MULTIPLY, value.channels, result, operands, packed))
         return result
+
+    def _mix(self, node: ChannelMix, value: _Value) -> _Value:
+        channels = value.channels
+        self.vectors.append(derived(partial(weights.in_panels, self.engine), node.summaries[0]))
+        matrix = _Value(Place.VECTOR, len(self.vectors) - 1, channels)
+        result = self._emit(Operation.MULTIPLY, channels, a=self._in_a_register(value), d=matrix)
+        self.steps[-1].packed = weights.without_weights(self.engine, channels)
+        return result
+
+    def _in_a_register(self, value: _Value) -> _Value:
+        is_there = value.place == Place.REGISTER
+        return value if is_there else self._emit(Operation.COPY, value.channels, b=value)
 
     def _value(self, node: FeatureMap) -> _Value:
         value = self._values.get(node) or self._joined(self.read(node))

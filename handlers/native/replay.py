@@ -33,7 +33,7 @@ from ..graph.nodes import (
 )
 from ..graph.schedule import Schedule
 from ..images.picture import Pixels
-from .attention import FusedAttention
+from .attention import FusedAttention, FusedProducts
 from .engine import Engine, Launch
 from .fused import Fused
 from .job import pieces
@@ -41,7 +41,7 @@ from .pooling import FusedPool
 
 _MOST_FLOATS, _MOST_STEPS, _ALIGNMENT = 2**27, 2048, 1024
 _TINY_PIXELS, _TINY_PRODUCTS = 64 * 64, 2**27
-_Kernel = Fused | FusedPool | FusedAttention
+_Kernel = Fused | FusedPool | FusedAttention | FusedProducts
 Read = Callable[[int, int], Tensor]
 """Gives the picture's rows from a first to an end."""
 
@@ -54,7 +54,7 @@ def replay_of(plan: Plan, engine: Engine) -> Replay | None:
     known = _Kernel | Input | Constant | Derived | Moments
     if not all(isinstance(node, known) for node in graph.nodes):
         return None
-    if not all(isinstance(node, Fused) for node in graph.measured):
+    if not all(isinstance(node, _Kernel) for node in graph.measured):
         return None
     layout = _Layout(schedule, engine)
     fits = layout.floats <= min(_MOST_FLOATS, plan.held_bytes // 4)
@@ -159,6 +159,8 @@ class Replay:
                 launch.run(self._engine, values.__getitem__)
                 if isinstance(node, Fused) and node.measured:
                     node.merge_sums(launch, values.moments_of(node))
+                elif node in self._graph.measured:
+                    node.measure(rows, values.moments_of(node))
                 if node is self._graph.output:
                     take(band.top, rows)
                 on_progress(number / len(bands))

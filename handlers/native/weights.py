@@ -50,8 +50,7 @@ def pack(
     def make() -> list[Tensor]:
         matrices = functional.pad(arrange(weight), (0, pitch - len(weight)))
         matrices, *steps = _rounded(matrices) if levels else [matrices]
-        panels = matrices.flatten(1, 2).split(panel or engine.kernels.panel, 2)
-        return [torch.cat([part.flatten(1) for part in panels], 1), *steps]
+        return [in_panels(engine, matrices.flatten(1, 2), panel), *steps]
 
     weights, *steps = engine.derived(weight, (kind, levels), make)
     offsets = offsets.flatten().int()
@@ -62,6 +61,21 @@ def pack(
     matrix.bias, matrix.offsets = bias.data_ptr(), offsets.data_ptr()
     matrix.depth, matrix.channels, matrix.pitch = len(offsets), weight.shape[1], pitch
     return Packed(matrix, (weights, *steps, bias, offsets))
+
+
+def in_panels(engine: Engine, matrices: Tensor, panel: int | None = None) -> Tensor:
+    """Their last two dimensions are the inputs and the outputs."""
+    outputs = matrices.shape[-1]
+    padded = functional.pad(matrices, (0, engine.kernels.pitch(outputs) - outputs))
+    panels = padded.split(panel or engine.kernels.panel, -1)
+    return torch.cat([part.flatten(-2) for part in panels], -1)
+
+
+def without_weights(engine: Engine, channels: int) -> Packed:
+    """A square matrix in fp32, whose weights come with each picture."""
+    offsets, pitch = torch.arange(channels, dtype=torch.int32), engine.kernels.pitch(channels)
+    matrix = Matrix(offsets=offsets.data_ptr(), depth=channels, channels=channels, pitch=pitch)
+    return Packed(matrix, (offsets,))
 
 
 def by_taps(weight: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ IN_BANDS = [
     *("RealCUGAN/UpCunet2x", "RealCUGAN/UpCunet3x", "RealCUGAN/UpCunet4x"),
     *("DITN", "DRCT", "KBNet/KBNet_s", "MixDehazeNet", "SeemoRe"),
     *("SAFMN", "SAFMNBCIE", "SCUNet", "Swin2SR", "SwinIR", "Uformer"),
+    *("DAT", "FDAT", "KBNet/KBNet_l", "RetinexFormer"),
 ]
 COMMON = ["ESRGAN-unshuffle", "SPAN", "PLKSR/RealPLKSR", "DRUNet", "SwinIR", "OmniSR", "HAT"]
 
@@ -101,18 +102,21 @@ def test_an_inpainter_asks_for_its_mask(tmp_path):
 
 
 def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):
-    path = save("RetinexFormer", tmp_path)
+    path = save("HVICIDNet", tmp_path)
     model, own = quickly(path, memory_mb=16), spandrels_own(path)
     assert any("not made for tiles" in text for text in model.warnings())
     assert "not made for tiles" in model.process(model.decode(photo(300, 400))).notes["Fit"]
     assert not own.supports_half
-    with pytest.raises(ModelError, match="RetinexFormer does not support fp16"):
+    with pytest.raises(ModelError, match="HVI-CIDNet does not support fp16"):
         quickly(path, precision="fp16")
 
 
-@pytest.mark.parametrize("key", ["SwinIR", "SAFMN"])
+@pytest.mark.parametrize(
+    "key",
+    [*slow_unless_common(["DAT", "FDAT", "KBNet/KBNet_l"]), "SwinIR", "SAFMN", "RetinexFormer"],
+)
 @pytest.mark.parametrize("runtime", ["torch", "native"])
-def test_windows_and_pooling_are_exact_in_little_memory(key, runtime, tmp_path):
+def test_attention_and_pooling_are_exact_in_little_memory(key, runtime, tmp_path):
     path, pixels = save(key, tmp_path), photo(301, 250)
     model = quickly(path, runtime=runtime, memory_mb=16)
     result = model.process(model.decode(pixels))

@@ -39,6 +39,29 @@ class Patchwise(nn.Module):
         return (mixed.reshape(cut.shape) + cut).permute(2, 0, 3, 1, 4).reshape(features.shape)
 
 
+class AmongChannels(nn.Module):
+    """Attention whose tokens are the channels of the whole picture, as in Restormer."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.heads, depth, self.side = draw(st.integers(1, 4)), draw(st.integers(2, 36)), 2
+        self.normalises, has_bias = draw(st.booleans()), draw(st.booleans())
+        self.qkv, self.last = conv(3, 3 * self.heads * depth), conv(self.heads * depth, 3, 1)
+        self.temperature = torch.rand(self.heads, 1, 1) * (9 if self.normalises else 0.1)
+        self.bias = torch.randn(self.heads, depth, depth) if has_bias else None
+
+    def forward(self, image):
+        queries, keys, values = (
+            each.reshape(1, self.heads, -1, image[0, 0].numel())
+            for each in self.qkv(image).chunk(3, 1)
+        )
+        if self.normalises:
+            queries, keys = (functional.normalize(each, dim=-1) for each in (queries, keys))
+        scores = queries @ keys.mT * self.temperature
+        weights = (scores if self.bias is None else scores + self.bias).softmax(-1)
+        return self.last((weights @ values).view(1, -1, *image.shape[2:]))
+
+
 class Tangle(nn.Module):
     """A random graph, in which any layer may read any earlier ones."""
 
@@ -91,6 +114,7 @@ class Tangle(nn.Module):
             lambda: conv(inputs, outputs),
             lambda: conv(inputs, outputs, 1, bias=first % 2 == 0),
             lambda: conv(inputs, inputs, 3 + first % 2 * 2, groups=inputs),
+            lambda: conv(inputs, 2 * inputs, groups=inputs),
             lambda: nn.Sequential(*shuffled),
             lambda: nn.GroupNorm(1, inputs, eps=0.01),
             lambda: nn.MaxPool2d(3, 1, 1),

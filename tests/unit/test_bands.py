@@ -116,7 +116,7 @@ def test_random_graphs_are_exact_in_bands(data, height, width, rows):
     assert_same(drawn.Tangle(data.draw).eval(), torch.randn(1, 3, height, width), rows)
 
 
-@pytest.mark.parametrize("build", [drawn.windowed, drawn.Patchwise])
+@pytest.mark.parametrize("build", [drawn.windowed, drawn.Patchwise, drawn.AmongChannels])
 @settings(max_examples=80)
 @given(st.data(), st.integers(1, 5), st.integers(1, 4), st.integers(1, 12))
 def test_attention_is_exact_in_bands(build, data, tall, wide, rows):

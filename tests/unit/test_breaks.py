@@ -10,6 +10,7 @@ from torch.nn import functional
 from pixserve.handlers.errors import Cancelled
 from pixserve.handlers.graph.bands import BandRun, Plan
 from pixserve.handlers.graph.capture import capture
+from pixserve.handlers.graph.flash import Attend
 from pixserve.handlers.graph.nodes import Eager, Opaque
 from pixserve.handlers.graph.packer import Packer
 from pixserve.handlers.graph.schedule import Schedule
@@ -83,6 +84,15 @@ def written_under_masks(x):
     return shifted + own
 
 
+def copied_under_masks(x):
+    own, above, other = x.flip(2), x > 0, x.flip(3)
+    own[above] = other[above]
+    other[above.flip(2)] = own[above]
+    rows = above[..., 0]
+    own[rows] = x[rows]
+    return own + other
+
+
 def assigned_in_parts(x):
     flipped = x.flip(2)
     flipped[..., :3, :] = x[..., 4:7, :]
@@ -127,7 +137,9 @@ def a_rolled_residual(x):
         in_place_through_a_whole_slice,
         one_hot_by_hand,
         written_under_masks,
+        copied_under_masks,
         assigned_in_parts,
+        lambda x: functional.unfold(x, (3, 2), (2, 1), (2, 0), (1, 2)).view(1, 8, -1, 16),
         sorted_and_put_back,
         a_rolled_residual,
         lambda x: x + x.roll(2, 2),
@@ -176,12 +188,9 @@ BIAS = torch.linspace(-2, 2, 48)
     ],
 )
 @pytest.mark.parametrize(("batch", "depths"), [((2,), (4, 4)), ((1, 2), (2, 4)), ((2, 1), (4, 3))])
-def test_attention_in_a_break_never_stores_its_scores(monkeypatch, weigh, is_fused, batch, depths):
+def test_attention_in_a_break_never_stores_its_scores(weigh, is_fused, batch, depths):
     torch.manual_seed(0)
-    first, calls, real = conv(3, 8), [], functional.scaled_dot_product_attention
-    monkeypatch.setattr(
-        functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or real(*a, **k)
-    )
+    first = conv(3, 8)
 
     def forward(x):
         tokens = 3 * first(x).flip(2).reshape(*batch, 4, 192).mT
@@ -189,8 +198,9 @@ def test_attention_in_a_break_never_stores_its_scores(monkeypatch, weigh, is_fus
         mixed = weigh(queries @ few[..., -depths[0] :].mT) @ few[..., : depths[1]]
         return mixed.mT.reshape(1, -1, 12, 16)
 
-    assert_same(forward, torch.rand(1, 3, 12, 16))
-    assert bool(calls) == is_fused
+    graph = assert_same(forward, torch.rand(1, 3, 12, 16))
+    functions = [getattr(node, "function", None) for node in graph.nodes]
+    assert any(isinstance(function, Attend) for function in functions) == is_fused
 
 
 @given(st.data(), st.integers(3, 20), st.integers(3, 20), st.none() | st.integers(1, 9))

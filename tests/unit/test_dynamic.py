@@ -10,6 +10,7 @@ from pixserve.handlers.graph.capture import capture
 from pixserve.handlers.graph.dynamic import DynamicConv
 from tests.networks import conv
 from tests.unit import test_bands, test_breaks
+from tests.unit.test_kernels import left_to_torch
 
 SIDES = st.sampled_from([1, 3, 5])
 COUNTS = st.integers(1, 4)
@@ -39,7 +40,7 @@ def test_they_run_in_bands_on_torch_and_on_the_kernels(groups, inputs, outputs, 
     nodes = capture(forward, side, 7, image.device).nodes
     assert sum(isinstance(node, DynamicConv) for node in nodes) == 1
     test_bands.assert_same(forward, image, rows)
-    test_breaks.assert_same(forward, image, rows)
+    assert left_to_torch(test_breaks.assert_same(forward, image, rows)) == []
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from pixserve.handlers.graph.packer import Packer
 from pixserve.handlers.graph.schedule import Schedule
 from pixserve.handlers.images.tensors import NotFinite
 from pixserve.handlers.native import compiler, library
+from pixserve.handlers.native.attention import FusedAttend
 from pixserve.handlers.native.engine import Engine
 from pixserve.handlers.native.fused import Fused
 from pixserve.handlers.native.fusion import fuse
@@ -61,9 +62,14 @@ def kernels(request, tmp_path_factory):
     return Kernels(ctypes.CDLL(str(path)), 2, "portable")
 
 
-def natively(kernels, module, image, rows=None, narrow=False, levels=False):
+def guarded_engine(kernels, levels=False):
     engine = Engine(kernels, levels)
     engine.arena = engine.scratch_arena = SimpleNamespace(empty=guarded_empty)
+    return engine
+
+
+def natively(kernels, module, image, rows=None, narrow=False, levels=False):
+    engine = guarded_engine(kernels, levels)
     graph = fuse(capture(module, *image.shape[2:], image.device), engine)
     schedule = Schedule(graph, 2**30, rows)
     plan = Plan(schedule, 2**40, frozenset(schedule.held if narrow else ()))
@@ -151,7 +157,10 @@ def test_random_graphs(kernels, data, height, width, rows, levels):
     assert_close(kernels, module, image, rows, 2e-2 if levels else 1e-3, levels=levels)
 
 
-@pytest.mark.parametrize(("build", "tolerance"), [(drawn.windowed, 1e-4), (drawn.Patchwise, 2e-4)])
+@pytest.mark.parametrize(
+    ("build", "tolerance"),
+    [(drawn.windowed, 1e-4), (drawn.Patchwise, 2e-4), (drawn.AmongChannels, 2e-4)],
+)
 @given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
 def test_attention_of_random_shapes(kernels, build, tolerance, data, tall, wide, rows):
     torch.manual_seed(0)
@@ -167,6 +176,32 @@ def test_attention_whose_queries_go_in_batches(kernels, side, across, shift, cos
     module = networks.Windowed(side, 2, 5, shift, cosine=cosine).eval()
     image = torch.randn(1, 3, across * side, across * side)
     assert left_to_torch(assert_close(kernels, module, image, tolerance=1e-4)) == []
+
+
+@given(st.data(), st.integers(1, 600), st.integers(1, 20), st.integers(1, 20), st.integers(1, 9))
+def test_attention_on_tensors_of_any_strides(kernels, data, count, keys, depth, value_depth):
+    def drawn_tensor(*shape):
+        order = data.draw(st.permutations(range(4)))
+        stored = guarded_empty([shape[dim] for dim in order]).normal_()
+        return stored.permute(*map(order.index, range(4)))
+
+    torch.manual_seed(0)
+    batch = data.draw(st.tuples(*[st.integers(1, 3)] * 2))
+    tensors = [(count, depth), (depth, keys), (keys, value_depth)]
+    q, k, v = (drawn_tensor(*batch, *shape) for shape in tensors)
+    biased = data.draw(st.sampled_from([None, batch, (1, batch[1]), (1, 1)]))
+    bias = biased and drawn_tensor(*biased, count, keys)
+    result = FusedAttend(0.4, bias, guarded_engine(kernels))(q, k, v)
+    expected = (q @ k * 0.4 + (bias if biased else 0)).softmax(-1) @ v
+    torch.testing.assert_close(result, expected, atol=1e-4, rtol=0)
+
+
+@given(st.integers(2, 9), st.integers(1, 20), st.integers(1, 20), st.integers(1, 5), st.booleans())
+def test_grouped_convolutions(kernels, groups, inputs, outputs, kernel, has_bias):
+    torch.manual_seed(0)
+    grouped = nn.Conv2d(groups * inputs, groups * outputs, kernel, 1, 1, 1, groups, has_bias)
+    module = nn.Sequential(nn.Conv2d(3, groups * inputs, 1), grouped, nn.Tanh())
+    assert left_to_torch(assert_close(kernels, module, torch.randn(1, 3, 9, 13), 4)) == []
 
 
 def test_a_channel_shuffle_goes_into_the_convolutions_weights(kernels):

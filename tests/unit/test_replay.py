@@ -62,11 +62,12 @@ def test_replays_that_share_memory_give_exactly_what_bands_give(data, rows, leve
     assert_replays_equal_bands(module, sizes, rows, levels)
 
 
+@pytest.mark.parametrize("build", [drawn.windowed, drawn.AmongChannels])
 @given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
 @torch.inference_mode()
-def test_attention_is_replayed(data, tall, wide, rows):
+def test_attention_is_replayed(build, data, tall, wide, rows):
     torch.manual_seed(0)
-    attention = drawn.windowed(data.draw).eval()
+    attention = build(data.draw).eval()
     size = tall * attention.side, wide * attention.side
     last = networks.conv(attention(torch.rand(1, 3, *size)).shape[1], 3)
     assert_replays_equal_bands(nn.Sequential(attention, last), [size], rows, levels=False)
