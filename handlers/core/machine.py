@@ -16,6 +16,18 @@ NEEDS_GPU = "PIXSERVE_NEEDS_GPU"
 """With `true`, `device=auto` never gives way to the CPU, since a GPU is being paid for."""
 GPU_NEIGHBOURS = "PIXSERVE_GPU_NEIGHBOURS"
 """How many workers share this one's GPU, where Ray has hidden the machine's other GPUs from it."""
+_BRIEF_SPIN = "31415"
+"""About a tenth of libgomp's own count. It is no round number, so that a user's is told from it."""
+
+
+def user_chose_the_spin() -> bool:
+    count = os.environ.get("GOMP_SPINCOUNT", _BRIEF_SPIN)
+    return count != _BRIEF_SPIN or "OMP_WAIT_POLICY" in os.environ
+
+
+def brief_spin() -> dict[str, str]:
+    """Variables for a worker, whose idle threads would else spin on cores that the reply needs."""
+    return {} if user_chose_the_spin() else {"GOMP_SPINCOUNT": _BRIEF_SPIN}
 
 
 def cpu_quota() -> float | None:

@@ -21,13 +21,14 @@ from typing import Any
 
 import torch
 
+from .machine import user_chose_the_spin
+
 SCHEDULER_FIGURES = Path("/proc/thread-self/schedstat")
 
 _SAMPLE_NANOSECONDS = 50_000_000
 _CROWDED, _QUIET = 0.25, 0.05
 """The time that a thread has waited for a core, as a share of the time that it has run."""
 _FLOAT_STATE_BYTES = 64
-_CHOSEN_BY_THE_USER = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
 
 _earlier, _lock = threading.local(), threading.Lock()
 _release: threading.Event | None = None
@@ -67,7 +68,7 @@ def _libm() -> ctypes.CDLL:
 def adapt_to_neighbours() -> None:
     """Call it often, from the thread that runs the model."""
     global _release
-    if sys.platform != "linux" or any(name in os.environ for name in _CHOSEN_BY_THE_USER):
+    if sys.platform != "linux" or user_chose_the_spin():
         return
     if torch.get_num_threads() < 2 or not parallel_call() or (share := _waiting_share()) is None:
         return

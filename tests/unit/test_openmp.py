@@ -7,6 +7,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from pixserve.handlers.core.machine import brief_spin, user_chose_the_spin
+
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores on Linux"
 )
@@ -61,3 +63,12 @@ def test_threads_sleep_while_other_processes_want_the_cores():
 def test_threads_sleep_in_a_crowd_and_spin_again_once_it_has_gone(tmp_path):
     alone, crowded, after = counts(COMING_AND_GOING, tmp_path / "schedstat")
     assert crowded > 200 and max(alone, after) < crowded
+
+
+@pytest.mark.parametrize("chosen", [{"GOMP_SPINCOUNT": "30000"}, {"OMP_WAIT_POLICY": "active"}])
+def test_a_workers_brief_spin_gives_way_to_the_users_and_is_not_taken_for_it(monkeypatch, chosen):
+    monkeypatch.setattr(os, "environ", {})
+    os.environ.update(brief_spin())
+    assert "GOMP_SPINCOUNT" in os.environ and not user_chose_the_spin()
+    os.environ.update(chosen)
+    assert user_chose_the_spin() and not brief_spin()

@@ -22,7 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...handlers.core.machine import describe_exit
+from ...handlers.core.machine import brief_spin, describe_exit
 from ...handlers.errors import ServerError
 from ..engine import joined
 from .output import ServerOutput
@@ -54,6 +54,7 @@ class Link:
         folder, (ours, theirs) = Path.cwd(), socket.socketpair()
         # TS_CONFIG_FILE and its like were meant for another TorchServe.
         environment = {key: value for key, value in os.environ.items() if not key.startswith("TS_")}
+        environment |= brief_spin()
         with theirs:
             self.process = subprocess.Popen(
                 _command(java, folder),
