@@ -22,6 +22,7 @@ from ..graph.bands import Plan
 from ..graph.nodes import (
     Constant,
     Derived,
+    Eager,
     FeatureMap,
     Graph,
     Input,
@@ -29,6 +30,7 @@ from ..graph.nodes import (
     RunningMoments,
     Span,
     Summary,
+    Whole,
     Window,
 )
 from ..graph.schedule import Schedule
@@ -42,19 +44,20 @@ from .pooling import FusedPool
 _MOST_FLOATS, _MOST_STEPS, _ALIGNMENT = 2**27, 2048, 1024
 _TINY_PIXELS, _TINY_PRODUCTS = 64 * 64, 2**27
 _Kernel = Fused | FusedPool | FusedAttention | FusedProducts
+_Call = tuple[Tensor, list[Window], Launch | None]
+"""A band's rows and what it reads. Without a launch, torch computes it."""
 Read = Callable[[int, int], Tensor]
 """Gives the picture's rows from a first to an end."""
 
 
 def replay_of(plan: Plan, engine: Engine) -> Replay | None:
-    """None unless kernels make every feature map, and all bands fit in memory as they are."""
+    """None if there is a graph break, or if the bands do not fit in memory as they are."""
     schedule, graph = plan.schedule, plan.schedule.graph
     if len(schedule.steps) > _MOST_STEPS or isinstance(graph.output, Input):
         return None
-    known = _Kernel | Input | Constant | Derived | Moments
-    if not all(isinstance(node, known) for node in graph.nodes):
+    if any(isinstance(node, Eager | Whole) for node in graph.nodes):
         return None
-    if not all(isinstance(node, _Kernel) for node in graph.measured):
+    if not all(node.fp32 for node in graph.feature_maps):
         return None
     layout = _Layout(schedule, engine)
     fits = layout.floats <= min(_MOST_FLOATS, plan.held_bytes // 4)
@@ -119,7 +122,7 @@ class Replay:
         self._is_tiny = _is_tiny(graph)
         # Other threads would save little on a tiny picture, and then spin while the reply is sent.
         self._engine = engine.on_one_thread if self._is_tiny else engine
-        self._recorded: tuple[int, list[tuple[Tensor, Launch | None]]] = 0, []
+        self._recorded: tuple[int, list[_Call]] = 0, []
 
     def __call__(
         self,
@@ -151,13 +154,17 @@ class Replay:
             address, calls = self._recorded = memory.data_ptr(), self._record(memory)
         values = _Values(self._constants)
         with nullcontext() if self._is_tiny else flushing_denormals():
-            for number, (band, (rows, launch)) in enumerate(zip(bands, calls, strict=True), 1):
+            for number, (band, (rows, windows, launch)) in enumerate(
+                zip(bands, calls, strict=True), 1
+            ):
                 node = band.feature_map
-                if not launch:
+                if launch:
+                    launch.run(self._engine, values.__getitem__)
+                elif isinstance(node, Input):
                     rows.copy_(read(band.top, band.bottom))
-                    continue
-                launch.run(self._engine, values.__getitem__)
-                if isinstance(node, Fused) and node.measured:
+                else:
+                    rows.copy_(node.compute(windows, band.top, band.bottom, values.__getitem__))
+                if launch and isinstance(node, Fused) and node.measured:
                     node.merge_sums(launch, values.moments_of(node))
                 elif node in self._graph.measured:
                     node.measure(rows, values.moments_of(node))
@@ -169,7 +176,7 @@ class Replay:
     def _constants(self) -> dict[Summary, Any]:
         return {node: node.value for node in self._graph.nodes if isinstance(node, Constant)}
 
-    def _record(self, memory: Tensor) -> list[tuple[Tensor, Launch | None]]:
+    def _record(self, memory: Tensor) -> list[_Call]:
         # The calls must not keep the memory from going back to the arena.
         unowned = (ctypes.c_float * len(memory)).from_address(memory.data_ptr())
         memory, calls = torch.frombuffer(unowned, dtype=torch.float32), []
@@ -188,7 +195,7 @@ class Replay:
                 for span, holding in band.reads
             ]
             launch = node.launch(windows, band.top, rows) if isinstance(node, _Kernel) else None
-            calls.append((rows, launch))
+            calls.append((rows, windows, launch))
         return calls
 
 
