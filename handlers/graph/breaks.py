@@ -22,10 +22,9 @@ from torch.utils import _pytree as pytree
 from .filters import pair
 from .flash import FlashAttention
 from .layout import Layout
+from .modulation import Modulation
 from .nodes import Branches, Derived, Eager, FeatureMap, Opaque, Summary, Values, Whole, Window
-from .traced import Traced, is_feature_map, traced_in
-
-Follow = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+from .traced import Record, Traced, is_feature_map, traced_in
 
 _CONVOLUTIONS = {"conv2d", "conv_transpose2d", "convolution", "_convolution"}
 _LEAST_TOKENS = 1024
@@ -72,15 +71,25 @@ class _Origin:
 class Breaks:
     """The breaks of one capture."""
 
-    def __init__(self, follow: Follow, is_pointwise: Callable[[Any], bool]) -> None:
+    def __init__(self, follow: Record, is_pointwise: Callable[[Any], bool]) -> None:
         """`follow` records an operator by rows, or raises."""
         self._follow, self._is_pointwise = follow, is_pointwise
         self._wholes: dict[FeatureMap, Whole] = {}
         self._arranged: dict[tuple[FeatureMap, Layout | None], Traced] = {}
         self._resumed: dict[tuple[Summary, Layout], Traced] = {}
-        self._attention = FlashAttention()
+        self._attention, self._modulation = FlashAttention(), Modulation()
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        is_ungrouped = op is torch.ops.aten.conv2d.default and args[6:] in {(), (1,)}
+        if is_ungrouped and _is_an_image(args[0]) and (weight := self._modulation.of(args[1])):
+            image = self.as_image(args[0]) if is_eager(args[0]) else args[0]
+            return weight.convolve(self.record, image, *args[2:])
+        result = self._record(op, args, kwargs)
+        self._modulation.follow(name, args, result)
+        return result
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.overloadpacket.__name__ in _LIKE_ANOTHER and not isinstance(args[0], Traced):
             return op.decompose(*args, **kwargs)  # a network may keep the result for later calls
         try:

@@ -14,6 +14,8 @@ from .nodes import FeatureMap, Opaque
 
 Arguments = dict[str, Any]
 """An operator's arguments by their names, defaults included."""
+Record = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Takes an operator with its arguments, and adds it to the graph."""
 
 
 class Traced(Tensor):

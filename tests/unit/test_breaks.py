@@ -170,6 +170,38 @@ def test_linear_layers_after_a_break_run_on_the_kernels(tokens):
     assert sum(len(getattr(node, "convolutions", ())) for node in graph.feature_maps) == 2
 
 
+def demodulated(weight, style):
+    weight = weight * style.view(1, 1, -1, 1, 1)
+    return weight.mul_(weight.square().sum((2, 3, 4), keepdim=True).rsqrt())
+
+
+@pytest.mark.parametrize(
+    ("modulate", "is_on_the_kernels"),
+    [
+        (demodulated, True),
+        (lambda weight, style: style.view(-1, 1, 1) * weight, True),
+        (lambda weight, style: weight[0] * style.view(-1, 1, 1, 1), True),
+        (lambda weight, style: weight * style.view(-1, 1), False),
+        (lambda weight, style: weight * style.view(-1, 1, 1) + 0.1, False),
+        (lambda weight, style: (weight * style.view(-1, 1, 1)).transpose(1, 2), False),
+        (lambda weight, style: weight[:, :, :1] * style.view(-1, 1, 1), False),
+    ],
+)
+@pytest.mark.parametrize("pool", [torch.mean, torch.amax])
+@pytest.mark.parametrize("bias", [lambda _: None, lambda _: torch.arange(3.0), torch.cos])
+def test_a_modulated_convolution_gets_fixed_weights(modulate, is_on_the_kernels, pool, bias):
+    torch.manual_seed(0)
+    weight = torch.randn(1, 3, 3, 3, 3)
+
+    def forward(x):
+        style = pool(x * torch.arange(1.0, 4).view(3, 1, 1), (0, 2, 3))
+        own = modulate(weight, style).reshape(3, 3, 3, 3)
+        return functional.conv2d(x.flip(2), own, bias(style), (1, 2), 1)
+
+    graph = assert_same(forward, torch.rand(1, 3, 12, 16))
+    assert any(getattr(node, "conv", None) for node in graph.feature_maps) == is_on_the_kernels
+
+
 BIAS = torch.linspace(-2, 2, 48)
 
 
