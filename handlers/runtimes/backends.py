@@ -68,6 +68,7 @@ class _ExportsBySize:
 
     def __init__(self, eager: Runtime, opened: Callable[[bytes], Backend]) -> None:
         self.backends = OrderedDict[torch.Size, Backend]()
+        self.least_decibels = math.inf
         self._eager, self._opened = eager, opened
         self._spent, self._export_seconds = OrderedDict[torch.Size, float](), _USUAL_EXPORT_SECONDS
 
@@ -94,6 +95,7 @@ class _ExportsBySize:
         if (decibels := psnr(result, expected, RANGES[network.traits.range])) < LEAST_DB:
             raise Unavailable(f"its export for one size drifts to {decibels:.1f} dB from fp32")
         self.backends[images.shape], self._export_seconds = backend, time.perf_counter() - started
+        self.least_decibels = min(self.least_decibels, decibels)
         self._spent.pop(images.shape, None)
         if len(self.backends) > _MOST_EXPORTS:
             self.backends.popitem(last=False)
@@ -141,6 +143,10 @@ class BackendRuntime(Runtime):
     @property
     def starts_as_reference(self) -> bool:
         return self._by_size is not None
+
+    @property
+    def changed_decibels(self) -> float:
+        return self._by_size.least_decibels if self._by_size else math.inf
 
     def specialise(self, images: Tensor) -> None:
         if self._by_size and images.shape not in self._by_size.backends:

@@ -140,7 +140,8 @@ class FidelityCheck:
             return _failure(name, precision, error)
         if not self._best or seconds < self._best[1]:
             self._best = runtime, seconds
-        return Measurement(name, precision, 1000 * seconds, measurement.decibels, side=side)
+        decibels = min(measurement.decibels or math.inf, runtime.changed_decibels)
+        return Measurement(name, precision, 1000 * seconds, decibels, side=side)
 
     def _lost_heat(self, runtime: Runtime, image: Tensor) -> float | None:
         """Estimates its seconds on `image` if it is far behind on a smaller photo. Else None."""

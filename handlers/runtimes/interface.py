@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -88,6 +89,11 @@ class Runtime(ABC):
     def starts_as_reference(self) -> bool:
         """Also true of one that runs as the reference at first, and checks what it changes to."""
         return self.is_reference
+
+    @property
+    def changed_decibels(self) -> float:
+        """How far from fp32 such a runtime has found itself since it changed, at the worst."""
+        return math.inf
 
     def rewrite(self, graph: Graph) -> Graph:
         """The graph with this runtime's own kernels in it, for running in bands."""

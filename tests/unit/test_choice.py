@@ -230,6 +230,16 @@ def test_a_network_that_depends_on_the_size_is_exported_for_one_that_recurs(tmp_
     assert exports == [120]  # the second size has not yet cost as much as that export did
 
 
+def test_a_trial_gives_the_decibels_of_the_export_that_it_timed(tmp_path):
+    body = "image = image + 0.001 * torch.onnx.is_in_onnx_export()\n"
+    body += "return image * self.gain if image.shape[3] < 100 else 1 - image"
+    weights, code = one_weight_model(tmp_path, body)
+    network = quickly(weights, model_file=code, range="0..1").network
+    assert FidelityCheck(network, 1).time("onnxruntime", "fp32", 64).decibels == pytest.approx(
+        60, abs=0.1
+    )
+
+
 def test_a_network_that_reads_a_weight_as_a_number_can_be_exported(tmp_path):
     weights, code = one_weight_model(tmp_path, "return 1 - image * self.gain.item()")
     model = pixserve.load(weights, model_file=code, range="0..1", **ONNX)
