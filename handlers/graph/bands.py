@@ -51,16 +51,19 @@ def plan_bands(graph: Graph, budget: int, on_cpu: bool = True) -> Plan:
     """On a GPU, the largest bands that fit are the fastest."""
     # By cores, not threads: a norm's sums follow the bands, and must not change with the threads.
     best = max(_CPU_BAND_BYTES, usable_cores() * _BYTES_A_CORE) if on_cpu else _GPU_BAND_BYTES
-    sizes = [min(budget // 24, best)]
+    sizes = [usual := min(budget // 24, best)]
     while sizes[-1] > _SMALLEST_BAND_BYTES:
         sizes.append(sizes[-1] // 2)
+    # A norm's input leaves the cache anyway, so there fewer calls win.
+    if on_cpu and graph.measured and (larger := min(budget // 24, 2 * best)) > usual:
+        sizes.insert(0, larger)
     for band_bytes in sizes:
         schedule = Schedule(graph, band_bytes)
         if sum((waiting := schedule.waiting_bytes()).values()) > budget // 2:
             schedule.held.update(waiting)
         passing, held_peaks = schedule.peak_bytes()
         fits = passing + max(held_peaks.values(), default=0) <= budget
-        if fits or passing <= budget // 3:
+        if fits or (band_bytes <= usual and passing <= budget // 3):
             break
     held_bytes = max(budget - passing, 0)
     narrowed = frozenset(
