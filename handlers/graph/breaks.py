@@ -27,7 +27,7 @@ from .nodes import Branches, Derived, Eager, FeatureMap, Opaque, Summary, Values
 from .traced import Record, Traced, is_feature_map, traced_in
 
 _CONVOLUTIONS = {"conv2d", "conv_transpose2d", "convolution", "_convolution"}
-_LEAST_TOKENS = 1024
+_LEAST_TOKENS = 256
 _LIKE_ANOTHER = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
 
 
@@ -136,7 +136,8 @@ class Breaks:
             return args, kwargs
         if name in _CONVOLUTIONS and len(traced) == 1 and _is_an_image(args[0]):
             return (self.as_image(args[0]), *args[1:]), kwargs
-        if name == "linear" and len(traced) == 1 and (layout := _as_tokens(args[0])):
+        as_pixels = {"linear": _as_tokens, "conv2d": _as_patches}.get(name)
+        if as_pixels and len(traced) == 1 and (layout := as_pixels(args[0])):
             return (self._resume(args[0], layout), *args[1:]), kwargs
         maps = list(filter(is_feature_map, traced))
         if not maps or not (self._is_pointwise(op) or name == "cat"):
@@ -247,6 +248,15 @@ def _as_tokens(tensor: Tensor) -> Layout | None:
     *rows, columns, channels = tensor.shape
     plain = Layout.plain((channels, math.prod(rows), columns))
     return plain.permuted((0, 2, 3, 1)).reshaped(tensor.shape)
+
+
+def _as_patches(batch: Tensor) -> Layout | None:
+    """A layout that puts its images one below the other, if they have enough pixels for kernels."""
+    if not is_eager(batch) or batch.ndim != 4 or batch.numel() < _LEAST_TOKENS * batch.shape[1]:
+        return None
+    count, channels, height, width = batch.shape
+    plain = Layout.plain((channels, count * height, width))
+    return plain.reshaped((channels, count, height, width)).permuted((1, 0, 2, 3))
 
 
 def hollow(node: Eager, like: Tensor, device: torch.device) -> Traced:

@@ -170,6 +170,25 @@ def test_linear_layers_after_a_break_run_on_the_kernels(tokens):
     assert sum(len(getattr(node, "convolutions", ())) for node in graph.feature_maps) == 2
 
 
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "on_the_kernels"),
+    [(3, 1, 1, 2), (5, 1, 2, 2), (1, 1, 0, 2), (3, 2, 1, 0), (3, 1, 0, 0)],
+)
+def test_a_batch_of_patches_after_a_break_runs_on_the_kernels(
+    kernel, stride, padding, on_the_kernels
+):
+    torch.manual_seed(0)
+    first, last = (nn.Conv2d(*sizes, kernel, stride, padding) for sizes in [(3, 9), (9, 3)])
+
+    def forward(x):
+        patches = functional.unfold(x, 8, stride=4).mT.reshape(-1, 3, 8, 8)
+        return last(first(patches).relu()).transpose(0, 1).flatten(1, 2).flip(1)[None]
+
+    graph = assert_same(forward, torch.rand(1, 3, 12, 16), rows=7)
+    kept = [each for node in graph.feature_maps for each in getattr(node, "convolutions", ())]
+    assert len(kept) == on_the_kernels
+
+
 def demodulated(weight, style):
     weight = weight * style.view(1, 1, -1, 1, 1)
     return weight.mul_(weight.square().sum((2, 3, 4), keepdim=True).rsqrt())
