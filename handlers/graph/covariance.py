@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .attention import Attention
 from .nodes import Derived, FeatureMap, Moments, Values, Window
 from .pixelwise import ChannelMix
 
@@ -37,25 +36,23 @@ class RowProducts(FeatureMap):
         return torch.cat([each.flatten(1) for each in sums], 1).T[None, :, :, None]
 
 
-def is_over_the_whole_picture(node: Attention) -> bool:
-    groups, (_, height, width) = node.groups, node.shape
-    return groups.by_channel and not groups.is_linear and len(groups.pixels) == height * width
-
-
-def in_two_passes(node: Attention) -> ChannelMix:
-    groups, (channels, height, _) = node.groups, node.shape
-    run, kinds = groups.run, torch.from_numpy(groups.kinds).flatten().long()
+def in_two_passes(
+    inputs: list[FeatureMap], scales: Tensor, bias: Tensor | None, least_norm: float | None
+) -> ChannelMix:
+    """`inputs` are the queries, keys and values. `scales` and `bias` are by head."""
+    channels, height, _ = inputs[0].shape
+    run = channels // len(scales)
 
     def matrix(moments: tuple[Tensor, Tensor]) -> Tensor:
         products, squares = (moments[0] * height).split([channels * run, 2 * channels])
-        scores = products.view(-1, run, run) * groups.scales[kinds, None, None]
-        if groups.least_norm is not None:
-            of_queries, of_keys = squares.sqrt().clamp(min=groups.least_norm).view(2, -1, run)
+        scores = products.view(-1, run, run) * scales[:, None, None]
+        if least_norm is not None:
+            of_queries, of_keys = squares.sqrt().clamp(min=least_norm).view(2, -1, run)
             scores /= of_keys[:, :, None] * of_queries[:, None]
-        if groups.bias is not None:
-            scores += groups.bias[kinds].mT
+        if bias is not None:
+            scores += bias.mT
         return torch.block_diag(*scores.softmax(1).float())
 
-    sums = RowProducts(node.inputs[:2], (channels * (run + 2), height, 1), run)
+    sums = RowProducts(inputs[:2], (channels * (run + 2), height, 1), run)
     weights = Derived(matrix, summaries=[Moments(sums)])
-    return ChannelMix(node.inputs[2:], node.shape, summaries=[weights])
+    return ChannelMix(inputs[2:], inputs[0].shape, summaries=[weights])

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from .arithmetic import uniform
 from .attention import Attention, Groups, Positions
-from .covariance import in_two_passes, is_over_the_whole_picture
-from .layout import CHANNELS, COLUMNS, ROWS, Factors, Layout, offsets, on_axis, size_of
+from .covariance import in_two_passes
+from .layout import CHANNELS, COLUMNS, ROWS, Factors, Layout, merged, offsets, on_axis, size_of
 from .masks import Repeated, distinct
 from .nodes import FeatureMap, Opaque
 from .traced import Arguments, Traced, is_feature_map
@@ -214,12 +214,23 @@ def _attend(weights: Traced, values: Traced) -> Traced:
         scores = _with_constant("mul", weights, gain).node
     else:
         mixed = values.feature_map
-    groups = _groups(scores, *shape[1:])
-    node = Attention([scores.queries, scores.keys, mixed], shape, groups)
+    inputs = [scores.queries, scores.keys, mixed]
+    if _is_among_the_pictures_channels(scores):
+        kinds, scales, bias = _kinds(scores)
+        bias = None if bias is None else bias[kinds]
+        mix = in_two_passes(inputs, scales[kinds], bias, scores.least_norm)
+        return Traced(mix, values.example, values.arrangement)
+    node = Attention(inputs, shape, groups := _groups(scores, *shape[1:]))
     node.step = shape[1] if np.any(np.diff(groups.tops) < groups.rows) else groups.rows
     node.phase = int(groups.tops[0]) % node.step
-    result = in_two_passes(node) if is_over_the_whole_picture(node) else node
-    return Traced(result, values.example, values.arrangement)
+    return Traced(node, values.example, values.arrangement)
+
+
+def _is_among_the_pictures_channels(scores: Scores) -> bool:
+    """Whether its heads and their tokens are just the channels, in their order."""
+    heads, tokens, _ = scores.parts
+    channels = Layout.plain(scores.queries.shape).dims[1]
+    return not scores.is_linear and bool(tokens) and merged([*heads, *tokens]) == channels
 
 
 def _groups(scores: Scores, height: int, width: int) -> Groups:

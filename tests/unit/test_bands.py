@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -123,6 +125,19 @@ def test_attention_is_exact_in_bands(build, data, tall, wide, rows):
     torch.manual_seed(0)
     module = build(data.draw).eval()
     assert_same(module, torch.randn(1, 3, tall * module.side, wide * module.side), rows)
+
+
+def test_recording_attention_among_channels_takes_no_memory_for_each_pixel():
+    def forward(image):
+        tokens = functional.normalize(image.flatten(2), dim=-1)
+        return ((tokens @ tokens.mT).softmax(-1) @ image.flatten(2)).view_as(image)
+
+    capture(forward, 30, 40, CPU)  # which imports what it needs
+    tracemalloc.start()
+    graph = capture(forward, 3000, 4000, CPU)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert graph.measured and peak < 10**6
 
 
 class Experts(nn.Module):
