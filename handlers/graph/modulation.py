@@ -31,8 +31,10 @@ class Modulated:
 
         def by_channel(op: Any, tensor: Traced, vector: Tensor) -> Any:
             if isinstance(vector, Traced):
-                vector = record(_ATEN.reshape.default, (vector, _COLUMN), {})
-            return record(op, (tensor, vector if vector.ndim == 4 else vector.view(_COLUMN)), {})
+                column = record(_ATEN.reshape.default, (vector, _COLUMN), {})
+            else:
+                column = vector.view(_COLUMN)
+            return record(op, (tensor, column), {})
 
         for factor in self.of_inputs:
             image = by_channel(_ATEN.mul.Tensor, image, factor)

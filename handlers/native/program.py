@@ -225,7 +225,7 @@ class Program:
 
     def _mix(self, node: ChannelMix, value: _Value) -> _Value:
         channels = value.channels
-        self.vectors.append(derived(partial(weights.in_panels, self.engine), node.summaries[0]))
+        self.vectors.append(derived(partial(weights.laid_out, self.engine), node.summaries[0]))
         matrix = _Value(Place.VECTOR, len(self.vectors) - 1, channels)
         result = self._emit(Operation.MULTIPLY, channels, a=self._in_a_register(value), d=matrix)
         self.steps[-1].packed = weights.without_weights(self.engine, channels)

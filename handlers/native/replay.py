@@ -35,15 +35,13 @@ from ..graph.nodes import (
 )
 from ..graph.schedule import Schedule
 from ..images.picture import Pixels
-from .attention import FusedAttention, FusedProducts
-from .engine import Engine, Launch
+from .engine import Engine, Launch, Launched
 from .fused import Fused
 from .job import pieces
-from .pooling import FusedPool
 
 _MOST_FLOATS, _MOST_STEPS, _ALIGNMENT = 2**27, 2048, 1024
 _TINY_PIXELS, _TINY_PRODUCTS = 64 * 64, 2**27
-_Kernel = Fused | FusedPool | FusedAttention | FusedProducts
+_Kernel = Fused | Launched
 _Call = tuple[Tensor, list[Window], Launch | None]
 """A band's rows and what it reads. Without a launch, torch computes it."""
 Read = Callable[[int, int], Tensor]

@@ -48,9 +48,9 @@ def pack(
     weight, pitch = conv.weight, engine.kernels.pitch(conv.shape[0])
 
     def make() -> list[Tensor]:
-        matrices = functional.pad(arrange(weight), (0, pitch - len(weight)))
+        matrices = _padded(engine, arrange(weight))
         matrices, *steps = _rounded(matrices) if levels else [matrices]
-        return [in_panels(engine, matrices.flatten(1, 2), panel), *steps]
+        return [_in_panels(matrices.flatten(1, 2), panel or engine.kernels.panel), *steps]
 
     weights, *steps = engine.derived(weight, (kind, levels), make)
     offsets = offsets.flatten().int()
@@ -63,12 +63,9 @@ def pack(
     return Packed(matrix, (weights, *steps, bias, offsets))
 
 
-def in_panels(engine: Engine, matrices: Tensor, panel: int | None = None) -> Tensor:
-    """Their last two dimensions are the inputs and the outputs."""
-    outputs = matrices.shape[-1]
-    padded = functional.pad(matrices, (0, engine.kernels.pitch(outputs) - outputs))
-    panels = padded.split(panel or engine.kernels.panel, -1)
-    return torch.cat([part.flatten(-2) for part in panels], -1)
+def laid_out(engine: Engine, matrix: Tensor) -> Tensor:
+    """One picture's weights, by input and output, for a matrix that is `without_weights`."""
+    return _in_panels(_padded(engine, matrix), engine.kernels.panel)
 
 
 def without_weights(engine: Engine, channels: int) -> Packed:
@@ -80,6 +77,15 @@ def without_weights(engine: Engine, channels: int) -> Packed:
 
 def by_taps(weight: Tensor) -> Tensor:
     return weight.permute(2, 3, 1, 0).flatten(0, 1)[None]
+
+
+def _padded(engine: Engine, matrices: Tensor) -> Tensor:
+    outputs = matrices.shape[-1]
+    return functional.pad(matrices, (0, engine.kernels.pitch(outputs) - outputs))
+
+
+def _in_panels(matrices: Tensor, panel: int) -> Tensor:
+    return torch.cat([part.flatten(-2) for part in matrices.split(panel, -1)], -1)
 
 
 def _rounded(matrices: Tensor) -> list[Tensor]:
