@@ -80,8 +80,8 @@ def by_taps(weight: Tensor) -> Tensor:
 
 
 def _padded(engine: Engine, matrices: Tensor) -> Tensor:
-    outputs = matrices.shape[-1]
-    return functional.pad(matrices, (0, engine.kernels.pitch(outputs) - outputs))
+    missing = engine.kernels.pitch(matrices.shape[-1]) - matrices.shape[-1]
+    return functional.pad(matrices, (0, missing)) if missing else matrices
 
 
 def _in_panels(matrices: Tensor, panel: int) -> Tensor:

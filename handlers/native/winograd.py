@@ -42,9 +42,8 @@ class Tiling:
         powers = np.arange(weight.shape[-1])
         rows = [p**powers / np.prod(p - np.delete(finite, i)) for i, p in enumerate(finite)]
         matrix = torch.from_numpy(np.array([*rows, powers == powers[-1]]))
-        both = torch.kron(matrix, matrix)
-        taps = weight.permute(2, 3, 1, 0).flatten(0, 1).double()
-        return torch.tensordot(both, taps, 1).float()
+        taps = weight.permute(2, 3, 1, 0).flatten(0, 1)
+        return torch.tensordot(torch.kron(matrix, matrix).float(), taps, 1)
 
 
 TILINGS = {

@@ -22,6 +22,7 @@ from ..core.settings import Settings
 from ..loading.network import Network, load_network
 from ..loading.source import Code, Source
 from .fidelity import FidelityCheck, Measurement
+from .race import Race
 
 Candidate = tuple[str, str]
 """A runtime's name and a precision."""
@@ -116,6 +117,6 @@ def _child_main() -> None:
     network = load_network(
         source, Settings.from_stored(job["settings"]), torch.device(job["device"])
     )
-    fidelity = FidelityCheck(network, job["threads"], job["with_heats"])
+    race = Race(FidelityCheck(network, job["threads"]), job["side"], job["with_heats"])
     for name, precision in job["candidates"]:
-        print(json.dumps(asdict(fidelity.time(name, precision, job["side"]))), file=results)
+        print(json.dumps(asdict(race.time(name, precision))), file=results)

@@ -20,6 +20,7 @@ from ..loading.network import Network
 from .autotune import autotune
 from .choice import Choice, list_candidates
 from .fidelity import FidelityCheck, Measurement
+from .race import Race
 
 _MINUTES_FOR_LARGE_IMAGES = 2.5
 _AS_EXPORTED = "exported"
@@ -35,8 +36,8 @@ def time_runtimes(network: Network, choice: Choice, threads: int, side: int) -> 
         settings, tune_seconds=settings.tune_seconds + int(60 * _MINUTES_FOR_LARGE_IMAGES)
     )
     if network.exported:
-        fidelity = FidelityCheck(network, threads, with_heats=False)
-        measurements = [fidelity.time(*candidate, side) for candidate in candidates]
+        race = Race(FidelityCheck(network, threads), side, with_heats=False)
+        measurements = [race.time(*candidate) for candidate in candidates]
     else:
         measurements = autotune(network, patient, threads, candidates, side, with_heats=False)
     measurements.sort(key=lambda each: each.milliseconds or float("inf"))

@@ -24,16 +24,17 @@ from ..loading.network import Network
 from .autotune import CUT_SHORT, Candidate, autotune
 from .backends import BackendRuntime, ExportedRuntime
 from .eager import EagerRuntime
-from .fidelity import CLEARLY_FASTER, FidelityCheck, Measurement
+from .fidelity import FidelityCheck, Measurement
 from .interface import LOSSY, Runtime, has_hardware_for
 from .native import NativeRuntime
+from .race import CLEARLY_FASTER, Race, timing_side
 from .registry import RUNTIMES, runtime_named
 
 logger = logging.getLogger("pixserve")
 
 _LOCK_TIMEOUT = 4
 """How many other workers' autotuning a worker waits for before it starts its own regardless."""
-_LEAST_COARSE_MILLISECONDS = 5.0
+_LEAST_COARSE_MILLISECONDS = 2.0
 """On a CPU, a shorter run's time is too noisy to be a reason for a coarser picture."""
 
 
@@ -201,9 +202,10 @@ def _measured(
             report_damage(path)
         logger.info("Timing %d ways to run %s on this machine, once.", len(waiting), network.name)
         sides = (each.side for each in known.values() if each.side)
-        side = next(sides, None) or fidelity().timing_side
+        side = next(sides, None) or timing_side(fidelity())
         if network.exported:  # its engine is open already, and a child would take longer to start
-            fresh = [fidelity().time(*candidate, side, keep=True) for candidate in waiting]
+            race = Race(fidelity(), side, keeps=True)
+            fresh = [race.time(*candidate) for candidate in waiting]
         else:
             fresh = autotune(network, settings, threads, waiting, side)
         measurements = [*known.values(), *fresh]

@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import re
@@ -21,6 +20,7 @@ from pixserve.handlers.runtimes.choice import _ranked, list_candidates
 from pixserve.handlers.runtimes.cuda_graphs import WideNorm, widen_norms
 from pixserve.handlers.runtimes.fidelity import FidelityCheck, Measurement
 from pixserve.handlers.runtimes.onnx_export import for_one_size
+from pixserve.handlers.runtimes.race import Race
 from pixserve.handlers.runtimes.registry import RUNTIMES
 from tests import networks
 from tests.support import decibels, one_weight_model, photo, quickly
@@ -108,89 +108,6 @@ def test_a_cpu_gives_no_coarser_picture_to_save_a_millisecond(on_cpu, precision)
     assert _ranked(measurements, on_cpu)[0].precision == precision
 
 
-def test_a_costly_network_is_timed_on_a_smaller_picture(tmp_path):
-    body = "time.sleep(image[0, 0].numel() / 15_000)\nreturn image * self.gain"
-    weights, code = one_weight_model(tmp_path, body, "import time")
-    network = quickly(weights, model_file=code, range="0..1").network
-    assert FidelityCheck(network, 1).timing_side == 64
-
-
-@pytest.mark.parametrize(("pixels_a_second", "size"), [(1e5, (144, 160)), (1e6, (256, 256))])
-def test_a_photo_of_the_check_is_timed_if_it_is_costly_enough(monkeypatch, pixels_a_second, size):
-    check, sizes = FidelityCheck(quickly().network, 1), set()
-    check._pace = 1 / pixels_a_second
-    monkeypatch.setattr(
-        "pixserve.handlers.runtimes.fidelity._seconds",
-        lambda _, image: sizes.add(image.shape[2:]) or 1,
-    )
-    measured = check.time("torch", "fp32", check.timing_side)
-    assert sizes == {size} and measured.side**2 == pytest.approx(size[0] * size[1], rel=0.01)
-
-
-@pytest.mark.parametrize(
-    ("pace", "with_heats", "runs_the_large"),
-    [(1.1, True, True), (3, True, False), (3, False, True)],
-)
-def test_a_candidate_that_is_far_behind_on_the_small_photo_is_spared_the_large(
-    monkeypatch, pace, with_heats, runs_the_large
-):
-    widths = []
-
-    def seconds(runtime, image):
-        if runtime.name == "torch":
-            return image.numel() * 1e-6
-        widths.append(image.shape[3])
-        return image.numel() * 1e-6 * pace
-
-    monkeypatch.setattr("pixserve.handlers.runtimes.fidelity._seconds", seconds)
-    check = FidelityCheck(quickly().network, 1, with_heats)
-    first, second = (check.time(name, "fp32", 256) for name in ("torch", "onnxruntime"))
-    assert second.milliseconds == pytest.approx(pace * first.milliseconds)
-    assert (256 in widths) == runs_the_large
-
-
-@pytest.mark.parametrize(("seconds_a_value", "width"), [(1e-6, 61), (1e-7, 160)])
-def test_a_heat_takes_the_smaller_photo_unless_that_is_too_quick_to_time(
-    monkeypatch, seconds_a_value, width
-):
-    widths = set()
-
-    def seconds(runtime, image):
-        widths.add(image.shape[3])
-        return image.numel() * seconds_a_value * (1 if runtime.name == "torch" else 2)
-
-    monkeypatch.setattr("pixserve.handlers.runtimes.fidelity._seconds", seconds)
-    check = FidelityCheck(quickly().network, 1)
-    for name in "torch", "onnxruntime":
-        check.time(name, "fp32", 256)
-    assert widths == {256, width}
-
-
-def test_one_slow_run_does_not_lose_a_heat(monkeypatch):
-    paces = iter([5])
-
-    def seconds(runtime, image):
-        return image.numel() * 1e-6 * (1 if runtime.name == "torch" else next(paces, 0.5))
-
-    monkeypatch.setattr("pixserve.handlers.runtimes.fidelity._seconds", seconds)
-    check = FidelityCheck(quickly().network, 1)
-    first, second = (check.time(name, "fp32", 256) for name in ("torch", "onnxruntime"))
-    assert second.milliseconds == pytest.approx(first.milliseconds / 2)
-
-
-@pytest.mark.parametrize("lucky", range(3, 12))
-def test_a_quiet_moment_for_one_side_does_not_change_the_ratio(monkeypatch, lucky):
-    runs = itertools.count()
-
-    def seconds(runtime, image):
-        return (1 if runtime.name == "torch" else 0.8) * (0.6 if next(runs) == lucky else 1)
-
-    monkeypatch.setattr("pixserve.handlers.runtimes.fidelity._seconds", seconds)
-    check = FidelityCheck(quickly().network, 1, with_heats=False)
-    first, second = (check.time(name, "fp32", 64) for name in ("torch", "onnxruntime"))
-    assert second.milliseconds == pytest.approx(0.8 * first.milliseconds)
-
-
 @pytest.mark.parametrize(
     ("noise", "is_fresh"),
     [("image.new_empty(image.shape).normal_()", True), ("torch.randn(image.shape)", False)],
@@ -235,9 +152,8 @@ def test_a_trial_gives_the_decibels_of_the_export_that_it_timed(tmp_path):
     body += "return image * self.gain if image.shape[3] < 100 else 1 - image"
     weights, code = one_weight_model(tmp_path, body)
     network = quickly(weights, model_file=code, range="0..1").network
-    assert FidelityCheck(network, 1).time("onnxruntime", "fp32", 64).decibels == pytest.approx(
-        60, abs=0.1
-    )
+    trial = Race(FidelityCheck(network, 1), 64).time("onnxruntime", "fp32")
+    assert trial.decibels == pytest.approx(60, abs=0.1)
 
 
 def test_a_network_that_reads_a_weight_as_a_number_can_be_exported(tmp_path):
