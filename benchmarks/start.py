@@ -44,11 +44,10 @@ def compare(model, trees, rounds, folder):
     def start(tree, is_cold, then):
         caches[tree] = tempfile.mkdtemp(dir=folder) if is_cold else caches[tree]
         environment = os.environ | {"PYTHONPATH": str(tree), "PIXSERVE_CACHE": caches[tree]}
-        words = [
-            sys.executable,
-            "-c",
-            f"import pixserve; pixserve.load({str(weights)!r}, **{given}){then}",
-        ]
+        environment["TMPDIR"] = folder
+        # Python takes half a second to end after importing torch, which is no part of a start.
+        program = f"import os, pixserve; pixserve.load({str(weights)!r}, **{given}){then}"
+        words = [sys.executable, "-c", f"{program}; os._exit(0)"]
         options = {"cwd": tree, "env": environment, "check": True, "capture_output": True}
         return seconds(lambda: subprocess.run(words, **options))
 

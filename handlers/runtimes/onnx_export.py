@@ -20,9 +20,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..backends.onnx_runtime import OnnxBackend
+from ..backends.onnx_runtime import OnnxBackend, session_options
 from ..core import telemetry
 from ..core.files import cache_folder, report_damage, write_atomically
+from ..core.openmp import flushing_denormals
 from ..errors import FileError
 from ..images.tensors import to_tensor
 from ..loading.network import Network
@@ -30,6 +31,8 @@ from ..samples import PORTRAIT, sample
 from .interface import Unavailable
 
 _DIGEST_BYTES = 32
+_MOST_FOLDED_PIXELS = 2**15
+"""Constants such as attention masks grow with the picture, and an export holds 2 GB at most."""
 _TO_PYTHON = {
     getattr(Tensor, name)
     for name in ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
@@ -68,8 +71,25 @@ def for_one_size(network: Network, images: Tensor) -> bytes:
             del exports[next(iter(exports))]
         with torch.inference_mode(False), torch.no_grad():
             plain = images.clone(memory_format=torch.contiguous_format)
-            exports[images.shape] = _export(network, plain, {})
+            model = _export(network, plain, {})
+        is_small = images[:, 0].numel() <= _MOST_FOLDED_PIXELS
+        exports[images.shape] = _folded(model) if is_small else model
     return exports[images.shape]
+
+
+def _folded(model: bytes) -> bytes:
+    """With its constants worked out once, which every engine that opens it would do again."""
+    with suppress(Exception), tempfile.TemporaryDirectory() as folder:
+        options = session_options(1)
+        import onnxruntime
+
+        # Higher levels would add operators that only ONNX Runtime has.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(path := Path(folder, "folded.onnx"))
+        with flushing_denormals():  # or this thread would flush them for good
+            onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        return path.read_bytes()
+    return model  # an engine that fails on it says why
 
 
 def example(network: Network, height: int = 56, width: int = 72) -> Tensor:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -154,6 +155,15 @@ def test_a_trial_gives_the_decibels_of_the_export_that_it_timed(tmp_path):
     network = quickly(weights, model_file=code, range="0..1").network
     trial = Race(FidelityCheck(network, 1), 64).time("onnxruntime", "fp32")
     assert trial.decibels == pytest.approx(60, abs=0.1)
+
+
+@pytest.mark.parametrize(("side", "is_folded"), [(64, True), (256, False)])
+def test_a_small_export_for_one_size_holds_its_constants_worked_out(tmp_path, side, is_folded):
+    body = "mask = torch.zeros(image.shape[2:])\nmask[-3:, 5:] = 1\nreturn image * self.gain * mask"
+    weights, code = one_weight_model(tmp_path, body)
+    network = quickly(weights, model_file=code, range="0..1").network
+    model = onnx.load_from_string(for_one_size(network, torch.rand(1, 3, side, side)))
+    assert ({node.op_type for node in model.graph.node} == {"Mul"}) == is_folded
 
 
 def test_a_network_that_reads_a_weight_as_a_number_can_be_exported(tmp_path):
