@@ -2,7 +2,7 @@
 
 The third figure is for an empty cache, and lasts until a photo of 1 MP has its answer.
 
-scripts/bench start [--commit 37e1369] [--rounds 3]
+scripts/bench start [--commit 37e1369] [--rounds 3] [--cold-only]
 """
 
 import argparse
@@ -35,7 +35,7 @@ def files_for(model, folder):
     return path, None
 
 
-def compare(model, trees, rounds, folder):
+def compare(model, trees, rounds, folder, is_cold_only):
     weights, code = files_for(model, folder)
     given = {"range": "-1..1"} if model == AS_ONNX else {"model_file": code and str(code)}
     caches, photo = {}, Path(folder, "photo.png")
@@ -51,12 +51,9 @@ def compare(model, trees, rounds, folder):
         options = {"cwd": tree, "env": environment, "check": True, "capture_output": True}
         return seconds(lambda: subprocess.run(words, **options))
 
+    cases = [("cold", True, ""), ("cached", False, ""), ("with a photo", True, f"({str(photo)!r})")]
     figures = []
-    for label, is_cold, then in [
-        ("cold", True, ""),
-        ("cached", False, ""),
-        ("with a photo", True, f"({str(photo)!r})"),
-    ]:
+    for label, is_cold, then in cases[:1] if is_cold_only else cases:
         sides = {tree: partial(start, tree, is_cold, then) for tree in trees}
         earlier, now = interleaved(sides, rounds).values()
         figures.append(f"{label} {earlier:5.1f} s to {now:5.1f} s ({now / earlier:.2f}x)")
@@ -67,6 +64,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default="37e1369")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cold-only", action="store_true", help="give only the first figure")
     everything = [*MODELS, *SEEDED, AS_ONNX]
     parser.add_argument("--models", nargs="+", choices=everything, default=[*MODELS, AS_ONNX])
     arguments = parser.parse_args()
@@ -80,7 +78,7 @@ def main():
                 [sys.executable, "-m", "compileall", "-q", f"{tree}/handlers"], check=True
             )
         for model in arguments.models:
-            compare(model, [earlier, ROOT], arguments.rounds, folder)
+            compare(model, [earlier, ROOT], arguments.rounds, folder, arguments.cold_only)
 
 
 if __name__ == "__main__":
