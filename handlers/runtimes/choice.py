@@ -34,6 +34,7 @@ logger = logging.getLogger("pixserve")
 
 _LOCK_TIMEOUT = 4
 """How many other workers' autotuning a worker waits for before it starts its own regardless."""
+_FINEST_FIRST = ("fp32", "int16", "fp16", "bf16", LOSSY)
 _LEAST_COARSE_MILLISECONDS = 2.0
 """On a CPU, a shorter run's time is too noisy to be a reason for a coarser picture."""
 
@@ -163,15 +164,15 @@ def _offered(network: Network, settings: Settings) -> Iterator[Candidate]:
 
 def _ranked(measurements: list[Measurement], on_cpu: bool = True) -> list[Measurement]:
     """The fastest first, except that a coarser precision must be clearly faster than a finer."""
-    handicaps = {"fp32": 1.0, "int16": CLEARLY_FASTER}
-
-    def score(each: Measurement, coarse: float = math.inf) -> float:
-        least = _LEAST_COARSE_MILLISECONDS if on_cpu and each.precision not in handicaps else 0
-        return max(each.milliseconds or math.inf, least) * handicaps.get(each.precision, coarse)
-
-    finer = min(measurements, key=score, default=None)
-    coarse = CLEARLY_FASTER * (handicaps.get(finer.precision, 1) if finer else 1)
-    return sorted(measurements, key=lambda each: score(each, coarse))
+    scores, best, handicap = dict[Measurement, float](), math.inf, 1.0
+    for precision in _FINEST_FIRST:
+        least = _LEAST_COARSE_MILLISECONDS if on_cpu and precision not in {"fp32", "int16"} else 0
+        for each in measurements:
+            if each.precision == precision and each.milliseconds:
+                scores[each] = max(each.milliseconds, least) * handicap
+        if (record := min(scores.values(), default=math.inf)) < best:
+            best, handicap = record, handicap * CLEARLY_FASTER
+    return sorted(measurements, key=lambda each: scores.get(each, math.inf))
 
 
 def _measured(

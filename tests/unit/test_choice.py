@@ -103,6 +103,15 @@ def test_bf16_must_be_clearly_faster_than_what_would_serve_without_it(int16, bf1
     assert _ranked([Measurement("any", *each) for each in times.items()])[0].precision == precision
 
 
+@pytest.mark.parametrize(
+    ("fp16", "bf16", "precision"), [(5.0, 4.7, "fp16"), (5.0, 4.4, "bf16"), (9.5, 8.9, "bf16")]
+)
+def test_bf16_must_be_clearly_faster_than_fp16_which_keeps_more_bits(fp16, bf16, precision):
+    times = {"bf16": bf16, "fp16": fp16, "fp32": 10.0}
+    ranked = _ranked([Measurement("any", *each) for each in times.items()], on_cpu=False)
+    assert ranked[0].precision == precision
+
+
 @pytest.mark.parametrize(("on_cpu", "precision"), [(True, "fp32"), (False, "bf16")])
 def test_a_cpu_gives_no_coarser_picture_to_save_a_millisecond(on_cpu, precision):
     measurements = [Measurement("any", "bf16", 1.0), Measurement("any", "fp32", 2.0)]
