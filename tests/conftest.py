@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,9 @@ from hypothesis import settings
 from pixserve.handlers.core import telemetry
 
 telemetry.switch_off()
+# The tests expect a CPU's runtimes and fp32, except those that scripts/test-gpu runs.
+if shutil.which("nvidia-smi"):
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 # Two test processes share the cores, and threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1,127.0.0.2"

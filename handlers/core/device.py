@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import torch
@@ -19,12 +19,18 @@ Loaded = TypeVar("Loaded")
 
 
 def load_on_best_device(
-    wanted: str, gpu_id: int | None, load: Callable[[torch.device], Loaded]
+    wanted: str,
+    gpu_id: int | None,
+    load: Callable[[torch.device], Loaded],
+    kinds: Collection[str] = ("cuda", "mps"),
 ) -> tuple[Loaded, str | None]:
-    """Returns what `load` made and, if a GPU had to be passed over, why."""
+    """Returns what `load` made and, if a GPU had to be passed over, why.
+
+    `auto` takes a GPU only if it is of one of the `kinds`, or is paid for.
+    """
     is_paid_for = wanted == "auto" and _needs_gpu()
     device = _preferred("cuda" if is_paid_for else wanted, gpu_id)
-    if device == CPU:
+    if device == CPU or (wanted == "auto" and not is_paid_for and device.type not in kinds):
         return load(CPU), None
     try:
         _try_out(device)

@@ -103,7 +103,7 @@ def _breaking(breaks: Breaks | None) -> Iterator[None]:
 
 def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = op.overloadpacket.__name__
-    if name in _SAME_TENSOR or (name == "slice" and _keeps_all(_by_name(op, args, kwargs))):
+    if name in _SAME_TENSOR or (name == "slice" and _keeps_all(by_name(op, args, kwargs))):
         return args[0]
     if name == "_assert_tensor_metadata":
         return None
@@ -133,7 +133,7 @@ def _follow(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, traced = op.overloadpacket.__name__, list(traced_in([*args, *kwargs.values()]))
     if all(isinstance(tensor.node, Summary) for tensor in traced):
         return _record_on_summaries(op, name, args, kwargs)
-    named = _by_name(op, args, kwargs)
+    named = by_name(op, args, kwargs)
     result = next((r for r in _attempts(op, name, named, traced) if r is not None), None)
     if result is None:
         result = op.decompose(*args, **kwargs)
@@ -149,7 +149,7 @@ def _note_view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: A
     for view in traced_in([result]):
         base.add_view(view)
     if op.overloadpacket.__name__ == "slice" and base.ndim == 4 and not base.arrangement:
-        named = _by_name(op, args, kwargs)
+        named = by_name(op, args, kwargs)
         if named["dim"] % 4 == named["step"] == 1:
             result.channels_of = base, slice(named["start"], None).indices(base.shape[1])[0]
 
@@ -181,7 +181,7 @@ def _attempts(op: Any, name: str, named: Arguments, traced: list[Traced]) -> Ite
         yield _record_generic(op, (), named)
 
 
-def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     named = _defaults(op)
     return named | dict(zip(named, args, strict=False)) | kwargs
 
@@ -223,7 +223,7 @@ def _record_in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def _record_on_summaries(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name == "conv2d":  # channel attention, for which a convolution costs too much to set up
-        a = _by_name(op, args, kwargs)
+        a = by_name(op, args, kwargs)
         sides = (*a["input"].shape[2:], *a["weight"].shape[2:])
         if sides == (1, 1, 1, 1) and a["groups"] == 1 and a["padding"] in ([0], [0, 0]):
             return _record_generic(_linear, (a["input"], a["weight"].flatten(1), a["bias"]), {})

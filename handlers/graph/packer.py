@@ -14,6 +14,8 @@ Narrowed = tuple[Tensor, Tensor]
 
 _LEVELS = 32_000
 _STRIP_ROWS = 256
+_GPU_STRIP_ROWS = 2048
+"""More, because the CPU waits for the GPU after each strip."""
 
 
 class Packer:
@@ -49,6 +51,7 @@ class Packer:
     def write_pixels(self, band: Tensor, shuffle: int, value_range: str, target: Pixels) -> None:
         """A 1×C×h×W band, pixel-shuffled, into as much of the contiguous `target` as it covers."""
         band = torch.pixel_shuffle(band, shuffle) if shuffle > 1 else band
-        for top in range(0, min(band.shape[2], len(target)), _STRIP_ROWS):
-            strip = band[:, :, top : top + _STRIP_ROWS]
+        rows = _STRIP_ROWS if band.is_cpu else _GPU_STRIP_ROWS
+        for top in range(0, min(band.shape[2], len(target)), rows):
+            strip = band[:, :, top : top + rows]
             write_pixels(strip, value_range, target[top : top + strip.shape[2]])

@@ -42,7 +42,7 @@ from .arguments import (
 from .binding import Bound, Called, Slot
 from .exported import ExportedNetwork
 from .probing import Interface, MaybeNotRgba, find_interface, find_range, find_size_rules, restores
-from .programs import Size, load_program
+from .programs import Size, load_program, stop_fusing_torchscript
 from .recognition import recognise
 from .source import Source, digest
 from .state_dicts import explain_choice, state_dicts
@@ -161,6 +161,8 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
     path, traits, inputs = source.weights, None, list[TensorSpec]()
     kind, warnings, reads = weights_format(path), list[str](), tuple[str, ...]()
     weights: Any = None
+    if device.type == "cuda":
+        stop_fusing_torchscript()
     if kind in {"torchscript", "pt2"}:
         module, inputs = load_program(path, kind, device)
         name = {"torchscript": "TorchScript", "pt2": "ExportedProgram"}[kind]

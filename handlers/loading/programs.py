@@ -30,6 +30,17 @@ def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module
         ) from error
 
 
+def stop_fusing_torchscript() -> None:
+    """For the whole process, since a network's Python may call scripted functions too.
+
+    A fused kernel would read the data of a capture's tensors, which have none, and that spoils
+    CUDA for good. It would also be compiled anew for each size.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.jit.set_fusion_strategy([("STATIC", 0)])
+
+
 def _torchscript(path: Path, device: torch.device) -> tuple[nn.Module, list[TensorSpec]]:
     module = torch.jit.load(str(path), map_location=device)
     inputs = []

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from ..core import machine
-from ..core.device import worker_memory
+from ..core.device import lost_gpu, worker_memory
 from ..core.failures import as_our_error, explain
 from ..core.limits import Limits
 from ..core.memory import reuse_freed_memory
@@ -150,6 +150,8 @@ class Pipeline(PictureModel):
         except Exception as error:
             numbers = {k: v for k, v in binding.values.items() if not isinstance(v, np.ndarray)}
             if not numbers or as_our_error(error).status != InferenceError.status:
+                raise
+            if lost_gpu(network.device.type, network.device.index):  # a 500 ends the worker
                 raise
             chosen = " and ".join(f"{name}={quoted(value)}" for name, value in numbers.items())
             raise BadRequest(

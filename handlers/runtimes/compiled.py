@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -31,3 +33,6 @@ class CompiledRuntime(EagerRuntime):
         # A size that the compiled code does not cover runs eagerly instead of waiting a minute.
         with torch.compiler.set_stance("eager_on_recompile"):
             return super().__call__(images)
+
+    def _operators(self) -> AbstractContextManager[object]:
+        return nullcontext()  # the compiler makes its own

@@ -1,14 +1,18 @@
-"""torch on CUDA with norms that use the whole GPU, and a CUDA graph for each size that recurs."""
+"""torch on CUDA, with a CUDA graph for each size that recurs."""
 
 from __future__ import annotations
 
-import copy
 from collections import OrderedDict
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils import _pytree as pytree
 
+from ..core.failures import is_out_of_memory
+from ..graph.traced import LightDispatchMode
 from ..loading.network import Network
 from .eager import EagerRuntime
 
@@ -24,6 +28,31 @@ class _Recording:
     graph: torch.cuda.CUDAGraph
     images: Tensor
     output: Tensor
+    read: list[Tensor]
+
+
+class _Reading(LightDispatchMode):
+    """Collects the tensors that a run reads but did not make.
+
+    A graph knows only their addresses, and a network may drop one, such as a mask for this size.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors, self._known = list[Tensor](), set[int]()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.tensors += self._new_among((args, kwargs))
+        result = op(*args, **(kwargs or {}))
+        self._new_among(result)
+        return result
+
+    def _new_among(self, values: Any) -> list[Tensor]:
+        tensors = (leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor))
+        found = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
+        new = [tensor for address, tensor in found.items() if address not in self._known]
+        self._known.update(found)
+        return new
 
 
 class CudaGraphRuntime(EagerRuntime):
@@ -34,13 +63,21 @@ class CudaGraphRuntime(EagerRuntime):
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         super().__init__(network, precision, threads)
-        self._module = copy.deepcopy(self._module)
-        widen_norms(self._module)
         self._calls, self._recordings = 0, dict[torch.Size, _Recording]()
         self._seen = OrderedDict[torch.Size, int]()
         """The number of the latest call at each size."""
+        self._builds_on_gpu, self._has_recorded = True, False
 
     def __call__(self, images: Tensor) -> Tensor:
+        try:
+            return self._run(images)
+        except Exception as error:
+            if self._has_recorded or not self._builds_on_gpu or is_out_of_memory(error):
+                raise
+        self._builds_on_gpu = False  # its own tensors may be sizes, which it has to read back
+        return self._run(images)
+
+    def _run(self, images: Tensor) -> Tensor:
         size, self._calls = images.shape, self._calls + 1
         recurs = self._seen.pop(size, None) is not None
         self._seen[size] = self._calls
@@ -49,8 +86,13 @@ class CudaGraphRuntime(EagerRuntime):
         if size not in self._recordings:
             if not (recurs and images.numel() <= _LARGEST_GRAPH_VALUES and self._make_room()):
                 return super().__call__(images)
-            self._recordings[size] = self._record(images)
+            self._recordings[size], self._has_recorded = self._record(images), True
         return self._replay(self._recordings[size], images)
+
+    def _forward(self, images: Tensor) -> Tensor:
+        # A mask that the network builds on the CPU is slow, and its copy cannot be recorded.
+        with images.device if self._builds_on_gpu else nullcontext():
+            return super()._forward(images)
 
     def _make_room(self) -> bool:
         """Only an idle graph gives way, or sizes that take turns would always be recording."""
@@ -76,39 +118,7 @@ class CudaGraphRuntime(EagerRuntime):
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 super().__call__(fixed)
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            recording = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+            with recording, _Reading() as reading:
                 output = super().__call__(fixed)
-        return _Recording(graph, fixed, output)
-
-
-class WideNorm(nn.Module):
-    def __init__(self, norm: nn.GroupNorm | nn.InstanceNorm2d) -> None:
-        super().__init__()
-        self.groups = norm.num_groups if isinstance(norm, nn.GroupNorm) else None
-        self.weight, self.bias, self.epsilon = norm.weight, norm.bias, norm.eps
-
-    def forward(self, features: Tensor) -> Tensor:
-        channels = features.shape[1]
-        groups = self.groups or channels
-        grouped = features.unflatten(1, (groups, -1))
-        # The deviation, because a variance overflows fp16 far sooner.
-        statistics = torch.std_mean(grouped, tuple(range(2, grouped.ndim)), correction=0)
-        deviation, mean = (
-            value.float()[..., None].expand(-1, -1, channels // groups).flatten(1)
-            for value in statistics
-        )
-        scale = (deviation.square() + self.epsilon).rsqrt()
-        scale = scale if self.weight is None else scale * self.weight
-        shift = -mean * scale if self.bias is None else self.bias - mean * scale
-        shape = (*scale.shape, *[1] * (features.ndim - 2))
-        scale, shift = (value.to(features.dtype).view(shape) for value in (scale, shift))
-        return torch.addcmul(shift, features, scale, out=torch.empty_like(features))
-
-
-def widen_norms(module: nn.Module) -> None:
-    """Replaces them in place. Subclasses, which may compute anything, are left alone."""
-    for parent in list(module.modules()):
-        for name, child in list(parent.named_children()):
-            plain_instance = type(child) is nn.InstanceNorm2d and not child.track_running_stats
-            if type(child) is nn.GroupNorm or plain_instance:
-                setattr(parent, name, WideNorm(child))  # type: ignore[arg-type]
+        return _Recording(graph, fixed, output, reading.tensors)

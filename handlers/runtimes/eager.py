@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from contextlib import AbstractContextManager
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ..loading.network import Network
+from .cuda_operators import operators_for
 from .interface import DTYPES, Runtime
 
 
@@ -38,5 +40,8 @@ class EagerRuntime(Runtime):
 
     def _forward(self, images: Tensor) -> Tensor:
         # TorchScript's optimiser would recompile for every new image size.
-        with torch.inference_mode(), torch.jit.optimized_execution(False):
+        with torch.inference_mode(), torch.jit.optimized_execution(False), self._operators():
             return self._module(images.to(self._dtype, memory_format=self._layout, copy=True))
+
+    def _operators(self) -> AbstractContextManager[object]:
+        return operators_for(self.network.device)

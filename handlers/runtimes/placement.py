@@ -14,6 +14,7 @@ from ..core.settings import Settings
 from ..loading.network import Network
 from .choice import choose_runtime
 from .fidelity import FidelityCheck
+from .registry import RUNTIMES
 
 logger = logging.getLogger("pixserve")
 
@@ -31,7 +32,14 @@ def place(
             FidelityCheck(found, threads).require_agreement_with_the_cpu()
         return found
 
-    found, warning = devices.load_on_best_device(settings.device, gpu_id, load_and_check)
+    kinds = {
+        kind
+        for runtime in RUNTIMES.values()
+        if settings.runtime in {"auto", runtime.name}
+        and settings.precision in {"auto", *runtime.precisions}
+        for kind in runtime.devices
+    }
+    found, warning = devices.load_on_best_device(settings.device, gpu_id, load_and_check, kinds)
     is_free = settings.device == settings.runtime == settings.precision == "auto"
     if is_free and isinstance(found, Network) and found.device == devices.MPS:
         return _faster(found, settings, threads), warning

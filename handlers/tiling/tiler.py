@@ -27,6 +27,7 @@ from ..graph.packer import Packer
 from ..images.picture import Pixels
 from ..images.tensors import psnr, to_tensor, write_pixels
 from ..loading.network import Network
+from ..runtimes.cuda_operators import operators_for
 from ..runtimes.eager import EagerRuntime
 from ..runtimes.interface import Runtime
 from ..samples import COFFEE, PORTRAIT, sample
@@ -38,6 +39,7 @@ logger = logging.getLogger("pixserve")
 
 _RETRIES = 5
 _SMALLEST_TILE = 32
+_ESTIMATE_MARGIN = 2
 _LARGEST_GPU_TENSOR_BYTES = 4 * 2**31 - 1
 _RELEASE_ABOVE_PIXELS = 2_200_000
 Strips = Iterable[tuple[int, Tensor]]
@@ -127,12 +129,13 @@ class Tiler:
         self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime, band_runtime: Runtime
     ) -> dict[str, str]:
         traits, size = self.network.traits, (pixels.shape[0], pixels.shape[1])
-        obstacle = self._obstacle(*size)
         at_once = self.at_once(budget)
-        fits = traits.fixed_size in (None, size) and self.whole_bytes(pixels, runtime) <= at_once
+        fits = traits.fixed_size in (None, size) and self._fits(pixels, runtime, at_once)
         strips: Strips
         shuffle, control = 1, self.control
-        if not obstacle and (runtime.always_in_bands or not fits or control.smoothing):
+        wants_bands = runtime.always_in_bands or not fits or control.smoothing
+        obstacle = self._obstacle(*size) if wants_bands else None
+        if wants_bands and not obstacle:
             runtime, fit = band_runtime, "bands"
             plan, shuffle = self._plan(runtime, *size, self._inputs, budget)
 
@@ -154,11 +157,20 @@ class Tiler:
 
             strips = blended_tiles(pixels, tile, traits.scale, run, output.shape[2])
         packer = runtime.packer if output.shape[2] == 3 else Packer()  # the kernels write only RGB
-        for top, strip in strips:
-            packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
-            adapt_to_neighbours()
+        with operators_for(self.network.device) if fit == "bands" else nullcontext():
+            for top, strip in strips:
+                packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
+                adapt_to_neighbours()
         control.checkpoint(1)
         return {"Runtime": runtime.label, "Fit": fit}
+
+    def _fits(self, pixels: Pixels, runtime: Runtime, budget: int) -> bool:
+        """On a GPU an estimate comes first, since capturing a graph takes longer than the run."""
+        if self.network.device != CPU and not self.network.traits.fixed_size:
+            estimate = self._footprint.bytes_for(pixels.shape[0] * pixels.shape[1])
+            if _ESTIMATE_MARGIN * estimate <= budget:
+                return True
+        return self.whole_bytes(pixels, runtime) <= budget
 
     def at_once(self, budget: int) -> int:
         """What one whole run may take. Some GPU operators refuse a tensor of 2³¹ elements."""

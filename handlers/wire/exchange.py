@@ -88,6 +88,8 @@ class Exchange:
         self._model, self._signature, self._limit = model, model.signature, limit
         self.pause: Callable[[], None] = lambda: None
         """A checkpoint for the encoding of a large picture."""
+        self.threads = model.threads
+        """For encoding a picture."""
         self._accept = request.headers.get("accept", "")
         self._ignored = name_ignored(Names(options=()).sort(query_of(request.headers))[1])
 
@@ -134,7 +136,7 @@ class Exchange:
             return (yield from self._clip(bytes(file), options, further))
         picture = self._picture_in((yield self._call_for(file, options, further)))
         with self.usage.timing("encode"):
-            reply = image_reply(picture, options, self._model.threads, self.pause)
+            reply = image_reply(picture, options, self.threads, self.pause)
         advice = "Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`"
         return self._limit.check(reply, advice, f"The {options.format} reply")
 
@@ -167,7 +169,7 @@ class Exchange:
 
     def _pictures_in_tensors(self, given: TensorRequest) -> Steps:
         """In a tensor dialect, a generator gives files for files and pixels for pixels."""
-        accept, threads, signature = self._accept, self._model.threads, self._signature
+        accept, threads, signature = self._accept, self.threads, self._signature
         names = Names(signature.further, options=())
         named: dict[str, Any] = names.sort(given.tensors)[0]
         key, array = _the_images({k: v for k, v in given.tensors.items() if not names.find(k)})

@@ -67,6 +67,8 @@ class Worker:
                 for _, outcome in self.model.run([call], control):
                     answers[0].advance(outcome)
             return [answers[0].reply]
+        for answer in answers:  # threads within these threads would only fight for Python's lock
+            answer.exchange.threads = 1
         with ThreadPoolExecutor(max(1, min(len(answers), self.model.threads))) as codecs:
             steps = [codecs.submit(answer.advance, None) for answer in answers]
             while [step.result() for step in steps]:

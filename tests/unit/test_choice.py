@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -18,7 +19,7 @@ from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import Cancelled, ModelError
 from pixserve.handlers.runtimes.autotune import CUT_SHORT
 from pixserve.handlers.runtimes.choice import _ranked, list_candidates
-from pixserve.handlers.runtimes.cuda_graphs import WideNorm, widen_norms
+from pixserve.handlers.runtimes.cuda_operators import CudaOperators
 from pixserve.handlers.runtimes.fidelity import FidelityCheck, Measurement
 from pixserve.handlers.runtimes.onnx_export import for_one_size
 from pixserve.handlers.runtimes.race import Race
@@ -310,7 +311,7 @@ def test_bench_compares_the_runtimes(capsys):
 
 
 @pytest.mark.parametrize("build", [AnimeGANv2, networks.Style, networks.Gated])
-def test_wide_norms_compute_what_torchs_do(build):
+def test_the_norms_for_a_gpu_compute_what_torchs_do(build, monkeypatch):
     torch.manual_seed(0)
     module = build().eval().requires_grad_(False)
     for parameter in (p for p in module.parameters() if p.ndim == 1):
@@ -319,9 +320,18 @@ def test_wide_norms_compute_what_torchs_do(build):
     if build is networks.Gated:
         images = images[:1]
     expected = module(images)
-    widen_norms(module)
-    assert any(isinstance(layer, WideNorm) for layer in module.modules())
-    torch.testing.assert_close(module(images), expected, atol=1e-4, rtol=0)
+    monkeypatch.setattr(torch, "std_mean", statistics := Mock(wraps=torch.std_mean))
+    with torch.inference_mode(), CudaOperators():
+        torch.testing.assert_close(module(images), expected, atol=1e-4, rtol=0)
+    assert statistics.called
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_norm_for_a_gpu_turns_a_flat_picture_into_its_bias(dtype):
+    flat, bias = torch.full((1, 4, 8, 8), 3.3, dtype=dtype), torch.full((4,), 0.3, dtype=dtype)
+    with torch.inference_mode(), CudaOperators():
+        result = torch.group_norm(flat, 2, torch.ones_like(bias), bias)
+    torch.testing.assert_close(result, torch.full_like(flat, 0.3), atol=2e-3, rtol=0)
 
 
 def test_neither_telemetry_nor_the_compiler_is_loaded():

@@ -30,6 +30,14 @@ def test_a_gpu_that_is_paid_for_is_not_passed_over(monkeypatch):
     assert quickly(device="cpu").network.device.type == "cpu"
 
 
+@pytest.mark.parametrize("wish", [{"runtime": "native"}, {"runtime": "auto", "precision": "int8"}])
+def test_what_only_a_cpu_has_runs_there_beside_a_gpu(monkeypatch, wish):
+    monkeypatch.setattr(device, "_nvidia_gpu_present", lambda: True)
+    assert "unusable" in quickly().device_warning
+    model = quickly(**wish)
+    assert (model.network.device, model.device_warning) == (device.CPU, None)
+
+
 @pytest.mark.parametrize(
     ("error", "is_lost"),
     [(None, False), ("CUDA error: out of memory", False), ("device-side assert triggered", True)],

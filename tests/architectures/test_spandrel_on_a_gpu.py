@@ -1,0 +1,31 @@
+"""Every architecture of spandrel on a CUDA GPU, against spandrel's own results on the CPU."""
+
+import pytest
+import torch
+
+import pixserve
+from tests.architectures.spandrel_zoo import ARGUMENTS, save, spandrels_own
+from tests.support import by_hand, decibels, photo
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
+
+
+@pytest.mark.parametrize("key", ARGUMENTS)
+def test_whole_and_in_bands(key, tmp_path):
+    path = save(key, tmp_path)
+    pixels = photo(512, 512) if key == "GFPGAN" else photo(101, 130)
+    own = spandrels_own(path)
+    expected = by_hand(own, pixels)
+    least = min(45, decibels(by_hand(own, pixels), expected) - 3)  # two of them add noise
+    model = pixserve.load(path, device="cuda", threads=2)
+    for _ in range(3):
+        result = model.process(model.decode(pixels))
+        assert result.notes["Runtime"] == model.choice.runtime.label
+        assert result.notes["Fit"] == "whole"
+        assert decibels(result.rgb, expected) >= least
+    if model.describe()["large_images"] == "exact bands":
+        model.memory_bytes = model.tiler.whole_bytes(
+            model.tiler.padded(pixels), model.choice.runtime
+        )
+        result = model.process(model.decode(pixels))
+        assert result.notes["Fit"] == "bands" and decibels(result.rgb, expected) >= least
