@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..graph.capture import by_name
+from ..graph.filters import pair
 from ..graph.traced import Arguments, LightDispatchMode
 
 _ATEN = torch.ops.aten
@@ -31,7 +32,7 @@ def operators_for(device: torch.device) -> AbstractContextManager[object]:
     return CudaOperators() if device.type == "cuda" else nullcontext()
 
 
-def _group_norm(a: Arguments) -> Tensor | None:
+def _group_norm(a: Arguments) -> Tensor:
     return _normalised(a, a["num_groups"])
 
 
@@ -39,7 +40,7 @@ def _instance_norm(a: Arguments) -> Tensor | None:
     return _normalised(a, a["input"].shape[1]) if a["use_input_stats"] else None
 
 
-def _normalised(a: Arguments, groups: int) -> Tensor | None:
+def _normalised(a: Arguments, groups: int) -> Tensor:
     """torch gives each group one block of threads, which leaves most of the GPU idle."""
     features, weight, bias = a["input"], a["weight"], a["bias"]
     grouped = features.unflatten(1, (groups, -1))
@@ -63,17 +64,13 @@ def _depthwise(a: Arguments) -> Tensor | None:
     is_depthwise = features.ndim == weight.ndim == 4 and 1 < a["groups"] == features.shape[1]
     if not (is_depthwise and features.is_cuda) or a.get("transposed"):
         return None
-    kernel, stride, dilation = weight.shape[2:], _pair(a["stride"]), _pair(a["dilation"])
+    kernel, stride, dilation = weight.shape[2:], pair(a["stride"]), pair(a["dilation"])
     if isinstance(padding, str):
         if padding != "same" or not all(side % 2 for side in kernel):
             return None
         padding = [side // 2 * gap for side, gap in zip(kernel, dilation, strict=True)]
-    window = kernel, a["bias"], stride, _pair(padding), dilation
+    window = kernel, a["bias"], stride, pair(padding), dilation
     return _ATEN._conv_depthwise2d(features.contiguous(), weight.contiguous(), *window)
-
-
-def _pair(values: list[int]) -> list[int]:
-    return [values[0], values[-1]]
 
 
 _STAND_INS: dict[Any, Callable[[Arguments], Tensor | None]] = {
