@@ -151,7 +151,7 @@ class Pipeline(PictureModel):
             numbers = {k: v for k, v in binding.values.items() if not isinstance(v, np.ndarray)}
             if not numbers or as_our_error(error).status != InferenceError.status:
                 raise
-            if lost_gpu(network.device.type, network.device.index):  # a 500 ends the worker
+            if lost_gpu(network.device.type, network.device.index):  # no other value would help
                 raise
             chosen = " and ".join(f"{name}={quoted(value)}" for name, value in numbers.items())
             raise BadRequest(

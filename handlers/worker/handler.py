@@ -156,7 +156,9 @@ class Handler:
 
     def _end_if_the_gpu_is_lost(self, replies: list[Reply]) -> None:
         """Some CUDA errors spoil a process for good, and only a new one can serve again."""
-        if any(reply.status in {500, 507} for reply in replies):
+        # Such an error may be blamed on the request. A mere 400 must not start CUDA, though.
+        suspect = {400, 500, 507} if torch.cuda.is_initialized() else {500, 507}
+        if any(reply.status in suspect for reply in replies):
             gpu_id = self.context.system_properties.get("gpu_id")
             cause = lost_gpu(self.settings.device, gpu_id)
             if cause and self.will_be_restarted(self.context):

@@ -27,18 +27,29 @@ TOKENS = "first: one\nsecond: two\nslow: {token: three, rate: 2/hour}\n"
 NETWORK = """
     import logging
 
+    from pixserve.handlers.errors import BadRequest
+
     def lose_the_gpu():
         def fail(*_):
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
         torch.cuda.is_available, torch.cuda.synchronize = lambda: True, fail
         fail()
+
+    def lose_it_and_blame_the_request():
+        torch.cuda.is_initialized = lambda: True
+        try:
+            lose_the_gpu()
+        except RuntimeError as error:  # as a model of tensors does with any failure
+            raise BadRequest(str(error)) from error
 """
 FORWARD = """
     if image.shape[2:] == (11, 13):
         logging.getLogger("pixserve").warning("a hook's line")
     if image.shape[2:] == (13, 11):
         lose_the_gpu()
+    if image.shape[2:] == (13, 17):
+        lose_it_and_blame_the_request()
     return image * self.gain
 """
 FETCH = """async ([url, token]) => {
@@ -225,6 +236,7 @@ def test_health_and_versions_in_the_dialects(server):
         assert statuses == [200, 404]
 
 
-def test_a_worker_that_has_lost_its_gpu_is_replaced(server):
-    assert call(server, "one", body=saved(photo(13, 11))).json()["type"] == "WorkerDied"
+@pytest.mark.parametrize("width", [11, 17], ids=["500", "400"])
+def test_a_worker_that_has_lost_its_gpu_is_replaced(server, width):
+    assert call(server, "one", body=saved(photo(13, width))).json()["type"] == "WorkerDied"
     assert call(server, "one").ok
