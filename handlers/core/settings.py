@@ -158,6 +158,13 @@ class Settings:
     segment_frames: int = _setting(_SERVING, 60, values.whole_number(1, 10_000))
     """About how many frames a clip's segments have. An interrupted clip keeps the finished ones."""
 
+    channels: str | None = _setting(_NETWORK, None, values.one_of("rgb", "bgr"))
+    """The order in which the network takes and gives colours. By default it is the one that the
+    model's file records, or else `rgb`.
+    """
+    tiles: bool = _setting(_SPEED, False, values.boolean)
+    """Allows blended tiles that change the picture, where a whole run does not fit in memory."""
+
     @property
     def load_seconds(self) -> int:
         """How long loading may take. That includes waiting for other workers to autotune."""
