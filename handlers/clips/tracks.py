@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any
@@ -15,6 +16,7 @@ _OWN_TAGS = {"language", "title", "filename", "mimetype"}
 _WRITTEN_ANEW = {"encoder", "duration", "major_brand", "minor_version", "compatible_brands"}
 _TEXT_CODECS = {"mp4": "mov_text", "mov": "mov_text", "webm": "webvtt", "matroska": "ass"}
 _BITS_A_CHANNEL = 80_000
+_SURROGATE = re.compile("[\udc80-\udcff]")
 _OPUS_RATE = 48_000
 _AAC_RATES = {8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000}
 _STANDARD_LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}
@@ -31,7 +33,7 @@ class Tracks:
         self._carriers: dict[int, Carry] = {}
         self._told: list[str] = []
         output.metadata.update(self._tags(source.metadata, set()))
-        output.set_chapters(source.chapters())
+        output.set_chapters([c | {"metadata": _valid(c["metadata"])} for c in source.chapters()])
         for stream in source.streams:
             is_chapters = stream.type == "data" and stream.name == "bin_data" and source.chapters()
             if stream.index != picture and not is_chapters:
@@ -60,10 +62,11 @@ class Tracks:
             self._told.append(f"a further {stream.type} stream{name} was left out")
 
     def _convert_sound(self, stream: Any, codec: str) -> None:
-        rate = stream.rate if codec == "aac" and stream.rate in _AAC_RATES else _OPUS_RATE
-        layout = _STANDARD_LAYOUTS.get(stream.channels, "stereo" if stream.channels < 6 else "5.1")
+        old = stream.codec_context
+        rate = old.rate if codec == "aac" and old.rate in _AAC_RATES else _OPUS_RATE
+        layout = _STANDARD_LAYOUTS.get(old.channels, "stereo" if old.channels < 6 else "5.1")
         new = self._output.add_stream(codec, rate, layout=layout)
-        new.bit_rate = min(_BITS_A_CHANNEL, 4 * rate) * new.channels
+        new.codec_context.bit_rate = min(_BITS_A_CHANNEL, 4 * rate) * new.codec_context.channels
         new.codec_context.time_base = Fraction(1, rate)
 
         def convert(packet: Any) -> Iterator[Any]:
@@ -99,7 +102,7 @@ class Tracks:
         new.disposition = int(stream.disposition)
 
     def _tags(self, tags: dict[str, str], always: set[str]) -> dict[str, str]:
-        lowered = {name.lower(): text for name, text in tags.items()}
+        lowered = {name.lower(): text for name, text in _valid(tags).items()}
         kept = lowered.keys() - _WRITTEN_ANEW - {"alpha_mode"} if self._keeps_metadata else always
         return {name: text for name, text in lowered.items() if name in kept}
 
@@ -107,6 +110,11 @@ class Tracks:
         old, made = (each.codec_context.codec.canonical_name for each in (stream, new))
         muxer = self._output.format.name
         self._told.append(f"{what} converted from {old} to {made}, because {muxer} cannot hold it")
+
+
+def _valid(tags: dict[str, str]) -> dict[str, str]:
+    """PyAV 19 would write back bytes that are not UTF-8, which no container allows."""
+    return {_SURROGATE.sub("\ufffd", k): _SURROGATE.sub("\ufffd", text) for k, text in tags.items()}
 
 
 def _fits(stream: Any, muxer: str) -> bool:

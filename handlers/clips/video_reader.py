@@ -56,6 +56,8 @@ _MOST_DECODED_IN_VAIN = 8
 """For each frame of a segment, so that time stays linear even in a clip with a single keyframe."""
 _SAMPLES_OF_HDR = 8
 _MOST_BOXES = 10**6
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
+"""PyAV 18 raises on a tag that is not UTF-8 unless it is told otherwise. Later ones never do."""
 _listening = threading.Lock()
 
 
@@ -66,7 +68,7 @@ def opened(file: IO[bytes], max_pixels: int = 2**31 - 1) -> Iterator[InputContai
     demuxer = "matroska" if sniff.video_format(file.read(1024)) in {"webm", "mkv"} else "mov"
     file.seek(0)
     options = {"protocol_whitelist": "none", "max_pixels": str(min(max_pixels, 2**31 - 1))}
-    with av.open(file, "r", demuxer, options, metadata_errors="replace") as container:
+    with av.open(file, "r", demuxer, options, **_ANY_TAGS) as container:
         yield container
 
 
@@ -91,13 +93,13 @@ class Video(Clip):
             raise damaged("a video", "it is cut short")
         with _explaining(), opened(file, self._max_pixels) as container:
             stream = _picture_stream(container)
-            self.stream_index, self.time_base = stream.index, stream.time_base
+            self.stream_index, self.time_base = stream.index, _fraction(stream.time_base)
             limits.admit(stream.codec_context.width, stream.codec_context.height, max_side)
-            seconds = (stream.duration or 0) * stream.time_base
+            seconds = (stream.duration or 0) * self.time_base
             limits.admit_clip(stream.frames, float(seconds) or (container.duration or 0) / 1e6)
             self._list_packets(container, stream, limits)
             self.has_sound = bool(container.streams.audio)
-            aspect = stream.sample_aspect_ratio or Fraction(1)
+            aspect = _fraction(stream.sample_aspect_ratio or 1)
             has_alpha = _has_webm_alpha(stream)
         limits.admit_clip(len(self), float((self.times[-1] - self.times[0]) * self.time_base))
         self._packets, self._held = self._demux(), deque[tuple[int, Any]]()
@@ -264,6 +266,11 @@ class Video(Clip):
         samples = (_samples(each, look, VideoReformatter())[..., :3] for each in frames)
         peak = max(hdr.peak_of(each, look.primaries, look.transfer) for each in samples)
         return replace(look, hdr_peak=peak)
+
+
+def _fraction(ratio: Any) -> Fraction:
+    """PyAV 19 has its own type, which rounds and lacks most methods."""
+    return Fraction(ratio.numerator, ratio.denominator)
 
 
 def _orientation(frame: Any) -> int:

@@ -106,28 +106,29 @@ class VideoWriter:
         stream: Any = self._container.add_stream(
             codec, rate, options, time_base=1 / rate, width=width, height=height
         )
-        stream.pix_fmt = f"yuv{'a' * (channels == 4)}{chroma}p{'10le' * look.is_deep}"
-        stream.thread_type, stream.thread_count, stream.max_b_frames = "FRAME", self._threads, 0
+        coder = stream.codec_context
+        coder.pix_fmt = f"yuv{'a' * (channels == 4)}{chroma}p{'10le' * look.is_deep}"
+        coder.thread_type, coder.thread_count, coder.max_b_frames = "FRAME", self._threads, 0
         is_tone_mapped = look.hdr_peak is not None
-        stream.colorspace, stream.color_primaries, stream.color_trc = (
+        coder.colorspace, coder.color_primaries, coder.color_trc = (
             (BT709,) * 3 if is_tone_mapped else (look.matrix, look.primaries, look.transfer)
         )
-        stream.color_range = ColorRange.JPEG if look.is_full_range else ColorRange.MPEG
+        coder.color_range = ColorRange.JPEG if look.is_full_range else ColorRange.MPEG
         if self._format != "webm":
             is_turned = look.orientation > 4 and self._format not in KEEPS_ROTATION
             aspect = Fraction(*look.pixel_aspect)
-            stream.codec_context.sample_aspect_ratio = 1 / aspect if is_turned else aspect
+            coder.sample_aspect_ratio = 1 / aspect if is_turned else aspect
         with keeping_priority():  # as root, SVT-AV1 takes the highest there is
-            stream.codec_context.open()
+            coder.open()
         return stream
 
     def _scaler(self, rgb: av.VideoFrame) -> av.filter.Graph:
         """Only the filter can put colour samples where players take them to be."""
-        stream, graph = self._stream, av.filter.Graph()
+        coder, graph = self._stream.codec_context, av.filter.Graph()
         graph.threads = 1
         scaling = {
             "flags": "lanczos+accurate_rnd+full_chroma_inp",
-            "out_color_matrix": str(int(stream.colorspace)),
+            "out_color_matrix": str(int(coder.colorspace)),
             "out_range": "full" if self._look.is_full_range else "limited",
             "out_chroma_loc": "center" if self._format == "webm" else "left",
         }
@@ -136,7 +137,7 @@ class VideoWriter:
                 width=rgb.width, height=rgb.height, format=rgb.format, time_base=Fraction(1)
             ),
             graph.add("scale", **scaling),
-            graph.add("format", stream.pix_fmt),
+            graph.add("format", coder.pix_fmt),
             graph.add("buffersink"),
         ).configure()
         return graph
@@ -190,7 +191,7 @@ def join(
         if format in KEEPS_ROTATION:
             _orient(stream, clip.look.orientation)
             if template.codec_context.name == "hevc":
-                stream.codec_tag = "hvc1"  # Apple's players take no other
+                stream.codec_context.codec_tag = "hvc1"  # Apple's players take no other
         packets = [_timed(chain([first], segments), clip, stream)]
         notes = {}
         if source and isinstance(clip, Video):
@@ -224,7 +225,8 @@ def _orient(stream: Any, orientation: int) -> None:
     if orientation != 1:
         a, b, c, d = next(corner for corner, each in ORIENTATIONS.items() if each == orientation)
         # The picture is turned about its corner, and must then be moved back into view.
-        x, y = (-min(p, 0) * stream.width - min(q, 0) * stream.height for p, q in ((a, c), (b, d)))
+        width, height = stream.codec_context.width, stream.codec_context.height
+        x, y = (-min(p, 0) * width - min(q, 0) * height for p, q in ((a, c), (b, d)))
         stream.set_display_matrix([n << 16 for n in (a, b, 0, c, d, 0, x, y, 2**14)])
 
 

@@ -49,7 +49,8 @@ def video(
     """`times` are in milliseconds. `sound` and `subtitles` name their codecs."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, 25, options or {}, time_base=Fraction(1, 1000))
-        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], pixels
+        coder = stream.codec_context
+        (coder.height, coder.width), coder.pix_fmt = frames[0].shape[:2], pixels
         prepare(container, stream)
         audio = sound and container.add_stream(sound, 48000, layout="stereo")
         text = subtitles and container.add_stream(subtitles)

@@ -473,3 +473,20 @@ def test_faces_are_found_in_each_frame(tmp_path):
     assert (
         levels_apart(made, [pixels_of(model(f)) for f in frames]) == 0 < levels_apart(made, frames)
     )
+
+
+@pytest.mark.parametrize("source", [".mp4", ".mkv"])
+@pytest.mark.parametrize("target", [".mp4", ".mkv"])
+def test_tags_that_are_not_utf_8_come_back_as_valid_text(source, target, same, tmp_path):
+    def tag(container, stream):
+        container.metadata["title"] = stream.metadata["title"] = "CafX noir"
+        stream.metadata["handler_name"] = "CafX noir"
+        chapter = {"id": 1, "start": 0, "end": 80, "time_base": Fraction(1, 1000)}
+        container.set_chapters([chapter | {"metadata": {"title": "CafX noir"}}])
+
+    clip = video(tmp_path / f"in{source}", panning(3), sound="aac", prepare=tag)
+    clip.write_bytes(clip.read_bytes().replace(b"CafX", "Café".encode("latin-1")))
+    same.convert(clip, result := tmp_path / f"out{target}", metadata="keep")
+    with av.open(str(result)) as container:
+        titles = container.metadata["title"], container.chapters()[0]["metadata"]["title"]
+    assert titles == ("Caf\ufffd noir",) * 2 and len(played(result).pixels) == 3
