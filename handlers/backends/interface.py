@@ -24,6 +24,7 @@ from ..core.tensors import (
 )
 from ..errors import BadRequest, ModelError, OutOfMemory, summarise
 from ..images.layout import with_channels
+from .conventions import Conventions, from_onnx, from_tflite
 
 _FREE_SIDES = (64, 224, 1)
 
@@ -54,6 +55,8 @@ class Backend(ABC):
         self.export, self.precision = export, precision
         self.device = "cpu"
         self.warnings: list[str] = []
+        self.metadata: dict[str, str] = {}
+        """The keys and values that an ONNX file's author gave it."""
         self.open()
 
     @classmethod
@@ -77,6 +80,15 @@ class Backend(ABC):
         """Whether it was exported for a batch of one. Larger ones are then run row by row."""
         specs = [*self.inputs, *self.outputs]
         return all(spec.shape and spec.shape[0] == 1 for spec in specs)
+
+    def conventions(self, name: str) -> Conventions:
+        """What the file records of the pixels in this input or output."""
+        if self.kind != "tflite":
+            return from_onnx(self.metadata, name, self.path if self.kind == "onnx" else None)
+        for index, spec in enumerate(self.inputs):
+            if spec.name == name and spec.dtype.kind == "f":  # integers are a photo's own levels
+                return from_tflite(self.path, index)
+        return Conventions()
 
     def use_threads(self, threads: int) -> None:
         if threads != self.threads:

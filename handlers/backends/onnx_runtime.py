@@ -48,6 +48,7 @@ class OnnxBackend(Backend):
 
     def open(self) -> None:
         self._start(session_options(self.threads))
+        self.metadata = self._session.get_modelmeta().custom_metadata_map
         self.inputs = [_spec(info) for info in self._session.get_inputs()]
         outputs = self._session.get_outputs()  # scikit-learn's exports add a list of maps
         self.outputs = [_spec(info) for info in outputs if info.type.startswith("tensor")]

@@ -34,7 +34,11 @@ class OpenVinoBackend(Backend):
             "INFERENCE_PRECISION_HINT": _PRECISION_HINTS[self.precision],
             "ENABLE_CPU_PINNING": False,  # or every worker would take the same cores
         }
-        self._model = core.compile_model(self._read(core), "CPU", options)
+        model = self._read(core)
+        if model.has_rt_info("framework"):  # an IR keeps the metadata of the ONNX file behind it
+            entries = model.get_rt_info("framework").astype(dict)
+            self.metadata = {key: str(entry.value) for key, entry in entries.items()}
+        self._model = core.compile_model(model, "CPU", options)
         self._request = self._model.create_infer_request()
         self.inputs = [_spec(spec, f"input_{i}") for i, spec in enumerate(self._model.inputs)]
         self.outputs = [_spec(spec, f"output_{i}") for i, spec in enumerate(self._model.outputs)]

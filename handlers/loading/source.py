@@ -34,7 +34,7 @@ _NO_EFFECT_ON_RESULTS = (
     *("max_output_pixels", "max_reply_bytes", "face_detector"),
     *("max_video_bytes", "max_frames", "max_clip_seconds"),
 )
-_FOR_EVERY_FORMAT = ("device", "threads", "memory_mb", "max_pixels", "max_output_pixels")
+_FOR_EVERY_FORMAT = ("device", "threads", "memory_mb", "max_pixels", "max_output_pixels", "tiles")
 STEP_INHERITS = ("runtime", "precision", "tune_seconds", *_FOR_EVERY_FORMAT)
 """The settings of a chain that hold for each step that does not have its own."""
 
