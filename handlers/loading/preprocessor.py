@@ -1,0 +1,42 @@
+"""The preprocessor_config.json that Hugging Face keeps beside a model's weights."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from ..backends.conventions import Conventions
+from ..errors import ModelError
+
+NAME = "preprocessor_config.json"
+
+
+def preprocessor_of(weights: Path) -> list[Path]:
+    """The file, if there is one. The Hub keeps exports one folder further down."""
+    folders = weights.absolute().parents[: 2 if weights.parent.name == "onnx" else 1]
+    return [folder / NAME for folder in folders if (folder / NAME).is_file()][:1]
+
+
+def read_preprocessor(weights: Path) -> Conventions:
+    for file in preprocessor_of(weights):
+        try:
+            said = json.loads(file.read_bytes())
+            channels = "bgr" if said.get("do_flip_channel_order") else None
+            # The first leaves it to a class's defaults. The others are EfficientNet's own steps.
+            if "do_normalize" not in said or said.get("rescale_offset") or said.get("include_top"):
+                return Conventions(channels)
+            factor = said.get("rescale_factor", 1 / 255) if said.get("do_rescale", True) else 1
+            pair = (said["image_mean"], said["image_std"]) if said["do_normalize"] else (0, 1)
+            with np.errstate(all="raise"):
+                mean, std = (np.array(each, float).reshape(-1) / factor for each in pair)
+            if not ({len(mean), len(std)} <= {1, 3} and np.isfinite(mean).all() and std.min() > 0):
+                raise ValueError("image_mean or image_std is not one or three usable numbers")
+            return Conventions(channels, tuple(mean.tolist()), tuple(std.tolist()))
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+            raise ModelError(
+                f"{NAME} beside {weights.name} does not say how to scale a photo ({error!r}). "
+                "Correct it, or remove it."
+            ) from None
+    return Conventions()
