@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..handlers.backends.formats import files_of, weights_format
 from ..handlers.core.files import files_in
+from ..handlers.loading.preprocessor import preprocessor_of
 from .finding import ARCHIVE_SUFFIXES
 
 _WEIGHTS = "model-weights"
@@ -30,6 +31,8 @@ def add_weights(path: Path, folder: Path) -> str:
     # Java cannot unpack other characters in a plain C locale.
     name = Path(_WEIGHTS, re.sub(r"[^A-Za-z0-9_.-]", "_", path.name))
     kind = weights_format(path)
+    for file in preprocessor_of(path):
+        copy(file, folder / _WEIGHTS / file.name)
     if kind == "saved_model":
         for file in files_of(path):
             copy(file, folder / _WEIGHTS / file.relative_to(path))

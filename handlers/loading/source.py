@@ -20,6 +20,7 @@ from ..core.settings import SECTION as SETTINGS_SECTION
 from ..core.settings import Settings
 from ..errors import ModelError
 from .imports import local_modules
+from .preprocessor import preprocessor_of
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 CONFIG = "model-config.yaml"
@@ -27,12 +28,14 @@ NAMED_MODELS = "named-models"
 """An archive's folder for the known models that its script loads by name."""
 SECTION = "pixserveFiles"
 """The key of model-config.yaml that holds what the manifest has no place for."""
+SECTION_VERSION = 2
+"""The first had no `version`."""
 
 _NO_EFFECT_ON_RESULTS = (
     *("runtime", "device", "threads", "tune_seconds", "memory_mb", "workers", "batch_size"),
     *("batch_delay_ms", "max_queue", "stall_seconds", "max_bytes", "max_pixels"),
     *("max_output_pixels", "max_reply_bytes", "face_detector"),
-    *("max_video_bytes", "max_frames", "max_clip_seconds"),
+    *("max_video_bytes", "max_frames", "max_clip_seconds", "tiles"),
 )
 _FOR_EVERY_FORMAT = ("device", "threads", "memory_mb", "max_pixels", "max_output_pixels", "tiles")
 STEP_INHERITS = ("runtime", "precision", "tune_seconds", *_FOR_EVERY_FORMAT)
@@ -70,6 +73,8 @@ class Source:
     face_detector: Path | None = None
     steps: tuple[Step, ...] = ()
     """With steps, it is a chain, and `weights` is the chain's file."""
+    assumes_scaling: bool = False
+    """In an archive of the first version, a model that shows no scaling gets photos in 0..1."""
 
     def fingerprint(self, settings: Settings) -> str:
         """Changes with these files, with pixserve, and with the settings that shape a result.
@@ -79,6 +84,7 @@ class Source:
         defaults = {name: getattr(Settings, name) for name in _NO_EFFECT_ON_RESULTS}
         code = [self.model_file, self.handler, self.script and Code(self.script)]
         files = files_in(self.weights) if self.script or self.steps else files_of(self.weights)
+        files += preprocessor_of(self.weights)
         files += [self.face_detector] if self.face_detector else []
         steps = [step.fingerprint() for step in self.steps]
         users = {path for each in code if each for path in local_modules(each.path.resolve())}
@@ -108,6 +114,7 @@ class Source:
             folder / ours["warm_up"] if "warm_up" in ours else None,
             face_detector=detector if detector.is_file() else None,
             steps=tuple(Step.in_archive(folder, entry) for entry in ours.get("steps", ())),
+            assumes_scaling=SECTION in config and "version" not in ours,
         )
 
 
