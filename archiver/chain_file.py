@@ -36,6 +36,11 @@ def read_chain(
     content = read_yaml(path)
     content = {key_name(k): v for k, v in content.items()} if isinstance(content, dict) else {}
     entries = content.pop("steps", None)
+    if entries is None and content.keys() & {"models", "port", "host", "token_file"}:
+        raise SettingsError(
+            f"{path.name} is a server file, which only `pixserve serve {path.name}` takes. "
+            "Give one of its models."
+        )
     if not isinstance(entries, list) or not 0 < len(entries) <= MOST_STEPS:
         raise SettingsError(f"{path.name} has no list of 1 to {MOST_STEPS} steps. {_EXAMPLE}")
     try:
