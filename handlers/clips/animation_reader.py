@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, islice
@@ -21,11 +21,10 @@ from ..images import decode
 from ..images.decode import gif, heif, orientation, pillow, png, webp
 from ..images.decode.develop import develop
 from ..images.decode.raster import CutShort, Damaged
-from ..images.encode import encode
 from ..images.encode.png import SIGNATURE, chunk
 from ..images.picture import Picture, Pixels
 from . import avif_timing
-from .clip import Clip, Look
+from .clip import Look, PictureClip
 from .formats import moving_format
 
 _TIME_BASE = Fraction(1, 90_000)
@@ -51,7 +50,7 @@ class _Patch:
     blends: bool = True
 
 
-class Animation(Clip):
+class Animation(PictureClip):
     """A still opens as an animation of one frame."""
 
     time_base = _TIME_BASE
@@ -78,16 +77,16 @@ class Animation(Clip):
         )
         self._frames, self._next = self._play(), 0
 
-    def cut(self, frames: range) -> list[bytes]:
-        if frames.start < self._next:
-            self._frames, self._next = self._play(), 0
-        wanted = islice(self._frames, frames.start - self._next, frames.stop - self._next)
-        self._next = frames.stop
-        with decode.explaining(self._data):
-            stills = [encode(picture, "png") for picture in wanted]
-            if len(stills) < len(frames):
-                raise CutShort
-        return stills
+    def pictures(self, frames: Iterable[int]) -> Iterator[Picture]:
+        for number in frames:
+            if number < self._next:
+                self._frames, self._next = self._play(), 0
+            skipped, self._next = number - self._next, len(self)  # after an error, it starts anew
+            with decode.explaining(self._data):
+                if not (picture := next(islice(self._frames, skipped, None), None)):
+                    raise CutShort
+            self._next = number + 1
+            yield picture
 
     def _survey(self) -> list[tuple[int, Fraction]]:
         """Finds the loop count, and returns runs of frames that have one delay."""

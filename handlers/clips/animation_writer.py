@@ -1,4 +1,4 @@
-"""Writes GIF, APNG, WebP and AVIF. Each frame is encoded as a still, and the stills are joined.
+"""Writes GIF, APNG, WebP, AVIF and TIFF. Each frame is encoded as a still, and those are joined.
 
 Pillow's own writers hold every frame in memory, and merge a frame with an equal one before it.
 """
@@ -7,36 +7,35 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import IO
 
 import numpy as np
-from PIL import AvifImagePlugin, Image
+from PIL import Image
 
-from ..errors import TooLarge, UnsupportedMedia
+from ..errors import TooLarge
 from ..images.decode import gif, png, webp
 from ..images.encode import MEDIA_TYPES, encode
-from ..images.encode.lossy import DEFAULT_QUALITY
 from ..images.encode.png import SIGNATURE, chunk
 from ..images.picture import Picture
-from . import avif_timing
+from . import avif_writer, pages
 from .clip import Clip
 
 _LONGEST_SIDES = {"gif": 65_535, "webp": 16_383, "avif": 16_384}
 _MOST_PLAYS = 65_535
 _NOTHING_SEEN_BELOW = 128
-_AVIF_SPEED = 8
 
 
 class StillWriter:
-    """A segment of an animation is a still for each frame."""
+    """A segment of an animation is a still for each frame. For AVIF it is one sequence."""
 
     def __init__(self, format: str, quality: int | None, is_animated: bool) -> None:
         self._format, self._quality, self._is_animated = format, quality, is_animated
         self._stills: list[bytes] = []
         self._last: Picture | None = None
+        self._has_alpha = False
         self.notes: dict[str, str] = {}
 
     def add(self, picture: Picture) -> None:
@@ -47,13 +46,18 @@ class StillWriter:
             )
         self._stills.append(self._stills[-1] if picture is self._last else self._encoded(picture))
         self._last = picture
+        self._has_alpha |= picture.alpha is not None
 
     def finish(self) -> list[bytes]:
+        if self._format == "avif" and len(self._stills) > 1:  # as PNGs, they would dwarf the result
+            return [avif_writer.from_stills(self._stills, self._quality, self._has_alpha)]
         return self._stills
 
     def _encoded(self, picture: Picture) -> bytes:
         if self._format in MEDIA_TYPES and not self._is_animated:
             return encode(picture, self._format, self._quality)
+        if self._format == "tiff":
+            return pages.encoded(picture)
         if self._format == "gif":
             return self._as_gif(picture)
         if self._format == "webp" and self._quality:
@@ -106,8 +110,8 @@ class Stills:
 
 def join(file: IO[bytes], format: str, stills: Stills) -> dict[str, str]:
     """Returns notes for the caller."""
-    write = {"gif": _write_gif, "webp": _write_webp, "avif": _write_avif}.get(format, _write_png)
-    write(file, stills)
+    writers = {"gif": _write_gif, "webp": _write_webp, "avif": _write_avif, "tiff": _write_tiff}
+    writers.get(format, _write_png)(file, stills)
     if format == "gif" and stills.clip.is_video and min(stills.clip.delays(stills.frames, 100)) < 2:
         return {"Timing": "browsers play a GIF of over 50 frames a second slowly; ask for webp"}
     return {}
@@ -166,48 +170,15 @@ def _write_webp(file: IO[bytes], stills: Stills) -> None:
         picture = b"".join(packed(n, bytes(body)) for n, body in webp.chunks(still) if n != b"VP8X")
         shown = min(delay, 2**24 - 1).to_bytes(3, "little")
         file.write(packed(b"ANMF", bytes(6) + size + shown + replaces + picture))
-        if file.tell() >= 2**32:
-            raise TooLarge("The result is over the 4 GiB that WebP can hold. Ask for mp4 or webm.")
     length = file.tell() - 8
     file.seek(4)
     file.write(struct.pack("<I", length))
 
 
+def _write_tiff(file: IO[bytes], stills: Stills) -> None:
+    pages.write(file, stills.files())
+
+
 def _write_avif(file: IO[bytes], stills: Stills) -> None:
-    if not AvifImagePlugin.SUPPORTED:
-        raise UnsupportedMedia("This build of Pillow cannot write AVIF. Ask for webp.")
-    delays, owed = stills.clip.delays(stills.frames, 1000), 0
-    for index, delay in enumerate(delays):  # AVIF has no delay of 0, so later frames pay it back
-        delays[index] = max(1, delay - owed)
-        owed += delays[index] - delay
-    options = {"quality": stills.quality or DEFAULT_QUALITY, "subsampling": "4:4:4"}
-    # Chromium takes a sequence for limited range, and lossy alpha would show what is hidden.
-    options |= {"range": "limited", "advanced": {"alpha:lossless": "1"} if stills.has_alpha else {}}
-    _Played(stills).save(file, "AVIF", save_all=True, duration=delays, speed=_AVIF_SPEED, **options)
-    avif_timing.write_plays(file, stills.clip.plays)
-
-
-class _Played(Image.Image):
-    """An image whose frames Pillow's encoder can step through, with one in memory at a time."""
-
-    def __init__(self, stills: Stills) -> None:
-        super().__init__()
-        self._stills, self.n_frames = stills, len(stills.frames)
-        self.is_animated = self.n_frames > 1
-        self._mode, self._size = "RGBA" if stills.has_alpha else "RGB", stills.size
-        self._files: Iterator[bytes] = iter(())
-        self._shown = -1
-        self.seek(0)
-
-    def seek(self, frame: int) -> None:
-        if frame >= self.n_frames:
-            raise EOFError
-        if frame == 0:
-            self._files, self._shown = iter(self._stills.files()), -1
-        for self._shown in range(self._shown + 1, frame + 1):  # noqa: B020
-            pixels = png.read(next(self._files), lambda *_: None)
-            layers = [pixels.colour, pixels.alpha] if self._stills.has_alpha else [pixels.colour]
-            self.im = Image.fromarray(np.dstack(layers)).im  # type: ignore[arg-type]
-
-    def tell(self) -> int:
-        return self._shown
+    delays, plays = stills.clip.delays(stills.frames, 1000), stills.clip.plays
+    avif_writer.join(file, stills.files(), delays, plays, stills.quality, stills.has_alpha)

@@ -1,4 +1,4 @@
-"""Reads an animated AVIF's delays and its loop count, and writes the count. Pillow does neither."""
+"""Reads an animated AVIF's delays and its loop count. Pillow tells neither beforehand."""
 
 from __future__ import annotations
 
@@ -19,41 +19,23 @@ _MOST_PLAYS = 2**31 - 1
 def read(data: bytes) -> tuple[list[tuple[int, Fraction]], int]:
     """Returns runs of frames, each as its length and its delay, and the number of plays."""
     file = io.BytesIO(data)
-    start, _ = next(_found(file, 0, len(data), b"moov", b"trak", b"mdia", b"mdhd"))
+    start, _ = next(found(file, 0, len(data), b"moov", b"trak", b"mdia", b"mdhd"))
     (per_second,) = struct.unpack_from(">I", data, start + (20 if data[start] else 12))
-    start, end = next(_found(file, 0, len(data), *b"moov trak mdia minf stbl stts".split()))
+    start, end = next(found(file, 0, len(data), *b"moov trak mdia minf stbl stts".split()))
     runs = struct.iter_unpack(">II", data[start + 8 : end])
     delays = [(count, Fraction(ticks, per_second)) for count, ticks in runs]
-    for start, _ in _found(file, 0, len(data), b"moov", b"trak", b"edts", b"elst"):
+    for start, _ in found(file, 0, len(data), b"moov", b"trak", b"edts", b"elst"):
         if not data[start + 3] & _REPEATS:
             return delays, 1
         once = int.from_bytes(data[start + 8 : start + (16 if data[start] else 12)], "big")
-        start, _ = next(_found(file, 0, len(data), b"moov", b"trak", b"tkhd"))
+        start, _ = next(found(file, 0, len(data), b"moov", b"trak", b"tkhd"))
         whole = data[start + 28 : start + 36] if data[start] else data[start + 20 : start + 24]
         plays = -(-int.from_bytes(whole, "big") // once)
         return delays, 0 if set(whole) == {255} or plays > _MOST_PLAYS else plays
     return delays, 0
 
 
-def write_plays(file: IO[bytes], plays: int) -> None:
-    """Changes a file that libavif has just written, with 64-bit times, to be played for ever."""
-    size = file.seek(0, io.SEEK_END)
-    for track in list(_found(file, 0, size, b"moov", b"trak")) if plays else ():
-        edits, _ = next(_found(file, *track, b"edts", b"elst"))
-        file.seek(edits + 8)
-        whole = (plays * int.from_bytes(file.read(8), "big")).to_bytes(8, "big")
-        header, _ = next(_found(file, *track, b"tkhd"))
-        movie, _ = next(_found(file, 0, size, b"moov", b"mvhd"))
-        for place, content in (
-            (edits + 3, bytes([plays > 1])),
-            (header + 28, whole),
-            (movie + 24, whole),
-        ):
-            file.seek(place)
-            file.write(content)
-
-
-def _found(file: IO[bytes], start: int, end: int, *path: bytes) -> Iterator[tuple[int, int]]:
+def found(file: IO[bytes], start: int, end: int, *path: bytes) -> Iterator[tuple[int, int]]:
     for name, *inside in boxes(file, start, end):
         if name == path[0]:
-            yield from _found(file, *inside, *path[1:]) if path[1:] else [(inside[0], inside[1])]  # type: ignore[arg-type]
+            yield from found(file, *inside, *path[1:]) if path[1:] else [(inside[0], inside[1])]  # type: ignore[arg-type]

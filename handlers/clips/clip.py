@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
 from typing import IO, Protocol
 
+import numpy as np
+
 from ..errors import CorruptImage
-from ..images.picture import Picture
+from ..images.encode import encode
+from ..images.picture import Picture, Pixels
 
 BT709 = 1
 """Its code as a matrix, as primaries and as a transfer curve, in ITU-T H.273."""
 SRGB_CURVE = 13
+_WEIGHED_FRAMES = 32
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Clip(ABC):
     plays = 0
     """How often it is played. 0 is for ever."""
     is_video = has_sound = False
+    has_one_size = True
     notes: dict[str, str]
 
     def __len__(self) -> int:
@@ -60,6 +65,10 @@ class Clip(ABC):
     def cut(self, frames: range) -> list[bytes]:
         """All that another process needs to decode these frames. Ask in rising order."""
 
+    @abstractmethod
+    def weights(self) -> tuple[Pixels, Pixels]:
+        """How much detail each frame has, at least and at most, in any one unit."""
+
     def start_earlier(self, frames: range) -> bool:
         """For a cut whose first frame did not come out. Returns whether another cut may help."""
         return False
@@ -72,6 +81,24 @@ class Clip(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the decoder."""
+
+
+class PictureClip(Clip):
+    """One whose frames are decoded here, and travel as PNG."""
+
+    @abstractmethod
+    def pictures(self, frames: Iterable[int]) -> Iterator[Picture]:
+        """Ask in rising order."""
+
+    def cut(self, frames: range) -> list[bytes]:
+        return [encode(picture, "png") for picture in self.pictures(frames)]
+
+    def weights(self) -> tuple[Pixels, Pixels]:
+        some = np.unique(np.linspace(0, len(self) - 1, _WEIGHED_FRAMES).round().astype(int))
+        sizes = np.array([len(encode(picture, "png")) for picture in self.pictures(some.tolist())])
+        every = np.arange(len(self))
+        nearest = sizes[[np.searchsorted(some, every, "right") - 1, np.searchsorted(some, every)]]
+        return nearest.min(axis=0), nearest.max(axis=0)
 
 
 class SegmentWriter(Protocol):

@@ -6,6 +6,7 @@ worker, gives them back, and finally joins them. It needs no model, and does not
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import hashlib
 import io
@@ -15,6 +16,7 @@ import threading
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import IO
 
@@ -23,16 +25,24 @@ from ..core.files import cache_folder, write_atomically, writing
 from ..core.framing import Head
 from ..core.limits import Limits
 from ..core.model import Call, Model, Options, Usage, Values
-from ..errors import BadRequest, FileError
+from ..errors import BadRequest, FileError, PixserveError, TooLarge
 from ..images.encode import MEDIA_TYPES
 from . import animation_writer
 from .animation_reader import Animation
 from .clip import Clip, damaged
-from .formats import VIDEO_TYPES, need_pyav, runs_every_frame
+from .formats import VIDEO_TYPES, moving_format, need_pyav, runs_every_frame
+from .pages import Pages
 from .rendering import check_size, render
 
-FORMAT_VERSION = 1
-"""Of a finished segment's file. One of another version is made again."""
+FORMAT_VERSION = 2
+"""Of a finished segment's file. One of a later version is made again. In version 1, the frames for
+an AVIF were always PNGs, and those are still joined."""
+
+_MOST_IN_A_FORMAT = dict.fromkeys(["webp", "avif", "tiff"], 2**32 - 2**24)
+"""Their offsets have 32 bits."""
+_MARGIN = 1.1
+"""By which a result's expected size must pass its limit."""
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
 
 _SEGMENT_PIXELS = {True: 2**27, False: 2**24}
 """By whether both the source and the result are videos. Stills take far more room."""
@@ -46,7 +56,10 @@ class Segment:
 
 
 class Conversion:
-    """Several threads may take and keep segments at once."""
+    """Several threads may take and keep segments at once.
+
+    If the disk is full, `keep` and `join` raise that `OSError`, and may be called again.
+    """
 
     def __init__(
         self, file: IO[bytes], folder: Path, options: Options, limits: Limits, recipe: str = ""
@@ -54,7 +67,14 @@ class Conversion:
         """`recipe` must change with anything that the result depends on, if `folder` is reused."""
         self._folder, self._options, self._lock = folder, options, threading.Lock()
         self._clip = clip = _open(file, options, limits)
-        self._count = len(clip) if runs_every_frame(options) else 1
+        is_whole = runs_every_frame(options) if clip.is_video else options.frames != "first"
+        self._count = len(clip) if is_whole else 1
+        is_sized = options.format == "tiff" or (options.output_width and options.output_height)
+        if not (clip.has_one_size or is_sized or self._count == 1):
+            raise BadRequest(
+                f"The TIFF's pages differ in size, and those of {options.format} cannot. Ask for "
+                "tiff or frames=first, or give output_width and output_height."
+            )
         limits.admit(
             clip.look.width, clip.look.height, limits.max_side(options.max_side), self._count
         )
@@ -67,12 +87,15 @@ class Conversion:
         self._before = {frames.stop: frames.start for frames in ranges}
         self._finished: dict[int, Head] = {}
         self._waiting = dict.fromkeys(self._ranges)
-        self._finished_frames = 0
+        self._finished_frames = self._stored_bytes = 0
+        self._most_bytes = _MOST_IN_A_FORMAT.get(options.format, 2**63)
+        self._remedy, self._weights = "ask for mp4", cache(clip.weights)
         for start in self._ranges:
             with suppress(OSError, EOFError, ValueError), self._path(start).open("rb") as saved:
-                head = framing.read(saved)[0]
-                if (head.get("version"), head.get("recipe")) == (FORMAT_VERSION, self._recipe):
-                    self._record(head)
+                head, blocks = framing.read(saved)
+                if head.get("version") in (1, FORMAT_VERSION) and head["recipe"] == self._recipe:
+                    is_bulkier = head["version"] == 1 and options.format == "avif"
+                    self._record(head, [] if is_bulkier else blocks)
         self._resumed = self._finished_frames
         if options.format in VIDEO_TYPES and not self._resumed:
             from . import video_writer
@@ -83,6 +106,22 @@ class Conversion:
     def done(self) -> float:
         """The share of the frames that are in finished segments."""
         return self._finished_frames / self._count
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """That of the result's first frame, once `done` is 1."""
+        width, height = next(
+            head["size"] for _, head in sorted(self._finished.items()) if head["size"]
+        )
+        return width, height
+
+    def limit_result(self, most_bytes: int, remedy: str) -> None:
+        """`keep` then stores no segment that shows the result to be larger, and raises `TooLarge`.
+
+        `remedy` is what lifts the limit, as the end of a sentence.
+        """
+        if most_bytes < self._most_bytes:
+            self._most_bytes, self._remedy = most_bytes, remedy
 
     def take(self) -> Segment | None:
         """The next segment, or None if all are taken. With smoothing, each waits for the last."""
@@ -109,15 +148,20 @@ class Conversion:
 
     def keep(self, finished: bytes) -> None:
         """Stores what `render` returned. This may put segments back among those to take."""
-        head = framing.read(io.BytesIO(finished), head_only=True)[0]
+        head, blocks = framing.unpack(finished)
         start = head["range"][0]
         with self._lock:
             if head["frames"][:1] != [start] and self._clip.start_earlier(self._ranges[start]):
                 self._waiting = dict.fromkeys(sorted([*self._waiting, start]))
                 return
-            with write_atomically(self._path(start)) as file:
-                file.write(finished)
-            self._record(head)
+            self._foresee(start, sum(map(len, blocks[1:])))
+            try:
+                with write_atomically(self._path(start)) as file:
+                    file.write(finished)
+            except FileError as error:
+                self._waiting = dict.fromkeys(sorted({*self._waiting, start}))
+                raise error.__cause__ or error from None
+            self._record(head, blocks)
 
     def run(self, model: Model, inputs: Values, usage: Usage) -> Generator[Call, Values, None]:
         """Does every segment in this process. It yields a call for each frame, as `render` does."""
@@ -131,14 +175,19 @@ class Conversion:
         heads = [head for start in self._ranges if (head := self._finished[start])["frames"]]
         if not heads:
             raise damaged("a video", "none of its frames can be decoded")
-        size, notes = tuple(heads[0]["size"]), dict(self._clip.notes)
+        size, notes = self.size, dict(self._clip.notes)
         for head in heads:
-            check_size(size, tuple(head["size"]))
+            check_size(size, tuple(head["size"]), self._options.format)
             notes |= head["notes"]
         if any(head["is_smoothed"] for head in heads):
             notes.pop("Smoothing", None)
-        with writing(target):
+        try:
             notes |= self._write(target, heads)
+            if (written := target.stat().st_size) > self._most_bytes:
+                raise self._too_large(f"has {written:,}")
+        except BaseException:
+            target.unlink(missing_ok=True)
+            raise
         if self._options.metadata == "keep" and not (
             self._clip.is_video and self._options.format in VIDEO_TYPES
         ):
@@ -147,6 +196,29 @@ class Conversion:
 
     def close(self) -> None:
         self._clip.close()
+
+    def _foresee(self, start: int, size: int) -> None:
+        """Raises if the result will pass its limit, judging by this segment and those before."""
+        if start in self._finished:
+            return
+        frames, stored = self._finished_frames + len(self._ranges[start]), self._stored_bytes + size
+        most, expected = _MARGIN * self._most_bytes, stored * self._count / frames
+        if expected > most >= stored:  # but the other frames may be plainer than these
+            least, highest = self._weights()
+            done = [n for first in [*self._finished, start] for n in self._ranges[first]]
+            share = highest[done].sum() / (highest[done].sum() + least.sum() - least[done].sum())
+            # A codec's size follows the motion, which the weights of stills do not show.
+            is_blind = self._options.format in {"avif", *VIDEO_TYPES} and not self._clip.is_video
+            expected = stored if is_blind else min(expected, stored / share)
+        if expected > most:
+            raise self._too_large(f"would have about {round(expected):,}")
+
+    def _too_large(self, size: str) -> TooLarge:
+        return TooLarge(
+            f"The {self._options.format} of {self._count:,} frames {size} bytes, over the limit of "
+            f"{self._most_bytes:,}. Ask for a smaller `max_side`, a lower `quality` or "
+            f"frames=first, or {self._remedy}."
+        )
 
     def _write(self, target: Path, heads: list[Head]) -> dict[str, str]:
         options = self._options
@@ -166,9 +238,9 @@ class Conversion:
                 file.write(next(files()))
                 return {}
             frames = [number for head in heads for number in head["frames"]]
-            size, has_alpha = tuple(heads[0]["size"]), any(head["has_alpha"] for head in heads)
+            has_alpha = any(head["has_alpha"] for head in heads)
             stills = animation_writer.Stills(
-                self._clip, frames, files, size, has_alpha, options.quality
+                self._clip, frames, files, self.size, has_alpha, options.quality
             )
             notes = animation_writer.join(file, options.format, stills)
         return notes | ({"Streams": "an animation holds no sound"} if self._clip.has_sound else {})
@@ -184,15 +256,17 @@ class Conversion:
             notes["Repeats"] = f"{made - computed} of the frames, which were not computed again"
         return notes | ({"Resumed": f"after {self._resumed} frames"} if self._resumed else {})
 
-    def _record(self, head: Head) -> None:
+    def _record(self, head: Head, blocks: list[bytes]) -> None:
         """If the model was replaced meanwhile, what the old one made is done again."""
         other = next(iter(self._finished.values()), head)
         if other["model"] != head["model"]:
             self._waiting = dict.fromkeys(sorted([*self._waiting, *self._finished]))
-            self._finished, self._finished_frames = {}, 0
+            self._finished, self._finished_frames, self._stored_bytes = {}, 0, 0
         start = head["range"][0]
+        if start not in self._finished:
+            self._finished_frames += len(self._ranges[start])
+            self._stored_bytes += sum(map(len, blocks[1:]))
         self._finished[start] = head
-        self._finished_frames += len(self._ranges[start])
         self._waiting.pop(start, None)
 
     def _blocks(self, start: int) -> list[bytes]:
@@ -229,7 +303,10 @@ def converting(
         except BlockingIOError:
             raise FileError("Another run is making this result. Wait, or choose another.") from None
         try:
-            with closing(Conversion(file, folder, options, limits, recipe)) as conversion:
+            with (
+                naming_a_full_disk(folder, FileError),
+                closing(Conversion(file, folder, options, limits, recipe)) as conversion,
+            ):
                 yield conversion
         except BaseException as error:
             (folder / "result").unlink(missing_ok=True)
@@ -237,6 +314,19 @@ def converting(
                 shutil.rmtree(folder, ignore_errors=True)
             raise
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def naming_a_full_disk(folder: Path, kind: type[PixserveError]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise kind(
+            f"Cannot write the clip's segments or its result in {folder}: "
+            f"{os.strerror(error.errno)}. Make room there, and try again."
+        ) from error
 
 
 def _open(file: IO[bytes], options: Options, limits: Limits) -> Clip:
@@ -252,4 +342,6 @@ def _open(file: IO[bytes], options: Options, limits: Limits) -> Clip:
         return Video(file, limits, max_side)
     limits.admit_bytes(size)
     file.seek(0)
-    return Animation(file.read(), limits, max_side, for_video=options.format in VIDEO_TYPES)
+    if moving_format(data := file.read()) == "tiff":
+        return Pages(data, limits, max_side)
+    return Animation(data, limits, max_side, for_video=options.format in VIDEO_TYPES)

@@ -92,7 +92,8 @@ def render(
                 usage.input_pixels += frame.picture.width * frame.picture.height
                 (result,) = (yield call).values()
                 usage.output_pixels += result.width * result.height
-                result = made.note(_with_square_pixels(result, look, options.format))
+                result = _with_square_pixels(result, look, options.format)
+                made.note(result, options.format)
                 made.is_smoothed |= bool(smoothing and smoothing.statistics)
             made.frames.append(frame.number)
             writing.result()
@@ -124,23 +125,22 @@ class _Made:
         self.size: tuple[int, int] | None = None
         self.notes: dict[str, str] = {}
 
-    def note(self, result: Picture) -> Picture:
-        self.size = check_size(self.size, (result.width, result.height))
+    def note(self, result: Picture, format: str) -> None:
+        self.size = self.size or (result.width, result.height)
+        check_size(self.size, (result.width, result.height), format)
         self.computed += 1
         self.has_alpha |= result.alpha is not None
         self.notes |= {
             name: text for name, text in result.notes.items() if name not in _OF_ONE_FRAME
         }
-        return result
 
 
-def check_size(earlier: tuple[int, int] | None, size: tuple[int, int]) -> tuple[int, int]:
-    if earlier not in (None, size):
+def check_size(first: tuple[int, int], size: tuple[int, int], format: str) -> None:
+    if size != first and format != "tiff":
         raise InferenceError(
             "The model's results are {}x{} and {}x{}, but the frames of a clip must have one size. "
-            "Give output_width and output_height.".format(*earlier or (), *size)
+            "Give output_width and output_height.".format(*first, *size)
         )
-    return size
 
 
 def _writer(head: Head, look: Look, options: Options, threads: int) -> SegmentWriter:

@@ -145,6 +145,9 @@ class Video(Clip):
                 self._held.popleft()
             return [self._packed([each for each in self._held if each[0] <= last])]
 
+    def weights(self) -> tuple[Pixels, Pixels]:
+        return self._sizes[self._positions], self._sizes[self._positions]
+
     def start_earlier(self, frames: range) -> bool:
         """Some encoders mark keyframes from which the picture takes a while to recover."""
         self._lead = 1

@@ -37,6 +37,8 @@ class Picture:
     """What the caller should know; `{"Frames": …}` becomes the header `X-Pixserve-Frames`."""
     metadata: Metadata | None = None
     """None unless the caller has asked for `metadata=keep`."""
+    frames: int = 1
+    """How many frames or pages its file has. This is the first."""
 
     @property
     def height(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..core.limits import Limits
-from ..errors import FileError, InferenceError
+from ..errors import BadRequest, FileError, InferenceError
 from . import decode, metadata, resample
 from .picture import Picture, Pixels
 
@@ -43,6 +43,15 @@ def read_picture(
         return picture
     sizes = f"{picture.width}x{picture.height} to {small.width}x{small.height}"
     return small.noting({"Resized": f"{sizes} by max_side={max_side}"})
+
+
+def check_one_frame(decoded: object, frames: str | None, remedy: str = "") -> None:
+    """Where only one picture fits, the caller must say that a file's other frames may go."""
+    if isinstance(decoded, Picture) and decoded.frames > 1 and frames != "first":
+        raise BadRequest(
+            f"The file has {decoded.frames:,} frames or pages, and only one fits here. "
+            f"Give frames=first to use the first alone. {remedy}".rstrip()
+        )
 
 
 def read_file(path: str | os.PathLike[str], limits: Limits) -> bytes:

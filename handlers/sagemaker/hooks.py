@@ -6,27 +6,44 @@ The toolkit gives its context to a hook with a spare parameter, so these have no
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
 
+from ..clips.formats import is_clip, moving_format
 from ..core.limits import Limits
 from ..core.model import Kind
 from ..core.settings import Settings
 from ..core.traits import Traits
 from ..errors import ModelError
+from ..images.decode import unwrapped
 from ..images.picture import Picture
-from ..images.reading import ImageLike, as_picture, read_picture
+from ..images.reading import ImageLike, as_picture, check_one_frame, read_picture
 from ..loading.source import MANIFEST, Source
 from ..models.base import BatchedModel
 from ..models.loading import only_weights_in
 from ..models.opening import open_model
 from ..wire.body import unwrap
-from ..wire.messages import image_reply
-from ..wire.options import request_options
+from ..wire.exchange import Exchange, ReplyLimit
+from ..wire.messages import Request, image_reply
+from ..wire.options import request_choices
 
 __all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]
+
+
+@dataclass
+class _Clip:
+    """A request's file of several frames. The hooks pass only its first to each other."""
+
+    file: bytes
+    first: Picture
+    model: BatchedModel | None = None
+    result: Picture | None = None
+
+
+_clip = ContextVar[_Clip | None]("clip", default=None)
 
 
 def model_fn(model_dir: str) -> BatchedModel:
@@ -47,13 +64,34 @@ def model_fn(model_dir: str) -> BatchedModel:
 
 def input_fn(body: bytes | bytearray | str, content_type: str) -> Picture:
     """Any image file, npy, or base64 in JSON. The format is told from the bytes."""
-    return read_picture(unwrap({"body": body})[0], Limits(Settings(), Traits("0..1")))
+    _clip.set(None)
+    file, beside = unwrap({"body": body})
+    picture = read_picture(file, Limits(Settings(), Traits("0..1")))
+    if picture.frames > 1 and beside.get("frames") != "first":
+        _clip.set(_Clip(bytes(unwrapped(file)), picture))
+    return picture
 
 
 def predict_fn(image: ImageLike, model: BatchedModel) -> Picture:
-    return model.process(model.decode(image))
+    result = model.process(model.decode(image))
+    if (clip := _clip.get()) and image is clip.first:
+        clip.model, clip.result = model, result
+    return result
 
 
 def output_fn(image: ImageLike, accept: str) -> tuple[bytes, str]:
-    reply = image_reply(as_picture(image), request_options({}, {"accept": accept or ""}), threads=1)
+    """Runs the other frames too, unless the script has changed the picture on its way."""
+    clip, headers = _clip.get(), {"accept": accept or ""}
+    _clip.set(None)
+    moving = moving_format(clip.file) if clip else None
+    options = request_choices({}, headers, moving=moving).options
+    if clip and (options.format == "json" or is_clip(moving, options)):
+        if not clip.model or image is not clip.result:
+            check_one_frame(clip.first, None, "It goes in a JSON body. Or accept only image/png.")
+        assert clip.model
+        limit = ReplyLimit(clip.model.settings.max_reply_bytes)
+        exchange = Exchange(Request({"body": clip.file}, headers), clip.model, limit)
+        reply = clip.model.run_frames(exchange.steps())
+    else:
+        reply = image_reply(as_picture(image), options, threads=1)
     return reply.body, reply.content_type

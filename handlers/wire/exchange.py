@@ -7,6 +7,7 @@ calls run and which of them share a batch.
 
 from __future__ import annotations
 
+import base64
 import io
 import tempfile
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -18,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from ..clips.conversion import Conversion
-from ..clips.formats import ALL_TYPES, is_clip, moving_format
+from ..clips.conversion import Conversion, naming_a_full_disk
+from ..clips.formats import ALL_TYPES, in_own_format, is_clip, moving_format
 from ..clips.rendering import render
 from ..core import sniff
 from ..core.limits import NotShort
@@ -36,11 +37,12 @@ from ..core.tensors import (
     what_came,
 )
 from ..core.traits import RANGES, Traits
-from ..errors import BadRequest, NotFound, TooLarge
+from ..errors import BadRequest, NotFound, StoreFull, TooLarge
+from ..images import decode
 from ..images.encode import MEDIA_TYPES, encode
 from ..images.layout import rearranged
 from ..images.picture import Picture, to_8_bits
-from ..images.reading import ImageLike, read_picture
+from ..images.reading import ImageLike, check_one_frame, read_picture
 from .body import MOST_IMAGES, files_in, unwrap
 from .compression import inflated
 from .dialects import open_inference, tf_serving
@@ -49,15 +51,26 @@ from .dialects.request import MOST_WRITTEN_VALUES, TensorRequest
 from .headers import ROUTE, SEGMENT
 from .inputs import read_inputs
 from .messages import Reply, Request, image_reply, json_reply
-from .options import OPTION_NAMES, Names, accept_rank, name_ignored, query_of, request_choices
+from .options import (
+    OPTION_NAMES,
+    Names,
+    accept_rank,
+    given_in,
+    name_ignored,
+    parse_options,
+    query_of,
+    request_choices,
+)
 
 Steps = Generator[Call, Values, Reply]
 
+_OF_A_CLASSIFIER = Names(options=("frames",))
 _FILES = TensorSpec("image_bytes", BYTES, (None,))
 _METADATA = {"tf-metadata": tf_serving.metadata, "oip-metadata": open_inference.metadata}
 _IMAGE_TYPES = [kind for kind in MEDIA_TYPES.values() if kind.startswith("image/")]
 _MOST_PIXEL_VALUES = 4 * MOST_WRITTEN_VALUES
 _RANGE_SLACK = 1e-3
+_SEND_IT_ALONE = "For all of them, send the file as the body, or as a form field."
 _ENVELOPE_KEYS = {"body", "instances", "inputs", "signature_name", "binary_data_output"}
 
 
@@ -68,15 +81,12 @@ class ReplyLimit:
     """What lifts the limit, as the end of a sentence."""
 
     def check(self, reply: Reply, advice: str, subject: str = "The reply") -> Reply:
-        self.check_size(len(reply.body), advice, subject)
-        return reply
-
-    def check_size(self, size: int, advice: str, subject: str = "The reply") -> None:
-        if size > self.most_bytes:
+        if (size := len(reply.body)) > self.most_bytes:
             raise TooLarge(
                 f"{subject} has {size:,} bytes, over this server's limit of "
                 f"{self.most_bytes:,}. {advice}, or {self.remedy}."
             )
+        return reply
 
 
 class Exchange:
@@ -91,7 +101,7 @@ class Exchange:
         self.threads = model.threads
         """For encoding a picture."""
         self._accept = request.headers.get("accept", "")
-        self._ignored = name_ignored(Names(options=()).sort(query_of(request.headers))[1])
+        self._ignored = name_ignored(_OF_A_CLASSIFIER.sort(query_of(request.headers))[1])
 
     def steps(self) -> Steps:
         reply = yield from self._answer()
@@ -130,31 +140,44 @@ class Exchange:
         """The common case: one image file in, and one out."""
         with self.usage.timing("decode"):
             file, in_body = unwrap(self.request.fields, self._signature.further)
-            moving = moving_format(file)
+            moving = moving_format(file := decode.unwrapped(file))
             options, further = self._choices(in_body, self.request.headers, moving)
         if is_clip(moving, options):
             return (yield from self._clip(bytes(file), options, further))
+        if moving and options.format == "json" and options.frames != "first":
+            reply = yield from self._clip(
+                bytes(file), in_own_format(options, moving), further, True
+            )
+            return self._limit.check(reply, "Ask for the file itself, with `Accept: */*`")
         picture = self._picture_in((yield self._call_for(file, options, further)))
         with self.usage.timing("encode"):
             reply = image_reply(picture, options, self.threads, self.pause)
         advice = "Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`"
         return self._limit.check(reply, advice, f"The {options.format} reply")
 
-    def _clip(self, file: bytes, options: Options, further: Mapping[str, object]) -> Steps:
+    def _clip(
+        self, file: bytes, options: Options, further: Mapping[str, object], as_json: bool = False
+    ) -> Steps:
         """A whole animation or video in this worker. The gateway cuts up what should resume."""
-        model = self._model
+        model, media_type = self._model, ALL_TYPES[options.format]
         if self._short_pixels is not None:
             raise NotShort
         inputs = read_inputs(self._signature, further, model.limits)
         with (
+            naming_a_full_disk(Path(tempfile.gettempdir()), StoreFull),
             tempfile.TemporaryDirectory(prefix="pixserve-") as name,
             closing(Conversion(io.BytesIO(file), Path(name), options, model.limits)) as conversion,
         ):
+            conversion.limit_result(self._limit.most_bytes, f"send a job, or {self._limit.remedy}")
             yield from conversion.run(model, inputs, self.usage)
             with self.usage.timing("encode"):
                 notes = conversion.join(result := Path(name, "result"))
-            self._limit.check_size(result.stat().st_size, "Ask for a smaller `max_side`, or a job")
-            return Reply(result.read_bytes(), ALL_TYPES[options.format]).note(notes)
+            content = result.read_bytes()
+        if not as_json:
+            return Reply(content, media_type).note(notes)
+        (width, height), image = conversion.size, base64.b64encode(content).decode()
+        envelope = {"content_type": media_type, "width": width, "height": height, "image": image}
+        return json_reply(envelope).note(notes)
 
     def _segment(self) -> Steps:
         """One segment of a clip. The other fields are the model's further inputs."""
@@ -192,6 +215,8 @@ class Exchange:
         options, further = self._choices(in_body, headers)
         if options.format not in {*MEDIA_TYPES, "json"} or options.frames == "all":
             raise BadRequest("A tensor holds stills. Send a clip as the body, or as a form field.")
+        # As anywhere, to name a still format is to ask for the first frame.
+        frames = "first" if not write or options.format not in {"png", "json"} else options.frames
         traits = self._model.limits.traits
         form = _Files(array, options) if array.dtype == BYTES else _Pixels(array, traits)
         if not write and len(form.images) > 1:
@@ -204,6 +229,7 @@ class Exchange:
                 k: _row(signature.further[k], v, index, len(form.images)) for k, v in named.items()
             }
             call = self._call_for(image, options, further | rows)
+            check_one_frame(call.inputs[signature.inputs[0].name], frames, _SEND_IT_ALONE)
             call.span = index / len(images), (index + 1) / len(images)
             picture = self._picture_in((yield call))
             with self.usage.timing("encode"):
@@ -228,7 +254,7 @@ class Exchange:
         else:
             parts = []
             for file in files_in(files):
-                outputs, notes = yield from self._classified(file)
+                outputs, notes = yield from self._classified(file, given.options)
                 parts.append(outputs)
             outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
             outputs = signature.ranked(outputs)
@@ -246,8 +272,8 @@ class Exchange:
         if signature.takes(Kind.PICTURE):
             file, in_body = unwrap(self.request.fields)
             beside = query_of(self.request.headers) | in_body
-            self._ignored = name_ignored(Names(options=()).sort(beside)[1])
-            outputs, notes = yield from self._classified(file)
+            self._ignored = name_ignored(_OF_A_CLASSIFIER.sort(beside)[1])
+            outputs, notes = yield from self._classified(file, in_body)
         elif signature.takes_files and payload:
             outputs = yield Call({signature.inputs[0].name: bytes(payload)}, usage=self.usage)
         else:
@@ -260,11 +286,14 @@ class Exchange:
             return write(outputs).note(notes)
 
     def _classified(
-        self, file: ImageLike
+        self, file: ImageLike, in_body: Mapping[str, object]
     ) -> Generator[Call, Values, tuple[Values, dict[str, str]]]:
         """The model's outputs, and the notes on how the file was read."""
         call = self._call_for(file, Options())
         (picture,) = call.inputs.values()
+        if picture.frames > 1:
+            frames = given_in(in_body, self.request.headers, _OF_A_CLASSIFIER)[0].get("frames")
+            check_one_frame(picture, parse_options({"frames": frames}).frames)
         return (yield call), dict(picture.notes)
 
     def _payload(self) -> Steps:

@@ -5,16 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import parse_qsl
 
-from ..clips.formats import (
-    ALL_TYPES,
-    CLIP_TYPES,
-    VIDEO_TYPES,
-    default_format,
-    is_clip,
-)
+from ..clips.formats import ALL_TYPES, CLIP_TYPES, VIDEO_TYPES, in_own_format, is_clip
 from ..core import values
 from ..core.model import Options
 from ..core.parameters import Parameter
@@ -109,18 +103,10 @@ def request_choices(
 ) -> Choices:
     """`headers` has lower-case names. The body outranks the query, and that outranks headers.
 
-    `moving` is the file's format if it is a clip, which by default comes back in the same.
+    `moving` is the file's format if it is a clip, which by default comes back whole in the same.
     """
     names = Names(inputs)
-    attributes = re.findall(r"([\w-]+)\s*=\s*([^,;&\s]*)", headers.get(_SAGEMAKER_HEADER, ""))
-    # Custom attributes also carry the caller's own data, so unknown names there are left alone.
-    given = names.sort(dict(attributes))[0]
-    for header, value in headers.items():
-        if header.startswith(_HEADER_PREFIX):
-            key = values.key_name(header.removeprefix(_HEADER_PREFIX))
-            given[names.find(key) or key] = value
-    known, unknown = names.sort({**query_of(headers), **in_body})
-    given |= known
+    given, unknown = given_in(in_body, headers, names)
     own = {name: given.pop(name) for name in inputs if name in given}
     # Many callers send data of their own under these names.
     doubtful = ["metadata", *(() if moving in VIDEO_TYPES else ("frames", "smoothing"))]
@@ -130,16 +116,29 @@ def request_choices(
         except BadRequest:
             del given[name]
             unknown.append(name)
-    if not given.get("format"):
-        frames = parse_options({"frames": given.get("frames")}).frames
-        accept, usual = headers.get("accept", ""), default_format(moving, frames)
-        given["format"] = _negotiate(accept, usual, bool(moving))
     options = parse_options(given)
+    if not given.get("format"):
+        options = _negotiated(options, headers.get("accept", ""), moving)
     unknown += ["smoothing"] if options.smoothing and not is_clip(moving, options) else []
     ignored = name_ignored(unknown, [*names.all, "metadata=keep", "frames=all"])
     if ignored and options.strict:
         raise BadRequest(f"The model takes no {ignored}. Choose from {', '.join(names.all)}.")
     return Choices(options, own, ignored)
+
+
+def given_in(
+    in_body: Mapping[str, object], headers: Mapping[str, str], names: Names
+) -> tuple[dict[str, object], list[str]]:
+    """What a request gives in all its places, and the fields that are not known."""
+    attributes = re.findall(r"([\w-]+)\s*=\s*([^,;&\s]*)", headers.get(_SAGEMAKER_HEADER, ""))
+    # Custom attributes also carry the caller's own data, so unknown names there are left alone.
+    given = names.sort(dict(attributes))[0]
+    for header, value in headers.items():
+        if header.startswith(_HEADER_PREFIX):
+            key = values.key_name(header.removeprefix(_HEADER_PREFIX))
+            given[names.find(key) or key] = value
+    known, unknown = names.sort({**query_of(headers), **in_body})
+    return given | known, unknown
 
 
 def request_options(in_body: Mapping[str, object], headers: Mapping[str, str]) -> Options:
@@ -179,21 +178,26 @@ def accept_rank(accept: str, media_type: str) -> tuple[float, bool]:
     ), media_type in weights
 
 
-def _negotiate(accept: str, own: str | None, moves: bool) -> str:
-    """`own` is the format that wins a tie, if that is not PNG."""
+def _negotiated(options: Options, accept: str, moving: str | None) -> Options:
+    usual = in_own_format(options, moving)
     plain = accept.lower().replace("image/jpg", "image/jpeg")
-    offered = {own: ALL_TYPES[own]} | CLIP_TYPES | MEDIA_TYPES if own else MEDIA_TYPES
-    plain = plain.replace("application/octet-stream", next(iter(offered.values())))
+    plain = plain.replace("application/octet-stream", "image/png" if usual is options else "*/*")
+    offered = MEDIA_TYPES if usual is options else ALL_TYPES
     ranks = {name: accept_rank(plain, media_type) for name, media_type in offered.items()}
-    best = max(ranks, key=ranks.__getitem__)
-    if ranks[best][0] > 0:
-        return best
+    best = [name for name, rank in ranks.items() if rank == max(ranks.values()) and rank[0] > 0]
+    # Browsers and Java list whatever they can show, and do not ask for any one of those.
+    is_a_list = len(best) > 1 or "text/html" in plain
+    if usual is not options and is_a_list and ranks[usual.format][0] > 0:
+        return usual
+    if moving and moving not in VIDEO_TYPES and not options.frames:  # one that holds it all wins
+        best.sort(key=lambda name: not is_clip(moving, replace(options, format=name)))
+    elif options.frames == "all" and moving:
+        best.sort(key=lambda name: name not in CLIP_TYPES)
     # Many clients list JSON first out of habit, so it is used only when no image will do.
-    if accept_rank(plain, "application/json")[0] > 0:
-        return "json"
-    for name, media_type in CLIP_TYPES.items() if moves else ():
-        if accept_rank(plain, media_type)[0] > 0:
-            return name
+    for name, media_type in {"json": "application/json", **CLIP_TYPES}.items():
+        best += [name] * (accept_rank(plain, media_type)[0] > 0)
+    if best:
+        return replace(options, format=best[0])
     raise NotAcceptable(
         f"Accept is {values.quoted(accept)}, which allows no format that the server makes. "
         f"Accept one of {', '.join(offered.values())} or application/json."

@@ -19,7 +19,7 @@ from . import bmp, gif, heif, jpeg, npy, pillow, png, tiff, webp
 from .develop import develop
 from .raster import Admit, Damaged, Raster
 
-__all__ = ["SUFFIXES", "decode", "explaining", "from_array", "from_pil", "screen"]
+__all__ = ["SUFFIXES", "decode", "explaining", "from_array", "from_pil", "screen", "unwrapped"]
 
 SUFFIXES = frozenset(
     {".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".avifs"}
@@ -69,12 +69,16 @@ def decode(data: bytes | bytearray, admit: Admit) -> Picture:
         except Exception as error:
             raise _Refused(error) from None
 
-    body = bytes(data)
-    if sniff.image_format(body) == "npy":
-        with explaining(body):
-            body = npy.unwrap_file(body)
-    with explaining(body):
+    with explaining(body := bytes(unwrapped(data))):
         return develop(_reader_for(body)(body, checked_admit))
+
+
+def unwrapped(data: bytes | bytearray) -> bytes | bytearray:
+    """The file inside, if it is an npy that holds one. SageMaker's SDK sends such."""
+    if not data.startswith(b"\x93NUMPY"):
+        return data
+    with explaining(body := bytes(data)):
+        return npy.unwrap_file(body)
 
 
 @contextmanager

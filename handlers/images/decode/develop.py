@@ -21,7 +21,7 @@ def develop(raster: Raster) -> Picture:
         alpha = upright(alpha[..., None], raster.orientation)[..., 0]
     if raster.frames > 1:
         raster.notes["Frames"] = f"first of {raster.frames}"
-    return Picture(rgb, alpha, raster.notes)
+    return Picture(rgb, alpha, raster.notes, frames=raster.frames)
 
 
 def _unpremultiply(colour: Pixels, alpha: Pixels) -> None:

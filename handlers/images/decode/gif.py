@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import struct
 from collections.abc import Iterator
+from typing import TypeVar
 
 from PIL import GifImagePlugin
 
@@ -14,6 +15,7 @@ from .raster import Admit, CutShort, Damaged, Raster, check_limit
 MOST_BLOCKS, MOST_SUB_BLOCKS = 50_000, 500_000
 """A block is a frame or an extension. Its data comes in sub-blocks of up to 255 bytes."""
 
+_Bytes = TypeVar("_Bytes", bytes, memoryview)
 _EXTENSION, _FRAME, _TRAILER = b"!,;"
 GRAPHIC_CONTROL = b"!\xf9\x04"
 
@@ -49,7 +51,7 @@ def survey(data: bytes) -> tuple[int, int, int, bytes]:
     return width, height, frames, b"".join([data[: header_length(data)], control, first, b";"])
 
 
-def blocks(data: bytes) -> Iterator[bytes]:
+def blocks(data: _Bytes) -> Iterator[_Bytes]:
     """Each frame and extension. Raises `IndexError` if one is cut short."""
     position, count, sub_blocks, has_frame = header_length(data), 0, 0, False
     # Some programs leave the trailer out.
@@ -68,7 +70,7 @@ def blocks(data: bytes) -> Iterator[bytes]:
         yield data[start:position]
 
 
-def header_length(data: bytes) -> int:
+def header_length(data: bytes | memoryview) -> int:
     return 13 + _palette_bytes(data[10])
 
 

@@ -58,7 +58,8 @@ def read_heic(data: bytes, admit: Admit) -> Raster:
             samples[rows] |= samples[rows] >> info["bit_depth"]
     raster = Raster.interleaved(samples)
     raster.premultiplied = image.premultiplied_alpha
-    raster.frames = len(file)
+    if len(file) > 1:
+        raster.notes["Frames"] = f"first of {len(file)}"
     raster.icc = info.get("icc_profile") or None
     if nclx := info.get("nclx_profile"):
         raster.cicp = nclx["color_primaries"], nclx["transfer_characteristics"]

@@ -90,8 +90,9 @@ def read(data: bytes, admit: Admit) -> Raster:
         if not (has_every_scan and np.array_equal(raster.colour, filled.colour)):
             raise CutShort
     raster.orientation, raster.icc = turn, b"" if has_broken_profile else raster.icc
-    if b"hdrgm:Version" not in layout.first(_XMP):  # a gain map is stored as a second picture
-        raster.frames = orientation.integer_tag(layout.first(_MPF), _MPF_COUNT_TAG) or 1
+    pictures = orientation.integer_tag(layout.first(_MPF), _MPF_COUNT_TAG) or 1
+    if pictures > 1 and b"hdrgm:Version" not in layout.first(_XMP):  # a gain map counts as one
+        raster.notes["Frames"] = f"first of {pictures}"
     return raster
 
 

@@ -1,14 +1,15 @@
-"""Reads the first page of a TIFF."""
+"""Reads one page of a TIFF."""
 
 from __future__ import annotations
 
 import io
+from dataclasses import replace
 
 import numpy as np
 from PIL import TiffImagePlugin
 
 from ...errors import UnsupportedMedia
-from . import levels, orientation, pillow, tiff_deep
+from . import levels, pillow, tiff_deep, tiff_tags
 from .raster import Admit, Damaged, Raster, check_limit
 from .tiff_tags import Directory, Tag
 
@@ -18,12 +19,19 @@ _LEAST_TILE_PIXELS = 16 * 16
 
 
 def read(data: bytes, admit: Admit) -> Raster:
-    page = Directory(data)
-    if _is_camera_raw(page):
+    found = pages(data)
+    return replace(read_page(data, found[0], admit), frames=len(found))
+
+
+def pages(data: bytes) -> list[Directory]:
+    if _is_camera_raw(Directory(data)):
         raise UnsupportedMedia("The file is a camera RAW. Export it as PNG or JPEG.")
+    return list(tiff_tags.pages(data))
+
+
+def read_page(data: bytes, page: Directory, admit: Admit) -> Raster:
     width, height, turn = page.get(Tag.WIDTH), page.get(Tag.HEIGHT), page.get(Tag.ORIENTATION, 1)
-    size = orientation.upright_size(width, height, turn)
-    admit(*size)
+    admit(*page.size)
     # A tile is allocated whole, however small the image that was admitted.
     tile_pixels = page.get(Tag.TILE_WIDTH, 0) * page.get(Tag.TILE_HEIGHT, 0)
     if tile_pixels > max(2 * width * height, _MAX_SPARE_TILE_PIXELS):
@@ -37,12 +45,8 @@ def read(data: bytes, admit: Admit) -> Raster:
     needed = -(-width // across) * -(-height // down) * min(page.get(Tag.SAMPLES, 1), 8)
     check_limit(len(segments), 2 * needed, "strips or tiles")
     if page.get(Tag.BITS, 1) >= 16:
-        raster = tiff_deep.read(page, segments)
-        raster.orientation = turn
-    else:
-        raster = _read_with_pillow(data, size, page.get(Tag.BITS, 1))
-    raster.frames = page.pages
-    return raster
+        return replace(tiff_deep.read(page, segments), orientation=turn)
+    return _read_with_pillow(_StartingAt(data, page), page.size, page.get(Tag.BITS, 1))
 
 
 def survey(data: bytes) -> list[memoryview]:
@@ -56,9 +60,21 @@ def _is_camera_raw(page: Directory) -> bool:
     return bool(is_thumbnail or is_sensor_data or Tag.DNG_VERSION in page.tags)
 
 
-def _read_with_pillow(data: bytes, size: tuple[int, int], bits: int) -> Raster:
+class _StartingAt(io.BytesIO):
+    """Pillow would walk to a page from the first, which takes quadratic time over a file."""
+
+    def __init__(self, data: bytes, page: Directory) -> None:
+        super().__init__(data)
+        self._header = page.header
+
+    def read(self, size: int | None = -1) -> bytes:
+        header, content = self._header[self.tell() :], super().read(size)
+        return header[: len(content)] + content[len(header) :] if header else content
+
+
+def _read_with_pillow(file: io.BytesIO, size: tuple[int, int], bits: int) -> Raster:
     try:
-        image = TiffImagePlugin.TiffImageFile(io.BytesIO(data))
+        image = TiffImagePlugin.TiffImageFile(file)
     except SyntaxError as error:
         raise tiff_deep.unsupported() from error
     if sorted(image.size) != sorted(size):
