@@ -6,6 +6,7 @@ import asyncio
 import gc
 import resource
 import socket
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -25,6 +26,8 @@ from .visit import PIECE_BYTES
 T = TypeVar("T")
 
 _MOST_OPEN_FILES, _BACKLOG = 2**16, 2048
+_TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25
+"""conda-forge builds Python against old headers, so its `socket` lacks the name."""
 _PLAIN: dict[str, Any] = {
     "http": connection.Connection,
     "interface": "asgi3",
@@ -103,7 +106,7 @@ class Listener:
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel would hold megabytes of each unread reply, and hide a slow reader's progress.
         with suppress(OSError):
-            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
+            listening.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, PIECE_BYTES)
         with suppress(AttributeError):  # Linux hands a connection over with its first bytes
             listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
         config = uvicorn.Config(app, **_PLAIN, **tls)
