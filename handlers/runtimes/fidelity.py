@@ -1,12 +1,13 @@
-"""Checks how close a runtime stays to the CPU's fp32, on two real photos."""
+"""Checks how close a runtime stays to the CPU's fp32, on real photos and on hard patterns."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from ..loading.network import Network
 from ..samples import COFFEE, PORTRAIT, sample
 from .eager import EagerRuntime
 from .interface import LEAST_DB, LOSSY, Runtime, Unavailable
+from .patterns import patterns
 from .registry import runtime_named
 
 _LEAST_LOSSY_DB = 20.0
@@ -48,6 +50,11 @@ class Measurement:
         decibels = error.decibels if isinstance(error, Drifts) else None
         return cls(name, precision, decibels=decibels, skipped=reason)
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether it failed in a way that nobody foresaw."""
+        return (self.skipped or "").startswith(("fails", "crashes"))
+
     def __str__(self) -> str:
         timing = f"{self.milliseconds:.1f} ms, " if self.milliseconds else ""
         outcome = self.skipped or f"{timing}{self.decibels or 0:.0f} dB"
@@ -55,9 +62,9 @@ class Measurement:
 
 
 class Drifts(Unavailable):
-    def __init__(self, decibels: float, least: float) -> None:
+    def __init__(self, decibels: float, least: float, picture: str) -> None:
         super().__init__(
-            f"drifts to {decibels:.1f} dB from fp32, under the {least:.0f} dB required"
+            f"drifts to {decibels:.1f} dB from fp32 on {picture}, under the {least:.0f} dB required"
         )
         self.decibels = decibels
 
@@ -71,6 +78,7 @@ class Photo:
     """What that took."""
     side: int
     """Of a square with as many pixels as it has before padding."""
+    name: str
 
 
 class FidelityCheck:
@@ -78,11 +86,12 @@ class FidelityCheck:
         self.network, self._threads = network, threads
         twin = None if network.device == CPU else network.on_cpu()
         self._reference = EagerRuntime(twin or network, "fp32", threads)
-        self.odd = self._photo(COFFEE, _ODD)
+        self.odd = self._expecting(self.image(COFFEE, *_ODD), _ODD)
         is_slow = self.odd.seconds_a_pixel * math.prod(_EVEN) > _MOST_SECONDS_A_PHOTO
-        self.even = self._photo(PORTRAIT, _SMALL_AND_EVEN if is_slow else _EVEN)
+        size = _SMALL_AND_EVEN if is_slow else _EVEN
+        self.even = self._expecting(self.image(PORTRAIT, *size), size)
         self.admitted: dict[tuple[str, str], tuple[Measurement, Runtime]] = {}
-        """Runtimes that have passed on both photos, and are kept so as not to be built again."""
+        """Runtimes that have passed on every picture, and are kept so as not to be built again."""
 
     def admit(self, name: str, precision: str) -> tuple[Measurement, Runtime | None]:
         """Builds a runtime, and returns it if it is faithful."""
@@ -91,6 +100,7 @@ class FidelityCheck:
         try:
             runtime = self.build(name, precision)
             decibels = min(self.require_faithful(runtime, photo) for photo in (self.odd, self.even))
+            decibels = min(decibels, self.require_faithful_on_patterns(runtime))
         except Exception as error:
             return Measurement.of_failure(name, precision, error), None
         return Measurement(name, precision, decibels=decibels), runtime
@@ -112,19 +122,38 @@ class FidelityCheck:
             with _fixed_noise():
                 decibels = self._decibels(runtime, photo)
         if decibels < least and not runtime.is_reference:
-            raise Drifts(decibels, least)
+            raise Drifts(decibels, least, photo.name)
         return decibels
+
+    def require_faithful_on_patterns(self, runtime: Runtime) -> float:
+        """Only 16 bits need this. The loss of int8 is the user's choice."""
+        if runtime.precision in {"fp32", LOSSY}:
+            return IDENTICAL_DB
+        checked = (self.require_faithful(runtime, each) for each in self._patterns)
+        return min(checked, default=IDENTICAL_DB)
 
     def require_agreement_with_the_cpu(self) -> None:
         """Raises if plain torch on this device gives another picture, as a faulty driver may."""
 
-        def worst(runtime: Runtime) -> float:
-            return min(self._decibels(runtime, photo) for photo in (self.odd, self.even))
+        def worst(runtime: Runtime, photos: Sequence[Photo] = (self.odd, self.even)) -> float:
+            return min((self._decibels(runtime, photo) for photo in photos), default=IDENTICAL_DB)
 
-        decibels = worst(EagerRuntime(self.network, "fp32", self._threads))
+        decibels = worst(own := EagerRuntime(self.network, "fp32", self._threads))
         # A network that adds noise does not even agree with itself.
         if decibels < LEAST_DB <= worst(self._reference):
             raise ModelError(f"its result there is only {decibels:.0f} dB from the CPU's")
+        if self.network.device.type == "cuda" and worst(own, self._patterns) < LEAST_DB <= decibels:
+            torch.backends.cudnn.allow_tf32 = False  # TF32 keeps no more bits than fp16
+
+    @cached_property
+    def _patterns(self) -> list[Photo]:
+        """At the odd photo's size, for which every runtime has a plan already."""
+        network, (height, width) = self.network, self.odd.image.shape[2:]
+        found = (
+            self._expecting(to_tensor(pixels, network.traits.range, network.device), _ODD, name)
+            for name, pixels in patterns(height, width)
+        )
+        return [each for each in found if each.expected.isfinite().all()]
 
     def image(self, photo: Path, height: int, width: int) -> Tensor:
         """A sample as the network takes it, at this size or the nearest that it allows."""
@@ -137,13 +166,12 @@ class FidelityCheck:
         return psnr(result, photo.expected, RANGES[self.network.traits.range])
 
     @flushing_denormals()
-    def _photo(self, path: Path, size: tuple[int, int]) -> Photo:
-        image = self.image(path, *size)
+    def _expecting(self, image: Tensor, size: tuple[int, int], name: str = "a photo") -> Photo:
         started = time.perf_counter()
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), _fixed_noise():
             expected = self._reference(image.to(self._reference.network.device)).cpu()
         pace = (time.perf_counter() - started) / image[0, 0].numel()
-        return Photo(image, expected, pace, round(math.sqrt(math.prod(size))))
+        return Photo(image, expected, pace, round(math.sqrt(math.prod(size))), name)
 
 
 @contextmanager

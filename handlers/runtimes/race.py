@@ -67,6 +67,7 @@ class Race:
             runtime = check.build(name, precision)
             decibels = check.require_faithful(runtime, check.odd)
             if not (seconds := self._after_a_lost_heat(runtime)):
+                decibels = min(decibels, check.require_faithful_on_patterns(runtime))
                 decibels = min(decibels, check.require_faithful(runtime, check.even))
                 seconds = self._after_the_other_rounds(runtime)
                 if self._keeps:
