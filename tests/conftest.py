@@ -3,6 +3,7 @@ import os
 import shutil
 
 import pytest
+import torch
 from hypothesis import settings
 
 from pixserve.handlers.core import telemetry
@@ -14,6 +15,8 @@ if shutil.which("nvidia-smi"):
 # Two test processes share the cores, and threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1,127.0.0.2"
+# The tests make TorchScript files, for which torch 2.16 has only private functions.
+torch.jit.script, torch.jit.trace = torch.jit._script.script, torch.jit._trace.trace
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=20)
 settings.load_profile("seeded")

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
+from ..core import torchscript
 from ..errors import summarise
 from . import arithmetic, rules, scores, views
 from .assignments import Assignments, spare_copies
@@ -58,6 +59,20 @@ def capture(
     return _capture(twin, shape, device, with_breaks)
 
 
+@cache
+def why_torch_cannot_capture() -> str | None:
+    """Capturing rests on private parts of torch, which a new release may drop."""
+    weight = torch.ones(3, 3, 3, 3, device="cpu")
+    try:
+        capture(lambda image: functional.conv2d(image, weight).relu_(), 8, 8, weight.device)
+    except Exception as error:
+        return (
+            f"torch {torch.__version__} has changed a private API that pixserve's kernels and "
+            f"bands need ({error}). Upgrade pixserve, or install torch 2.16 or older"
+        )
+    return None
+
+
 def _capture(
     module: Callable[[Tensor], Tensor], shape: Shape, device: torch.device, with_breaks: bool
 ) -> Graph:
@@ -65,7 +80,7 @@ def _capture(
     try:
         with (
             _breaking(breaks),
-            torch.jit.optimized_execution(False),
+            torchscript.unoptimised(),
             warnings.catch_warnings(),
             Recording(),
             SmallMasks(),

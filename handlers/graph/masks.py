@@ -24,7 +24,7 @@ class Repeated(Tensor):
     choice: Tensor
     along: int
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # switched off
 
     @staticmethod
     def __new__(cls: type[Repeated], tables: Tensor, choice: Tensor, along: int) -> Repeated:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core import torchscript
 from ..core.values import quoted
 from ..errors import ModelError, NotAcceptable, UnsupportedMedia
 
@@ -20,7 +21,7 @@ def model_fn(model_dir: str) -> Any:
     files = [path for path in Path(model_dir).iterdir() if path.suffix in {".pt", ".pth"}]
     if len(files) != 1:
         raise ModelError("Without `model_fn`, the model must be one TorchScript file. Add one.")
-    return torch.jit.load(str(files[0]), map_location=_device())
+    return torchscript.load(files[0], _device())
 
 
 def input_fn(body: bytes | str, content_type: str) -> torch.Tensor:

@@ -20,8 +20,9 @@ from ..core.files import cache_folder, report_damage, write_atomically
 from ..core.machine import cpu_flags, cpu_name
 from ..core.settings import Settings
 from ..errors import FileError, ModelError
+from ..graph.capture import why_torch_cannot_capture
 from ..loading.network import Network
-from .autotune import CUT_SHORT, Candidate, autotune
+from .autotune import CUT_SHORT, TOO_SLOW, Candidate, autotune
 from .backends import BackendRuntime, ExportedRuntime
 from .eager import EagerRuntime
 from .fidelity import FidelityCheck, Measurement
@@ -63,6 +64,8 @@ class Choice:
 
     def warnings(self) -> list[str]:
         found = []
+        if self.measurements and (reason := why_torch_cannot_capture()):
+            found.append(f"This is slower than it could be, because {reason}.")
         for each in self.measurements:
             if each.precision == self.runtime.precision == LOSSY:
                 found.append(
@@ -70,6 +73,11 @@ class Choice:
                 )
             if each.runtime == NativeRuntime.name and not each.installed:
                 found.append(f"This is slower than it could be, because {each.skipped}.")
+            elif (each.runtime, each.precision) == (NativeRuntime.name, "fp32") and each.is_broken:
+                found.append(
+                    f"This is slower than it could be, because on torch {torch.__version__} the "
+                    f"runtime native {each.skipped}."
+                )
         return list(dict.fromkeys(found))
 
 
@@ -93,8 +101,13 @@ def choose_runtime(
     measurements = _ranked(measurements, on_cpu=network.device.type == "cpu") + skipped
 
     reference, chosen = EagerRuntime(network, "fp32", threads), list[Runtime]()
+    is_named = settings.runtime != "auto" or settings.precision not in {"auto", "fp32"}
     for index, each in enumerate(measurements):
-        if each.skipped or (chosen and not runtime_named(each.runtime).always_in_bands):
+        # An untimed candidate may hang, but it is tried if it is named or if it is our own.
+        may_go_untimed = not chosen and (is_named or each.runtime == NativeRuntime.name)
+        if each.skipped and not (may_go_untimed and each.skipped in {CUT_SHORT, TOO_SLOW}):
+            continue
+        if chosen and not runtime_named(each.runtime).always_in_bands:
             continue
         if (each.runtime, each.precision) == (reference.name, reference.precision):
             chosen.append(reference)
@@ -105,8 +118,7 @@ def choose_runtime(
         chosen += [runtime] if runtime else []
         if runtime and runtime.always_in_bands:
             break
-    # With no time to measure anything, the reference serves, unless the settings rule it out.
-    if not chosen and (settings.runtime != "auto" or settings.precision not in {"auto", "fp32"}):
+    if not chosen and is_named:
         reasons = "; ".join(map(str, measurements))
         raise ModelError(
             f"runtime={settings.runtime} with precision={settings.precision} cannot run "

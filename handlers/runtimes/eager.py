@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..core import torchscript
 from ..loading.network import Network
 from .cuda_operators import operators_for
 from .interface import DTYPES, Runtime
@@ -39,8 +40,7 @@ class EagerRuntime(Runtime):
         return self._forward(images)
 
     def _forward(self, images: Tensor) -> Tensor:
-        # TorchScript's optimiser would recompile for every new image size.
-        with torch.inference_mode(), torch.jit.optimized_execution(False), self._operators():
+        with torch.inference_mode(), torchscript.unoptimised(), self._operators():
             return self._module(images.to(self._dtype, memory_format=self._layout, copy=True))
 
     def _operators(self) -> AbstractContextManager[object]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..graph.bands import BandRun, Plan, plan_bands
-from ..graph.capture import capture
+from ..graph.capture import capture, why_torch_cannot_capture
 from ..graph.geometry import before_final_shuffle
 from ..graph.nodes import Graph, Opaque
 from ..loading.network import Network
@@ -48,7 +48,7 @@ class NativeRuntime(Runtime):
             load_library()
         except NotBuilt as reason:
             return str(reason)
-        return None
+        return why_torch_cannot_capture()
 
     def __call__(self, images: Tensor) -> Tensor:
         with torch.inference_mode():

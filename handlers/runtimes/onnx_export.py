@@ -127,13 +127,12 @@ def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
 @contextmanager
 def _printing_nothing() -> Iterator[None]:
     """When an export fails, torch logs the whole graph to the process's stdout, past Python's."""
-    bindings: Any = torch._C
-    log, bindings._jit_onnx_log = bindings._jit_onnx_log, lambda *_: None
-    try:
-        with redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        bindings._jit_onnx_log = log
+    from unittest.mock import patch
+
+    # If torch drops this private function, it has nothing to log with.
+    silenced = patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True)
+    with silenced, redirect_stdout(io.StringIO()):
+        yield
 
 
 def _require_same_shape(network: Network, model: bytes, image: Tensor) -> None:

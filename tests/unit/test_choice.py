@@ -25,7 +25,7 @@ from pixserve.handlers.runtimes.onnx_export import for_one_size
 from pixserve.handlers.runtimes.race import Race
 from pixserve.handlers.runtimes.registry import RUNTIMES
 from tests import networks
-from tests.support import decibels, one_weight_model, photo, quickly
+from tests.support import decibels, one_weight_model, photo, quickly, write
 
 TIMED = {"device": "cpu", "precision": "fp32", "tune_seconds": 100}
 ONNX = {"runtime": "onnxruntime", "precision": "fp32"}
@@ -224,6 +224,16 @@ def test_workers_that_start_together_autotune_once(empty_cache):
     program = "import pixserve; print(pixserve.load(tune_seconds=100).choice.cached)"
     workers = [subprocess.Popen([sys.executable, "-c", program], stdout=-1) for _ in range(2)]
     assert sorted(worker.communicate()[0].strip() for worker in workers) == [b"False", b"True"]
+
+
+@pytest.mark.parametrize("settings", [{"runtime": "native"}, {"precision": "int8"}, {}], ids=str)
+def test_what_is_named_starts_even_if_timing_runs_out(settings, empty_cache, tmp_path, monkeypatch):
+    write(tmp_path / "sitecustomize.py", "import time; time.sleep(60)")  # only the child is slow
+    monkeypatch.syspath_prepend(tmp_path)
+    model = pixserve.load(device="cpu", tune_seconds=1, **settings)
+    assert not any(each.milliseconds for each in model.choice.measurements)
+    assert model.choice.runtime.name == ("onnxruntime" if "precision" in settings else "native")
+    assert decibels(model(photo()), quickly()(photo())) > (25 if "precision" in settings else 60)
 
 
 @pytest.mark.parametrize(
