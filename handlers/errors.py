@@ -80,6 +80,8 @@ class Conflict(BadRequest):
 
 class TooLarge(BadRequest):
     status = 413
+    fitting_share: float | None = None
+    """If the message names a `max_side` that fits: that, as a share of the picture's own side."""
 
 
 class UnsupportedMedia(BadRequest):

@@ -195,8 +195,14 @@ class Call:
     """For a frame: what it shares with the frames before it."""
 
 
-Keeping = Callable[[], AbstractContextManager[object]]
-"""Surrounds other work that runs during a pause, and then restores what that has changed."""
+class Pauses(enum.IntEnum):
+    """Where long work may give way. Each includes those before it, and none is inside `forward`."""
+
+    BETWEEN_CALLS = 0
+    IN_PLANS = 1
+    """Between two steps of a recorded plan, which runs none of the user's code."""
+    BETWEEN_PASSES = 2
+    """Before and after each pass through a network, as between tiles."""
 
 
 @dataclass
@@ -212,10 +218,9 @@ class Control:
     cancelled: threading.Event = field(default_factory=threading.Event)
     done: float = 0.0
     """How much of the current request's work is done, from 0 to 1."""
-    give_way: Callable[[Keeping], None] = lambda _: None
+    give_way: Callable[[], None] = lambda: None
     """Answers the short requests that wait, if there are any."""
-    pauses_within_calls: bool = True
-    """Whether a checkpoint gives way. If not, a worker still does between two calls."""
+    pauses: Pauses = Pauses.BETWEEN_PASSES
     tickets: Sequence[Ticket] = ()
     """Those of the calls that are being computed."""
     smoothing: Smoothing | None = None
@@ -228,10 +233,13 @@ class Control:
         tickets = self.tickets
         return self.cancelled.is_set() or (bool(tickets) and all(t.is_cancelled for t in tickets))
 
-    def checkpoint(self, done: float | None = None, keeping: Keeping = nullcontext) -> None:
+    def checkpoint(
+        self, done: float | None = None, place: Pauses | None = Pauses.BETWEEN_PASSES
+    ) -> None:
         """Long loops call this between steps. It raises `Cancelled` if they should stop.
 
-        `done` is the share of the innermost `part` that is done.
+        `done` is the share of the innermost `part` that is done. `place` is None inside the user's
+        code, whose state no other request may touch.
         """
         if done is not None:
             start, end = self._span or (0, 1)
@@ -239,18 +247,22 @@ class Control:
             for ticket in self.tickets:
                 ticket.done = max(ticket.done, self.done)
         self.on_progress()
-        if self.pauses_within_calls:
-            self.give_way(keeping)
+        if place is not None and place <= self.pauses:
+            self.give_way()
         if self.is_cancelled:
             raise Cancelled("The work was cancelled before it finished. Send it again.")
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise Cancelled("The work passed its deadline. Send a smaller input.")
 
+    def after_step(self, done: float) -> None:
+        """The checkpoint between two steps of a recorded plan."""
+        self.checkpoint(done, Pauses.IN_PLANS)
+
     def pause(self, ticket: Ticket | None) -> None:
         """A checkpoint for a request's own work, once the model has finished with it."""
         self.tickets = [ticket] if ticket else ()
         try:
-            self.checkpoint()
+            self.checkpoint(place=Pauses.BETWEEN_CALLS)
         finally:
             self.tickets = ()
 
@@ -288,7 +300,7 @@ class Control:
                 yield
         except Exception:
             if self.is_cancelled:
-                self.checkpoint()
+                self.checkpoint(place=None)
             raise
         finally:
             self._abort = None

@@ -37,7 +37,7 @@ class Traced(Tensor):
     record: ClassVar[Callable[..., Any]]
     """Adds one operator to the graph. `capture` sets it, because its rules make these tensors."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # switched off
 
     @staticmethod
     def __new__(
@@ -123,10 +123,17 @@ class Recording(LightDispatchMode):
     """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not types:
+        if types:
+            with self:  # a rule calls operators too
+                return types[0].__torch_dispatch__(op, types, args, kwargs)
+        # What a forward pass makes is an inference tensor. Any other belongs to the network.
+        own = args[0] if op._schema.is_mutable and args else None
+        if not isinstance(own, Tensor) or own.is_inference():
             return op(*args, **(kwargs or {}))
-        with self:  # a rule calls operators too
-            return types[0].__torch_dispatch__(op, types, args, kwargs)
+        before, result = own.clone(), op(*args, **(kwargs or {}))
+        if not torch.equal(own, before):  # a plan refers to it, and would see another run's value
+            raise Opaque("it changes a tensor of its own in every run")
+        return result
 
 
 def is_feature_map(value: object) -> bool:

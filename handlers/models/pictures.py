@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import pickle
+import re
 from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..clips.conversion import converting, folder_beside
 from ..clips.formats import BY_SUFFIX, CLIP_TYPES
 from ..core.files import put, stamp, write_atomically
 from ..core.model import Call, Control, Kind, Options, Values
-from ..errors import BadRequest, FileError
+from ..errors import BadRequest, FileError, TooLarge
 from ..images.finishing import asked_size, finished
 from ..images.picture import Picture
 from ..images.reading import ImageLike
@@ -97,7 +98,15 @@ class PictureModel(BatchedModel):
         return call, photo
 
     def _compute(self, batch: list[tuple[Call, Picture]], control: Control) -> list[Picture]:
-        return [self._make(call, picture, control) for call, picture in batch]
+        ((call, picture),) = batch
+        try:
+            return [self._make(call, picture, control)]
+        except TooLarge as error:
+            if error.fitting_share:  # a hook or an earlier step may have resized the photo
+                photo = self._photo_of(call)
+                side = max(1, int(error.fitting_share * max(photo.height, photo.width)))
+                error.args = (re.sub(r"max_side=\d+", f"max_side={side}", str(error)),)
+            raise
 
     @abstractmethod
     def _make(self, call: Call, picture: Picture, control: Control) -> Picture: ...

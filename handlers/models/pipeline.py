@@ -40,6 +40,7 @@ from .pictures import PictureModel
 
 logger = logging.getLogger("pixserve")
 
+HOOKS = ("preprocess", "inference", "postprocess")
 _PACE_SIDE = 320
 _CPU_BAND_BUDGET = 2200 * 2**20
 """Exact bands are as fast as a whole run, so by default a CPU worker takes no more than this."""
@@ -56,7 +57,7 @@ class Hooks(Protocol):
 class Pipeline(PictureModel):
     """Runs a picture of any size through a network, on the fastest runtime, between two hooks."""
 
-    _stages = ("preprocess", "inference", "postprocess")
+    _stages = HOOKS
 
     def __init__(
         self,
@@ -71,8 +72,7 @@ class Pipeline(PictureModel):
         """`loaded` is a network that is in memory already, and why it is not on the GPU."""
         super().__init__(source, settings)
         self.hooks: Hooks = self
-        self.custom_inference = False
-        """Whether `hooks` overrides `inference`, which must then see every picture."""
+        self._has_users_hooks = False
         reuse_freed_memory()
         torch.set_num_threads(settings.threads or machine.threads_per_worker(workers))
         self.network: Network
@@ -98,14 +98,20 @@ class Pipeline(PictureModel):
         # A hook calls `inference` with a picture alone, so the tiler holds the control meanwhile.
         paused, self.tiler.control = (self.tiler.control, self.parameters), control
         try:
-            yield from super().run([call for call in calls if call not in raw], control)
+            photos = [call for call in calls if call not in raw]
+            # A hook may keep a picture's state, so each picture then passes all three in turn.
+            batches = [[call] for call in photos] if self._has_users_hooks else [photos]
+            for index, batch in enumerate(batches):
+                if index:
+                    control.give_way()
+                yield from super().run(batch, control)
         finally:
             self.tiler.control, self.parameters = paused
         for call in raw:
             yield call, attempt(call, "inference", self._run_own_tensors, call, control)
 
     def attach(self, handler: Any) -> None:
-        self.hooks, self.custom_inference = handler, handler.overrides_inference
+        self.hooks, self._has_users_hooks = handler, bool(handler.own_hooks)
         handler.pipeline = self
         handler.model, handler.device = self.network.module, self.network.device
 
@@ -161,7 +167,7 @@ class Pipeline(PictureModel):
 
     def most_together(self, picture: Picture) -> int:
         """How many pictures of this size `inference_together` may take."""
-        if self.custom_inference or (self.network.channels[0] == 4 and picture.alpha is not None):
+        if self.network.channels[0] == 4 and picture.alpha is not None:
             return 1
         return self._batcher.most_together(picture.rgb, self.memory_bytes)
 
@@ -175,7 +181,11 @@ class Pipeline(PictureModel):
     def seconds_a_pixel(self) -> float:
         size = self.network.traits.fixed_size or (_PACE_SIDE, _PACE_SIDE)
         picture = Picture(sample(PORTRAIT, *size))
-        seconds = min(timeit.repeat(lambda: self.inference(picture), repeat=2, number=1))
+        try:
+            self.inference(picture)
+        except TooLarge as error:
+            picture = resample.shrink(picture, int((error.fitting_share or 1) * _PACE_SIDE))
+        seconds = timeit.timeit(lambda: self.inference(picture), number=1)
         return seconds / (picture.width * picture.height)
 
     def benchmark(self, side: int) -> dict[str, Any]:
@@ -185,11 +195,13 @@ class Pipeline(PictureModel):
         found = [self.device_warning] if self.device_warning else []
         found += self.network.warnings
         found += self.settings.without_effect(["top_k"], "the model makes pictures")
-        if reason := self.tiler.inexact_because:
-            which = "Larger images" if self.network.traits.fixed_size else "Images beyond memory_mb"
+        if (reason := self.tiler.inexact_because) and self.network.traits.fixed_size:
+            found.append(f"Larger images will run in blended tiles, because {reason}.")
+        elif reason:
+            changed = "may change them" if self.settings.tiles else "get a 413 if tiles change them"
             found.append(
-                f"{which} will run in blended tiles, which may differ from a whole run, "
-                f"because {reason}."
+                f"Images beyond memory_mb cannot run in exact bands, because {reason}. They will "
+                f"run in blended tiles, {'which' if self.settings.tiles else 'or'} {changed}."
                 + " This network is not made for tiles, so set `max_side` to avoid them."
                 * (not self.network.traits.tiles_well)
             )

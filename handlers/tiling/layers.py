@@ -1,4 +1,4 @@
-"""Gives a whole run in torch a checkpoint before each of its layers."""
+"""Lets a whole run in torch show progress and be cancelled before each of its layers."""
 
 from __future__ import annotations
 
@@ -21,31 +21,15 @@ class Layers:
 
     @contextmanager
     def checked(self, control: Control) -> Iterator[None]:
-        thread, is_paused = threading.get_ident(), False
-        entered: list[nn.Module] = []
-
-        @contextmanager
-        def keeping() -> Iterator[None]:
-            """Some networks note the picture's size in their attributes, for later layers."""
-            nonlocal is_paused
-            modules = list(entered[0].modules())
-            places = [place for each in modules for place in (vars(each), each._buffers)]
-            saved, is_paused = [dict(place) for place in places], True
-            try:
-                yield
-            finally:
-                for place, values in zip(places, saved, strict=True):
-                    place.update(values)
-                is_paused = False
+        thread, entered = threading.get_ident(), 0
 
         def before(module: nn.Module, _: Any) -> None:
-            if threading.get_ident() == thread and not (is_paused or torch.jit.is_tracing()):
-                entered.append(module)
-                control.checkpoint(
-                    len(entered) / (self._count + 1) if self._count else None, keeping
-                )
+            nonlocal entered
+            if threading.get_ident() == thread and not torch.jit.is_tracing():
+                entered += 1
+                control.checkpoint(entered / (self._count + 1) if self._count else None, None)
 
         # A hook on the network itself would be copied, exported and captured with it.
         with register_module_forward_pre_hook(before):
             yield
-        self._count = len(entered)
+        self._count = entered

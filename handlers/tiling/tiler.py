@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import logging
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -18,7 +19,7 @@ from ..core.memory import HeapLimit, release_freed_memory
 from ..core.model import Control
 from ..core.openmp import adapt_to_neighbours, flushing_denormals
 from ..core.traits import RANGES
-from ..errors import Cancelled, InferenceError, OutOfMemory, summarise
+from ..errors import Cancelled, InferenceError, OutOfMemory, TooLarge, summarise
 from ..graph.bands import BandRun, Plan, plan_bands
 from ..graph.capture import capture
 from ..graph.geometry import before_final_shuffle
@@ -34,12 +35,13 @@ from ..samples import COFFEE, PORTRAIT, sample
 from .exactness import require_bands, why_not_exact
 from .layers import Layers
 from .tiles import LIVE_TENSORS, Footprint, blended_tiles
+from .trial import LEAST_TILED_DB, decibels_of_tiles
 
 logger = logging.getLogger("pixserve")
 
 _RETRIES = 5
 _SMALLEST_TILE = 32
-_ESTIMATE_MARGIN = 2
+_ESTIMATE_MARGIN, _ROUNDING_MARGIN = 2, 0.95
 _LARGEST_GPU_TENSOR_BYTES = 4 * 2**31 - 1
 _RELEASE_ABOVE_PIXELS = 2_200_000
 Strips = Iterable[tuple[int, Tensor]]
@@ -77,7 +79,7 @@ class Tiler:
                     with torch.inference_mode():
                         notes = self._fill_by_replay(output, padded, budget, runtimes[0])
                         return output, notes or self._fill(output, padded, budget, *runtimes)
-                except Cancelled:
+                except (Cancelled, TooLarge):
                     raise
                 except Exception as error:
                     if is_out_of_memory(error):
@@ -121,7 +123,7 @@ class Tiler:
         if is_smoothed or not (replay := self._replay(runtime, plan)):
             return None
         read, value_range = partial(self._rows, pixels), self.network.traits.range
-        replay(read, shuffle, value_range, output, control.checkpoint)
+        replay(read, shuffle, value_range, output, control.after_step)
         return {"Runtime": runtime.label, "Fit": "bands"}
 
     @flushing_denormals()
@@ -141,7 +143,7 @@ class Tiler:
 
             def after_each_band(done: float) -> None:
                 self._heap.keep_within(budget)
-                control.checkpoint(done)
+                control.after_step(done)
 
             read = partial(self._rows, pixels)
             strips = BandRun(plan, read, runtime.packer, after_each_band, control.smoothing)
@@ -149,13 +151,18 @@ class Tiler:
             fit, strips = "whole", [(0, self.forward(runtime, pixels))]
         else:
             fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {obstacle}"
-            fit += "" if traits.tiles_well else f"; {self.network.name} is not made for tiles"
+            if not (traits.fixed_size or self.network.settings.tiles):
+                fit += self._try_tiles(pixels, tile, runtime, at_once, str(obstacle))
+            elif not traits.tiles_well:
+                fit += f"; {self.network.name} is not made for tiles"
 
             def run(part: Pixels, start: float, end: float) -> Tensor:
                 with control.part(start, end):
                     return self.forward(runtime, part)
 
-            strips = blended_tiles(pixels, tile, traits.scale, run, output.shape[2])
+            strips = blended_tiles(
+                pixels, tile, traits.scale, run, output.shape[2], traits.multiple
+            )
         packer = runtime.packer if output.shape[2] == 3 else Packer()  # the kernels write only RGB
         with operators_for(self.network.device) if fit == "bands" else nullcontext():
             for top, strip in strips:
@@ -163,6 +170,33 @@ class Tiler:
                 adapt_to_neighbours()
         control.checkpoint(1)
         return {"Runtime": runtime.label, "Fit": fit}
+
+    def _try_tiles(
+        self, pixels: Pixels, tile: tuple[int, int], runtime: Runtime, budget: int, obstacle: str
+    ) -> str:
+        """Raises TooLarge if they would change the picture. Else it returns the end of a note."""
+        traits, (height, width) = self.network.traits, pixels.shape[:2]
+        with self.control.part(0, 0):
+            decibels = decibels_of_tiles(pixels, tile, traits, partial(self.forward, runtime))
+        if decibels >= LEAST_TILED_DB:
+            return f"; {decibels:.0f} dB from a whole run in a trial"
+        longer = max(height, width)
+
+        def bytes_at(side: int) -> int:
+            size = traits.padded(*(math.ceil(each * side / longer) for each in (height, width)))
+            return self._footprint.bytes_for(math.prod(size))
+
+        side = max(1, bisect.bisect(range(1, longer), _ROUNDING_MARGIN * budget, key=bytes_at))
+        error = TooLarge(
+            f"A {width}x{height} picture does not fit in memory whole, and tiles would change it: "
+            f"in a trial they were {decibels:.0f} dB from a whole run, and {LEAST_TILED_DB:.0f} "
+            f"are needed. {self.network.name} cannot run in exact bands, because {obstacle}. Send "
+            f"it with `max_side={side}`, raise the setting `memory_mb` by "
+            f"{(bytes_at(longer) - budget >> 20) + 1:,}, or accept the tiles with the setting "
+            "`tiles=true`."
+        )
+        error.fitting_share = (side + 0.5) / longer
+        raise error
 
     def _fits(self, pixels: Pixels, runtime: Runtime, budget: int) -> bool:
         """On a GPU an estimate comes first, since capturing a graph takes longer than the run."""
@@ -184,7 +218,7 @@ class Tiler:
         control = self.control
         control.checkpoint(0)
         layers = self._layers.checked(control) if runtime.has_layers else nullcontext()
-        paused, runtime.on_progress = runtime.on_progress, control.checkpoint
+        paused, runtime.on_progress = runtime.on_progress, control.after_step
         try:
             with control.abortable(runtime.abort), layers:
                 output = runtime(torch.cat(images) if len(images) > 1 else images[0])

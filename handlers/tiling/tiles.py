@@ -24,12 +24,15 @@ def blended_tiles(
     scale: int,
     run: Callable[[Pixels, float, float], Tensor],
     channels: int = 3,
+    multiple: int = 1,
 ) -> Iterator[tuple[int, Tensor]]:
     """The output in finished strips, each with its first row. `pixels` is at least one tile.
 
-    `run` gets a tile, and the shares of the work that are done before and after it.
+    `run` gets a tile, and the shares of the work that are done before and after it. Tiles start
+    at a `multiple`, so that a network's strides and windows fall as they do in a whole run.
     """
-    (tops, down), (lefts, across) = (_layout(pixels.shape[i], tile[i], scale) for i in (0, 1))
+    layouts = (_layout(pixels.shape[axis], tile[axis], scale, multiple) for axis in (0, 1))
+    (tops, down), (lefts, across) = layouts
     unfinished = torch.zeros(1, channels, 0, pixels.shape[1] * scale)
     for row, top in enumerate(tops):
         strip = torch.zeros(1, channels, tile[0] * scale, pixels.shape[1] * scale)
@@ -44,11 +47,13 @@ def blended_tiles(
         yield top * scale, strip[:, :, :finished]
 
 
-def _layout(length: int, side: int, scale: int) -> tuple[list[int], list[Tensor]]:
+def _layout(length: int, side: int, scale: int, multiple: int) -> tuple[list[int], list[Tensor]]:
     """Where tiles start along one axis, and each one's weights, which sum to one everywhere."""
     overlap = min(_OVERLAP, side // 3)
-    count = max(1, -((overlap - length) // (side - overlap)))
-    starts = np.linspace(0, length - side, count).round().astype(int).tolist()
+    unit = multiple if multiple <= side - overlap else 1
+    last, longest_step = (length - side) // unit, (side - overlap) // unit
+    units = np.linspace(0, last, 1 + math.ceil(last / longest_step)).round().astype(int)
+    starts = (unit * units).tolist()
     ramp = torch.arange(side * scale) + 0.5
     # Cubed, so that a tile's outermost pixels, which its padding spoils, count for almost nothing.
     taper = (torch.minimum(ramp, ramp.flip(0)) / max(1, overlap * scale)).clamp(max=1) ** 3

@@ -17,7 +17,7 @@ from PIL import Image
 from ..core.device import lost_gpu
 from ..core.endpoint import current_endpoint
 from ..core.limits import NotShort
-from ..core.model import Control, Kind, Ticket
+from ..core.model import Control, Kind, Pauses, Ticket
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable
 from ..images.picture import Picture
@@ -25,7 +25,7 @@ from ..loading.source import Code
 from ..loading.user_code import answer_to_public_name, classes_in
 from ..models.base import BatchedModel
 from ..models.opening import open_model
-from ..models.pipeline import Pipeline
+from ..models.pipeline import HOOKS, Pipeline
 from ..wire.exchange import ReplyLimit
 from ..wire.headers import TICKET
 from ..wire.inputs import describe_inputs
@@ -145,7 +145,7 @@ class Handler:
         """Returns one reply for each request. It never raises."""
         named = [replace(request, model=self.context.model_name) for request in requests]
         self._control = control = Control(watchdog.progress, watchdog.while_computing)
-        control.pauses_within_calls = not self._may_keep_state
+        control.pauses = self._pauses
         for index, request in enumerate(named if self._steering else ()):
             if ticket := request.headers.get(TICKET):
                 named[index] = replace(request, ticket=Ticket(ticket))
@@ -186,14 +186,12 @@ class Handler:
         return None if isinstance(reply.error, NotShort) else reply
 
     @property
-    def _may_keep_state(self) -> bool:
-        """Whether a hook may leave something in `self` that it or a later one reads again."""
-        kind = type(self)
-        has_both = (
-            kind.preprocess is not Handler.preprocess
-            and kind.postprocess is not Handler.postprocess
-        )
-        return has_both or self.overrides_inference
+    def _pauses(self) -> Pauses:
+        """A hook may leave something in `self` for the next hook, or in the network."""
+        hooks = self.own_hooks
+        if len(hooks) > 1 or "inference" in hooks:
+            return Pauses.BETWEEN_CALLS
+        return Pauses.IN_PLANS if hooks else Pauses.BETWEEN_PASSES
 
     def watchdog(self) -> Watchdog:
         return self._watchdog
@@ -213,8 +211,10 @@ class Handler:
             raise ModelError("Its `initialize` must call `super().initialize(context)`.")
 
     @property
-    def overrides_inference(self) -> bool:
-        return type(self).inference is not Handler.inference
+    def own_hooks(self) -> set[str]:
+        """The names of those that the user has written."""
+        hooks = {name: getattr(getattr(self, name), "__func__", None) for name in HOOKS}
+        return {name for name, hook in hooks.items() if hook is not getattr(Handler, name)}
 
     @classmethod
     def create(cls, code: Code | None) -> Handler:

@@ -2,7 +2,7 @@
 
 While a batch runs for long, a thread checks in with the gateway ten times a second. It reports each
 request's progress, and learns which are cancelled and whether a short request waits. If one does,
-the model's own thread fetches it at its next checkpoint, answers it, and goes on where it was.
+the model's own thread fetches it at its next pause, answers it, and goes on where it was.
 The other end is pixserve/serving/gateway/steering.py.
 """
 
@@ -21,7 +21,7 @@ from typing import Any
 
 from ..core import framing
 from ..core.framing import Head
-from ..core.model import Control, Keeping, Ticket
+from ..core.model import Control, Ticket
 from ..wire.headers import STEERING_VARIABLE
 from ..wire.messages import Reply, Request
 
@@ -82,7 +82,7 @@ class Steering:
             control.abort_if_cancelled()
             del batch, control
 
-    def _give_way(self, tickets: list[Ticket], control: Control, keeping: Keeping) -> None:
+    def _give_way(self, tickets: list[Ticket], control: Control) -> None:
         if not self._someone_waits:
             return
         earned = time.monotonic() - self._resumed_at
@@ -94,8 +94,7 @@ class Steering:
                 self._someone_waits = False
                 break
             fields = dict(zip(head["fields"], blocks, strict=True))
-            with keeping():
-                reply = self._answer_short(fields, head["headers"], Ticket(head["id"]))
+            reply = self._answer_short(fields, head["headers"], Ticket(head["id"]))
             if reply:
                 facts = {"status": reply.status, "headers": reply.http_headers()}
                 facts |= {"action": "reply", "account": reply.account()}

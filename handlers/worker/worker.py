@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -63,7 +62,7 @@ class Worker:
             answers[0].exchange.pause = partial(control.pause, answers[0].exchange.request.ticket)
             answers[0].advance(None)
             while call := answers[0].call:
-                control.give_way(nullcontext)
+                control.give_way()
                 for _, outcome in self.model.run([call], control):
                     answers[0].advance(outcome)
             return [answers[0].reply]
@@ -72,7 +71,7 @@ class Worker:
         with ThreadPoolExecutor(max(1, min(len(answers), self.model.threads))) as codecs:
             steps = [codecs.submit(answer.advance, None) for answer in answers]
             while [step.result() for step in steps]:
-                control.give_way(nullcontext)
+                control.give_way()
                 waiting = {answer.call: answer for answer in answers if answer.call}
                 outcomes = self.model.run(list(waiting), control)
                 steps = [codecs.submit(waiting[call].advance, got) for call, got in outcomes]

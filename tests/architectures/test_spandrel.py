@@ -103,7 +103,7 @@ def test_an_inpainter_asks_for_its_mask(tmp_path):
 
 def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):
     path = save("HVICIDNet", tmp_path)
-    model, own = quickly(path, memory_mb=16), spandrels_own(path)
+    model, own = quickly(path, memory_mb=16, tiles=True), spandrels_own(path)
     assert any("not made for tiles" in text for text in model.warnings())
     assert "not made for tiles" in model.process(model.decode(photo(300, 400))).notes["Fit"]
     assert not own.supports_half

@@ -11,8 +11,8 @@ import psutil
 from tests.servers import is_alive
 from tests.support import eventually, one_weight_model
 
-HELD, CRASHES = 201, 202
-"""A picture whose first level is the one stays in the network, and with the other it ends it."""
+HELD, CRASHES, SLOW = 201, 202, 203
+"""By its first level, a picture stays in the network, ends its process, or takes a while."""
 
 _TOP = """
     import os, pathlib, time
@@ -24,6 +24,8 @@ _FORWARD = """
         print(os.getpid(), mark, file=file)
     if mark == {crashes}:
         os._exit(1)
+    if mark == {slow} and not (FOLDER / "open").exists():
+        time.sleep(0.5)
     self.width = image.shape[-1]
     while mark == {held} and not (FOLDER / "open").exists():
         time.sleep(0.01)
@@ -37,7 +39,8 @@ class Holding:
 
     def __init__(self, folder):
         self._folder = Path(folder)
-        body, top = _FORWARD.format(held=HELD, crashes=CRASHES), _TOP.format(folder=str(folder))
+        body = _FORWARD.format(held=HELD, crashes=CRASHES, slow=SLOW)
+        top = _TOP.format(folder=str(folder))
         self.weights, self.code = one_weight_model(self._folder, body, top)
         self.settings = {"runtime": "torch", "precision": "fp32", "range": "0..1"}
         self.close()
@@ -55,8 +58,8 @@ class Holding:
         lines = (self._folder / "calls").read_text().splitlines()
         return [tuple(map(int, line.split())) for line in lines]
 
-    def held(self, times=1):
-        eventually(lambda: [mark for _, mark in self.calls()].count(HELD) >= times, 300)
+    def held(self, times=1, mark=HELD):
+        eventually(lambda: [each for _, each in self.calls()].count(mark) >= times, 300)
 
 
 def marked(mark, height=40, width=56, seed=0):

@@ -340,7 +340,7 @@ def test_a_users_instance_norm_network_gets_exact_bands(tmp_path):
 
 
 def test_attention_gets_tiles_and_says_so(tmp_path):
-    module, pipeline = load_zoo("Attention", tmp_path, memory_mb=16)
+    module, pipeline = load_zoo("Attention", tmp_path, memory_mb=16, tiles=True)
     assert "blended tiles" in pipeline.warnings()[0]
     assert pipeline.process(pipeline.decode(photo(32, 32))).notes["Fit"] == "whole"
     result = pipeline.process(pipeline.decode(photo(200, 300)))

@@ -374,7 +374,7 @@ def test_a_constant_that_a_network_keeps_stays_a_plain_tensor():
 
 
 def test_a_network_with_breaks_gets_the_kernels_whole_and_in_tiles(tmp_path):
-    module, pipeline = load_zoo("Attention", tmp_path, memory_mb=16, runtime="native")
+    module, pipeline = load_zoo("Attention", tmp_path, memory_mb=16, runtime="native", tiles=True)
     for size, fit, least in ((32, 32), "whole", 55), ((200, 300), "tiles", 35):
         result = pipeline.process(pipeline.decode(photo(*size)))
         assert result.notes["Fit"].startswith(fit) and result.notes["Runtime"].startswith("native")

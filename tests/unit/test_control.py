@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pixserve.handlers import ImageHandler, Picture
+from pixserve.handlers import Picture
 from pixserve.handlers.core import framing
 from pixserve.handlers.core.model import Call, Control, Ticket
 from pixserve.handlers.core.smoothing import Smoothing
@@ -30,7 +30,7 @@ WAYS = ["layers", "bands", "kernels", "tiles", "chain"]
 
 def model_for(way, folder):
     if way == "tiles":
-        return load_zoo("Attention", folder, memory_mb=16)[1]
+        return load_zoo("Attention", folder, memory_mb=16, tiles=True)[1]
     if way == "chain":
         return quickly(
             write(folder / "chain.yaml", "steps: [{model: upscale-x2}, {model: upscale-x2}]")
@@ -44,22 +44,20 @@ def run(model, pixels, control):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_progress_rises_and_other_work_can_run_at_every_checkpoint(way, tmp_path):
+def test_progress_rises_and_other_work_can_run_at_every_pause(way, tmp_path):
     model, large, seen, small = model_for(way, tmp_path), noise(200, 240), [], []
     due, small_due = (run(model, pixels, Control()) for pixels in (large, photo(16, 24)))
     assert due.notes["Fit"].startswith(
         {"layers": "whole", "chain": "whole", "kernels": "bands"}.get(way, way)
     )
 
-    def give_way(keeping):
-        seen.append(control.done)
+    def give_way():
         if len(small) < 30:
-            with keeping():
-                small.append(run(model, photo(16, 24), Control()))
+            small.append(run(model, photo(16, 24), Control()))
 
-    control = Control(give_way=give_way)
+    control = Control(lambda: seen.append(control.done), give_way=give_way)
     assert np.array_equal(run(model, large, control).rgb, due.rgb)
-    assert all(np.array_equal(each.rgb, small_due.rgb) for each in small)
+    assert small and all(np.array_equal(each.rgb, small_due.rgb) for each in small)
     assert seen == sorted(seen) and len(set(seen)) > 5 and seen[-1] == 1
 
     control = Control(on_progress=lambda: control.done > 0.3 and control.cancelled.set())
@@ -175,21 +173,6 @@ def test_a_batch_goes_on_for_those_who_still_wait():
     outcomes = dict(quickly().run(calls, Control()))
     assert outcomes[calls[1]]["image"].width == 32 and calls[1].ticket.done == 1
     assert isinstance(outcomes[calls[2]], Cancelled)
-
-
-@pytest.mark.parametrize(
-    ("hooks", "may_keep_state"),
-    [
-        ([], False),
-        (["preprocess"], False),
-        (["postprocess"], False),
-        (["preprocess", "postprocess"], True),
-        (["inference"], True),
-    ],
-)
-def test_hooks_that_may_share_state_are_not_paused_between(hooks, may_keep_state):
-    handler = type("Own", (ImageHandler,), dict.fromkeys(hooks, lambda self, picture: picture))()
-    assert handler._may_keep_state == may_keep_state
 
 
 @given(st.dictionaries(st.text(), st.integers()), st.lists(st.binary()), st.floats(0, 0.999))

@@ -1,0 +1,65 @@
+"""Finds out how far blended tiles would take one picture from a whole run, which does not fit.
+
+Tiles go wrong where they differ from each other, as sky does from ground. So the trial's picture
+is a mosaic of the most unlike parts of the real one. It is run whole, and with a tile on each part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.traits import RANGES, Traits
+from ..images.picture import Pixels
+from ..images.tensors import psnr
+from .tiles import blended_tiles
+
+LEAST_TILED_DB = 40.0
+_LARGEST_SIDE = 400
+_MOST_PARTS_A_SIDE, _MOST_SAMPLES_A_SIDE = 24, 32
+
+
+def decibels_of_tiles(
+    pixels: Pixels, tile: tuple[int, int], traits: Traits, run: Callable[[Pixels], Tensor]
+) -> float:
+    """The trial takes about the memory of one `tile`, and at most the time of three."""
+    is_cut = np.less(tile, pixels.shape[:2])
+    sides = np.minimum(tile, _LARGEST_SIDE)
+    # Two tiles of three fifths of a side overlap by a third, which is the most that any do.
+    small = traits.padded(*np.where(is_cut, sides * 3 // 5, sides).tolist())
+    # An odd step is the worst for strides that the network's `multiple` does not show.
+    step = (np.multiply(small, 2) // 3 // traits.multiple - 1 | 1).clip(1) * traits.multiple
+    height, width = (small + is_cut * step).tolist()
+    down, across = (1 + is_cut).tolist()
+    parts = _unlike_parts(pixels, -(-height // down), -(-width // across), down * across)
+    rows = [np.hstack(parts[row * across :][:across]) for row in range(down)]
+    mosaic = np.vstack(rows)[:height, :width]
+    whole = run(mosaic).to("cpu", copy=True)
+    strips = blended_tiles(
+        mosaic, small, traits.scale, lambda part, *_: run(part), whole.shape[1], traits.multiple
+    )
+    return psnr(torch.cat([strip for _, strip in strips], 2), whole, RANGES[traits.range])
+
+
+def _unlike_parts(pixels: Pixels, height: int, width: int, count: int) -> list[Pixels]:
+    """Each is the one whose colour and contrast are farthest from those of the parts before it."""
+
+    def starts(length: int, side: int) -> list[int]:
+        many = min(-(-length // side), _MOST_PARTS_A_SIDE)
+        return np.linspace(0, length - side, many).astype(int).tolist()
+
+    parts = [
+        pixels[top : top + height, left : left + width]
+        for top in starts(pixels.shape[0], height)
+        for left in starts(pixels.shape[1], width)
+    ]
+    step = max(height, width) // _MOST_SAMPLES_A_SIDE | 1  # odd, so that a fine pattern shows
+    samples = (part[::step, ::step] for part in parts)
+    looks = np.array([[*each.mean((0, 1)), *each.std((0, 1))] for each in samples])
+    chosen = [np.linalg.norm(looks - looks.mean(0), axis=1).argmax()]
+    while len(chosen) < count:
+        chosen.append(np.linalg.norm(looks[:, None] - looks[chosen], axis=2).min(1).argmax())
+    return [parts[index] for index in chosen]
