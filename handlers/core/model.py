@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import Cancelled
+from ..errors import BadRequest, Cancelled
 from .limits import Limits
 from .parameters import Parameter
 from .settings import Settings
@@ -59,6 +59,17 @@ class Field:
 class Signature:
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
+    state: tuple[str, ...] = ()
+    """The inputs by which a recurrent network is given its memory of the frames before."""
+
+    def require_no_state(self) -> None:
+        """Called before frames are run."""
+        if self.state:
+            raise BadRequest(
+                f"The model is recurrent: it takes its memory of earlier frames as "
+                f"{', '.join(self.state)}. pixserve does not carry that from frame to frame, so a "
+                "clip would come out wrong. Send single frames, or run the clip with `--script`."
+            )
 
     def takes(self, kind: Kind) -> bool:
         return any(each.kind is kind and each.required for each in self.inputs)
@@ -117,8 +128,8 @@ class Options:
 
     format: str = "png"
     """The reply's format. `json` gives an object with `image` in base64, `content_type`, `width`
-    and `height`. Unless you name a format, a video comes back in its own, and so does an animation
-    with `frames=all`.
+    and `height`. Unless you name a format, a video, an animation or a TIFF of several pages comes
+    back in its own.
     """
     quality: int | None = None
     """The quality of a lossy format. The default is 90, except that an animated WebP is lossless
@@ -139,7 +150,9 @@ class Options:
     strict: bool = False
     """With `true`, a field that is not understood gets a 400 instead of a warning."""
     frames: str | None = None
-    """Which frames of a clip to run. A video gives all by default, and an animation its first."""
+    """Which frames or pages to run. The default is all, unless you ask for a
+    [still format](clips.md#which-frames-and-which-format).
+    """
     smoothing: float = 0.0
     """Reduces a style network's flicker in a clip. You can also write `on`, which is 0.9."""
 
