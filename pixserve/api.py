@@ -14,12 +14,12 @@ import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from .archiver.build import build_model
 from .archiver.catalogue import DEFAULT_MODEL
@@ -39,6 +39,7 @@ from .handlers.core.values import key_name
 from .handlers.errors import ModelError, PixserveError, SettingsError
 from .serving.hosting import Hosting, checked_hosting, is_ray
 from .serving.server import Server
+from .serving.server_file import is_server_file, with_server_file
 
 if TYPE_CHECKING:
     from .files.ledger import Report
@@ -162,10 +163,29 @@ def _in_this_process(model: ModelSpec) -> Model:
     return handler.served
 
 
+P = ParamSpec("P")
 Entry = PathLike | Mapping[str, Any]
 Models = PathLike | Sequence[Entry] | Mapping[str, Entry]
 
 
+def _taking_server_files(start: Callable[P, Server]) -> Callable[P, Server]:
+    """Only out here can a keyword that was given be told from its default."""
+
+    @wraps(start)
+    def with_file(*arguments: Any, **options: Any) -> Server:
+        models: Any = arguments[0] if arguments else options.get("models", ())
+        if isinstance(models, Mapping) or not any(map(is_server_file, listed(models))):
+            return start(*arguments, **options)
+        given = {key: value for key, value in options.items() if value is not None}
+        merged = with_server_file(given | {"models": listed(models)})
+        for of_the_log in "log_file", "log_format", "verbose":  # the caller's own `logging` decides
+            merged.pop(of_the_log, None)
+        return start(**merged)  # type: ignore[call-arg]
+
+    return with_file
+
+
+@_taking_server_files
 def serve(
     models: Models = DEFAULT_MODEL,
     *,
@@ -192,6 +212,7 @@ def serve(
 
     To name several models, give a mapping from names, or write each as "NAME=PATH". A model with
     options of its own is a mapping too, as in `{"small": {"model": "x2.pt", "max_side": 512}}`.
+    A server file gives both models and keywords, and those given here outrank it.
     """
     hosting = checked_hosting(
         *(host, port, no_auth, token, tls_cert, tls_key, drain_seconds, metrics_port),

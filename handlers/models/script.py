@@ -59,6 +59,8 @@ def _idle_settings(settings: Settings) -> list[str]:
 class ScriptModel(BatchedModel):
     _stages = ("decode", "script", "encode")
     signature = Signature((Field("payload", Kind.PAYLOAD),), (Field("payload", Kind.PAYLOAD),))
+    warm_up_reply: str | None = None
+    """`pictures`, or else the content type with which it answered its warm-up request."""
 
     def __init__(
         self, source: Source, settings: Settings, gpu_id: int | None, threads: int, context: Any
@@ -94,6 +96,11 @@ class ScriptModel(BatchedModel):
     def process(
         self, payload: bytes, inputs: Values | None = None, options: Options | None = None
     ) -> Picture:
+        result = self.picture_or_file(payload)
+        return result if isinstance(result, Picture) else decode.decode(result, lambda *_: None)
+
+    def picture_or_file(self, payload: bytes) -> Picture | bytes:
+        """Returns bytes if the script encodes its result itself."""
         headers = {"content-type": _content_type_of(payload), "accept": "image/png"}
         try:
             result = self._run_one({"payload": Payload(payload, headers)})["payload"]
@@ -106,16 +113,15 @@ class ScriptModel(BatchedModel):
                 f"What {self._name} returned is {sniff.describe(result.body[:4096])}, not an "
                 "image. Use `pixserve serve` to get it as it is."
             )
-        return decode.decode(result.body, lambda width, height: None)
+        return result.body
 
     def warm_up(self) -> None:
         """A script that refuses our sample photo may just want other input, so that only warns."""
         sample = self.source.warm_up or PORTRAIT
         content = sample.read_bytes()
         try:
-            self._respond(
-                Payload(content, {"content-type": _content_type_of(content, sample.name)})
-            )
+            headers = {"content-type": _content_type_of(content, sample.name)}
+            self.warm_up_reply = _kind_of(self._respond(Payload(content, headers)))
         except (Exception, SystemExit) as error:
             if self.source.warm_up or self._understood or isinstance(error, _WHATEVER_THE_INPUT):
                 raise ModelError(f"It failed on its warm-up request: {explain(error)}.") from error
@@ -236,6 +242,12 @@ def _content_type_of(content: bytes, name: str = "") -> str:
     if known := sniff.image_format(content[:4096]):
         return toolkit.NPY if known.lower() == "npy" else f"image/{known.lower()}"
     return mimetypes.guess_type(name)[0] or "application/octet-stream"
+
+
+def _kind_of(reply: Payload | Picture) -> str:
+    if isinstance(reply, Picture) or sniff.image_format(reply.body[:4096]) not in {None, "npy"}:
+        return "pictures"
+    return reply.headers["content-type"].partition(";")[0]
 
 
 def _as_output(result: Any, kind: str | None, headers: Mapping[str, str]) -> Payload | Picture:

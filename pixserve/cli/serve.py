@@ -16,9 +16,10 @@ from ..archiver.model import resolve, sorted_out
 from ..serving.gateway.log import JsonLines, logging_to
 from ..serving.hosting import TOKEN_VARIABLE, Hosting
 from ..serving.replacing import ask_to_replace, connection_to, taking_replacements
+from ..serving.server_file import SERVER_FLAGS
 from ..serving.tokens import holds_one_token
 from .flags import MODEL_HELP, NAME_HELP, Commands, add_model_command, model_options
-from .server_options import OTHER_FLAGS, SERVER_FLAGS, gather
+from .server_options import OTHER_FLAGS, gather
 
 logger = logging.getLogger("pixserve")
 
@@ -32,7 +33,10 @@ def _register_serve(commands: Commands) -> None:
     serve = add_model_command(commands, "serve", "serve models over HTTP, in the foreground")
     serve.epilog = "Each flag can also be a variable, such as PIXSERVE_JOBS_DIR for --jobs-dir."
     serve.add_argument(
-        "models", nargs="*", metavar="[NAME=]MODEL", help=f"{MODEL_HELP} (the default)"
+        "models",
+        nargs="*",
+        metavar="[NAME=]MODEL",
+        help=f"{MODEL_HELP} (the default); or a server file",
     )
     serve.add_argument(
         "--port",
@@ -129,6 +133,9 @@ def _register_replace(commands: Commands) -> None:
     replace.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     replace.add_argument("--name", help="the model to replace, if the server has several")
     replace.add_argument("--port", type=int, default=8080, help="the server's port (default: 8080)")
+    replace.add_argument(
+        "--force", action="store_true", help="swap it even if that would break its callers"
+    )
     replace.set_defaults(action=_replace)
 
 
@@ -179,6 +186,6 @@ def _replace(arguments: Namespace) -> int:
     options = sorted_out(model_options(arguments))
     with connection_to(arguments.port) as server, TemporaryDirectory(prefix="pixserve-") as scratch:
         model = resolve(arguments.model, Path(scratch), **options)
-        name = ask_to_replace(server, arguments.name, model)
+        name = ask_to_replace(server, arguments.name, model, arguments.force)
     print(f"{arguments.model} now serves as {name}.")
     return 0

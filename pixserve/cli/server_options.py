@@ -5,57 +5,21 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
-from ..archiver.config_file import Located, beside, read_bytes, with_paths_from
-from ..archiver.finding import model_beside
-from ..archiver.model import FILE_OPTIONS, check_name
+from ..archiver.model import FILE_OPTIONS
 from ..handlers.core import values
-from ..handlers.core.settings import Settings
-from ..handlers.core.values import Parser, key_name, nearest, quoted, whole_number
+from ..handlers.core.values import Parser
 from ..handlers.errors import SettingsError
-from ..handlers.loading.source import Code
-from ..serving.hosting import checked_origin
-from ..serving.ports import ipv4_address
-from ..serving.tokens import checked_secret
+from ..serving.server_file import (
+    AS_FLAG,
+    SERVER_FLAGS,
+    Options,
+    outranking,
+    parsed_flag,
+    with_server_file,
+)
 
-FORMAT_VERSION = 1
-ACCESS = ("token", "token_file", "no_auth")
-"""They exclude each other, so the source that gives any of them decides all three."""
-
-Options = dict[str, Any]
-
-
-def _host(value: Any) -> str:
-    return str(ipv4_address(values.text(value)))
-
-
-def _origins(value: Any) -> list[str]:
-    given = value if isinstance(value, list) else str(value).replace(",", " ").split()
-    return [checked_origin(str(each)) for each in given]
-
-
-def _token(value: Any) -> str:
-    if not isinstance(value, str):
-        raise SettingsError("YAML reads this token as something other than text. Put it in quotes.")
-    return checked_secret(value)
-
-
-_PATHS = ("token_file", "tls_cert", "tls_key", "log_file", "jobs_dir")
-SERVER_FLAGS: dict[str, Parser] = {
-    **dict.fromkeys(["host", "metrics_host"], _host),
-    **dict.fromkeys(["port", "metrics_port"], whole_number(0, 65_535)),
-    **dict.fromkeys(["max_workers", "jobs_max_mb", "jobs_keep_seconds"], whole_number(1)),
-    **dict.fromkeys(["no_auth", "verbose"], values.boolean),
-    **dict.fromkeys([*_PATHS, "address"], values.text),
-    "drain_seconds": whole_number(0),
-    "token": _token,
-    "cors_origins": _origins,
-    "log_format": values.one_of("text", "json"),
-    "engine": values.one_of("torchserve", "ray"),
-}
 OTHER_FLAGS: dict[str, Parser] = {
     **dict.fromkeys([*FILE_OPTIONS, "name", "server_file"], values.text),
     "workers": str,
@@ -63,34 +27,17 @@ OTHER_FLAGS: dict[str, Parser] = {
     "models": shlex.split,
 }
 """Those that a server file has under each model, if at all. `--set` has its own variable."""
-_AS_FLAG = {"cors_origins": "cors_origin", "extra_files": "extra_file"}
-_AS_KEYWORD = {flag: keyword for keyword, flag in _AS_FLAG.items()}
 
 
 def variable_for(keyword: str) -> str:
-    return f"PIXSERVE_{_AS_FLAG.get(keyword, keyword).upper()}"
+    return f"PIXSERVE_{AS_FLAG.get(keyword, keyword).upper()}"
 
 
 def gather(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
     """`flags` are the command line's, with None for any that it lacks."""
     given = {k: v for k, v in flags.items() if v is not None and v is not False and v != []}
-    options = _outranking(given, _from_variables())
-    if path := options.pop("server_file", None):
-        from_file = read_server_file(Path(path).expanduser())
-        own = [_with_flags(model, options) for model in from_file.pop("models", [])]
-        options = _outranking(options, from_file) | {"models": own + options.get("models", [])}
-    return _outranking(options, defaults)
-
-
-def _outranking(higher: Mapping[str, Any], lower: Mapping[str, Any]) -> Options:
-    decided = ACCESS if any(higher.get(key, False) is not False for key in ACCESS) else ()
-    return {key: value for key, value in lower.items() if key not in decided} | dict(higher)
-
-
-def _with_flags(model: Options, options: Options) -> Options:
-    """Leaves out of a model's entry what a flag or a variable sets for all models."""
-    decided = {*options.get("settings", ()), *options.keys() & {*FILE_OPTIONS, "workers"}}
-    return {key: value for key, value in model.items() if key not in decided}
+    options = outranking(given, _from_variables())
+    return outranking(with_server_file(options), defaults)
 
 
 def _from_variables() -> Options:
@@ -100,106 +47,9 @@ def _from_variables() -> Options:
         # Kubernetes sets PIXSERVE_PORT to such a URL wherever a Service is called pixserve.
         if text and not (name.endswith("_PORT") and text.startswith("tcp://")):
             try:
-                options[keyword] = _parsed(name, parse, text)
+                options[keyword] = parsed_flag(name, parse, text)
             except SettingsError as error:
                 raise SettingsError(
                     str(error) if name in str(error) else f"{name}: {error}"
                 ) from None
     return options
-
-
-def _parsed(name: str, parse: Parser, value: object) -> Any:
-    try:
-        return parse(value)
-    except ValueError as expected:
-        raise SettingsError(f"{name} is {quoted(value)}, but must be {expected}.") from None
-
-
-def read_server_file(path: Path) -> Options:
-    file, options = Located(path, read_bytes(path)), Options()
-    if not isinstance(file.content, dict):
-        raise SettingsError(
-            f"{path.name} is no server file. Write one `key: value` a line, such as `port: 8080`."
-        )
-    for key, value in file.content.items():
-        name = _AS_KEYWORD.get(key_name(key), key_name(key))
-        if name == "models":
-            options[name] = _models(file, key, value)
-            continue
-        with file.at(key):
-            if name in options:
-                raise SettingsError(f"{name} is given twice. Keep one.")
-            if name != "version":
-                options[name] = _server_flag(path, name, value)
-            elif str(value).removesuffix(".0") != str(FORMAT_VERSION):
-                raise SettingsError(
-                    f"The file is in format {quoted(value)}, and this pixserve reads format "
-                    f"{FORMAT_VERSION}. Upgrade pixserve."
-                )
-            if len(both := [each for each in ACCESS if options.get(each)]) > 1:
-                raise SettingsError(f"{both[0]} and {both[1]} exclude each other. Keep one.")
-    return options
-
-
-def _server_flag(path: Path, name: str, value: object) -> Any:
-    if name in _model_keys():
-        raise SettingsError(f"{name} belongs to a model. Move it under one, in `models`.")
-    if name not in SERVER_FLAGS:
-        known = [*SERVER_FLAGS, "models", "version"]
-        raise SettingsError(f"There is no key {quoted(name)}. {nearest(name, known)}")
-    parsed = _parsed(name, SERVER_FLAGS[name], value)
-    if name in {"token_file", "tls_cert", "tls_key"}:
-        return _existing(path, parsed)
-    return str(beside(path, parsed)) if name in _PATHS else parsed
-
-
-def _models(file: Located, key: str, entries: object) -> list[Options]:
-    with file.at(key):
-        if not (isinstance(entries, dict) and entries):
-            raise SettingsError("Under `models`, write an indented `NAME: MODEL` for each model.")
-    models = []
-    for name, entry in entries.items():
-        model: Options = {"name": str(name)}
-        for inner, value in entry.items() if isinstance(entry, dict) else [("model", entry)]:
-            with file.at(key, name, inner):
-                option = _AS_KEYWORD.get(key_name(inner), key_name(inner))
-                if option in model and option != "name":
-                    raise SettingsError(f"{option} is given twice. Keep one.")
-                model |= _model_option(file.path, option, value)
-        with file.at(key, name):
-            if isinstance(name, bool):
-                raise SettingsError("YAML reads this name as true or false. Put it in quotes.")
-            check_name(model["name"])
-            if "model" not in model:
-                raise SettingsError(f"{name} has no `model`. Give its file, or a known name.")
-        models.append(model)
-    return models
-
-
-def _model_option(path: Path, name: str, value: object) -> Options:
-    if name in SERVER_FLAGS:
-        raise SettingsError(f"{name} belongs to the server. Move it out of `models`.")
-    if name not in (known := _model_keys()):
-        raise SettingsError(f"There is no key {quoted(name)}. {nearest(name, known)}")
-    if name == "model":
-        model = model_beside(path, _parsed(name, values.text, value))
-        return {name: model if isinstance(model, str) else _existing(path, model)}
-    if name == "extra_files":
-        paths = value if isinstance(value, list) else [value]
-        return {name: [_existing(path, _parsed(name, values.text, each)) for each in paths]}
-    if name in {"model_file", "handler"}:
-        code = Code.parse(_parsed(name, values.text, value))
-        return {name: str(Code(Path(_existing(path, code.path)), code.name))}
-    if name in FILE_OPTIONS:
-        return {name: _existing(path, _parsed(name, values.text, value))}
-    return with_paths_from(path, {name: value})
-
-
-def _model_keys() -> list[str]:
-    return ["model", *FILE_OPTIONS, *(each.name for each in fields(Settings))]
-
-
-def _existing(file: Path, given: object) -> str:
-    if not os.path.exists(path := beside(file, given)):  # noqa: PTH110
-        raise SettingsError(f"There is no file {quoted(str(given))} beside it. Check the path.")
-    return str(path)

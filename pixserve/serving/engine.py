@@ -86,8 +86,10 @@ class Deployment(ABC):
         """The `Kind` of its answer. It is not known for an archive with a handler of its own."""
         self.takes_clips = False
         """Whether it turns a picture into a picture, and so can take a clip."""
+        self.interface: dict[str, Any] = {}
+        """What its callers rely on. It is empty for an archive with a handler of its own."""
         self.has_been_ready = False
-        """Whether it has started, so that the three attributes above are known."""
+        """Whether it has started, so that the four attributes above are known."""
         self.batch_size, self.max_queue = 1, shipment.settings.max_queue
         self.calls: set[asyncio.Task[Answer]] = set()
         """The requests that the engine holds."""
@@ -107,7 +109,7 @@ class Deployment(ABC):
     def learn(self, facts: dict[str, Any]) -> None:
         """Takes what one of its workers says of the model."""
         self.further_inputs, self.takes_clips = facts["further_inputs"], facts["takes_clips"]
-        self.gives = facts["gives"]
+        self.gives, self.interface = facts["gives"], facts.get("interface", {})
 
     @abstractmethod
     async def answer(self, message: Message) -> Answer:

@@ -16,7 +16,7 @@ from ..archiver.model import ForeignArchive, ModelSpec, PathLike
 from ..handlers.core.values import quoted
 from ..handlers.errors import SettingsError
 from .ports import ipv4_address, reserve
-from .tokens import UNNAMED, Token, checked_secret, read_tokens
+from .tokens import HOW_TO_MAKE, UNNAMED, Token, checked_secret, read_tokens
 
 TOKEN_VARIABLE = "PIXSERVE_TOKEN"
 
@@ -40,6 +40,7 @@ class Hosting:
     default_jobs_dir: Path | None = None
     """Used without `jobs_dir`. With no fixed port there is none, and jobs end with the server."""
     token_file: Path | None = None
+    """The file to watch. A pipe is none, since it can be read only once."""
     from_token_file: tuple[Token, ...] = ()
     metrics_host: str = "127.0.0.1"
     cors_origins: tuple[str, ...] = ()
@@ -109,7 +110,7 @@ def checked_hosting(
     path = None if token_file is None else Path(token_file).expanduser()
     from_file = read_tokens(path) if path else ()
     if path and not from_file:
-        raise SettingsError(f"{path} holds no token. `openssl rand -hex 32` makes one.")
+        raise SettingsError(f"{path} holds no token. {HOW_TO_MAKE}")
     if drain_seconds < 0:
         raise SettingsError(f"`--drain-seconds` is {drain_seconds}, but must be 0 or more.")
     if metrics_port:
@@ -126,7 +127,7 @@ def checked_hosting(
         tls_key=key,
         drain_seconds=drain_seconds,
         metrics_port=metrics_port,
-        token_file=path and path.absolute(),
+        token_file=path.absolute() if path and path.is_file() else None,
         from_token_file=from_file,
         metrics_host=metrics_host,
         cors_origins=tuple(map(checked_origin, origins)),

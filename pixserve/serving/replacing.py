@@ -55,11 +55,11 @@ def connection_to(port: int) -> Iterator[socket.socket]:
 
 
 def ask_to_replace(
-    connection: socket.socket, name: str | None, model: ModelSpec | ForeignArchive
+    connection: socket.socket, name: str | None, model: ModelSpec | ForeignArchive, force: bool
 ) -> str:
     """Returns the name once the new model serves under it. Its files must last until then."""
     try:
-        connection.sendall(pickle.dumps((name, model)))
+        connection.sendall(pickle.dumps((name, model, force)))
         with connection.makefile("rb") as replies:
             outcome: str | PixserveError = pickle.load(replies)
     except (OSError, EOFError):
@@ -90,11 +90,13 @@ def _answer(connection: socket.socket, server: Server) -> None:
         connection.sendall(pickle.dumps(outcome))
 
 
-def _replace(server: Server, name: str | None, model: ModelSpec | ForeignArchive) -> str:
+def _replace(
+    server: Server, name: str | None, model: ModelSpec | ForeignArchive, force: bool
+) -> str:
     name = name or (server.names[0] if len(server.names) == 1 else model.name)
     if name not in server.names:
         raise SettingsError(f"Say which model with `--name`: {', '.join(server.names)}.")
-    server.replace(name, model)
+    server.replace(name, model, force=force)
     logger.info("Replaced the model %s.", name)
     return name
 

@@ -51,6 +51,7 @@ class Server:
         self._stopping = False
         port, *spare = ports.reserve(hosting.host, hosting.port, others=5)
         self._child = Child(on_ray=engine == "ray", address=address)
+        self._renewal = Renewal(hosting, self._child)
         try:
             self._store: RayStore | TorchServeStore
             if engine == "ray":
@@ -63,12 +64,13 @@ class Server:
             self._child.create(f"{__package__}.service:Service", *self._store.engine(shipments))
             # A port that was merely free may be taken while Ray starts, so there it is chosen late.
             hosting = hosting if engine == "ray" else dataclasses.replace(hosting, port=port)
+            self._renewal.start()  # loading may take minutes, and the port is open meanwhile
             self.port, metrics_port, self.pid = self._child.call("start", shipments, hosting)
         except BaseException:
+            self._renewal.stop()
             self._child.close()
             raise
         self.url, self.metrics_url = hosting.url(self.port), hosting.metrics_url(metrics_port)
-        self._renewal = Renewal(hosting, self._child)
 
     def __enter__(self) -> Server:
         return self
@@ -83,8 +85,13 @@ class Server:
         """The process ids of a model's ready workers. On a cluster, each is on its own machine."""
         return self._child.call("worker_pids", self._known(name or self.names[0]))
 
-    def replace(self, name: str, model: ModelSpec | ForeignArchive | PathLike) -> None:
-        """Returns once `model` answers in the old one's place. If it raises, the old one stays."""
+    def replace(
+        self, name: str, model: ModelSpec | ForeignArchive | PathLike, *, force: bool = False
+    ) -> None:
+        """Returns once `model` answers in the old one's place. If it raises, the old one stays.
+
+        Without `force`, it refuses a model that would break the old one's callers.
+        """
         with self._replacing, tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
             workers = self._workers[self._known(name)]
             if not isinstance(model, ModelSpec | ForeignArchive):
@@ -93,7 +100,7 @@ class Server:
                 settings = model.settings.updated({"workers": workers})
                 model = dataclasses.replace(model, settings=settings)
             shipment = self._store.add(dataclasses.replace(model, name=name))
-            self._child.call("replace", shipment)
+            self._child.call("replace", shipment, force)
             self._workers[name] = shipment.settings.workers
 
     def wait(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import secrets
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +13,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ..handlers.errors import FileError, ServerError, StoreFull
+from ..handlers.errors import FileError, ModelError, ServerError, StoreFull
+from .compatibility import breaking_changes
 from .engine import Deployment, Engine
 from .gateway.app import Gateway
 from .gateway.listener import Listener
@@ -30,7 +32,7 @@ _POLL_SECONDS = 0.05
 class Service:
     def __init__(self, _: object, engine: str, *options: Any) -> None:
         """`engine` is the dotted name of a class, so that only the one in use is imported."""
-        self._listener = Listener()
+        self._listener, self._is_listening = Listener(), threading.Event()
         loop = self._listener.loop
         self._steering = Steering(loop)
         self._engine: Engine = resolve_name(engine)(loop, self._steering.open, *options)
@@ -47,25 +49,35 @@ class Service:
         self._open_jobs(is_needed=bool(hosting.jobs_dir))
         self._steering.queues = self._gateway.queues
         ports = self._listener.listen(self._gateway, hosting)
+        self._is_listening.set()
         self._wait_for(deployments, is_replacement=False)
         self._listener.between_requests(self._gateway.jobs.runner.start)
         return *ports, self._engine.pid
 
-    def renew_tokens(self, tokens: Sequence[Token]) -> None:
+    def renew_tokens(self, tokens: Sequence[Token], first: Token | None) -> None:
+        """`first` opens the engine's own ports."""
+        self._is_listening.wait()
         self._gateway.access.tokens = tokens
-        self._engine.guard(tokens[0].secret if tokens else secrets.token_hex(32))
+        self._engine.guard(first.secret if first else secrets.token_hex(32))
 
     def renew_certificate(self) -> None:
+        self._is_listening.wait()
         self._listener.renew_certificate()
 
     def worker_pids(self, name: str) -> list[int]:
         self._engine.refresh()
         return self._gateway.queues[name].deployment.pids
 
-    def replace(self, shipment: Shipment) -> None:
+    def replace(self, shipment: Shipment, force: bool) -> None:
         new = self._engine.deploy(shipment)
         try:
             self._wait_for([new], is_replacement=True)
+            current = self._gateway.queues[new.name].deployment
+            if not force and (breaks := list(breaking_changes(current.interface, new.interface))):
+                raise ModelError(
+                    f"The new model would break the callers of {new.name}: {'; '.join(breaks)}. "
+                    "Serve it under another name, or add `--force` (in Python, `force=True`)."
+                )
         except BaseException:
             self._engine.retire(new)
             raise

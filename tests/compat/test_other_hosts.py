@@ -83,7 +83,7 @@ def test_the_containers_entry_point_and_the_replace_command(tmp_path):
             assert pixels_of(reply.content).shape == (24, 32, 3)
             assert reply.headers["X-Pixserve-Hook"] == "mirror"
             assert invoke("?format=webp").headers["Content-Type"] == "image/webp"
-            assert status_of("replace", V1 / "classifier.mar", "--port", port) == 0
+            assert status_of("replace", V1 / "classifier.mar", "--port", port, "--force") == 0
             assert len(invoke().json()["predictions"]) == 2
         finally:
             process.terminate()

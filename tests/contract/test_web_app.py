@@ -192,8 +192,8 @@ def test_a_removed_token_is_locked_out_and_no_other_request_fails(server):
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(keep_calling)
         try:
-            file.write_text("first: one\n  second: [")
-            eventually(lambda: "keeps what it read before" in (server.folder / "log").read_text())
+            file.write_text("first: one\n  second: [two")
+            eventually(lambda: "that it still holds" in (server.folder / "log").read_text())
             assert call(server, "two").ok
             file.write_text("")  # as an editor does for a moment
             file.write_text(TOKENS.replace("second: two\n", ""))

@@ -11,12 +11,12 @@ import yaml
 
 from pixserve import container
 from pixserve.archiver.unpacking import unpack
-from pixserve.cli.server_options import read_server_file
 from pixserve.handlers.core.endpoint import VARIABLE, current_endpoint
 from pixserve.handlers.errors import ServerError
 from pixserve.serving.gateway.metrics import _GAUGES
 from pixserve.serving.gateway.routes import find_route
 from pixserve.serving.ports import reserve
+from pixserve.serving.server_file import read_server_file
 from tests.contract.gates import archive
 from tests.servers import running
 from tests.support import ROOT, eventually, photo, pixels_of, saved, write

@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pixserve import cli
-from pixserve.cli.server_options import OTHER_FLAGS, SERVER_FLAGS, gather, read_server_file
+from pixserve.cli.server_options import OTHER_FLAGS, gather
 from pixserve.handlers.errors import RateLimited, SettingsError
 from pixserve.serving.gateway.access import Access
 from pixserve.serving.gateway.tracing import _exporters
 from pixserve.serving.hosting import checked_origin
+from pixserve.serving.server_file import SERVER_FLAGS, read_server_file
 from pixserve.serving.tokens import Rate, Token, read_tokens
 from tests.support import write
 
@@ -78,14 +79,14 @@ def test_a_mistake_names_the_file_and_the_line(tmp_path, lines, said):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_tokens_stay_text_however_the_file_was_saved(tmp_path, encoding):
-    text = "web: 0123\r\nno: 1e5  # a partner\r\nc:\r\n\tToken: true\r\n\tRate: 1,000 per day\r\n"
+    text = "web: 0123\r\nno: 1e5  # a partner\r\nc:\r\n\tToken: 1.50\r\n\tRate: 1,000 per day\r\n"
     (file := tmp_path / "tokens").write_bytes(text.encode(encoding))
     assert read_tokens(file) == (
         *(Token("web", "0123"), Token("no", "1e5")),
-        Token("c", "true", Rate(1000, "day")),
+        Token("c", "1.50", Rate(1000, "day")),
     )
-    file.write_bytes(" #a:{lone}*token\r\n".encode(encoding))
-    assert read_tokens(file) == (Token("default", "#a:{lone}*token"),)
+    file.write_bytes(" a#{lone}*token\r\n".encode(encoding))
+    assert read_tokens(file) == (Token("default", "a#{lone}*token"),)
 
 
 @pytest.mark.parametrize(
