@@ -6,7 +6,6 @@ worker, gives them back, and finally joins them. It needs no model, and does not
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import hashlib
 import io
@@ -29,7 +28,7 @@ from ..errors import BadRequest, FileError, PixserveError, TooLarge
 from ..images.encode import MEDIA_TYPES
 from . import animation_writer
 from .animation_reader import Animation
-from .clip import Clip, damaged
+from .clip import NO_ROOM, Clip, damaged, owning_up
 from .formats import VIDEO_TYPES, moving_format, need_pyav, runs_every_frame
 from .pages import Pages
 from .rendering import check_size, render
@@ -42,7 +41,6 @@ _MOST_IN_A_FORMAT = dict.fromkeys(["webp", "avif", "tiff"], 2**32 - 2**24)
 """Their offsets have 32 bits."""
 _MARGIN = 1.1
 """By which a result's expected size must pass its limit."""
-_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
 
 _SEGMENT_PIXELS = {True: 2**27, False: 2**24}
 """By whether both the source and the result are videos. Stills take far more room."""
@@ -61,6 +59,7 @@ class Conversion:
     If the disk is full, `keep` and `join` raise that `OSError`, and may be called again.
     """
 
+    @owning_up("opening")
     def __init__(
         self, file: IO[bytes], folder: Path, options: Options, limits: Limits, recipe: str = ""
     ) -> None:
@@ -123,6 +122,7 @@ class Conversion:
         if most_bytes < self._most_bytes:
             self._most_bytes, self._remedy = most_bytes, remedy
 
+    @owning_up("cutting")
     def take(self) -> Segment | None:
         """The next segment, or None if all are taken. With smoothing, each waits for the last."""
         with self._lock:
@@ -146,6 +146,7 @@ class Conversion:
         }
         return Segment(framing.pack(head, [carried, *content]), len(frames) / self._count)
 
+    @owning_up("storing a segment of")
     def keep(self, finished: bytes) -> None:
         """Stores what `render` returned. This may put segments back among those to take."""
         head, blocks = framing.unpack(finished)
@@ -169,6 +170,7 @@ class Conversion:
             span = self.done, self.done + segment.share
             self.keep((yield from render(segment.content, model, inputs, usage, span)))
 
+    @owning_up("joining")
     def join(self, target: Path) -> dict[str, str]:
         """Writes the result, once `done` is 1, and returns notes for the caller."""
         self._clip.close()
@@ -321,7 +323,7 @@ def naming_a_full_disk(folder: Path, kind: type[PixserveError]) -> Iterator[None
     try:
         yield
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in NO_ROOM:
             raise
         raise kind(
             f"Cannot write the clip's segments or its result in {folder}: "

@@ -27,16 +27,12 @@ from ..images import decode, resample
 from ..images.picture import Picture, Pixels
 from ..images.reading import read_picture
 from .animation_writer import StillWriter
-from .clip import Look, SegmentWriter
+from .clip import Look, SegmentWriter, owning_up
 from .formats import VIDEO_TYPES, need_pyav
 
 _FRAMES_BETWEEN_TRIMS = 30
 """Frames and packets of all sizes fragment the heap, which would otherwise keep growing."""
 _THUMBNAIL = (32, 18)
-_REPEAT_PIXEL_LEVELS, _REPEAT_BLOCK_LEVELS, _REPEAT_FRAME_LEVELS = 25, 4, 0.25
-"""A lossy codec repeats a frame only roughly. These bound the change of any pixel, and the mean
-change of any block and of the whole frame. x264 leaves about as much by default."""
-_REPEAT_BLOCK = 16
 _NO_SMOOTHING = "no effect, because the model does not run in exact bands or has no norm layer"
 _OF_ONE_FRAME = {"Faces", "Face-Points", "Batch"}
 
@@ -61,15 +57,16 @@ def render(
     look, numbers = Look(**head["look"]), range(*head["range"])
     options = Options(**head["options"] | {"metadata": "strip"})
     smoothing = Smoothing(options.smoothing, _arrays(carried)) if options.smoothing else None
-    writer = _writer(head, look, options, model.threads)
+    with owning_up("encoding"):
+        writer = _writer(head, look, options, model.threads)
     frames, made = _frames(head, content, look, model, options), _Made()
 
     def write(result: Picture) -> None:
-        with usage.timing("encode"):
+        with usage.timing("encode"), owning_up("encoding"):
             writer.add(result)
 
     def read() -> _Frame | None:
-        with usage.timing("decode"):
+        with usage.timing("decode"), owning_up("decoding"):
             return next(frames, None)
 
     decoder, encoder = _codec_threads(os.getpid())
@@ -101,7 +98,7 @@ def render(
         writing.result()
     finally:
         wait([upcoming, writing])  # type: ignore[arg-type]
-    with usage.timing("encode"):
+    with usage.timing("encode"), owning_up("encoding"):
         content = encoder.submit(writer.finish).result()
     made.notes |= writer.notes
     made.notes |= {"Smoothing": _NO_SMOOTHING} if smoothing and not made.is_smoothed else {}
@@ -168,30 +165,22 @@ def _frames(
     else:
         stills = (decode.decode(still, lambda *_: None) for still in content)
         pictures = zip(numbers, stills, strict=True)
-    computed = None
+    before = None
     for number, picture in pictures:
-        if computed and _repeats(picture, computed, roughly=head["is_video"]):
-            yield _Frame(number, None)
-            continue
-        computed, picture = picture, read_picture(picture, model.limits, options.max_side)
-        yield _Frame(number, picture)
+        is_new, before = not before or not _is_equal(picture, before), picture
+        yield _Frame(
+            number, read_picture(picture, model.limits, options.max_side) if is_new else None
+        )
 
 
-def _repeats(picture: Picture, earlier: Picture, roughly: bool) -> bool:
-    if not np.array_equal(picture.alpha, earlier.alpha):  # type: ignore[arg-type]
-        return False
-    if not roughly:
-        return np.array_equal(picture.rgb, earlier.rgb)
-    level = np.iinfo(picture.rgb.dtype).max // 255
-    for step in (8, 1):  # a few rows are enough to tell most frames apart
-        new, old = picture.rgb[::step], earlier.rgb[::step]
-        change = np.maximum(new, old) - np.minimum(new, old)
-        if change.max() > _REPEAT_PIXEL_LEVELS * level:
-            return False
-    if change.mean() > _REPEAT_FRAME_LEVELS * level:
-        return False
-    blocks = Image.fromarray(change.max(axis=2).astype(np.float32)).reduce(_REPEAT_BLOCK)
-    return bool(np.asarray(blocks).max() <= _REPEAT_BLOCK_LEVELS * level)
+def _is_equal(picture: Picture, other: Picture) -> bool:
+    """No difference is let pass for a codec's noise, since a faint thing that moves makes less."""
+    pairs = (
+        (picture.rgb[::8], other.rgb[::8]),
+        (picture.rgb, other.rgb),
+        (picture.alpha, other.alpha),
+    )
+    return all(np.array_equal(*pair) for pair in pairs)  # type: ignore[arg-type]
 
 
 def _thumbnail(picture: Picture) -> Pixels:

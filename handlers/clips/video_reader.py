@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import threading
 from array import array
@@ -26,7 +27,7 @@ from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
 from ..core import sniff
 from ..core.limits import Limits
-from ..errors import TooLarge, UnsupportedMedia
+from ..errors import FileError, TooLarge, UnsupportedMedia
 from ..images.decode import hdr
 from ..images.decode.develop import develop
 from ..images.decode.raster import Raster
@@ -54,11 +55,31 @@ _SEGMENT_BYTES = 32 * 2**20
 _MOST_CUT_BYTES = 2**30
 _MOST_DECODED_IN_VAIN = 8
 """For each frame of a segment, so that time stays linear even in a clip with a single keyframe."""
-_SAMPLES_OF_HDR = 8
+_SAMPLES_OF_HDR, _MOST_DECODED_FOR_HDR = 8, 250
 _MOST_BOXES = 10**6
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
 """PyAV 18 raises on a tag that is not UTF-8 unless it is told otherwise. Later ones never do."""
 _listening = threading.Lock()
+
+
+class _Cursor:
+    """A place of its own in a file. Several demuxers read one file by turns."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._position = file, 0
+
+    def read(self, size: int) -> bytes:
+        self._file.seek(self._position)
+        self._position += len(content := self._file.read(size))
+        return content
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._file.seek(self._position)
+        self._position = self._file.seek(offset, whence)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
 
 
 @contextmanager
@@ -66,9 +87,8 @@ def opened(file: IO[bytes], max_pixels: int = 2**31 - 1) -> Iterator[InputContai
     """Only two demuxers are ever used, and they may open nothing else: no playlist, no URL."""
     file.seek(0)
     demuxer = "matroska" if sniff.video_format(file.read(1024)) in {"webm", "mkv"} else "mov"
-    file.seek(0)
     options = {"protocol_whitelist": "none", "max_pixels": str(min(max_pixels, 2**31 - 1))}
-    with av.open(file, "r", demuxer, options, **_ANY_TAGS) as container:
+    with av.open(_Cursor(file), "r", demuxer, options, **_ANY_TAGS) as container:
         yield container
 
 
@@ -79,6 +99,8 @@ def _explaining(place: str = "") -> Iterator[None]:
     except MemoryError:
         raise
     except (av.FFmpegError, OSError, OverflowError) as error:
+        if not isinstance(error, av.FFmpegError | OverflowError) and error.errno != errno.EINVAL:
+            raise FileError(f"Cannot read the video: {error.strerror}. Check its disk.") from error
         raise damaged("a video", f"its data is damaged or cut short{place}") from error
 
 
@@ -135,7 +157,6 @@ class Video(Clip):
             )
         if self._held and self._held[0][0] > first:
             self.close()
-            self._packets = self._demux()
         with _explaining():
             while not self._held or self._held[-1][0] < last:
                 self._held.append(next(self._packets))
@@ -156,6 +177,7 @@ class Video(Clip):
     def close(self) -> None:
         self._held.clear()
         self._packets.close()  # type: ignore[attr-defined]
+        self._packets = self._demux()  # which opens nothing until a cut needs it
 
     def _list_packets(self, container: InputContainer, stream: Any, limits: Limits) -> None:
         times, sizes, flags, durations = array("q"), array("q"), array("b"), array("q")
@@ -264,8 +286,12 @@ class Video(Clip):
             return look
         keys = self._key_frames[self._key_frames < len(self)]
         keys = keys[:: -(-len(keys) // _SAMPLES_OF_HDR)]
-        cuts = ((self.cut(one := range(n, n + 1))[0], one) for n in keys)
-        frames = chain([frame], *[list(_decoded(*cut, self._max_pixels, 1)) for cut in cuts])
+        spans = [range(n, n + 1) for n in keys]
+        if len(keys) < _SAMPLES_OF_HDR // 2:  # a short clip's one keyframe may be its darkest
+            length = min(len(self), _MOST_DECODED_FOR_HDR)
+            spans.append(range(0, length, -(-length // _SAMPLES_OF_HDR)))
+        decoded = (_decoded(self.cut(span)[0], span, self._max_pixels, 1) for span in spans)
+        frames = chain([frame], chain.from_iterable(decoded))
         samples = (_samples(each, look, VideoReformatter())[..., :3] for each in frames)
         peak = max(hdr.peak_of(each, look.primaries, look.transfer) for each in samples)
         return replace(look, hdr_peak=peak)

@@ -31,6 +31,7 @@ _IMAGE_NAMES = {
 }
 
 _EXPORT = "Export it as PNG or JPEG."
+_REWRAP = "Export it as MP4, MOV, WebM or MKV."
 _UNPACK = "Unpack it and use the file inside."
 _RECOPY = "Copy or download it again, in binary mode."
 
@@ -54,12 +55,20 @@ _BINARY_KINDS = (
         _UNPACK,
     ),
     (rb"II\*\0....CR|IIR[OS]|IIU\0|FUJIFILMCCD|....ftypcrx ", "a camera RAW", _EXPORT),
+    (rb"OggS.{24}\x80theora", "an Ogg video", _REWRAP),
     (rb"ID3[\x02-\x04]|fLaC|OggS|RIFF....WAVE|....ftypM4A ", "a sound recording", ""),
     (
-        rb"....(ftyp|moov)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01",
+        rb"....(ftyp|moov)|\0...(wide|mdat)|\x1a\x45\xdf\xa3",
         "a video",
-        "Export it as MP4, MOV, WebM or MKV and run it as a clip, or export one frame.",
+        "Only a model that makes pictures can run it, and only as a clip. Or export one frame.",
     ),
+    (rb"RIFF....AVI ", "an AVI video", _REWRAP),
+    (rb"FLV\x01", "a Flash video", _REWRAP),
+    (rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", "a Windows Media file", _REWRAP),
+    (rb"\0\0\x01[\xba\xb3]", "an MPEG or VOB video", _REWRAP),
+    (rb"(.{4})?G(.{187}(.{4})?G){3}.{0,255}\0", "an MPEG transport stream", _REWRAP),
+    (rb"\x06\x0e\x2b\x34\x02\x05", "an MXF video", _REWRAP),
+    (rb"YUV4MPEG2|\0\0\0\x01[\x09\x27\x40\x46\x67]", "a video with no container", _REWRAP),
     (rb"8BPS", "a Photoshop document", _EXPORT),
     (rb"\xff\x0a|\0\0\0\x0cJXL ", "a JPEG XL image", _EXPORT),
     (rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ", "a JPEG 2000 image", _EXPORT),

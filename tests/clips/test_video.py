@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
 
 import av
@@ -314,7 +315,9 @@ def test_a_repeated_frame_is_computed_once(crf, tmp_path):
     clip = video(tmp_path / "in.mp4", frames, options={"crf": crf})
     seen = counting(model := identity(tmp_path))
     notes = model.convert(clip, tmp_path / "out.mp4")
-    assert len(seen) == 8 and notes["Repeats"].startswith("16 ")
+    repeats = sum(np.array_equal(a, b) for a, b in pairwise(played(clip).pixels))
+    assert repeats >= (16 if crf == "0" else 8)
+    assert len(seen) == 24 - repeats and notes["Repeats"].startswith(f"{repeats} ")
     assert_same_frames(played(clip), played(tmp_path / "out.mp4"), 2.5)
 
 

@@ -8,7 +8,7 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms
 
-from pixserve.handlers.errors import CorruptImage, UnsupportedMedia
+from pixserve.handlers.errors import CorruptImage, TooLarge, UnsupportedMedia
 from tests.codec.files import chunk, distance, noise, read, rgba, saved, with_chunks, with_profile
 from tests.support import decibels, photo
 from tests.viewer import CASES, needs_cases
@@ -49,10 +49,39 @@ def test_a_jpeg_with_no_end_marker_is_read_only_if_it_has_every_pixel(options):
             read(whole[:length] + bytes(4096 * (length % 7 == 0)))
 
 
+TRAILERS = {
+    "Samsung's": b"\0\0\x01\x0a\x0e\0\0\0Image_UTC_Data1500000000000" * 90 + b"\xff\xe1\xffSEFT",
+    "a video": b"\0\0\0\x18ftypmp42" + bytes(range(255)) * 9 + b"\xff\xc0\0\x02" * 20_000,
+    "a thumbnail": saved(noise(8, 8, 3), "JPEG"),
+    "no marker": b"\x01\xff\x02" * 9,
+    "a long segment": b"\xff\xe1\xff\xf0 panorama",
+}
+
+
+@pytest.mark.parametrize("trailer", TRAILERS.values(), ids=TRAILERS)
+@pytest.mark.parametrize("options", JPEGS.values(), ids=JPEGS)
+def test_a_trailer_may_stand_in_for_a_jpegs_end_marker_but_not_for_its_pixels(options, trailer):
+    whole = saved(photo(), "JPEG", **options)
+    assert distance(read(whole[:-2] + trailer).rgb, read(whole).rgb) == 0
+    for length in range(whole.index(b"\xff\xda") + 20, len(whole) - 8, 13):
+        with pytest.raises((CorruptImage, TooLarge)):
+            read(whole[:length] + trailer)
+
+
+@pytest.mark.parametrize("options", JPEGS.values(), ids=JPEGS)
+def test_any_bytes_may_follow_a_jpegs_last_pixel(options):
+    whole, random = saved(photo(), "JPEG", **options), np.random.default_rng(0)
+    for length in random.integers(1, 5000, 60):
+        assert distance(read(whole[:-2] + random.bytes(length)).rgb, read(whole).rgb) == 0
+
+
 def test_a_jpeg_that_was_cut_and_then_closed_is_refused_and_a_grey_one_is_not():
     whole = saved(photo(), "JPEG")
     with pytest.raises(CorruptImage, match="cut short"):
         read(whole[:-300] + b"\xff\xd9")
+    progressive = saved(photo(), "JPEG", progressive=True)
+    with pytest.raises(CorruptImage, match="cut short"):
+        read(progressive[: progressive.rindex(b"\xff\xda") - 60] + b"\xff\xd9")
     assert (read(saved(np.full((40, 40, 3), 128, np.uint8), "JPEG")).rgb == 128).all()
 
 

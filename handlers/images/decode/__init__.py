@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -91,6 +92,8 @@ def explaining(body: bytes) -> Iterator[None]:
     except (PixserveError, MemoryError):
         raise
     except Exception as error:  # Decoders raise nearly every built-in type on bad bytes.
+        if _is_a_bug(error):
+            raise
         raise _corrupt(sniff.describe(body), error) from error
 
 
@@ -129,9 +132,23 @@ def from_array(array: ArrayLike) -> Picture:
 def _reader_for(body: bytes) -> Callable[[bytes, Admit], Raster]:
     name = sniff.image_format(body)
     if name is None:
-        fix = f"{sniff.advice(body)} Send PNG, JPEG, WebP, AVIF, GIF, BMP, TIFF, HEIC or npy."
+        fix = sniff.advice(body)
+        if not sniff.video_format(body) and "MP4" not in fix:
+            fix += (
+                " Send PNG, JPEG, WebP, AVIF, GIF, BMP, TIFF, HEIC or npy, "
+                "or a video as MP4, MOV, WebM or MKV."
+            )
         raise UnsupportedMedia(f"The file is {sniff.describe(body)}. {fix.lstrip()}")
     return _READERS[name]
+
+
+def _is_a_bug(error: Exception) -> bool:
+    """Whether the code named something that is not there, as after a library has changed."""
+    return (
+        isinstance(error, NameError | ImportError)
+        or (isinstance(error, AttributeError) and isinstance(error.obj, ModuleType | type))
+        or (isinstance(error, TypeError) and "keyword argument" in str(error))
+    )
 
 
 def _corrupt(kind: str, error: Exception) -> CorruptImage:

@@ -20,6 +20,10 @@ from .raster import Admit, CutShort, Raster, check_limit
 MOST_SCANS, MOST_SEGMENTS, MOST_TABLE_BYTES = 100, 10_000, 2**20
 
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+_AFTER_PIXELS = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")
+_SCAN_OR_END = re.compile(rb"\xff(\xd9|\xda\0(\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04))")
+_TRAILER = re.compile(rb"\0\0..[\x01-\x7f]\0\0\0[A-Z]\w{7}|\0\0\0.ftyp", re.DOTALL)
+"""Samsung's entries and a motion photo's video, which would pass for a cut file's missing part."""
 _END, _SCAN, _FIRST_METADATA = 0xD9, 0xDA, 0xE0
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE = {0xC2, 0xCA}
@@ -43,7 +47,10 @@ class _Layout:
     """Each scan's header."""
     start: int = 0
     end: int | None = None
-    """Where the first scan starts, and where the end marker is."""
+    """Where the first scan starts, and where the last one ends."""
+    has_end_marker: bool = False
+    is_whole: bool = False
+    """Whether every scan has begun."""
 
     def first(self, name: bytes) -> bytes:
         return self.metadata.get(name, [b""])[0][4 + len(name) :]
@@ -75,7 +82,9 @@ def read(data: bytes, admit: Admit) -> Raster:
             "Export it as an 8-bit JPEG, or as PNG."
         )
     scans = data[layout.start : layout.end]
-    if layout.end is None and scans.endswith(bytes(_LONGEST_ZEROS)):  # a download that stopped
+    if not layout.has_end_marker and (trailer := _TRAILER.search(scans)):
+        scans = scans[: trailer.start()]
+    if not layout.has_end_marker and scans.endswith(bytes(_LONGEST_ZEROS)):  # a stopped download
         scans = scans.rstrip(b"\0")
         scans += b"\0" * scans.endswith(b"\xff")
     image, turn = _opened(layout.header, scans), orientation.from_exif(layout.first(_EXIF))
@@ -84,9 +93,9 @@ def read(data: bytes, admit: Admit) -> Raster:
     has_broken_profile = _ICC in layout.metadata and raster.icc is None
     del image
     # libjpeg paints missing rows grey and says nothing. If none is missing, it reads no filler.
-    if layout.end is None or (raster.colour[-1, -1] == 128).all():
+    if not (layout.has_end_marker and layout.is_whole) or (raster.colour[-1, -1] == 128).all():
         filled = pillow.to_raster(_opened(layout.header, scans.rstrip(b"\xff") + _FILLER))
-        has_every_scan = layout.end is not None or layout.has_every_scan
+        has_every_scan = layout.has_end_marker or layout.is_whole
         if not (has_every_scan and np.array_equal(raster.colour, filled.colour)):
             raise CutShort
     raster.orientation, raster.icc = turn, b"" if has_broken_profile else raster.icc
@@ -105,10 +114,11 @@ def _opened(header: bytes, scans: bytes) -> Image.Image:
 
 def survey(data: bytes) -> _Layout:
     layout, position, segments, table_bytes = _Layout(), 2, 0, 0
-    while marker := _MARKER.search(data, position):
+    while marker := (_AFTER_PIXELS if layout.is_whole else _MARKER).search(data, position):
         start, kind = marker.start(), marker[0][1]
-        if kind == _END:
-            layout.end = start
+        # With no end marker, a camera's trailer follows the last pixel, and may hold any bytes.
+        if kind == _END or (layout.is_whole and not _SCAN_OR_END.match(data, start)):
+            layout.end, layout.has_end_marker = start, kind == _END
             break
         position = marker.end() + int.from_bytes(data[start + 2 : start + 4], "big")
         if position > len(data):
@@ -125,6 +135,7 @@ def survey(data: bytes) -> _Layout:
             layout.start = layout.start or start
             layout.scans.append(segment)
             check_limit(len(layout.scans), MOST_SCANS, "scans")
+            layout.is_whole = layout.is_whole or (bool(layout.frame) and layout.has_every_scan)
         elif not layout.scans:
             layout.tables.append(segment)
             layout.frame = segment if kind in _FRAMES else layout.frame
