@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,13 +14,15 @@ from ..errors import ModelError, summarise
 from ..images.layout import ImageSpec, image_axes, rearranged
 from ..images.tensors import agreement
 from ..translation import from_onnx, from_tflite
-from ..translation.lifting import lifted
+from ..translation.lifting import Unproved, lifted
 from ..translation.operators import Untranslatable
-from ..translation.program import Interpreter, Program
+from ..translation.program import Interpreter, Program, Run
 from .arguments import Form
 from .exported import ExportedNetwork
 from .network import Network
 from .probing import NotPictures, find_size_rules
+
+logger = logging.getLogger("pixserve")
 
 READERS = {"onnx": from_onnx.read, "tflite": from_tflite.read}
 
@@ -60,8 +62,8 @@ class TranslatedNetwork(nn.Module):
 class Translation:
     own: TranslatedNetwork
     """For the sizes that the file takes."""
-    lifted: TranslatedNetwork | None
-    """Perhaps for any size, if the file takes only one."""
+    lifted: TranslatedNetwork | str
+    """For any size if the file takes only one, or else why there is none."""
 
     def of(self, network: Network, device: torch.device) -> Network:
         """The file's network in torch, for any size if its graph allows."""
@@ -70,10 +72,29 @@ class Translation:
             module = network.around(inner.to(device), device)
             return replace(network, module=module, device=device, backend=None)
 
-        if self.lifted and network.traits.fixed_size and not network.settings.input_size:
-            candidate = with_module(self.lifted)
-            with suppress(ModelError):
-                return replace(candidate, traits=_for_any_size(candidate))
+        size, reason = network.traits.fixed_size, self.lifted
+        if not size or not reason or network.settings.input_size:
+            return with_module(self.own)
+        facts = network.source.weights.name, size[1], size[0]
+        if not isinstance(reason, str):
+            try:
+                candidate = with_module(reason)
+                candidate = replace(candidate, traits=_for_any_size(candidate))
+            except ModelError:
+                reason = "it fails at others"
+            else:
+                logger.info(
+                    "%s was exported for %dx%d, and could be compared with its own engine only at "
+                    "that size. It runs at any size, since no constant was found to depend on it.",
+                    *facts,
+                )
+                return candidate
+        logger.info(
+            "%s keeps its size of %dx%d, because %s. To run each photo at its own size, export it "
+            "with a dynamic height and width.",
+            *facts,
+            reason,
+        )
         return with_module(self.own)
 
 
@@ -110,14 +131,35 @@ def translate(exported: ExportedNetwork) -> Translation:
         expected = torch.tensor(outputs[exported.output].astype(np.float32))
         program = READERS[backend.kind](backend.path, list(example), exported.output).simplified()
         with torch.inference_mode():
-            free = lifted(program, example) if image.size else program
-            result = Interpreter(free)(example)
+            run = Run.of(program, example)
     except Untranslatable:
         raise
     except Exception as error:
         raise Untranslatable(f"its translation fails ({summarise(error, 120)})") from error
-    if (decibels := agreement(result, expected)) < _SAME_DB:
+    if (decibels := agreement(run.result, expected)) < _SAME_DB:
         raise Untranslatable(f"its translation is only {decibels:.0f} dB from its own engine")
     axes = image_axes(expected.shape, image.axes, alpha=True) or image.axes
-    any_size = TranslatedNetwork(exported, free, axes) if image.size else None
-    return Translation(TranslatedNetwork(exported, program, axes), any_size)
+    own = TranslatedNetwork(exported, program, axes)
+    if not image.size:
+        return Translation(own, "")
+    try:
+        free = lifted(program, run, _photo_axes(exported))
+        if free.nodes != program.nodes:
+            with torch.inference_mode():
+                if agreement(Interpreter(free)(example), expected) < _SAME_DB:
+                    raise Unproved("it gives another picture once its constants are rewritten")
+    except Unproved as reason:
+        return Translation(own, str(reason))
+    except Exception as error:
+        return Translation(own, f"its constants cannot be followed ({summarise(error, 120)})")
+    return Translation(own, TranslatedNetwork(exported, free, axes))
+
+
+def _photo_axes(exported: ExportedNetwork) -> dict[str, list[int]]:
+    """The height's and the width's axis in the photo, and in each input that lies over it."""
+    fields = (each.field for each in exported.arguments.further)
+    over = [ImageSpec.of(field.spec) for field in fields if field.is_aligned and field.spec]
+    return {
+        image.spec.name: [image.axes.index(axis) for axis in "HW"]
+        for image in (exported.image, *filter(None, over))
+    }

@@ -17,10 +17,11 @@ def read(path: Path, inputs: list[str], output: str) -> Program:
     model = onnx.load(path)
     opset = next(entry.version for entry in model.opset_import if entry.domain in {"", "ai.onnx"})
     constants = {each.name: _tensor(each) for each in model.graph.initializer}
-    return Program([_node(node, opset) for node in model.graph.node], constants, inputs, output)
+    nodes = [_node(node, opset, model.producer_name) for node in model.graph.node]
+    return Program(nodes, constants, inputs, output)
 
 
-def _node(node: Any, opset: int) -> Node:
+def _node(node: Any, opset: int, producer: str) -> Node:
     from onnx import TensorProto, helper
 
     operator = node.op_type if node.domain in {"", "ai.onnx"} else f"{node.domain}.{node.op_type}"
@@ -33,6 +34,11 @@ def _node(node: Any, opset: int) -> Node:
         attributes["num_outputs"] = len(node.output)
     if operator == "Softmax" and opset < 13:
         attributes = {"axis": 1, "flattens": True} | attributes
+    # torch writes an adaptive pooling as a plain one with no `ceil_mode`.
+    if operator in {"AveragePool", "MaxPool"} and producer == "pytorch" and opset >= 10:
+        attributes["adaptive"] = "ceil_mode" not in attributes
+    if operator == "Resize" and producer == "tf2onnx":
+        attributes["by_factor"] = True
     operator = "Upsample" if operator == "Resize" and opset < 11 else operator
     return Node(operator, list(node.input), list(node.output), attributes)
 

@@ -190,6 +190,7 @@ def _resizing(name: str, options: Any) -> dict[str, Any]:
         places = "half_pixel" if is_linear else "tf_half_pixel_for_nn"
     return {
         "axes": [2, 3],
+        "by_factor": True,  # TensorFlow has no other way to write a factor than as a size
         "mode": "linear" if is_linear else "nearest",
         "coordinate_transformation_mode": places,
         "nearest_mode": "round_prefer_ceil" if options.alignCorners else "floor",

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import spatial
+from . import resizing, spatial
 from .spatial import Untranslatable, numbers
 
-__all__ = ["NUMBERS", "OPERATORS", "Untranslatable"]
+__all__ = ["NUMBERS", "OPERATORS", "POINTWISE", "Untranslatable"]
 
 _TYPES = {2: torch.uint8, 3: torch.int8, 6: torch.int32, 7: torch.int64, 9: torch.bool}
 _TYPES |= {1: torch.float32, 10: torch.float32, 11: torch.float64, 16: torch.float32}
@@ -79,6 +79,12 @@ def _batch_norm(
     return functional.batch_norm(x, mean, variance, scale, bias, eps=options.get("epsilon", 1e-5))
 
 
+def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, **_: Any) -> Tensor:
+    if any(numbers(training_mode)) and numbers(ratio) != [0]:
+        raise Untranslatable("it uses Dropout in training mode")
+    return x
+
+
 def _group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5, **_: Any
 ) -> Tensor:
@@ -134,7 +140,8 @@ def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
     starts, ends = numbers(starts), numbers(ends)
     axes, steps = numbers(axes) or range(len(starts)), numbers(steps) or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        picked = range(x.shape[axis])[start:end:step]
+        # Backwards from before the start, ONNX still takes the first, where Python takes none.
+        picked = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if step > 0:
             x = torch.ops.aten.slice(x, axis, picked.start, picked.stop, step)
         else:
@@ -184,7 +191,6 @@ _BINARY: dict[str, Callable[..., Tensor]] = {
     "And": torch.logical_and,
     "Or": torch.logical_or,
     "Where": torch.where,
-    "MatMul": torch.matmul,
     "Min": lambda *xs: reduce(torch.minimum, xs),
     "Max": lambda *xs: reduce(torch.maximum, xs),
     "Sum": lambda *xs: reduce(torch.add, xs),
@@ -198,11 +204,9 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceL2": torch.linalg.vector_norm,
 }
 
-OPERATORS: dict[str, Callable[..., Any]] = {
-    **spatial.OPERATORS,
+POINTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name.lower()) for name in _SAME_NAME.split()},
     **{name: _beside(function) for name, function in _BINARY.items()},
-    **{name: partial(_reduction, function) for name, function in _REDUCTIONS.items()},
     "Not": torch.logical_not,
     "Mod": lambda x, y, fmod=0: torch.fmod(x, y) if fmod else torch.remainder(x, y),
     "Pow": _pow,
@@ -215,6 +219,19 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "HardSwish": functional.hardswish,
     "Mish": functional.mish,
     "Softplus": functional.softplus,
+    "Identity": lambda x: x,
+    "Dropout": _dropout,
+    "Cast": _cast,
+}
+"""Each value of their result depends only on the values at its own place."""
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **POINTWISE,
+    **spatial.OPERATORS,
+    **{name: partial(_reduction, function) for name, function in _REDUCTIONS.items()},
+    "Resize": resizing.resize,
+    "Upsample": resizing.upsample,
+    "MatMul": _beside(torch.matmul),
     "Softmax": _softmax,
     "BatchNormalization": _batch_norm,
     "InstanceNormalization": lambda x, scale, bias, epsilon=1e-5: functional.instance_norm(
@@ -224,9 +241,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LayerNormalization": _layer_norm,
     "Gemm": _gemm,
     "Einsum": lambda *xs, equation: torch.einsum(equation, *xs),
-    "Identity": lambda x: x,
-    "Dropout": lambda x, *_, **__: x,
-    "Cast": _cast,
     "CastLike": lambda x, like, **_: x.to(like.dtype),
     "Constant": lambda **given: torch.as_tensor(*given.values()),
     "ConstantOfShape": _filled,

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from .operators import NUMBERS, OPERATORS, Untranslatable
 
+_FP32 = torch.empty(0)
+
 
 @dataclass(frozen=True)
 class Node:
@@ -30,15 +32,21 @@ class Program:
     inputs: Sequence[str]
     output: str
 
-    def simplified(self) -> Program:
-        """Without what the output does not need, and with constants worked out."""
+    def pruned(self) -> Program:
+        """Without what the output does not need."""
         needed, kept = {self.output}, list[Node]()
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 needed.update(node.inputs)
                 kept.append(node)
-        constants, nodes = {k: _plain(v) for k, v in self.constants.items() if k in needed}, []
-        for node in reversed(kept):
+        constants = {name: value for name, value in self.constants.items() if name in needed}
+        return replace(self, nodes=kept[::-1], constants=constants)
+
+    def simplified(self) -> Program:
+        """Pruned, and with constants worked out."""
+        pruned = self.pruned()
+        constants, nodes = {name: _plain(value) for name, value in pruned.constants.items()}, []
+        for node in pruned.nodes:
             if node.operator not in OPERATORS:
                 raise Untranslatable(f"it uses the operator {node.operator}")
             if all(name in constants for name in filter(None, node.inputs)):
@@ -47,6 +55,28 @@ class Program:
             else:
                 nodes.append(node)
         return replace(self, nodes=nodes, constants=constants)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one run of a program showed."""
+
+    result: Tensor
+    shapes: Mapping[str, tuple[int, ...]]
+    values: Mapping[str, Tensor]
+    """Of the tensors that depend on no pixel."""
+
+    @classmethod
+    def of(cls, program: Program, inputs: Mapping[str, Tensor]) -> Run:
+        interpreter, values = Interpreter(program), dict(program.constants)
+        shapes = {name: tuple(each.shape) for name, each in {**values, **inputs}.items()}
+
+        def watch(name: str, value: Tensor) -> None:
+            shapes[name] = tuple(value.shape)
+            if name not in interpreter.data:
+                values[name] = value
+
+        return cls(interpreter(inputs, watch), shapes, values)
 
 
 class Operator(nn.Module):
@@ -82,7 +112,7 @@ class Interpreter(nn.Module):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.output, self.operators = program.output, nn.ModuleList()
-        data = set(program.inputs)
+        self.data = data = set(program.inputs)
         for node in program.nodes:
             sees_pixels = node.operator != "Shape" and not data.isdisjoint(node.inputs)
             data.update(node.outputs if sees_pixels else ())
@@ -94,7 +124,8 @@ class Interpreter(nn.Module):
     def forward(
         self, inputs: Mapping[str, Tensor], watch: Callable[[str, Tensor], None] | None = None
     ) -> Tensor:
-        values, like = dict(inputs), max(inputs.values(), key=Tensor.numel)
+        floats = (each for each in inputs.values() if each.is_floating_point())
+        values, like = dict(inputs), max(floats, key=Tensor.numel, default=_FP32)
         operator: Any
         for number, operator in enumerate(self.operators):
             for name, value in zip(operator.node.outputs, operator(values, like), strict=False):

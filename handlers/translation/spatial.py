@@ -1,4 +1,4 @@
-"""ONNX's operators over an image's height and width, in torch."""
+"""ONNX's convolutions, poolings, pads and shuffles, in torch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,12 +13,6 @@ from torch.nn import functional
 Pair = Sequence[int]
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-}
 
 
 class Untranslatable(Exception):
@@ -102,24 +95,40 @@ def _pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     storage_order: int = 0,
+    adaptive: bool = False,
 ) -> Tensor:
+    if averages and max(dilations) > 1:
+        raise Untranslatable("it uses AveragePool with dilations")
+    # For these, ONNX Runtime pads otherwise than ONNX says, at some sizes.
+    skips = any(stride > side + 1 for stride, side in zip(strides, kernel_shape, strict=True))
+    if auto_pad.startswith("SAME") and (skips or max(dilations) > 1):
+        raise Untranslatable("it uses a pooling with SAME padding that leaves pixels out")
     left, right, top, bottom = sides = _sides(x, kernel_shape, strides, dilations, pads, auto_pad)
-    is_even = (left, top) == (right, bottom) and 2 * max(sides) <= min(kernel_shape)
-    window: tuple[Any, Any, Any] = kernel_shape, strides, (top, left) if is_even else 0
+    window: tuple[Any, Any] = kernel_shape, strides
+    if (left, top) == (right, bottom) and 2 * max(sides) <= min(kernel_shape):
+        if averages:
+            flags = bool(ceil_mode), bool(count_include_pad)
+            return functional.avg_pool2d(x, *window, (top, left), *flags)
+        return functional.max_pool2d(x, *window, (top, left), list(dilations), bool(ceil_mode))
+    beyond = [0, 0, 0, 0]
+    for axis, before, after in [(1, left, right), (0, top, bottom)] * ceil_mode:
+        # A last window may reach past the padding, if it starts inside the picture.
+        end, reach = before + x.shape[2 + axis], (kernel_shape[axis] - 1) * dilations[axis] + 1
+        more = -(end + after - reach) % strides[axis]
+        beyond[3 - 2 * axis] = more if after + more < reach else 0
+    padding = [side + more for side, more in zip(sides, beyond, strict=True)]
     if not averages:
-        padded = x if is_even else functional.pad(x, sides, value=-math.inf)
-        return functional.max_pool2d(padded, *window, list(dilations), bool(ceil_mode))
-    if is_even:
-        return functional.avg_pool2d(x, *window, bool(ceil_mode), bool(count_include_pad))
-
-    def mean(values: Tensor) -> Tensor:
-        return functional.avg_pool2d(functional.pad(values, sides), *window, bool(ceil_mode))
-
+        padded = functional.pad(x, padding, value=-math.inf)
+        return functional.max_pool2d(padded, *window, 0, list(dilations))
+    mean = functional.avg_pool2d(functional.pad(x, padding), *window)
+    if count_include_pad and not any(beyond):
+        return mean
     ones = torch.ones(1, 1, *x.shape[2:], dtype=x.dtype, device=x.device)
-    return mean(x) if count_include_pad else mean(x) / mean(ones)
+    counted = functional.pad(functional.pad(ones, sides, value=count_include_pad), beyond)
+    return mean / functional.avg_pool2d(counted, *window)
 
 
-def _on_last_two(x: Tensor, axes: Sequence[int], change: Callable[[Tensor], Tensor]) -> Tensor:
+def on_last_two(x: Tensor, axes: Sequence[int], change: Callable[[Tensor], Tensor]) -> Tensor:
     """Files from TensorFlow keep the channels last, and torch wants the height and width there."""
     if x.ndim == 4 and set(axes) <= {2, 3}:
         return change(x)
@@ -141,83 +150,7 @@ def _pad(
         ]
         return functional.pad(x, flat, value=sum(numbers(value)))
     across, down = (sides.get(axis - (1 in sides), (0, 0)) for axis in (3, 2))
-    return _on_last_two(
-        x, [*sides], lambda x: functional.pad(x, [*across, *down], _PAD_MODES[mode])
-    )
-
-
-def _resize(
-    x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, **options: Any
-) -> Tensor:
-    if options.get("antialias") or options.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise Untranslatable("it uses Resize with antialiasing or an aspect ratio")
-    axes = [axis % x.ndim for axis in options.get("axes", range(x.ndim))]
-    ratios = dict(zip(axes, numbers(scales), strict=False))
-    wanted = dict(zip(axes, numbers(sizes), strict=False))
-    wanted = wanted or {axis: math.floor(x.shape[axis] * ratio) for axis, ratio in ratios.items()}
-    changed = [axis for axis, side in wanted.items() if side != x.shape[axis]]
-    both = (1, 2) if 1 in changed else (2, 3)
-    size = [wanted.get(axis, x.shape[axis]) for axis in both]
-    factors = [ratios.get(axis, 1.0) for axis in both] if ratios else None
-    if not changed:
-        return x
-    return _on_last_two(x, changed, lambda image: _interpolate(image, size, factors, **options))
-
-
-def _interpolate(
-    x: Tensor,
-    size: list[int],
-    factors: list[float] | None,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
-    cubic_coeff_a: float = -0.75,
-    **_: Any,
-) -> Tensor:
-    places, old = coordinate_transformation_mode.removeprefix("pytorch_"), x.shape[2:]
-    ratios = factors or [size[i] / old[i] for i in (0, 1)]
-    if mode == "nearest":
-        picks = [_nearest(old[i], size[i], ratios[i], places, nearest_mode) for i in (0, 1)]
-        for name, offset in ("nearest", 0), ("nearest-exact", 0.5):
-            own = (((np.arange(size[i]) + offset) * old[i] // size[i]) for i in (0, 1))
-            if all(map(np.array_equal, picks, own)):
-                return functional.interpolate(x, size, mode=name)
-        return x[:, :, picks[0]][:, :, :, picks[1]]
-    name = f"bi{mode}" if cubic_coeff_a == -0.75 or mode == "linear" else ""
-    if name and places == "align_corners":
-        return functional.interpolate(x, size, mode=name, align_corners=True)
-    if name and places == "half_pixel":
-        return functional.interpolate(x, None if factors else size, factors, name)
-    if (
-        name == "bilinear"
-        and places == "asymmetric"
-        and ratios == [size[i] / old[i] for i in (0, 1)]
-    ):
-        # TensorFlow 1's way. With one more pixel on each side, the corners line up.
-        longer = functional.pad(x, (0, 1, 0, 1), "replicate")
-        resized = functional.interpolate(
-            longer, [n + 1 for n in size], mode=name, align_corners=True
-        )
-        return resized[:, :, :-1, :-1]
-    raise Untranslatable(f"it uses Resize in the mode {mode} with {places} coordinates")
-
-
-def _nearest(old: int, new: int, ratio: float, places: str, rounding: str) -> Any:
-    index = np.arange(new)
-    positions = {
-        "asymmetric": index / ratio,
-        "half_pixel": (index + 0.5) / ratio - 0.5,
-        "tf_half_pixel_for_nn": (index + 0.5) / ratio,
-        "align_corners": index * (old - 1) / max(new - 1, 1),
-    }
-    if places not in positions:
-        raise Untranslatable(f"it uses Resize with {places} coordinates")
-    return _ROUNDINGS[rounding](positions[places].round(6)).clip(0, old - 1).astype(np.int64)
-
-
-def _upsample(x: Tensor, scales: Any, mode: str = "nearest") -> Tensor:
-    places = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return _resize(x, None, scales, mode=mode, **places)
+    return on_last_two(x, [*sides], lambda x: functional.pad(x, [*across, *down], _PAD_MODES[mode]))
 
 
 def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
@@ -236,11 +169,9 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "ConvTranspose": _conv_transpose,
     "MaxPool": lambda x, **options: _pool(x, False, **options),
     "AveragePool": lambda x, **options: _pool(x, True, **options),
-    "GlobalMaxPool": lambda x: x.amax((2, 3), keepdim=True),
+    "GlobalMaxPool": lambda x: x.amax(tuple(range(2, x.ndim)), keepdim=True),
     "GlobalAveragePool": lambda x: x.mean(tuple(range(2, x.ndim)), keepdim=True),
     "Pad": _pad,
-    "Resize": _resize,
-    "Upsample": _upsample,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,
 }

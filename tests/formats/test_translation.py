@@ -173,7 +173,7 @@ def test_each_way_to_resize(mode, places, size, tmp_path):
     assert_as_onnx_runtime(tmp_path, [("Resize", "x none none size", "y", options)], constants)
 
 
-def tflite(path, operator, constants, options, first=0):
+def tflite(path, operator, constants, options, first=0, image=IMAGE):
     """One operator, whose input at the place `first` is the image."""
     model, graph, layer = schema.ModelT(), schema.SubGraphT(), schema.OperatorT()
     model.version, model.subgraphs, model.buffers = 3, [graph], [schema.BufferT()]
@@ -181,7 +181,7 @@ def tflite(path, operator, constants, options, first=0):
     code = model.operatorCodes[0]
     code.builtinCode = getattr(schema.BuiltinOperator, operator)
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
-    for index, array in enumerate([IMAGE, IMAGE, *constants]):
+    for index, array in enumerate([image, image, *constants]):
         graph.tensors.append(tensor := schema.TensorT())
         array = array if isinstance(array, np.ndarray) else np.int32(array)
         tensor.name, tensor.shape, tensor.type = (
@@ -268,18 +268,6 @@ def test_tflite_operators(case, tmp_path):
     assert_translated(backend, from_tflite.read, IMAGE)
 
 
-class Cropped(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = networks.conv(3, 3)
-
-    def forward(self, image):
-        height, width = map(int, image.shape[2:])
-        gate = functional.avg_pool2d(image, (height, width))
-        wider = functional.interpolate(gate, (height, width)) * self.layer(image)
-        return wider[:, :, :height, :width] + image
-
-
 @pytest.mark.parametrize(
     ("build", "free"),
     [
@@ -287,7 +275,6 @@ class Cropped(nn.Module):
         *((networks.Style, free) for free in (True, False)),
         (networks.UNet, False),
         (networks.Windowed, True),
-        (Cropped, False),
     ],
 )
 def test_an_export_gets_the_kernels_and_exact_bands_at_any_size(build, free, tmp_path):
