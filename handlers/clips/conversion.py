@@ -143,6 +143,7 @@ class Conversion:
             "is_video": self._clip.is_video,
             "options": asdict(self._options),
             "is_animated": self._is_animated,
+            "is_in_time": self._count > 1 and not isinstance(self._clip, Pages),
         }
         return Segment(framing.pack(head, [carried, *content]), len(frames) / self._count)
 

@@ -54,6 +54,8 @@ def render(
 ) -> Generator[Call, Values, bytes]:
     """Yields a call for each frame, is sent its outputs, and returns the finished segment."""
     head, (carried, *content) = framing.unpack(segment)
+    if head["is_in_time"]:
+        model.signature.require_no_state()
     look, numbers = Look(**head["look"]), range(*head["range"])
     options = Options(**head["options"] | {"metadata": "strip"})
     smoothing = Smoothing(options.smoothing, _arrays(carried)) if options.smoothing else None

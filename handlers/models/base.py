@@ -18,7 +18,7 @@ from ..core.openmp import adapt_to_neighbours
 from ..core.settings import Settings
 from ..core.traits import Traits
 from ..errors import BadRequest, SettingsError
-from ..images.reading import ImageLike, read_picture
+from ..images.reading import ImageLike, check_one_frame, read_picture
 from ..loading.source import Source
 from ..wire.inputs import read_keywords
 
@@ -72,12 +72,16 @@ class BatchedModel(Model):
         """As `decode`, with the options that concern the input."""
         if options.metadata == "keep":
             return read_picture(image, self.limits, options.max_side, keep_metadata=True)
-        return self.decode(image, options.max_side)
+        decoded = self.decode(image, options.max_side)
+        if self.signature.gives_tensors:
+            check_one_frame(decoded, options.frames)
+        return decoded
 
     def read_keywords(self, keywords: Mapping[str, object]) -> tuple[Values, Options]:
         """Sorts Python's keywords into the model's further inputs and the options."""
-        if keywords and not self.signature.gives(Kind.PICTURE):
-            raise BadRequest(f"The model takes no {next(iter(keywords))}. Leave it out.")
+        unfit = keywords.keys() - ({"frames"} if self.signature.takes(Kind.PICTURE) else set())
+        if unfit and not self.signature.gives(Kind.PICTURE):
+            raise BadRequest(f"The model takes no {min(unfit)}. Leave it out.")
         return read_keywords(self.signature, keywords, self.limits)
 
     @abstractmethod

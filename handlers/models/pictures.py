@@ -20,7 +20,7 @@ from ..core.model import Call, Control, Kind, Options, Values
 from ..errors import BadRequest, FileError, TooLarge
 from ..images.finishing import asked_size, finished
 from ..images.picture import Picture
-from ..images.reading import ImageLike
+from ..images.reading import ImageLike, check_one_frame
 from ..wire.options import parse_options
 from .base import BatchedModel
 
@@ -41,12 +41,14 @@ class PictureModel(BatchedModel):
         inputs, options = self.read_keywords(keywords | {"max_side": max_side})
         if options.frames == "all":
             raise BadRequest("This returns one image. For every frame, use `convert(IN, OUT)`.")
-        return self.process(self.decode_for(image, options), inputs, options).to_pil()
+        picture = self.decode_for(image, options)
+        check_one_frame(picture, options.frames, "For all of them, use `convert(IN, OUT)`.")
+        return self.process(picture, inputs, options).to_pil()
 
     def convert(
         self, source: str | os.PathLike[str], target: str | os.PathLike[str], /, **keywords: Any
     ) -> dict[str, str]:
-        """Runs every frame of an animation or a video, and writes a file of `target`'s kind.
+        """Runs all of an animation, a video or a TIFF, and writes a file of `target`'s kind.
 
         If it is interrupted, the same call goes on from the last finished segment. It returns
         notes, such as the number of frames.

@@ -216,7 +216,8 @@ class Exchange:
         if options.format not in {*MEDIA_TYPES, "json"} or options.frames == "all":
             raise BadRequest("A tensor holds stills. Send a clip as the body, or as a form field.")
         # As anywhere, to name a still format is to ask for the first frame.
-        frames = "first" if not write or options.format not in {"png", "json"} else options.frames
+        is_still = not write or given_in(in_body, headers, Names())[0].get("format")
+        frames = "first" if is_still and options.format != "json" else options.frames
         traits = self._model.limits.traits
         form = _Files(array, options) if array.dtype == BYTES else _Pixels(array, traits)
         if not write and len(form.images) > 1:
@@ -277,6 +278,8 @@ class Exchange:
         elif signature.takes_files and payload:
             outputs = yield Call({signature.inputs[0].name: bytes(payload)}, usage=self.usage)
         else:
+            if moving_format(payload):
+                signature.require_no_state()
             raise BadRequest(
                 f"The model expected {' and '.join(map(str, signature.input_specs))}, but the body "
                 f"is {sniff.describe(bytes(payload[:4096]))}. "

@@ -181,9 +181,11 @@ def test_limits_are_checked_before_any_frame_runs(suffix, tmp_path):
         assert not seen
 
 
-def test_calling_a_model_still_gives_the_first_frame(same, tmp_path):
+def test_calling_a_model_gives_the_first_frame_only_if_that_is_asked_for(same, tmp_path):
     clip = animation(tmp_path / "in.png", frames := panning(3))
-    assert levels_apart([np.asarray(same(clip))], frames[:1]) == 0
+    with pytest.raises(errors.BadRequest, match=r"3 frames.*frames=first.*convert"):
+        same(clip)
+    assert levels_apart([np.asarray(same(clip, frames="first"))], frames[:1]) == 0
     with pytest.raises(errors.BadRequest, match="convert"):
         same(Image.open(io.BytesIO(clip.read_bytes())), frames="all")
 
@@ -197,5 +199,5 @@ def test_every_frame_is_turned_upright_as_a_still_is(same, tmp_path, kind, orien
     frames[0].save(clip := tmp_path / "in", kind, exif=exif.tobytes(), **options)
     same.convert(clip, tmp_path / "out.png", frames="all")
     first, second = (frame[..., :3] for frame in shown(tmp_path / "out.png").pixels)
-    assert np.array_equal(first, same(clip))
+    assert np.array_equal(first, same(clip, frames="first"))
     assert np.array_equal(second, 255 - first)

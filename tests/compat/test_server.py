@@ -194,10 +194,11 @@ def test_every_way_in(server, way):
 
 
 @pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])
-def test_an_animation_gives_its_first_frame_as_png(server, format):
+def test_an_animation_gives_its_first_frame_as_png_if_that_is_asked_for(server, format):
     frames = [Image.new("RGB", (16, 16), colour) for colour in ("red", "blue", "green")]
     frames[0].save(file := io.BytesIO(), format, save_all=True, append_images=frames[1:])
-    reply = post(server, file.getvalue())
+    assert Image.open(io.BytesIO(post(server, file.getvalue()).content)).n_frames == 3
+    reply = post(server, file.getvalue(), headers={"Accept": "image/png"})
     assert kind_and_width(reply) == ("PNG", 32)
     assert reply.headers["X-Pixserve-Frames"] == "first of 3"
     result = Image.open(io.BytesIO(reply.content))
@@ -495,7 +496,7 @@ def test_model_task_keeps_deploy_from_expecting_a_picture(server, aws, tmp_path)
 
 def test_replace_wait_and_stop(server):
     """This ends the server, so it stays the last test."""
-    server.replace("echo", V1 / "upscaler.mar")
+    server.replace("echo", V1 / "upscaler.mar", force=True)
     assert decibels(post(server, PNG, name="echo").content, V1 / "upscaler.png") > 50
     processes = [psutil.Process(pid) for pid in (server.pid, *server.worker_pids("echo"))]
     with ThreadPoolExecutor(1) as pool:

@@ -156,8 +156,12 @@ def test_every_corrupt_image_is_a_clear_4xx(server):
 
 
 @needs_data
-def test_further_frames_are_reported(server):
-    reply = post(server, "same", (DATA / "images/tiff/multipage.tiff").read_bytes())
+def test_every_page_comes_back_or_the_others_are_reported(server):
+    content = (DATA / "images/tiff/multipage.tiff").read_bytes()
+    reply = post(server, "same", content)
+    assert reply.headers["Content-Type"] == "image/tiff"
+    assert Image.open(io.BytesIO(reply.content)).n_frames == 3
+    reply = post(server, "same", content, headers={"Accept": "image/png"})
     assert reply.headers["X-Pixserve-Frames"] == "first of 3"
 
 
