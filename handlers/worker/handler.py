@@ -24,6 +24,7 @@ from ..images.picture import Picture
 from ..loading.source import Code
 from ..loading.user_code import answer_to_public_name, classes_in
 from ..models.base import BatchedModel
+from ..models.interface import interface_of
 from ..models.opening import open_model
 from ..models.pipeline import HOOKS, Pipeline
 from ..wire.exchange import ReplyLimit
@@ -136,6 +137,7 @@ class Handler:
             "further_inputs": describe_inputs(signature),
             "gives": next(kind.value for kind in _ANSWERS if signature.gives(kind)),
             "takes_clips": signature.takes_clips,
+            "interface": interface_of(self.served),
         }
 
     def describe_handle(self) -> str:
