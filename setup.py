@@ -138,7 +138,7 @@ setup(
         "onnx>=1.17",
         "onnxruntime>=1.20; python_version < '3.15'",  # it has no wheel for 3.15
         "packaging>=24",
-        "prometheus_client>=0.17",
+        "prometheus_client>=0.20",
         "psutil>=5.9.6",
         "pyflakes>=3.1",
         "safetensors>=0.4.3",

@@ -47,7 +47,8 @@ def main(folder):
     photo = Image.open(COFFEE)
     write_clip(folder / "in.mp4", photo)
     words = [Path(sys.executable).with_name("pixserve"), "serve", "--port", "0"]
-    words += ["--set", "device=cpu", "--jobs-dir", folder / "jobs"]
+    # The runtime is named, since on a busy machine another may win the timing.
+    words += ["--set", "runtime=native", "--jobs-dir", folder / "jobs"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, cwd=folder) as server:
         try:
             address = re.match(r"Ready at (\S+),", server.stdout.readline())[1]
