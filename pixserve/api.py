@@ -63,7 +63,7 @@ def run(
 ) -> Report:
     """Runs files and folders through a model. Files that fail are in the report's `failed`.
 
-    A video, or an animation with `frames="all"`, goes on from where an earlier run stopped.
+    A video, an animation or a TIFF of several pages goes on from where an earlier run stopped.
     `engine="ray"` spreads the work over a local Ray or the cluster at `address`, and takes s3://.
     The model's further inputs, and options such as `strength`, are keywords or go into `params`.
     """

@@ -12,6 +12,7 @@ from ..core.failures import as_our_error
 from ..core.model import Options, Usage
 from ..errors import FileError, PixserveError, summarise
 from ..models.base import read_params
+from ..models.script import result_for_file
 from ..wire.messages import check_file_format, file_content, notes_of
 from .archive import ArchiveWorker
 
@@ -34,7 +35,14 @@ def read(row: Row) -> Row:
 
 
 class Convert:
-    def __init__(self, format: str, quality: int | None, params: dict[str, object]) -> None:
+    def __init__(
+        self,
+        format: str,
+        quality: int | None,
+        params: dict[str, object],
+        is_format_open: bool = False,
+    ) -> None:
+        self._is_format_open = is_format_open
         self._broken: dict[str, Any] = {}
         try:
             self._handler = ArchiveWorker().handler
@@ -53,8 +61,9 @@ class Convert:
             model = self._handler.served
             with self._handler.watchdog() as watchdog:
                 model.watch(watchdog.progress, watchdog.while_computing)
-                result = model.process(
-                    model.decode_for(row["content"], self._options), self._inputs, self._options
+                decoded = model.decode_for(row["content"], self._options)
+                result = result_for_file(
+                    model, decoded, self._inputs, self._options, self._is_format_open
                 )
             return _row(row, file_content(result, self._options), notes=notes_of(result))
         except (Exception, SystemExit) as error:

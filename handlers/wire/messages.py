@@ -88,14 +88,14 @@ def error_reply(error: PixserveError) -> Reply:
     return Reply(body, "application/json", error.status, error=error)
 
 
-def file_content(result: Picture | dict[str, Any], options: Options) -> bytes:
+def file_content(result: Picture | bytes | dict[str, Any], options: Options) -> bytes:
     """What `pixserve run` writes for one result: an image file or, from a classifier, JSON."""
     if isinstance(result, Picture):
         return encode(result, options.format, options.quality)
-    return json.dumps(result).encode() + b"\n"
+    return result if isinstance(result, bytes) else json.dumps(result).encode() + b"\n"
 
 
-def notes_of(result: Picture | dict[str, Any]) -> Mapping[str, str]:
+def notes_of(result: Picture | bytes | dict[str, Any]) -> Mapping[str, str]:
     return result.notes if isinstance(result, Picture) else {}
 
 

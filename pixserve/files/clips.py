@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ..handlers.clips.conversion import Conversion, converting, folder_beside
+from ..handlers.core import framing
 from ..handlers.core.files import cache_folder
 from ..handlers.core.limits import Limits
 from ..handlers.core.model import Options
 from .jobs import Job
 from .ledger import Ledger
+from .recipes import is_tiled
 from .s3 import S3Object
+
+_ROOM = "room"
+"""Lies among the segments, and says what memory they were made in."""
 
 
 def run_clip(
@@ -25,14 +32,29 @@ def run_clip(
     else:
         folder = cache_folder() / "clips" / hashlib.sha256(os.fsencode(str(job.target))).hexdigest()
     try:
+        limits.admit_video_bytes(job.size)  # before it is fetched, or read for its digest
         source = job.source
         if isinstance(source, S3Object):
-            limits.admit_video_bytes(source.size)
             source = source.download_to(folder / "source")
-        with converting(source, folder, options, limits, ledger.recipes[job]) as conversion:
+        with suppress(OSError, ValueError):
+            if ledger.recipes.may_be_exact_now(json.loads((folder / _ROOM).read_bytes())):
+                for segment, _ in _tiled_segments(folder):
+                    segment.unlink()
+        recipe = ledger.recipes.record(job).recipe
+        with converting(source, folder, options, limits, recipe) as conversion:
+            (folder / _ROOM).write_text(json.dumps(ledger.recipes.room))
             ledger.advance(job, conversion.done, took_no_time=True)
             drive(conversion)
             notes = conversion.join(result := folder / "result")
+            for _, fit in _tiled_segments(folder):  # a resumed clip may have both kinds
+                notes["Fit"] = fit
             ledger.write(job, result, notes)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         ledger.fail(job, error)
+
+
+def _tiled_segments(folder: Path) -> Iterator[tuple[Path, str]]:
+    for path in sorted(folder.glob("*.segment")):
+        with suppress(EOFError, ValueError, KeyError), path.open("rb") as file:
+            if is_tiled(notes := framing.read(file, head_only=True)[0]["notes"]):
+                yield path, notes["Fit"]

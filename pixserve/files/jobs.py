@@ -6,7 +6,7 @@ import logging
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,12 +23,16 @@ from ..handlers.core.model import Options
 from ..handlers.errors import FileError
 from ..handlers.images import decode
 from ..handlers.wire.options import Names, parse_options
+from .folders import real, walk
 from .journal import Journal
 from .s3 import SCHEME, S3Journal, S3Object
 
 Place = Path | S3Object
 
 logger = logging.getLogger("pixserve")
+
+_MAY_MOVE = {".png", ".apng", ".gif", ".webp", ".avif", ".avifs", ".tif", ".tiff"}
+_HEAD_BYTES, _LARGEST_PICTURE = 4096, 2**30
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,22 @@ class JobPlan:
     """Only a folder of results has one."""
     params: Mapping[str, object] = field(default_factory=dict)
     """The model's further inputs, and the options besides the format and the quality."""
+    is_format_open: bool = False
+    """Whether no format and no quality was asked for, so that a script's own file is kept."""
 
     def other_names(self, target: Place) -> Iterator[str]:
         """What a file that is in a result's way may be renamed to: a.kept-1.png, and so on."""
         name = Path(target.name)
         names = (f"{name.stem}.kept-{serial}{name.suffix}" for serial in count(1))
         return (other for other in names if _folded(Path(other)) not in self._result_names)
+
+    def protect_inputs(self, target: Place) -> None:
+        if _id(target) in self._inputs:
+            raise FileError(f"The result would overwrite the input {target}. Choose another -o.")
+
+    @cached_property
+    def _inputs(self) -> set[object]:
+        return {_id(job.source) for job in self.jobs} - {None}
 
     @cached_property
     def _result_names(self) -> set[str]:
@@ -77,17 +91,16 @@ def plan_jobs(
     frames = Names().sort(params or {})[0].get("frames")
     frames = frames if str(frames).lower() in {"all", "first"} else None  # else a model's own input
 
-    def job_for(source: Place, target: Place, format: str | None) -> Job:
-        options = parse_options({"format": format, "frames": frames})
+    def job_for(source: Place, target: Place, by_suffix: str | None = None) -> Job:
+        options = parse_options({"format": format or by_suffix, "frames": frames})
         if not takes_clips or options.format == "json":
             return Job(source, target, options.format)
-        may_move = formats.runs_every_frame(options) or _suffix(source) not in decode.SUFFIXES
-        head = _head(source) if may_move or isinstance(source, Path) else b""  # S3 is slow to ask
-        moving = formats.moving_format(head)
-        if not format and (own := formats.default_format(moving, options.frames)):
-            options = replace(options, format=own)
+        moving = _moving_format(source)
+        if not format and by_suffix in {None, moving}:  # an APNG's suffix is .png too
+            options = formats.in_own_format(options, moving)
         return Job(source, target, options.format, formats.is_clip(moving, options))
 
+    is_open = not format and quality is None
     sources, out = [_place(os.fspath(path)) for path in inputs], _place(output)
     only = sources[0] if len(sources) == 1 else None
     names_a_file = isinstance(out, Path) and not out.is_dir() and not output.endswith(os.sep)
@@ -97,32 +110,31 @@ def plan_jobs(
         by_suffix = BY_SUFFIX.get(out.suffix.lower())
         if not (format or by_suffix or not out.suffix):
             raise FileError(f"Cannot write a {out.suffix} file. Use one of {', '.join(BY_SUFFIX)}.")
-        job = job_for(only, out, format or by_suffix)
+        job = job_for(only, out, by_suffix)
+        is_open &= not by_suffix
         plan = JobPlan([job], _options(job.format, quality))
     else:
         if _is_file(out):
             raise FileError(f"These inputs need a folder for their results, not the file {out}.")
         options = _options(format, quality)
         journal = Journal(out) if isinstance(out, Path) else S3Journal(out)
-        found = {path.resolve(): (path, name) for path, name in _images(sources, out, journal)}
+        found = list(_distinct(_images(sources, out, journal)))
         # A camera's folder holds both, and its videos could take days.
         wants_videos = takes_clips and (frames or options.format in formats.ONLY_FOR_CLIPS)
-        videos = {path for path, _ in found.values() if _suffix(path) in VIDEO_SUFFIXES}
+        videos = {path for path, _ in found if _suffix(path) in VIDEO_SUFFIXES}
         unwanted = set() if wants_videos else videos - set(sources)
         advice = f"To run the {len(unwanted)} videos too, add `--param frames=all`."
-        images = [
-            (job_for(path, out, format), name)
-            for path, name in found.values()
-            if path not in unwanted
-        ]
+        images = [(job_for(path, out), name) for path, name in found if path not in unwanted]
         if not images:
             places = ", ".join(map(str, sources))
             raise FileError(f"There are no images in {places}. {advice * bool(unwanted)}".strip())
         if unwanted and takes_clips:
             logger.warning("%s", advice)
         plan = JobPlan(_named(images, out), options, journal)
-    _protect_inputs(plan.jobs)
-    return replace(plan, params={name: portable(v) for name, v in (params or {}).items()})
+    for job in plan.jobs:
+        plan.protect_inputs(job.target)
+    params = {name: portable(value) for name, value in (params or {}).items()}
+    return replace(plan, params=params, is_format_open=is_open)
 
 
 def _place(text: str) -> Place:
@@ -139,17 +151,17 @@ def _suffix(place: Place) -> str:
     return Path(place.name).suffix.lower()
 
 
-def _head(source: Place) -> bytes:
-    """Empty for a file that cannot be read, which then fails as a job."""
-    if isinstance(source, S3Object):
-        return source.head(formats.HEAD_BYTES)
-    if source.is_file():  # a pipe could be read only once
-        with suppress(OSError), source.open("rb") as file:
-            head = file.read(4096)
-            return head + file.read(
-                formats.HEAD_BYTES if b"IDAT" not in head and head[1:4] == b"PNG" else 0
-            )
-    return b""
+def _moving_format(source: Place) -> str | None:
+    """None also for a file that cannot be read, which then fails as a job."""
+    if isinstance(source, Path):
+        with suppress(OSError):  # a pipe could be read only once
+            return formats.moving_format_at(source) if source.is_file() else None
+        return None
+    if _suffix(source) in decode.SUFFIXES - _MAY_MOVE:  # S3 is slow to ask
+        return None
+    head = source.head(_HEAD_BYTES)
+    needed = min(formats.bytes_to_tell(head), source.size, _LARGEST_PICTURE)
+    return formats.moving_format(source.head(needed) if needed > len(head) else head)
 
 
 def _options(format: str | None, quality: int | None) -> Options:
@@ -162,35 +174,59 @@ def _images(
     """Each image, and its place within the output folder."""
     for source in sources:
         if isinstance(source, S3Object):
-            yield from (found for found in source.images() if not journal.wrote(found[0]))
+            yield from (found for found in source.images() if not journal.record_of(found[0]))
             continue
         if not source.is_dir():
             yield source, Path(source.name)
             continue
         unreadable: list[OSError] = []
-        for folder, inner, names in os.walk(source, onerror=unreadable.append):
-            inner[:] = sorted(
-                name for name in inner if name[0] != "." and _id(Path(folder, name)) != _id(out)
-            )
-            for path in (Path(folder, name) for name in sorted(names) if name[0] != "."):
-                if _is_image(path) and not journal.wrote(path):
+        for path in walk(source, lambda folder: _id(folder) == _id(out), unreadable.append):
+            if _is_image(path):
+                if not journal.record_of(path):
                     yield path, path.relative_to(source)
+            elif not os.path.exists(path):  # noqa: PTH110
+                logger.warning("%r is left out, because it is a link to nothing.", str(path))
         # As jobs they fail, and so are listed instead of silently left out.
         yield from ((Path(error.filename), Path(Path(error.filename).name)) for error in unreadable)
 
 
+def _distinct(images: Iterable[tuple[Place, Path]]) -> Iterator[tuple[Place, Path]]:
+    """Drops what was given twice. A file and a link to it are two, as each has its own name."""
+    seen = set[object]()
+    for place, name in images:
+        keys: set[object] = {place}
+        if isinstance(place, Path):
+            keys = {os.path.abspath(place), (real(place), name)}  # noqa: PTH100
+        if not keys & seen:
+            yield place, name
+        seen |= keys
+
+
 def _is_image(path: Path) -> bool:
-    has_suffix = _suffix(path) in decode.SUFFIXES | VIDEO_SUFFIXES
-    return has_suffix or sniff.image_format(_head(path)) is not None
+    if _suffix(path) in decode.SUFFIXES | VIDEO_SUFFIXES:
+        return True
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return sniff.image_format(file.read(_HEAD_BYTES)) is not None
+    return False
 
 
 def _named(images: list[tuple[Job, Path]], out: Place) -> list[Job]:
     """a.jpg becomes a.png; with an a.png beside it, they become a.jpg.png and a.png.png."""
-    wanted = Counter(_folded(name.with_suffix(SUFFIXES[job.format])) for job, name in images)
+
+    def suffix_of(job: Job) -> str:
+        return (
+            ".tif"
+            if job.format == "tiff" and _suffix(job.source) == ".tif"
+            else SUFFIXES[job.format]
+        )
+
+    wanted = Counter(_folded(name.with_suffix(suffix_of(job))) for job, name in images)
     taken = {name for name, times in wanted.items() if times == 1}
     jobs = []
     for job, name in images:
-        target = name.with_suffix(suffix := SUFFIXES[job.format])
+        target = name.with_suffix(suffix := suffix_of(job))
         if wanted[_folded(target)] > 1:
             target, serial = name.with_name(name.name + suffix), 1
             while _folded(target) in taken:
@@ -204,15 +240,6 @@ def _named(images: list[tuple[Job, Path]], out: Place) -> list[Job]:
 def _folded(name: Path) -> str:
     """macOS and Windows disks hold names that differ only in case or accents' encoding as one."""
     return unicodedata.normalize("NFC", str(name)).casefold()
-
-
-def _protect_inputs(jobs: list[Job]) -> None:
-    inputs = {_id(job.source) for job in jobs} - {None}
-    for job in jobs:
-        if _id(job.target) in inputs:
-            raise FileError(
-                f"The result would overwrite the input {job.target}. Choose another -o."
-            )
 
 
 def _id(path: Place) -> object:

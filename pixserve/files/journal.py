@@ -3,58 +3,88 @@
 from __future__ import annotations
 
 import filecmp
+import io
 import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..handlers.core.files import put, stamp, write_atomically
+import numpy as np
+from PIL import Image
+
+from ..handlers.core.files import content_digest, put, stamp, write_atomically
+from .folders import real
 
 NAME = ".pixserve-run.jsonl"
-FORMAT_VERSION = 2
-"""An entry of version 1 lacks `input`."""
+FORMAT_VERSION = 3
+"""An entry of version 1 or 2 knows neither its input nor its result by content."""
+
+_ROUNDING = 3
+"""The levels by which two runtimes' results of one picture differ."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """What one result was made from."""
+
+    recipe: str
+    content: str | None = None
+    """The input's digest."""
+    tiled_in: Mapping[str, Any] | None = None
+    """The memory that it had, if that made it run in tiles."""
 
 
 class Journal:
     """One JSON object a line, appended, so that an interruption costs at most its last line."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._moving = folder, threading.Lock()
-        self._entries: dict[str, dict[str, object]] = {}
+        self._folder, self._moving = real(folder), threading.Lock()
+        self._entries: dict[str, dict[str, Any]] = {}
         with suppress(OSError):
             for line in (folder / NAME).read_bytes().splitlines():
                 with suppress(ValueError, KeyError, TypeError, RecursionError):
                     entry = json.loads(line)
-                    if entry["version"] in {1, FORMAT_VERSION}:
+                    if entry["version"] in range(1, FORMAT_VERSION + 1) and entry["recipe"]:
                         self._entries[entry["output"]] = entry
 
-    def wrote(self, path: object) -> bool:
-        """Whether this file is one of our results, unchanged since."""
-        return self._entry(path) is not None
+    @property
+    def folders(self) -> set[Path]:
+        """Those that it has written to."""
+        return {self._folder, *((self._folder / str(key)).parent for key in self._entries)}
 
-    def is_current(self, target: object, recipe: str) -> bool:
-        return (self._entry(target) or {}).get("recipe") == recipe
+    def record_of(self, path: object) -> Record | None:
+        """None unless this file is one of our results, unchanged since."""
+        if not (entry := self._entry(path)):
+            return None
+        return Record(entry["recipe"], entry.get("content"), entry.get("tiled_in"))
+
+    def adopt(self, target: Path, content: bytes | Path, record: Record) -> bool:
+        """Keeps the result of an old entry as it is, if it proves to be the one just made."""
+        earlier = self.record_of(target)
+        if not earlier or earlier.content:
+            return False
+        if _would_be_lost(target, content) and not _look_alike(target, content):
+            return False
+        self._record(target, asdict(record) | {"result": content_digest(target)})
+        return True
 
     def write(
-        self,
-        target: Path,
-        content: bytes | Path,
-        source: Any,
-        recipe: str,
-        other_names: Iterator[str],
+        self, target: Path, content: bytes | Path, record: Record, other_names: Iterator[str]
     ) -> Path | None:
         """Returns where a file that lay in the result's place went, under one of `other_names`."""
-        origin, kept = self._origin(source), None
+        kept = None
         with write_atomically(target) as file:
             put(content, file)
             file.flush()  # so that nothing is moved for a result that finds no room
-            is_earlier_result = (self._entry(target) or {}).get("input") == origin
-            if not is_earlier_result and _would_be_lost(target, content):
+            earlier = self.record_of(target)
+            is_of_this_input = earlier and earlier.content == record.content
+            if not is_of_this_input and _would_be_lost(target, content):
                 kept = self._move_aside(target, other_names)
-        self._record(target, {"input": origin, "recipe": recipe})
+        self._record(target, asdict(record) | {"result": content_digest(target)})
         return kept
 
     def _move_aside(self, target: Path, other_names: Iterator[str]) -> Path:
@@ -69,32 +99,45 @@ class Journal:
                     self._record(kept, entry)
         return kept
 
-    def _record(self, path: Path, facts: dict[str, object]) -> None:
-        entry = facts | {
-            "version": FORMAT_VERSION,
-            "output": self._key(path),
-            "written": stamp(path),
-        }
+    def _record(self, path: Path, facts: dict[str, Any]) -> None:
+        place = {"output": self._key(path), "written": stamp(path), "changed": _changed(path)}
+        self._entries[self._key(path)] = entry = facts | {"version": FORMAT_VERSION} | place
         # Without its entry a file is only made again.
         with suppress(OSError), (self._folder / NAME).open("a") as file:
             file.write("\n" + json.dumps(entry))
 
-    def _entry(self, path: object) -> dict[str, object] | None:
-        if not isinstance(path, Path):
+    def _entry(self, path: object) -> dict[str, Any] | None:
+        if not isinstance(path, Path) or not (entry := self._entries.get(self._key(path))):
             return None
-        entry = self._entries.get(self._key(path))
-        return entry if entry and entry.get("written") == stamp(path) else None
-
-    def _origin(self, source: Any) -> str:
-        """Relative, so that it still holds when the inputs and the results are moved together."""
-        if not isinstance(source, Path):
-            return str(source)
-        return os.path.relpath(source.resolve(), self._folder.resolve())
+        is_untouched = entry.get("written") == stamp(path)
+        if not entry.get("result"):
+            return entry if is_untouched else None
+        # A program can set a file's time of writing, but not that of its last change.
+        if is_untouched and entry.get("changed") == _changed(path):
+            return entry
+        return entry if not path.is_symlink() and entry["result"] == content_digest(path) else None
 
     def _key(self, path: Path) -> str:
         # A link in the file's own place is not the file that it points to.
-        path, folder = path.parent.resolve() / path.name, self._folder.resolve()
+        path, folder = real(path.parent) / path.name, self._folder
         return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
+
+
+def _changed(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_ctime_ns
+    return None
+
+
+def _look_alike(target: Path, content: bytes | Path) -> bool:
+    """Whether they are one still picture, but for rounding."""
+    made = content if isinstance(content, Path) else io.BytesIO(content)
+    with suppress(Exception), Image.open(target) as old, Image.open(made) as new:
+        kinds = [(each.size, each.mode, getattr(each, "n_frames", 1)) for each in (old, new)]
+        if kinds[0] == kinds[1] and kinds[0][2] == 1 and old.mode != "P" and old.info == new.info:
+            first, second = np.asarray(old), np.asarray(new)
+            return bool((np.maximum(first, second) - np.minimum(first, second)).max() <= _ROUNDING)
+    return False
 
 
 def _would_be_lost(target: Path, content: bytes | Path) -> bool:

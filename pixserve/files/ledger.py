@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import errno
-import hashlib
 import logging
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from ..handlers.core.files import put, stamp, write_atomically
+from ..handlers.clips.formats import SUFFIXES
+from ..handlers.core import sniff
+from ..handlers.core.files import put, remove_leftovers, write_atomically
+from ..handlers.core.settings import Settings
 from ..handlers.errors import FileError, PixserveError
+from ..handlers.loading.source import Source
 from .jobs import Job, JobPlan, Place
+from .journal import Journal
+from .recipes import Recipes, is_tiled
 
 logger = logging.getLogger("pixserve")
 
 _BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed} gone, {remaining} left]"
+_FORMATS_OF_SCRIPTS = ("jpeg", "webp", "avif", "gif", "bmp", "tiff", "heic", "npy")
+_READERS = 4
 _QUIET_SECONDS = 1
 """One file that takes less than this shows no bar."""
 _FAULTS_OF_ONE_NAME = {
@@ -48,20 +56,23 @@ class Report:
 
 
 class Ledger:
-    def __init__(self, plan: JobPlan, fingerprint: str, progress: bool) -> None:
+    def __init__(self, plan: JobPlan, source: Source, settings: Settings, progress: bool) -> None:
         self.report, self._journal = Report(), plan.journal
         self._plan, self._settled, self._lock = plan, set[Job](), threading.RLock()
         self.has_stopped = False
         """Whether a write has failed in a way that every later one would."""
-        params = hashlib.sha256(ascii(sorted(plan.params.items())).encode()).hexdigest()
-        setup = (fingerprint, plan.options, params)
-        self.recipes = {job: _recipe(job, setup) for job in plan.jobs}
-        self.waiting = []
-        for job in plan.jobs:
-            if self._journal and self._journal.is_current(job.target, self.recipes[job]):
-                self.report.skipped.append(job.target)
-            else:
-                self.waiting.append(job)
+        self.recipes = Recipes(plan, source, settings)
+        folders = {job.target.parent for job in plan.jobs if isinstance(job.target, Path)}
+        for folder in folders | (
+            plan.journal.folders if isinstance(plan.journal, Journal) else set()
+        ):
+            remove_leftovers(folder)
+        with ThreadPoolExecutor(_READERS) as readers:
+            results = dict(
+                zip(plan.jobs, readers.map(self._earlier_result, plan.jobs), strict=True)
+            )
+        self.report.skipped = [result for result in results.values() if result]
+        self.waiting = [job for job, result in results.items() if not result]
         self._bar = tqdm(
             total=len(plan.jobs),
             initial=len(self.report.skipped),
@@ -89,7 +100,7 @@ class Ledger:
             self._shares[job] = self._shares.get(job, 0) + step
             if not self._bar.disable:
                 self._bar.initial += step * took_no_time  # type: ignore[attr-defined]
-                settled = len(self._settled) + len(self.report.skipped)
+                settled = len(self._settled) + len(self._plan.jobs) - len(self.waiting)
                 self._bar.desc = f"{settled}/{len(self._plan.jobs)}"
                 self._bar.update(min(step, len(self._plan.jobs) - self._bar.n))
 
@@ -102,15 +113,19 @@ class Ledger:
 
     def write(self, job: Job, content: bytes | Path, notes: Mapping[str, str]) -> None:
         """As `save`, but it raises. The caller gives that error to `fail`."""
+        target = job.target
+        if self.recipes.follows_script and self._journal and isinstance(content, bytes):
+            format = sniff.image_format(content[:4096]) or job.format
+            self._plan.protect_inputs(target := _as_format(target, format))
         try:
-            self._write(job, content)
+            is_new = self._write(job, target, content, is_tiled(notes))
         except FileError as error:
             with self._lock:  # on Ray, several threads write
                 self.fail(job, error)
                 self.has_stopped |= _spoils_all(error)
             raise
         self._settled.add(job)
-        self.report.written.append(job.target)
+        (self.report.written if is_new else self.report.skipped).append(target)
         self.advance(job, 1)
         for name, text in notes.items():
             if text not in {"whole", "bands", notes.get("Runtime")}:
@@ -118,7 +133,7 @@ class Ledger:
                     self._bar.clear()  # it comes back at its next step
                 logger.info("%r: %s: %s", job.source.name, name, text)
 
-    def fail(self, job: Job, error: Exception) -> None:
+    def fail(self, job: Job, error: BaseException) -> None:
         from ..handlers.core.failures import as_our_error
 
         with self._lock:
@@ -130,26 +145,35 @@ class Ledger:
             self._settled.add(job)
             self.advance(job, 1)
 
-    def _write(self, job: Job, content: bytes | Path) -> None:
-        target: Any = job.target  # of the journal's own kind
+    def _earlier_result(self, job: Job) -> Place | None:
+        formats = _FORMATS_OF_SCRIPTS if self.recipes.follows_script else ()
+        for target in job.target, *(_as_format(job.target, format) for format in formats):
+            if self._journal and self.recipes.holds(self._journal.record_of(target), job):
+                return target
+        return None
+
+    def _write(self, job: Job, target: Any, content: bytes | Path, is_tiled: bool) -> bool:
+        """Returns False if the result lay there already. `target` is of the journal's own kind."""
         if not self._journal:  # the user named this very file
             with write_atomically(target) as file:
                 put(content, file)
-            return
-        names = self._plan.other_names(target)
-        if kept := self._journal.write(target, content, job.source, self.recipes[job], names):
+            return True
+        record = self.recipes.record(job, is_tiled)
+        if isinstance(self._journal, Journal) and self._journal.adopt(target, content, record):
+            return False
+        if kept := self._journal.write(target, content, record, self._plan.other_names(target)):
             self.report.moved[target] = kept
             logger.warning(
                 "%r was in the way of the result of %r, and is now %r.",
                 *map(str, (target, job.source, kept)),
             )
+        return True
+
+
+def _as_format(target: Place, format: str) -> Place:
+    return target.with_name(Path(target.name).stem + SUFFIXES.get(format, f".{format}"))
 
 
 def _spoils_all(error: FileError) -> bool:
     """Whether the fault lies with the disk or the bucket, and not with this one file's name."""
     return getattr(error.__cause__, "errno", None) not in _FAULTS_OF_ONE_NAME
-
-
-def _recipe(job: Job, setup: object) -> str:
-    version = stamp(job.source) if isinstance(job.source, Path) else job.source.etag
-    return hashlib.sha256(ascii((setup, job.source.resolve(), version)).encode()).hexdigest()

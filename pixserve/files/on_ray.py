@@ -28,7 +28,7 @@ _SPREADER = "pixserve.serving.ray.spreading:Spreader"
 def run_on_ray(model: ModelSpec, plan: JobPlan, address: str | None, progress: bool) -> Report:
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         shipment = prepare(model, Path(scratch), for_cluster=address is not None)
-        with Ledger(plan, model.source.fingerprint(model.settings), progress) as ledger:
+        with Ledger(plan, model.source, shipment.settings, progress) as ledger:
             stills = (job for job in ledger.waiting if not job.is_clip)
             if jobs := [job for job in stills if _admitted(job, model, ledger)]:
                 _spread(shipment, jobs, ledger, address, plan)
@@ -95,8 +95,10 @@ def _spread(
         driver = Child(on_ray=True, address=address, on_event=take)
         try:
             driver.create(_SPREADER, address)
-            sources = [str(job.source.resolve()) for job in jobs]
-            driver.call("run", shipment, sources, plan.options, dict(plan.params))
+            sources = [str(job.source.absolute()) for job in jobs]
+            driver.call(
+                "run", shipment, sources, plan.options, dict(plan.params), plan.is_format_open
+            )
         except errors.ServerError:
             if not ledger.has_stopped:
                 raise

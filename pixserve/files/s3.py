@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import os
+import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,10 +15,11 @@ from ..handlers.clips.formats import ALL_TYPES, BY_SUFFIX, VIDEO_SUFFIXES
 from ..handlers.core.files import writing
 from ..handlers.errors import FileError, PixserveError
 from ..handlers.images import decode
+from .journal import Record
 
 SCHEME = "s3://"
 
-_RECIPE, _INPUT = "pixserve-recipe-1", "pixserve-input-1"
+_RECIPE, _INPUT, _TILED = "pixserve-recipe-1", "pixserve-input-2", "pixserve-tiled-1"
 """The metadata's keys, each of which ends in its format's version."""
 _LOOK_UPS_AT_ONCE = 10
 
@@ -55,8 +56,8 @@ class S3Object:
     def prefix(self) -> str:
         return f"{self.key.removesuffix('/')}/" if self.key else ""
 
-    def resolve(self) -> str:
-        return str(self)
+    def absolute(self) -> S3Object:
+        return self
 
     def images(self) -> Iterator[tuple[S3Object, Path]]:
         """This object, or those under it, each with its place within the output folder."""
@@ -110,7 +111,11 @@ class S3Object:
         return path
 
     def write(self, content: bytes | Path, metadata: dict[str, str]) -> None:
-        media_type = ALL_TYPES.get(BY_SUFFIX[Path(self.name).suffix], "application/json")
+        suffix = Path(self.name).suffix.lower()
+        format = BY_SUFFIX.get(suffix, suffix[1:])
+        media_type = ALL_TYPES.get(
+            format, "application/json" if format == "json" else f"image/{format}"
+        )
         labels = {"ContentType": media_type, "Metadata": metadata}
         with _explained(f"write {self}"):
             if isinstance(content, Path):
@@ -128,33 +133,26 @@ class S3Journal:
         with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
             self._metadata = dict(zip(there, pool.map(S3Object.metadata, there), strict=True))
 
-    def wrote(self, place: object) -> bool:
-        return isinstance(place, S3Object) and _RECIPE in self._metadata.get(place, {})
-
-    def is_current(self, target: object, recipe: str) -> bool:
-        return (
-            isinstance(target, S3Object) and self._metadata.get(target, {}).get(_RECIPE) == recipe
-        )
+    def record_of(self, place: object) -> Record | None:
+        facts = self._metadata.get(place, {}) if isinstance(place, S3Object) else {}
+        if _RECIPE not in facts:
+            return None
+        return Record(facts[_RECIPE], facts.get(_INPUT), json.loads(facts.get(_TILED, "null")))
 
     def write(
-        self,
-        target: S3Object,
-        content: bytes | Path,
-        source: Any,
-        recipe: str,
-        other_names: Iterator[str],
+        self, target: S3Object, content: bytes | Path, record: Record, other_names: Iterator[str]
     ) -> S3Object | None:
-        # A digest, because metadata must be short and in ASCII.
-        origin, kept = hashlib.sha256(os.fsencode(source.resolve())).hexdigest(), None
+        kept = None
         etag = self._etags.get(target)
         # A file is sent in parts, whose ETag is no digest of the whole.
         own = isinstance(content, bytes) and hashlib.md5(content, usedforsecurity=False).hexdigest()
         is_lost = etag not in {None, own}
-        if is_lost and self._metadata[target].get(_INPUT) != origin:
+        if is_lost and self._metadata[target].get(_INPUT) != record.content:
             places = map(target.with_name, other_names)
             kept = next(place for place in places if self._etags.get(place) in {None, etag})
             target.copy_to(kept)
-        target.write(content, {_RECIPE: recipe, _INPUT: origin})
+        tiled = {_TILED: json.dumps(record.tiled_in)} if record.tiled_in else {}
+        target.write(content, {_RECIPE: record.recipe, _INPUT: record.content or "", **tiled})
         return kept
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ..handlers.errors import FileError, ModelError, ServerError, StoreFull
+from ..handlers.errors import ModelError, ServerError, StoreFull
 from .compatibility import breaking_changes
 from .engine import Deployment, Engine
 from .gateway.app import Gateway
@@ -114,13 +114,8 @@ class Service:
 
     def _open_jobs(self, is_needed: bool) -> None:
         """A server that may never get a job writes no folder for them, and starts without one."""
-        try:
-            if is_needed or os.path.isdir(self._gateway.jobs.store.folder):  # noqa: PTH112
-                self._listener.wait_for(self._gateway.jobs.open())
-        except FileError as error:
-            if is_needed:
-                raise
-            logger.warning("%s", error)
+        if is_needed or os.path.isdir(self._gateway.jobs.store.folder):  # noqa: PTH112
+            self._listener.wait_for(self._gateway.jobs.open())
 
     def _wait_for(self, deployments: list[Deployment], is_replacement: bool) -> None:
         while starting := [each for each in deployments if not each.has_been_ready]:

@@ -118,7 +118,7 @@ def test_a_full_disk_leaves_the_old_file_whole(photos, tmp_path, monkeypatch):
         ("run upscale-x2 a.png -o o.png --set range", "KEY=VALUE"),
         ("run upscale-x2 a.png -o o.png --set port=1", "no setting"),
         ("run upscale-x2 a.png -o o.png --config c.yaml", "no file 'c.yaml'"),
-        ("run upscale-x2 a.png -o o.tiff", "Use one of .png"),
+        ("run upscale-x2 a.png -o o.psd", "Use one of .png"),
         ("run upscale-x2 a.png a.jpg -o o.png", "need a folder"),
         ("run upscale-x2 z.png -o o.png", "no file z.png"),
         ("run a.png a.png -o o.png", "is a PNG image, not a model"),

@@ -40,12 +40,17 @@ class Spreader:
         context.max_errored_blocks = -1
 
     def run(
-        self, shipment: Shipment, sources: list[str], options: Options, params: dict[str, object]
+        self,
+        shipment: Shipment,
+        sources: list[str],
+        options: Options,
+        params: dict[str, object],
+        is_format_open: bool,
     ) -> None:
         """Sends the parent at most one event for each source: its index, outcome and result."""
         self._waiting, self._arguments = (
             dict(enumerate(sources)),
-            (options.format, options.quality, params),
+            (options.format, options.quality, params, is_format_open),
         )
         self._most, self._actor = self._workers(shipment, len(sources))
         # Until Ray notices that a machine is gone, it starts workers there.
