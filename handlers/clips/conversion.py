@@ -219,8 +219,7 @@ class Conversion:
     def _too_large(self, size: str) -> TooLarge:
         return TooLarge(
             f"The {self._options.format} of {self._count:,} frames {size} bytes, over the limit of "
-            f"{self._most_bytes:,}. Ask for a smaller `max_side`, a lower `quality` or "
-            f"frames=first, or {self._remedy}."
+            f"{self._most_bytes:,}. Ask for a smaller `max_side`, or {self._remedy}."
         )
 
     def _write(self, target: Path, heads: list[Head]) -> dict[str, str]:

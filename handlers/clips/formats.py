@@ -46,7 +46,7 @@ def moving_format(file: bytes | bytearray | memoryview | mmap) -> str | None:
     kind = sniff.image_format(head)
     with suppress(IndexError, struct.error, Damaged, TooLarge):  # the decoder names the fault
         if (
-            (kind == "gif" and any(islice((b for b in gif.blocks(view) if b[:1] == b","), 1, 2)))
+            (kind == "gif" and any(islice((b for b in gif.blocks(view) if b[0] in b","), 1, 2)))
             or (kind == "tiff" and any(islice(tiff_tags.pages(view), 1, 2)))
             or (kind == "png" and _is_apng(view))
             or (kind == "webp" and head[12:16] == b"VP8X" and head[20] & 2)

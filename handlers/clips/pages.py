@@ -81,8 +81,9 @@ def write(file: IO[bytes], pages: Iterable[bytes]) -> None:
 
     link = append(b"II*\0\0\0\0\0") + 4
     for head, strips in map(framing.unpack, pages):
-        entries, starts = [], (_LONG, [append(strip) for strip in strips])
-        for tag, (kind, numbers) in sorted([*head["tags"], [Tag.STRIP_OFFSETS, starts]]):
+        entries, tags = [], dict(head["tags"])
+        tags[Tag.STRIP_OFFSETS] = _LONG, [append(strip) for strip in strips]
+        for tag, (kind, numbers) in sorted(tags.items()):
             value = np.array(numbers, "<u2" if kind == _SHORT else "<u4").tobytes()
             value = value if len(value) <= 4 else struct.pack("<I", append(value))
             entries.append(struct.pack("<HHI4s", tag, kind, len(numbers), value))
