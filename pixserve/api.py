@@ -139,7 +139,7 @@ def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Any:
 
 @seldom_collecting()
 def _in_this_process(model: ModelSpec) -> Model:
-    from .handlers.core.failures import explain
+    from .handlers.core.failures import explain, is_ours
     from .handlers.worker.context import Context, Setup
     from .handlers.worker.handler import Handler
 
@@ -154,8 +154,8 @@ def _in_this_process(model: ModelSpec) -> Model:
         handler.guarding = False
         handler.initialize(context)
         handler.check_initialized()
-    except Exception as error:
-        if isinstance(error, PixserveError) or not model.source.handler:
+    except (Exception, SystemExit) as error:
+        if isinstance(error, PixserveError) or not model.source.handler or is_ours(error):
             raise
         raise ModelError(f"The handler failed to start: {explain(error)}. Correct it.") from error
     finally:

@@ -238,19 +238,6 @@ class ScriptModel(BatchedModel):
         return hook(*arguments, *[self._context] * wants_context)
 
 
-def result_for_file(
-    model: BatchedModel, decoded: Any, inputs: Values, options: Options, is_format_open: bool
-) -> Any:
-    """As `process`, but a script's own file stays bytes unless another was asked for."""
-    if not isinstance(model, ScriptModel):
-        return model.process(decoded, inputs, options)
-    result = model.picture_or_file(decoded)
-    if isinstance(result, Picture) or is_format_open:
-        return result
-    is_as_asked = sniff.image_format(result[:4096]) == options.format and options.quality is None
-    return result if is_as_asked else decode.decode(result, lambda *_: None)
-
-
 def _content_type_of(content: bytes, name: str = "") -> str:
     if known := sniff.image_format(content[:4096]):
         return toolkit.NPY if known.lower() == "npy" else f"image/{known.lower()}"

@@ -12,7 +12,7 @@ from ..core.failures import as_our_error
 from ..core.model import Options, Usage
 from ..errors import FileError, PixserveError, summarise
 from ..models.base import read_params
-from ..models.script import result_for_file
+from ..models.results import result_for_file
 from ..wire.messages import check_file_format, file_content, notes_of
 from .archive import ArchiveWorker
 

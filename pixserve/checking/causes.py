@@ -103,10 +103,43 @@ _RULES = {
         "A download failed ({error}).",
         "Pack the file into the archive, and load it from the model's folder.",
     ),
+    r"^SystemExit|it exits with SystemExit": Explanation(
+        "exit",
+        "The code exits ({error}), which ends the worker.",
+        "Raise an exception in place of `sys.exit`. Code that should run only as a script goes "
+        'under `if __name__ == "__main__":`.',
+    ),
+    r"'torch\.jit' has no attribute '(load|save|script|trace)'": Explanation(
+        "removed-module",
+        "torch 2.16 removed TorchScript's functions ({error}).",
+        "Require `torch<2.16`, or give the weights to `pixserve serve`, which opens them itself.",
+    ),
     r"^(Syntax|Indentation|Tab)Error": Explanation(
         "syntax", "This is not Python ({error}).", "Correct the line."
     ),
 }
+
+_REFUSED_ARGUMENTS = re.compile(
+    r"(?:\S+\.py: error: |\S+: error: (?=unrecognized arg|the following arg|argument |no such opt)|"
+    r"(?:Error: |│ )(?=No such option|Missing (?:option|argument|command)|Got unexpected extra)|"
+    r"FATAL Flags parsing error: |ERROR: (?=Could not consume arg|The function received no value))"
+    r"[^\n│]*"
+)
+"""The last words of argparse, optparse, click, typer, absl and fire."""
+
+
+def refused_arguments(output: str) -> Explanation | None:
+    """If this text shows code that parsed the worker's command line, and exited."""
+    lines = (line.strip()[:2000] for line in output.splitlines())
+    if not (found := next(filter(None, map(_REFUSED_ARGUMENTS.match, lines)), None)):
+        return None
+    return Explanation(
+        "exit",
+        "The code parses the command line, which is the worker's and not yours, and exits: "
+        f"{found[0].strip('│ ')[:300]}",
+        'Move the parsing under `if __name__ == "__main__":`. With argparse, `parse_args([])` '
+        "gives the defaults.",
+    )
 
 
 def explain(type_name: str, message: str, contents: Contents | None = None) -> Explanation:

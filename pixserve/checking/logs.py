@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, get_args
@@ -114,6 +114,13 @@ _ABORT = re.compile(
     r"\bSIG(ABRT|SEGV|KILL|ILL|BUS|FPE)\b|double free|free\(\): |malloc\(\): |Check failed|"
     r"Assertion .{0,300}failed|OMP: Error|panicked at|[Oo]ut of memory|oom-kill|OOMKilled"
 )
+_CHATTER = re.compile(
+    r"^\s|^$|warn|\d%|^Downloading|nvgpu|^\[?[IW]\d*\b|INFO|Stopped Scanner", re.I
+)
+_COMPLAINT = re.compile(
+    r"error|fatal|fail|cannot|can't|not found|missing|no such|exit|usage:", re.I
+)
+_FIND_THE_EXIT = "If the code calls `sys.exit`, `pixserve check` on the archive gives the line."
 _MOST_SHOWN = 5
 _LONGEST_LINE = 20_000
 
@@ -129,8 +136,8 @@ class _Traceback:
 
 def diagnose(lines: Iterable[str]) -> list[Diagnosis]:
     """Root causes first, in the order in which they appeared."""
-    loose = Counter[str]()
-    counts = Counter(_observations(lines, loose))
+    loose, last_words = Counter[str](), deque[str](maxlen=1)
+    counts = Counter(_observations(lines, loose, last_words))
     if not any(diagnosis.role == "root cause" for diagnosis in counts):
         telling = [line for line in loose if not _SIDE_EFFECTS.search(line)]
         for line in (telling if telling or counts else list(loose))[:_MOST_SHOWN]:
@@ -138,13 +145,26 @@ def diagnose(lines: Iterable[str]) -> list[Diagnosis]:
     found = [replace(diagnosis, count=count) for diagnosis, count in counts.items()]
     found.sort(key=lambda diagnosis: get_args(Role).index(diagnosis.role))
     if found and found[0].role == "consequence":
-        fix = "The log shows no cause. Workers that die silently usually lack memory: use fewer."
-        found[0] = replace(found[0], fix=fix)
+        if last_words:
+            cause = (
+                f"A worker ended without a traceback. Its last words were: {last_words[0][:400]}"
+            )
+            found.insert(0, Diagnosis("root cause", cause, _FIND_THE_EXIT))
+        else:
+            fix = "The log shows no cause. Workers die silently if their code exits or they lack "
+            found[0] = replace(
+                found[0], fix=f"{fix}memory. {_FIND_THE_EXIT} If not, use fewer workers."
+            )
     return found
 
 
-def _observations(lines: Iterable[str], loose: Counter[str]) -> Iterator[Diagnosis]:
-    """Also counts in `loose` every line that tells of an exception or an abort."""
+def _observations(
+    lines: Iterable[str], loose: Counter[str], last_words: deque[str]
+) -> Iterator[Diagnosis]:
+    """Also counts in `loose` every line that tells of an exception or an abort.
+
+    A worker's other complaints go into `last_words`.
+    """
     # Workers write at the same time, so each thread's traceback is followed apart.
     pending: dict[str, _Traceback] = {}
     for thread, text in _by_thread(lines):
@@ -164,8 +184,12 @@ def _observations(lines: Iterable[str], loose: Counter[str]) -> Iterator[Diagnos
                 loose[text.strip()] += 1
         elif ours := re.match(r"pixserve: (The model .* cannot serve\..*\.) (\S.*)", text):
             yield Diagnosis("root cause", ours[1], ours[2])
+        elif refused := causes.refused_arguments(text):
+            yield Diagnosis("root cause", refused.cause, refused.fix)
         elif _LOOSE_EXCEPTION.search(text) or _ABORT.search(text):
             loose[text.strip()] += 1
+        elif thread.endswith(("-stdout", "-stderr")) and not _CHATTER.search(text):
+            last_words += [text] * bool(thread.endswith("-stderr") or _COMPLAINT.search(text))
         yield from (sign for pattern, sign in _SIGNS.items() if re.search(pattern, text))
     for trace in pending.values():
         yield from _explained(trace)

@@ -22,7 +22,7 @@ Event = dict[str, Any]
 _WHATEVER_THE_REQUEST = {
     *("undefined-name", "missing-module", "cuda", "pil-input", "tensor-save", "hooks"),
     *("wrong-path", "absolute-path", "operator", "format-version", "weights-mismatch", "syntax"),
-    *("removed-module", "missing-library"),
+    *("removed-module", "missing-library", "exit"),
 }
 _ABOUT_THE_INPUT = {"pil-input", "input-dtype", "input-shape"}
 _DATA_ERRORS = {"KeyError", "IndexError", "TypeError", "ValueError", "AssertionError"}
@@ -118,6 +118,9 @@ class Verdict:
 
     def _explain(self, fault: Event) -> Explanation:
         message = fault["message"].replace(f"{self.contents.root}/", "")
+        exits = fault["type"] == "SystemExit" or "it exits, because" in message
+        if exits and (refused := causes.refused_arguments(self.run.output)):
+            return refused
         explanation = causes.explain(fault["type"], message, self.contents)
         if explanation.kind == "exception" and self.contents.ours:
             # pixserve's own messages end with the fix.
@@ -170,4 +173,6 @@ class Verdict:
         if not dump and (last_words := run.output.strip().rpartition("\n")[2][:200]):
             cause += f" Its last output: {last_words}"
         fix = "Check the native library that is called here, and its version. -v shows the output."
+        if run.status >= 0:
+            fix = "Remove the call that ends the process, such as `os._exit`. -v shows the output."
         yield Finding("error", "crash", file, line, cause, fix)

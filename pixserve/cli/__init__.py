@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from .. import __version__
+from ..handlers.core.failures import is_ours, own_fault
 from ..handlers.errors import PixserveError
 from . import checking, models, sagemaker, serve
 
@@ -64,6 +65,12 @@ def main(words: Sequence[str] | None = None, defaults: Mapping[str, object] | No
             f"There is no room{place}: {error.strerror}. Make room, or point TMPDIR and "
             "PIXSERVE_CACHE at a larger disk."
         )
+        return 1
+    except Exception as error:
+        if not is_ours(error):
+            raise
+        logger.debug("The traceback:", exc_info=True)
+        report(own_fault(error))
         return 1
     except _Stopped as stopped:
         return 128 + stopped.number

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..handlers.core.model import Options, Values
 from ..handlers.images.reading import check_one_frame
 from ..handlers.models.base import BatchedModel, read_params
-from ..handlers.models.script import result_for_file
+from ..handlers.models.results import result_for_file
 from ..handlers.wire.messages import file_content, notes_of
 from .clips import run_clip
 from .jobs import Job, JobPlan

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..archiver.model import ForeignArchive, ModelSpec
+from ..handlers.core.failures import is_ours, own_fault
 from ..handlers.errors import PixserveError, ServerError, SettingsError, summarise
 from .server import Server
 
@@ -85,7 +86,9 @@ def _answer(connection: socket.socket, server: Server) -> None:
             outcome = _replace(server, *pickle.load(requests))
         except Exception as error:
             logger.debug("The traceback of the failed replacement:", exc_info=True)
-            outcome = ServerError(f"{summarise(error)} Nothing was replaced.")
+            is_bug = is_ours(error) and not isinstance(error, PixserveError | OSError)
+            cause = own_fault(error) if is_bug else summarise(error)
+            outcome = ServerError(f"{cause} Nothing was replaced.")
             logger.warning("%s", outcome)
         connection.sendall(pickle.dumps(outcome))
 

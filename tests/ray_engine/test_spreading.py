@@ -58,6 +58,12 @@ def test_an_s3_prefix_in_and_out_and_resumed(cloud):  # noqa: F811
     again = run()
     assert (sorted(map(str, again.skipped)), again.written) == (results, [])
 
+    first = cloud.read(results[0])
+    s3.put_object(Bucket="photos", Key="in/a.jpg", Body=saved(noise(16, 16, 3)))
+    (kept,) = run().moved.values()
+    assert cloud.read(str(kept)) == first != cloud.read(results[0]), "another photo at that key"
+    s3.delete_object(Bucket="photos", Key=kept.key)
+
     s3.put_object(Bucket="photos", Key="other/a.png", Body=saved(noise(8, 8)))
     s3.put_object(Bucket="photos", Key="other/x/b.png", Body=saved(noise(8, 8)))
     s3.put_object(Bucket="photos", Key="in/out/x/b.png", Body=b"an original")

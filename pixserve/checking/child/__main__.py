@@ -33,6 +33,7 @@ class Worker:
         self._refused = self._has_batched = False
         if plan["on_sagemaker"]:
             toolkit.offer_helpers()
+            toolkit.offer_torchscript()
 
     def run(self) -> None:
         if loaded := self._attempt(self._server.load, "load"):
@@ -103,5 +104,8 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False, chain=True)
-    Worker(pickle.loads(Path(sys.argv[1]).read_bytes())).run()
+    plan = pickle.loads(Path(sys.argv[1]).read_bytes())
+    # What code that parses the command line finds in a real worker.
+    sys.argv = ["model_service_worker.py", "--sock-type", "unix", "--sock-name", ".ts.sock.9000"]
+    Worker(plan).run()
     os._exit(0)  # the archive's threads must not keep the process alive

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import io
 import json
+import re
 import sys
-from importlib import util
+from importlib import import_module, metadata, util
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -62,6 +63,21 @@ def encode(array: Any, content_type: str) -> bytes | str:
         np.savetxt(file, array, delimiter=",", fmt="%s")
         return file.getvalue().decode()
     raise UnsupportedFormatError(content_type)
+
+
+def offer_torchscript() -> None:
+    """SageMaker's torch has these four functions, which torch 2.16 has made private."""
+    if tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2])) < (2, 16):
+        return  # without importing torch, which counts towards the time to load
+    jit = import_module("torch.jit")
+    homes = {
+        "load": "_serialization",
+        "save": "_serialization",
+        "script": "_script",
+        "trace": "_trace",
+    }
+    for name, home in homes.items():
+        setattr(jit, name, getattr(import_module(f"torch.jit.{home}"), name))
 
 
 class DefaultHooks:

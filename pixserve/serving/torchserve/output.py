@@ -13,7 +13,7 @@ from ...handlers.worker.log import PREFIX
 
 logger = logging.getLogger("pixserve")
 
-_ERROR = re.compile(r"^ERROR |\w(Error|Exception)\b|Fatal Python error")
+_ERROR = re.compile(r"^ERROR |\w(Error|Exception)\b|Fatal Python error|\.py: error: | Error: ")
 _DEATH = re.compile(r"INFO WorkerThread \d+ Worker disconnected. WORKER_MODEL_LOADED")
 
 
@@ -38,6 +38,8 @@ class ServerOutput:
             return "Name its package in a file, and give that with `--requirements`. "
         if "operator torchvision::" in error:
             return "This torchvision was built for another torch: install both from one index. "
+        if re.search(r"\.py: error: |No such option", error):
+            return 'It parses the command line: move that under `if __name__ == "__main__":`. '
         return ""
 
     def finish(self) -> None:
