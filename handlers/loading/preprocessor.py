@@ -15,6 +15,8 @@ NAME = "preprocessor_config.json"
 
 def preprocessor_of(weights: Path) -> list[Path]:
     """The file, if there is one. The Hub keeps exports one folder further down."""
+    if weights.is_dir():
+        return []
     folders = weights.absolute().parents[: 2 if weights.parent.name == "onnx" else 1]
     return [folder / NAME for folder in folders if (folder / NAME).is_file()][:1]
 
@@ -24,17 +26,19 @@ def read_preprocessor(weights: Path) -> Conventions:
         try:
             said = json.loads(file.read_bytes())
             channels = "bgr" if said.get("do_flip_channel_order") else None
-            # The first leaves it to a class's defaults. The others are EfficientNet's own steps.
-            if "do_normalize" not in said or said.get("rescale_offset") or said.get("include_top"):
+            # What it leaves out is up to a class's defaults, and EfficientNet has further steps.
+            is_whole = said.get("do_normalize") is False or {"image_mean", "image_std"} <= set(said)
+            if not is_whole or said.get("rescale_offset") or said.get("include_top"):
                 return Conventions(channels)
             factor = said.get("rescale_factor", 1 / 255) if said.get("do_rescale", True) else 1
-            pair = (said["image_mean"], said["image_std"]) if said["do_normalize"] else (0, 1)
+            normalises = said.get("do_normalize", True)
+            pair = (said["image_mean"], said["image_std"]) if normalises else (0, 1)
             with np.errstate(all="raise"):
                 mean, std = (np.array(each, float).reshape(-1) / factor for each in pair)
             if not ({len(mean), len(std)} <= {1, 3} and np.isfinite(mean).all() and std.min() > 0):
                 raise ValueError("image_mean or image_std is not one or three usable numbers")
             return Conventions(channels, tuple(mean.tolist()), tuple(std.tolist()))
-        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+        except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
             raise ModelError(
                 f"{NAME} beside {weights.name} does not say how to scale a photo ({error!r}). "
                 "Correct it, or remove it."

@@ -1,40 +1,22 @@
-"""A photo into a model's input, and its scores into labels."""
+"""Turns a model's scores into labels."""
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
-from PIL import Image
 
-from ..core.settings import Settings
 from ..core.tensors import Array, Tensors, bytes_array
-from ..core.traits import RANGES
 from ..errors import InferenceError, ModelError
-from ..images import resample
-from ..images.layout import LUMA, ImageSpec
-from ..images.picture import Picture
+from ..samples import COFFEE
+from .photo_input import PhotoInput
+from .scaling import Scaling, by_dimming
 
-_USUAL_SIZE = (224, 224)
-
-
-def photo_tensor(picture: Picture, image: ImageSpec, settings: Settings) -> Array:
-    """The whole photo, stretched to the model's size, on white where it is transparent."""
-    height, width = image.size or settings.input_height_and_width or _USUAL_SIZE
-    photo = resample.resize(picture, height, width, Image.Resampling.BILINEAR)
-    peak = np.float32(np.iinfo(photo.rgb.dtype).max)
-    values = photo.rgb / peak
-    if photo.alpha is not None:
-        values = 1 - (1 - values) * (photo.alpha[..., None] / peak)
-    values = values if image.channels == 3 else values @ LUMA[:, None]
-    low, high = RANGES[settings.range or "0..1"]
-    if image.spec.dtype.kind in "iu" and not settings.says_how_to_scale:
-        # A model of integers is made for a photo's own 256 levels.
-        low, high = (
-            image.spec.real_range
-            if image.spec.dtype.itemsize == 1
-            else RANGES[image.range or "0..1"]
-        )
-    values = (values * (high - low) + low - (settings.mean or 0)) / np.asarray(settings.std or 1)
-    return image.tensor(values.transpose(2, 0, 1))
+_COFFEE = re.compile(r"(n\d{8}\W+)?(espresso|cup|coffee|coffee[ _](mug|cup))", re.IGNORECASE)
+"""The labels that are right for the sample photo of a cup of coffee."""
+_RECOGNISED = 0.5
+_ENOUGH_CLASSES = 20
+"""Among fewer, the right one may win by luck."""
 
 
 class Ranking:
@@ -65,14 +47,33 @@ class Ranking:
             "Give one label for each, in the order of training."
         )
 
-    def __call__(self, outputs: Tensors) -> Tensors:
-        """`label`, `index` and `score`, each N×k, best first."""
+    def scaling_by_trial(self, photo: PhotoInput) -> Scaling | None:
+        """Only a model that has a name for the sample photo can show that it recognises it."""
+        right = [index for index, label in enumerate(self.labels) if _COFFEE.fullmatch(label)]
+        coffee = photo.sample(COFFEE)
+
+        def recognition(scaling: Scaling, light: float) -> float:
+            try:
+                scores = self._scores(photo.backend(photo.feeds(coffee * light, scaling)))
+            except InferenceError:  # a wrong scaling may overflow
+                return 0
+            return float(scores[0, right].sum())
+
+        is_telling = right and len(self.labels) >= _ENOUGH_CLASSES
+        return by_dimming(photo.possible(), recognition, _RECOGNISED) if is_telling else None
+
+    def _scores(self, outputs: Tensors) -> Array:
         scores = outputs[self.output].reshape(-1, len(self.labels)).astype(np.float32)
         if not np.isfinite(scores).all():
             raise InferenceError("The model's scores are NaN or infinite. Check `range`.")
         if self._logits or _are_logits(scores):
             scores = np.exp(scores - scores.max(1, keepdims=True))
             scores /= scores.sum(1, keepdims=True)
+        return scores
+
+    def __call__(self, outputs: Tensors) -> Tensors:
+        """`label`, `index` and `score`, each N×k, best first."""
+        scores = self._scores(outputs)
         best = np.argsort(-scores, 1, kind="stable")[:, : self._top_k]
         return {
             "label": bytes_array((self.labels[index] for index in best.flat), best.shape),

@@ -21,18 +21,21 @@ from ..core.tensors import UNNAMED, Tensors, bytes_array
 from ..errors import BadRequest, ModelError, SettingsError, summarise
 from ..images.layout import ImageSpec
 from ..images.picture import Picture
-from ..images.reading import ImageLike, read_file
+from ..images.reading import ImageLike, check_one_frame, read_file
 from ..loading.outputs import choose_output
 from ..loading.source import Source
 from ..runtimes.benchmark import time_backends
 from ..samples import PORTRAIT
 from ..wire.dialects.tf_serving import predictions
 from .base import BatchedModel
-from .classifier import Ranking, photo_tensor
+from .classifier import Ranking
 from .labels import labels_inside, read_labels
+from .photo_input import PhotoInput, check_mean_and_std
+from .scaling import UNIT, Scaling
 
 logger = logging.getLogger("pixserve")
 
+_USUAL_SIDE = 224
 _BATCH_BYTES = 64 * 2**20
 """The most input that several callers' requests are joined into."""
 
@@ -43,12 +46,8 @@ class TensorModel(BatchedModel):
         self.backend, self.threads, specs = backend, backend.threads, backend.inputs
         self.image = ImageSpec.of(specs[0]) if len(specs) == 1 else None
         """The input that a photo can fill, if there is one."""
-        for name, numbers in (("mean", settings.mean), ("std", settings.std)):
-            if numbers and not (self.image and len(numbers) in (1, self.image.channels)):
-                raise SettingsError(
-                    f"The setting {name} has {len(numbers)} numbers, for a model that takes "
-                    f"{' and '.join(map(str, specs))}. Give one for each channel of a photo."
-                )
+        check_mean_and_std(backend, self.image, settings)
+        self._photo = self.image and PhotoInput(backend, self.image, settings, _USUAL_SIDE)
         self._outputs = backend.outputs
         if settings.output is not None:
             names = [spec.name for spec in backend.outputs]
@@ -58,12 +57,17 @@ class TensorModel(BatchedModel):
         self.signature = self._signature()
         self.ranking = self._ranking()  # which runs a sample through the signature above
         self.signature = self._signature()
+        if self._photo:
+            self._find_scaling(self._photo)
         for warning in self.warnings():
             logger.warning("%s", warning)
 
-    def __call__(self, image: ImageLike) -> list[dict[str, Any]] | Tensors:
+    def __call__(
+        self, image: ImageLike, frames: str | None = None
+    ) -> list[dict[str, Any]] | Tensors:
         """Returns a photo's best classes or, without labels, the model's outputs for it."""
-        outputs = self._run_one({UNNAMED: self.decode(image)})
+        check_one_frame(decoded := self.decode(image), frames)
+        outputs = self._run_one({UNNAMED: decoded})
         return predictions(outputs, self.signature) if self.ranking else outputs
 
     def infer(self, tensors: Mapping[str, ArrayLike] | ArrayLike) -> Tensors:
@@ -79,6 +83,7 @@ class TensorModel(BatchedModel):
         if self.image:
             return super().decode(image, max_side)
         if not self.signature.takes_files:
+            self.signature.require_no_state()
             raise BadRequest(
                 f"The model expected {' and '.join(map(str, self.backend.inputs))}, but got a "
                 "file. Send tensors."
@@ -94,6 +99,13 @@ class TensorModel(BatchedModel):
     ) -> dict[str, Any]:
         decoded = image if isinstance(image, Picture) and self.image else self.decode(image)
         return {"predictions": predictions(self._run_one({UNNAMED: decoded}), self.signature)}
+
+    def follow(self, reader: BatchedModel) -> None:
+        """Takes the range of the network that its outputs are made for, if it shows none itself."""
+        if self._photo and not self._photo.scaling:
+            if not (known := reader.describe().get("range")):
+                raise SettingsError(self._photo.question)
+            self._photo.scaling = Scaling(known)
 
     def share_machine(self, workers: int) -> None:
         self.backend.use_threads(self.settings.threads or machine.threads_per_worker(workers))
@@ -111,16 +123,10 @@ class TensorModel(BatchedModel):
         if not self.ranking:
             found += idle(["top_k"], "the model has no labels")
         if not self.image:
-            found += idle(["range", "max_side"], "the model takes no photo")
+            found += idle(["range", "channels", "max_side"], "the model takes no photo")
         elif self.image.size not in {None, self.settings.input_height_and_width}:
             found += idle(["input_size"], "the model has a size of its own")
-        takes_floats = self.image and self.image.spec.dtype.kind == "f"
-        if takes_floats and self.ranking and not self.settings.says_how_to_scale:
-            found.append(
-                "Photos go in as 0..1, since the model does not show what it was trained on. Say "
-                "with `--set range=`, or with `mean` and `std`."
-            )
-        return found
+        return found + (self._photo.warnings if self._photo else [])
 
     def describe(self) -> dict[str, Any]:
         backend = self.backend
@@ -129,7 +135,7 @@ class TensorModel(BatchedModel):
             "takes_photos": bool(self.image),
             "inputs": list(map(str, backend.inputs)),
             "outputs": list(map(str, backend.outputs)),
-            "range": self.settings.range,
+            "range": self._photo.range if self._photo else self.settings.range,
             "runtime": backend.name,
             "device": backend.device,
             "threads": backend.threads,
@@ -142,8 +148,10 @@ class TensorModel(BatchedModel):
             return self.backend.conform(call.inputs, call.loose)
         if isinstance(photo, bytes):
             return self.backend.conform({UNNAMED: bytes_array([photo], ())}, loose=True)
-        assert self.image
-        return self.backend.conform({UNNAMED: photo_tensor(photo, self.image, self.settings)})
+        assert self._photo
+        if not (scaling := self._photo.scaling):
+            raise BadRequest(f"{self._photo.question} Until then, send tensors.")
+        return self.backend.conform(self._photo.feeds(self._photo.values(photo), scaling))
 
     def _shape(self, tensors: Tensors) -> Hashable:
         return tuple(array.shape for array in tensors.values())
@@ -163,9 +171,16 @@ class TensorModel(BatchedModel):
         return [{name: parts[name][index] for name in parts} for index in range(len(batch))]
 
     def _after(self, call: Call, outputs: Tensors) -> Values:
-        if self.settings.output is not None:
-            outputs = {spec.name: outputs[spec.name] for spec in self._outputs}
-        if _photo_in(call) is None or not self.image:
+        outputs = self._chosen(outputs)
+        return outputs if _photo_in(call) is None else self._of_photo(outputs)
+
+    def _chosen(self, outputs: Tensors) -> Tensors:
+        if self.settings.output is None:
+            return outputs
+        return {spec.name: outputs[spec.name] for spec in self._outputs}
+
+    def _of_photo(self, outputs: Tensors) -> Tensors:
+        if not self.image:
             return outputs
         rows = (self.image.copies,)  # a model with a fixed batch was given copies of the photo
         return {k: a[:1] if a.shape[:1] == rows else a[None] for k, a in outputs.items()}
@@ -195,6 +210,16 @@ class TensorModel(BatchedModel):
         except Exception:
             return False
 
+    def _find_scaling(self, photo: PhotoInput) -> None:
+        """A model with no labels may only ever get tensors, so it asks when it gets a photo."""
+        ranking = self.ranking
+        photo.find_scaling(
+            lambda: ranking.scaling_by_trial(photo) if ranking else None,
+            self.source.assumes_scaling,
+        )
+        if self.settings.labels and not photo.scaling:
+            raise SettingsError(photo.question)
+
     def _signature(self) -> Signature:
         kind = Kind.PICTURE if self.image else Kind.TENSOR
         inputs = tuple(Field(spec.name, kind, spec) for spec in self.backend.inputs)
@@ -218,6 +243,9 @@ class TensorModel(BatchedModel):
 
     def _sample_outputs(self) -> Tensors:
         try:
+            if photo := self._photo:  # any scaling shows the outputs' shapes
+                outputs = self.backend(photo.feeds(photo.sample(PORTRAIT), UNIT))
+                return self._of_photo(self._chosen(outputs))
             if self.signature.takes_files:
                 return self._run_one({UNNAMED: self.decode(PORTRAIT)})
             return self.backend.sample_run[1]

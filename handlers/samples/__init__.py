@@ -25,3 +25,10 @@ def sample(path: Path, height: int, width: int) -> Pixels:
     pixels = pixels[spare[0] :, spare[1] :][:height, :width]
     missing = ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0))
     return np.pad(pixels, missing, mode="symmetric")
+
+
+def portrait_matte() -> Pixels:
+    """16×16: 1 where the portrait shows its subject, as MediaPipe's selfie segmenter marks her."""
+    starts = (0, 6, 5, 5, 5, 6, 5, 3, 3, 2, 1, 0, 0, 0, 0, 0)
+    stops = (0, 10, 11, 11, 11, 10, 9, 9, 10, 11, 12, 13, 13, 13, 13, 12)
+    return np.array([[a <= x < b for x in range(16)] for a, b in zip(starts, stops, strict=True)])

@@ -297,7 +297,7 @@ def test_a_generator_gives_pixels_for_pixels(models):
 
 def test_a_classifier_says_what_was_done_to_the_photo(tmp_path):
     classifier = graphs.colour_classifier(tmp_path / "c.onnx")
-    model = pixserve.load(classifier, labels=["red", "green", "blue"], max_side=2)
+    model = pixserve.load(classifier, labels=["red", "green", "blue"], range="0..1", max_side=2)
     for body in PNG, {"instances": [B64]}:
         assert "max_side=2" in ask(model, body).headers["X-Pixserve-Resized"]
 

@@ -225,7 +225,6 @@ def test_a_quantised_classifier_brings_its_labels_and_never_gets_floats(runtime)
 
 def test_a_classifiers_photo_is_scaled_as_told_and_logits_become_probabilities(tmp_path):
     path = graphs.colour_classifier(tmp_path / "m.onnx")
-    assert "--set range=" in pixserve.load(path, labels=COLOURS).describe()["warnings"][0]
     best = pixserve.load(path, labels=COLOURS, mean="imagenet", std="imagenet", top_k=2)(GREEN)
     logits = (np.array([0, 1, 0]) - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     assert [entry["label"] for entry in best] == ["green", "blue"]
@@ -270,10 +269,11 @@ def test_labels_are_found_from_a_config_and_travel_in_the_archive(tmp_path):
     assert [entry["label"] for entry in pixserve.load(archive)(GREEN)] == ["yes 🍵", "no", "3"]
 
 
-def test_a_torch_classifier_needs_only_its_labels(tmp_path):
+def test_a_torch_classifier_needs_only_its_labels_and_scaling(tmp_path):
     weights, code = one_weight_model(tmp_path, "return image.mean((2, 3)) * self.gain")
-    assert pixserve.load(weights, model_file=code)(GREEN)["output"].tolist() == [[0, 1, 0]]
-    assert pixserve.load(weights, model_file=code, labels=COLOURS)(GREEN)[0]["label"] == "green"
+    options = {"model_file": code, "range": "0..1"}
+    assert pixserve.load(weights, **options)(GREEN)["output"].tolist() == [[0, 1, 0]]
+    assert pixserve.load(weights, **options, labels=COLOURS)(GREEN)[0]["label"] == "green"
 
 
 @pytest.mark.parametrize(
@@ -290,7 +290,7 @@ def test_what_a_state_dicts_class_takes_is_found(tmp_path, layers, settings, tak
         tmp_path / "net.py", f"from torch.nn import *\nmake = lambda: Sequential({layers})"
     )
     torch.save(runpy.run_path(code)["make"]().state_dict(), tmp_path / "net.pt")
-    model = pixserve.load(tmp_path / "net.pt", model_file=f"{code}:make", **settings)
+    model = pixserve.load(tmp_path / "net.pt", model_file=f"{code}:make", range="0..1", **settings)
     assert model.describe()["inputs"] == [f"'input' as {takes}"]
     outputs = model.infer([4]) if "Embedding" in layers else model(GREEN)
     assert outputs["output"].shape == (1, 3)
@@ -350,6 +350,7 @@ def test_run_writes_a_classifiers_json_and_resumes(tmp_path, engine):
     model, out = graphs.colour_classifier(tmp_path / "m.onnx"), tmp_path / "out"
     GREEN.save(write(tmp_path / "in/a.png", ""))
     options = {"labels": COLOURS, "engine": engine, "format": "json" if engine == "ray" else None}
+    options["range"] = "0..1"
     assert pixserve.run(model, tmp_path / "in", out, **options).written == [out / "a.json"]
     assert json.loads((out / "a.json").read_bytes())["predictions"][0]["label"] == "green"
     assert pixserve.run(model, tmp_path / "in", out, **options).skipped

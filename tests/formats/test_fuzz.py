@@ -71,7 +71,9 @@ VALUES = st.recursive(
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     files = [graphs.linear(folder / "l.onnx"), graphs.echo(folder / "e.onnx", "object")]
-    classifier = pixserve.load(graphs.colour_classifier(folder / "c.onnx"), labels=[*"rgb"])
+    classifier = pixserve.load(
+        graphs.colour_classifier(folder / "c.onnx"), labels=[*"rgb"], range="0..1"
+    )
     return [*map(pixserve.load, files), classifier, quickly()]
 
 

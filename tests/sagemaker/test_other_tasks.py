@@ -19,7 +19,7 @@ def test_a_classifier_is_deployed(tmp_path):
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 32 * 32, 2))
     model = exported(tmp_path, network, torch.zeros(1, 3, 32, 32))
     labels = write(tmp_path / "labels.txt", "cat\ndog\n")
-    predictor = pixserve.deploy(model, labels=str(labels), instance_type="local")
+    predictor = pixserve.deploy(model, labels=str(labels), range="0..1", instance_type="local")
     try:
         best = json.loads(predictor.invoke(saved(photo())))["predictions"]
     finally:

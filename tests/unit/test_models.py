@@ -40,7 +40,9 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kinds")
     return {
         "generator": quickly(),
-        "classifier": pixserve.load(graphs.colour_classifier(folder / "c.onnx"), labels=COLOURS),
+        "classifier": pixserve.load(
+            graphs.colour_classifier(folder / "c.onnx"), labels=COLOURS, range="0..1"
+        ),
         "tensors": pixserve.load(graphs.linear(folder / "linear.onnx")),
         "script": pixserve.load(UPSCALER, script=write(folder / "echo.py", ECHO)),
     }

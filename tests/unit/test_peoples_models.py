@@ -227,7 +227,11 @@ MODELS = {
     "class": a_class,
     "export": lambda folder: {"model": graphs.doubler(folder / "m.onnx", "float32", "NCHW")},
     "tensors": lambda folder: {"model": graphs.linear(folder / "m.onnx")},
-    "classifier": lambda f: {"model": graphs.colour_classifier(f / "m.onnx"), "labels": [*"rgb"]},
+    "classifier": lambda f: {
+        "model": graphs.colour_classifier(f / "m.onnx"),
+        "labels": [*"rgb"],
+        "range": "0..1",
+    },
     "script": a_script,
 }
 

@@ -55,7 +55,7 @@ def models(folder, *names, fill="white"):
     def colours():
         body = "return image.mean((2, 3)).repeat(1, 4) * self.gain"
         labels = [*LABELS, *(f"another label with many words, number {n}" for n in range(9))]
-        settings = {"labels": labels, "input_size": "8x8", "top_k": 12}
+        settings = {"labels": labels, "input_size": "8x8", "top_k": 12, "range": "0..1"}
         return *one_weight_model(folder / "colours", body), settings
 
     def painter():
