@@ -91,10 +91,6 @@ def in_own_format(options: Options, own: str | None) -> Options:
     return replace(options, format=own, frames="all")
 
 
-def default_format(own: str | None, frames: str | None) -> str | None:
-    return own if frames != "first" else None
-
-
 def runs_every_frame(options: Options, own: str | None = None) -> bool:
     """WebP is a still format for a video or for pages, but not for an animation."""
     is_animated_webp = options.format == "webp" and own in {"gif", "png", "webp", "avif"}

@@ -34,10 +34,10 @@ def names(paths):
     return sorted(path.name for path in paths)
 
 
-def test_a_folder_gives_stills_unless_all_frames_are_asked_for(camera, tmp_path, caplog):
+def test_a_folder_gives_its_videos_only_if_they_are_asked_for(camera, tmp_path, caplog):
     assert names(pixserve.run(UPSCALER, camera, tmp_path / "1", **QUICK).written) == [
         "a.png",
-        "b.png",
+        "b.gif",
     ]
     assert "--param frames=all" in caplog.text
     report = pixserve.run(UPSCALER, camera, tmp_path / "2", frames="all", **QUICK)
@@ -56,8 +56,9 @@ def test_a_folder_gives_stills_unless_all_frames_are_asked_for(camera, tmp_path,
     ("source", "target", "keywords", "frames"),
     [
         ("b.gif", "o.png", {}, 1),
-        ("b.gif", "o.webp", {}, 1),
-        ("b.gif", "o.webp", {"frames": "all"}, 3),
+        ("b.gif", "o.png", {"frames": "all"}, 3),
+        ("b.gif", "o.webp", {}, 3),
+        ("b.gif", "o.tif", {}, 3),
         ("b.gif", "o.gif", {}, 3),
         ("c.MOV", "o.avif", {}, 4),
         ("c.MOV", "o.jpg", {}, 1),
@@ -68,6 +69,19 @@ def test_the_name_of_the_result_says_how_many_frames(source, target, keywords, f
     assert pixserve.run(UPSCALER, camera / source, camera / target, **keywords, **QUICK).written
     with Image.open(camera / target) as result:
         assert (getattr(result, "n_frames", 1), result.size) == (frames, (128, 96))
+
+
+def test_every_kind_of_animation_and_a_tiff_come_back_whole_under_their_own_names(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    first, *rest = (Image.fromarray(frame) for frame in panning(3, 96, 128))
+    for name in (wanted := ["a.gif", "b.png", "c.webp", "d.avif", "e.tif"]):
+        first.save(folder / name, save_all=True, append_images=rest, duration=70)
+    first.save(folder / "f.gif")
+    written = pixserve.run(UPSCALER, folder, tmp_path / "out", **QUICK).written
+    counts = {path.name: len(shown(path).pixels) for path in written}
+    assert counts == dict.fromkeys(wanted, 3) | {"f.png": 1}
+    pixserve.run(UPSCALER, folder / "b.png", tmp_path / "b.png", **QUICK)
+    assert len(shown(tmp_path / "b.png").pixels) == 3
 
 
 def test_a_damaged_clip_fails_alone_and_a_file_in_the_way_is_kept(camera, tmp_path):

@@ -129,7 +129,9 @@ def test_real_files_keep_their_camera_and_lose_their_thumbnail(model):
     for path in valid_images(DATA / "images"):
         if path.parent.name not in {"exif", "jpeg", "mpo", "heic", "avif", "webp", "tiff"}:
             continue
-        kept, plain = (model(path, max_side=24, metadata=how) for how in ("keep", "strip"))
+        kept, plain = (
+            model(path, max_side=24, metadata=how, frames="first") for how in ("keep", "strip")
+        )
         exif = kept.getexif()
         assert decibels(kept, plain) > 99 and exif.get(Base.Orientation, 1) == 1, path
         assert not exif.get_ifd(IFD.IFD1), path
