@@ -19,11 +19,11 @@ _RADIUS = 2
 """Of the guided filter's window, in the model's own pixels."""
 _FLAT = 1e-3
 """A window whose colours vary less than this holds no edge for the matte to follow."""
-_PURITY = 32
+_PURITY = 48
 """A pixel's colour counts as the subject's by its alpha to this power."""
 _OPAQUE = 0.99
 """A higher alpha lets too little of the background through to matter."""
-_FROM_AFAR = 0.01
+_FROM_AFAR = 0.1
 """The weight of the colour that comes from further away, beside a pure pixel's 1."""
 _ALIKE = 0.01
 """Two colours whose squared distance is less than this cannot be told apart in a mixture."""
@@ -97,7 +97,7 @@ def foreground(picture: Picture, alpha: Pixels, control: Control) -> Pixels:
     colours, cover = (
         torch.from_numpy(each[::step, ::step] / np.float32(peak)) for each in (picture.rgb, alpha)
     )
-    weights = torch.stack([cover, 1 - cover]).clamp_(min=0.25) ** _PURITY
+    weights = torch.stack([cover, 1 - cover]).clamp_(min=0.3) ** _PURITY
     if picture.alpha is not None:  # what is hidden may have any colour
         weights *= torch.from_numpy(picture.alpha[::step, ::step] > 0) + 1e-6
     pure = _spread(colours.permute(2, 0, 1) * weights[:, None], weights[:, None])

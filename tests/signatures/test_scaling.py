@@ -165,10 +165,10 @@ def test_a_segmenter_of_bgr(tmp_path):
     assert np.abs(matte_of(model) - MATTE).max() < 2
 
 
-def retuned(name, path, gain, offset, output_gain=None):
+def retuned(name, path, gain, offset, output_gain=None, keeps_metadata=False):
     """A trained TFLite network that takes floats, and sees them times `gain` plus `offset`."""
     model = schema.ModelT.InitFromPackedBuf((DATA / "weights" / name).read_bytes(), 0)
-    graph, model.metadata = model.subgraphs[0], None
+    graph, model.metadata = model.subgraphs[0], model.metadata if keeps_metadata else None
 
     def tensor(shape, values=None):
         made = schema.TensorT()
@@ -231,3 +231,11 @@ def test_a_trial_finds_a_trained_classifiers_scaling(tmp_path, gain, offset):
     model = pixserve.load(path, labels=DATA / "weights/imagenet_labels.txt")
     best = model(DATA / "images/photos/coffee.png")[0]
     assert (best["label"], best["score"]) == ("espresso", pytest.approx(0.82, abs=0.04))
+
+
+@needs_data
+def test_tflites_metadata_gives_the_scaling_where_no_trial_can(tmp_path):
+    name = "mobilenet_v1_0.25_128_quant.tflite"
+    model = pixserve.load(retuned(name, tmp_path / "m.tflite", 1, 0, keeps_metadata=True))
+    (scores,) = model(DATA / "images/photos/coffee.png").values()
+    assert scores[0, 968] == pytest.approx(0.82, abs=0.04)

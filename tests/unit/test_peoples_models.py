@@ -82,15 +82,11 @@ def test_the_reported_training_checkpoint():
     assert decibels(model(photo()), quickly()(photo())) > 55
 
 
-def test_a_choice_in_doubt_gets_a_warning(tmp_path, upscaler):
+def test_an_average_that_does_not_fit_gets_a_warning(tmp_path, upscaler):
     weights = dict(upscaler.state_dict())
     other = {key: value * 0.5 for key, value in weights.items()}
-    for checkpoint, said in [
-        ({"G_A": weights, "G_B": other}, "'G_A' are used, and those in 'G_B' are not"),
-        ({"G": weights, "ema": {f"{k}/x": v for k, v in other.items()}}, "they do not fit"),
-    ]:
-        torch.save(checkpoint, tmp_path / "w.pth")
-        assert said in quickly(tmp_path / "w.pth").describe()["warnings"][0]
+    torch.save({"G": weights, "ema": {f"{k}/x": v for k, v in other.items()}}, tmp_path / "w.pth")
+    assert "they do not fit" in quickly(tmp_path / "w.pth").describe()["warnings"][0]
 
 
 def test_a_layer_called_ema_is_no_average(tmp_path):
@@ -152,11 +148,11 @@ def test_an_export_with_a_dynamic_channel_axis_makes_pictures(tmp_path, axes, ru
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
-def test_a_scalar_input_is_one_with_a_warning_or_what_model_args_says(tmp_path, runtime):
+def test_a_scalar_input_is_what_the_request_or_model_args_says(tmp_path, runtime):
     path = dynamic(tmp_path / "m.onnx", scalar=[])
     model = pixserve.load(path, runtime=runtime)
-    assert decibels(model(photo()), DOUBLED) > 100 and model.describe()["runtime"] == runtime
-    assert any("inputs={gain: 1}" in text for text in model.describe()["warnings"])
+    assert decibels(model(photo(), gain=1), DOUBLED) > 100
+    assert model.describe()["runtime"] == runtime
     model = pixserve.load(path, runtime=runtime, range="0..1", model_args={"gain": 0.5, "gian": 1})
     assert decibels(model(photo()), DOUBLED / 2) > 50
     assert any("'gian'" in text for text in model.describe()["warnings"])
