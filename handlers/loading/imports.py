@@ -28,6 +28,11 @@ def import_root(file: Path) -> Path:
     return root
 
 
+def levels_climbed(file: Path) -> int:
+    """The most dots that one of its relative imports has."""
+    return max((level for level, _ in _imports(file)), default=0)
+
+
 def local_modules(file: Path) -> list[Path]:
     """The file and every module of the user's that importing it needs."""
     root, found, waiting = import_root(file), {file}, [file]
