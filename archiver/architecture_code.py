@@ -54,7 +54,8 @@ def _provider(model: ModelSpec) -> str | None:
     from ..handlers.loading.state_dicts import state_dicts
 
     read = checkpoint.read_safetensors if kind == "safetensors" else checkpoint.read_checkpoint
-    return recognise(state_dicts(read(path), path), path, model.settings).provider
+    candidates = state_dicts(read(path), path, model.settings.checkpoint_key)
+    return recognise(candidates, path, model.settings).provider
 
 
 def is_plainly_built_in(path: Path) -> bool:

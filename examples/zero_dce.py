@@ -1,6 +1,6 @@
 """Zero-DCE (Guo et al., 2020), which brightens dark photos. Its second output is the picture.
 
-pixserve serve Epoch99.pth --model-file examples/zero_dce.py --set output=1
+pixserve serve Epoch99.pth --model-file examples/zero_dce.py
 """
 
 import torch

@@ -78,13 +78,17 @@ class Colouriser(nn.Module):
         self.offsets = _mixer(torch.tensor([[110 / 500, 0], [0, 0], [0, -110 / 200]]))
 
     def forward(self, image: Tensor) -> Tensor:
-        coded = image / 2 + 0.5
-        y = self.luminance(
-            torch.where(coded > 0.04045, ((coded + 0.055) / 1.055) ** 2.4, coded / 12.92)
-        )
+        y = self.luminance(to_linear(image / 2 + 0.5))
         root = torch.where(y > _LAB_KNEE**3, y ** (1 / 3), y / (3 * _LAB_KNEE**2) + 4 / 29)
         roots = root + self.offsets(self.network((116 * root - 16) / 50 - 1))
         xyz = torch.where(roots > _LAB_KNEE, roots**3, 3 * _LAB_KNEE**2 * (roots - 4 / 29))
-        light = self.to_rgb(xyz).clamp(0, 1)
-        coded = torch.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
-        return coded * 2 - 1
+        return from_linear(self.to_rgb(xyz).clamp(0, 1)) * 2 - 1
+
+
+def to_linear(coded: Tensor) -> Tensor:
+    """From sRGB, both in 0..1."""
+    return torch.where(coded > 0.04045, ((coded + 0.055) / 1.055) ** 2.4, coded / 12.92)
+
+
+def from_linear(light: Tensor) -> Tensor:
+    return torch.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)

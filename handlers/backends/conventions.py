@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,6 +38,11 @@ class Conventions:
     is_linear: bool = False
     """Whether the levels are of linear light, and not of sRGB."""
 
+    def spanning(self, low: float, high: float) -> Conventions:
+        """A copy in which black is `low` and white is `high`."""
+        std = 255 / (high - low)
+        return replace(self, mean=(-low * std,), std=(std,))
+
     @property
     def range(self) -> str | None:
         """The usual range that the scaling amounts to, if there is one."""
@@ -70,10 +75,8 @@ def from_onnx(metadata: Mapping[str, str], name: str, file: Path | None) -> Conv
     bounds = entry("Image.NominalPixelRange", _PIXEL_RANGES)
     if not (channels or is_linear or bounds) or (file and not _is_described(name, file)):
         return Conventions()
-    if not bounds:
-        return Conventions(channels, is_linear=is_linear)
-    std = 255 / (bounds[1] - bounds[0])
-    return Conventions(channels, (-bounds[0] * std,), (std,), is_linear)
+    found = Conventions(channels, is_linear=is_linear)
+    return found.spanning(*bounds) if bounds else found
 
 
 def _is_described(name: str, file: Path) -> bool:

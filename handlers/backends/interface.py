@@ -81,6 +81,11 @@ class Backend(ABC):
         specs = [*self.inputs, *self.outputs]
         return all(spec.shape and spec.shape[0] == 1 for spec in specs)
 
+    @property
+    def may_keep_state(self) -> bool:
+        """Whether a run can leave something behind for the next."""
+        return self.kind != "onnx"
+
     def conventions(self, name: str) -> Conventions:
         """What the file records of the pixels in this input or output."""
         if self.kind != "tflite":

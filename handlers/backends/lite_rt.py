@@ -27,6 +27,11 @@ class LiteRtBackend(Backend):
         self.inputs, self.outputs = _specs(interpreter)
         self._allocated = True
 
+    @property
+    def may_keep_state(self) -> bool:
+        names = " ".join(each["op_name"] for each in self._interpreter._get_ops_details())
+        return any(word in names for word in ("VARIABLE", "LSTM", "RNN", "SVDF"))
+
     def run(self, tensors: Tensors) -> Tensors:
         if not self._allocated:  # a size that the model refused leaves the interpreter unusable
             self.open()

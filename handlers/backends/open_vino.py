@@ -54,6 +54,10 @@ class OpenVinoBackend(Backend):
         results = self._request.infer(inputs, share_inputs=True)
         return {spec.name: results[index] for index, spec in enumerate(self.outputs)}
 
+    @property
+    def may_keep_state(self) -> bool:
+        return bool(self._request.query_state())
+
     def abort(self) -> None:
         self._request.cancel()
 

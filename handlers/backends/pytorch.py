@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +32,7 @@ class TorchBackend(Backend):
         size: tuple[int, int] | None,
     ) -> None:
         """`inputs` is what its file records, and `size` its photos' height and width, if known."""
-        self._module = module
+        self.network = module
         super().__init__(path, "torch", threads)
         self.device, self.outputs = str(device), []
         self.inputs = inputs or _arguments(module)
@@ -55,7 +56,7 @@ class TorchBackend(Backend):
     def run(self, tensors: Tensors) -> Tensors:
         arguments = [torch.tensor(tensors[spec.name], device=self.device) for spec in self.inputs]
         with torch.inference_mode():
-            result = self._module(*arguments)
+            result = self.network(*arguments)
         arrays = {name: tensor.cpu().numpy() for name, tensor in named_outputs(result).items()}
         if not arrays:
             raise ModelError(f"it returns a {type(result).__name__} with no tensor in it")
@@ -77,12 +78,16 @@ class TorchBackend(Backend):
         return None
 
 
-def named_outputs(result: object) -> dict[str, Tensor]:
-    """The tensors that a `forward` has returned, alone or in a tuple or a dict."""
+def named_outputs(result: object, place: str = "") -> dict[str, Tensor]:
+    """The tensors that a `forward` has returned, alone or in tuples and dicts at any depth."""
     if isinstance(result, list | tuple):
-        result = {f"output_{index}": part for index, part in enumerate(result)}
-    named = result if isinstance(result, dict) else {"output": result}
-    return {str(name): part for name, part in named.items() if isinstance(part, Tensor)}
+        result = {f"{place or 'output'}_{index}": part for index, part in enumerate(result)}
+    elif not isinstance(result, Mapping):
+        return {place or "output": result} if isinstance(result, Tensor) else {}
+    elif place:
+        result = {f"{place}_{name}": part for name, part in result.items()}
+    parts = (named_outputs(part, str(name)) for name, part in result.items())
+    return {name: tensor for part in parts for name, tensor in part.items()}
 
 
 def _arguments(module: nn.Module) -> list[TensorSpec]:

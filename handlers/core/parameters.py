@@ -26,6 +26,8 @@ class Parameter:
     min: float | None = None
     max: float | None = None
     choices: tuple[Any, ...] = ()
+    usual: float = 0.1
+    """A number's example, where it has no default."""
 
     def parse(self, value: object) -> Any:
         """Takes text or a typed value. Raises ValueError with what it expected."""
@@ -58,7 +60,7 @@ class Parameter:
             return self.choices[0] if self.default is None else self.default
         if self.type in {"boolean", "text"}:
             return False if self.type == "boolean" else "text"
-        value = 0.1 if self.type == "number" else 1
+        value = self.usual if self.type == "number" else 1
         value = value if self.min is None else max(value, self.min)
         return TYPES[self.type](value if self.max is None else min(value, self.max))
 

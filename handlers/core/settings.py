@@ -54,12 +54,13 @@ class Settings:
     arrays in and out. By default, pixserve finds out by running the model.
     """
     range: str | None = _setting(_NETWORK, None, values.value_range)
-    """The pixel values that the network takes and gives. By default, pixserve runs a sample photo
-    in each range and keeps the one that gives a plausible picture. A classifier of floats gets
-    0..1.
+    """The pixel values that the network takes and gives. By default, pixserve reads them from
+    the model's file or finds them by running sample photos, and asks if neither shows them.
     """
     output_range: str | None = _setting(_NETWORK, None, values.value_range)
-    """The values that the network gives, if they differ from those that it takes."""
+    """The values that the network gives, if they differ from those that it takes. With `task=mask`,
+    they are those of the matte.
+    """
     align_corners: bool = _setting(_NETWORK, True, values.boolean)
     """AnimeGANv2's resize mode. With `false`, each resize is exactly ×2, and your own class's
     `forward` gets `align_corners=False` if it takes that argument.
@@ -78,13 +79,14 @@ class Settings:
     mean: tuple[float, ...] | None = _setting(
         _CLASSIFIER, None, values.channels(0.485, 0.456, 0.406)
     )
-    """What is subtracted from each channel, after `range` has been applied. By
-    default nothing is.
+    """What is subtracted from each channel of a classifier's or a segmenter's photo, after `range`
+    has been applied. Numbers are in the network's order of colours. If you set only `range` or
+    `std`, it is 0.
     """
     std: tuple[float, ...] | None = _setting(
         _CLASSIFIER, None, values.channels(0.229, 0.224, 0.225, positive=True)
     )
-    """What each channel is then divided by. By default it is 1."""
+    """What each channel is then divided by. If you set only `range` or `mean`, it is 1."""
 
     runtime: str = _setting(_SPEED, "auto", _runtime_name)
     """What runs the network. By default, pixserve times those that are installed and uses the
@@ -108,7 +110,8 @@ class Settings:
     """
     memory_mb: int | None = _setting(_SPEED, None, values.whole_number(16))
     """The MiB that one picture may take beyond the idle worker. A picture that needs more runs in
-    bands or tiles. By default, each worker gets a share of the machine's memory.
+    bands, or in tiles if they keep it close to a whole run. By default, each worker gets a
+    share of the machine's memory.
     """
 
     max_side: int | None = _setting(_NETWORK, None, values.whole_number(1))
@@ -143,7 +146,9 @@ class Settings:
     inputs: Mapping[str, Any] | None = _setting(_NETWORK, None, parameters.declarations)
     """Defaults, bounds and kinds for the model's further inputs."""
     output: str | None = _setting(_NETWORK, None, values.text)
-    """The name or index of the output to serve. The default is the first picture."""
+    """The name or index of the output to serve. By default it is the one that is clearly the
+    picture.
+    """
     region: str = _setting(_NETWORK, "whole", values.one_of("whole", "faces", face="faces"))
     """With `faces`, the model runs on each aligned face instead of on the whole photo."""
     face_detector: str = _setting(_NETWORK, "yunet", values.text)
@@ -164,6 +169,10 @@ class Settings:
     """
     tiles: bool = _setting(_SPEED, False, values.boolean)
     """Allows blended tiles that change the picture, where a whole run does not fit in memory."""
+    checkpoint_key: str | None = _setting(_NETWORK, None, values.text)
+    """Where the weights lie in a checkpoint that holds several sets, as in `netG_A` or
+    `models.best`.
+    """
 
     @property
     def load_seconds(self) -> int:

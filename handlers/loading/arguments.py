@@ -88,9 +88,14 @@ def photo_first(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
 
     def doubt(spec: TensorSpec) -> tuple[bool, bool]:
         image = ImageSpec.of(spec, alpha=True)
-        return not image or _is_secondary(spec.name), bool(image and image.channels == 1)
+        return not image or is_secondary(spec.name), bool(image and image.channels == 1)
 
     return sorted(specs, key=doubt)
+
+
+def is_bare(spec: TensorSpec | None) -> bool:
+    """Whether it is a scalar with no axes."""
+    return bool(spec and not spec.shape)
 
 
 def from_specs(specs: Sequence[TensorSpec], photo: ImageSpec, settings: Settings) -> Arguments:
@@ -107,10 +112,16 @@ def from_forward(module: nn.Module, settings: Settings) -> Iterator[Arguments]:
     if not found:
         yield Arguments()
         return
-    photo = min(needed or [found[0].name], key=_is_secondary)
+    photo = min(needed or [found[0].name], key=is_secondary)
     guesses = [_guesses(each, settings) for each in found if each.name != photo]
     for further in itertools.islice(itertools.product(*filter(None, guesses)), _MOST_GUESSES):
         yield Arguments(further, tuple(needed or [photo]), photo)
+
+
+def optional_tensors(module: nn.Module) -> list[str]:
+    """The arguments of `forward` that are None by default, and may be tensors."""
+    optional = (each for each in _declared_by(module) if each.default is None)
+    return [each.name for each in optional if not type_of(_unwrapped(each.annotation)[0])]
 
 
 def mask_argument(settings: Settings) -> Arguments:
@@ -150,9 +161,9 @@ def _from_spec(spec: TensorSpec, photo: ImageSpec, settings: Settings) -> Argume
     if kind != "tensor" and all(side in (1, None) for side in spec.shape or ()):
         if spec.name in (settings.model_args or {}):
             declaration = {"default": (settings.model_args or {})[spec.name], **declaration}
-        # A bare scalar is usually a gain. One with a shape may well be a noise level.
-        default = 1 if not spec.shape and "default" not in declaration else None
-        found = Parameter({"f": "number", "b": "boolean"}.get(spec.dtype.kind, "integer"), default)
+        found = Parameter({"f": "number", "b": "boolean"}.get(spec.dtype.kind, "integer"))
+        # A bare scalar is usually a gain, so probes try 1. One with a shape may be a noise level.
+        found = replace(found, usual=1) if is_bare(spec) else found
         if spec.dtype.kind in "iu" and not spec.quantisation and spec.dtype.itemsize < 8:
             found = replace(found, min=spec.real_range[0], max=spec.real_range[1])
         field = replace(parameter_field(spec.name, declaration, found), spec=spec)
@@ -222,7 +233,7 @@ def _declaration(name: str, settings: Settings) -> dict[str, Any]:
     return dict((settings.inputs or {}).get(name, {}))
 
 
-def _is_secondary(name: str) -> bool:
+def is_secondary(name: str) -> bool:
     return bool(_MASK.search(name) or _REFERENCE.search(name))
 
 

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..backends.interface import Backend
+from ..core.device import CPU
 from ..core.model import Kind
 from ..core.settings import Settings
 from ..core.tensors import BYTES, Array, Tensors
 from ..core.values import quoted
 from ..errors import ModelError
 from ..images.layout import ImageSpec, image_axes, rearranged, with_channels
-from .arguments import Argument, Form, from_specs, photo_first
+from .arguments import Argument, Arguments, Form, from_specs, is_bare, photo_first
+from .margins import may_be_unpadded
 from .outputs import choose_output
+from .probing import find_interface
+from .programs import Size
+from .undecided import Undecided
 
 
 class ExportedNetwork(nn.Module):
@@ -27,22 +34,15 @@ class ExportedNetwork(nn.Module):
     ) -> None:
         """`pictures` are the outputs that may be the picture, each with its channels."""
         super().__init__()
-        self.backend, self.image = backend, image
+        self.backend, self.image, self._pictures = backend, image, pictures
         self.arguments = from_specs(backend.inputs, image, settings)
-        names = [spec.name for spec in backend.outputs]
-        self.output, self.warnings = choose_output(names, list(pictures), settings)
-        self._has_four_channels = 4 in (image.channels, pictures[self.output])
-        self.warnings += settings.without_effect(
+        self.output = ""
+        """Until it is chosen, `forward` returns every output by its name."""
+        self.is_unpadded = False
+        self.warnings = settings.without_effect(
             ["align_corners"], "the model runs as it was exported"
         )
-        numbers = {a.name: a.field for a in self.arguments.further if a.field.parameter}
-        said = {**(settings.model_args or {}), **(settings.inputs or {})}
-        self.warnings += [
-            f"The model also takes {name!r}, which is 1 unless a request gives it. Set its default "
-            f"with `--set 'inputs={{{name}: 1}}'`."
-            for name, field in numbers.items()
-            if name not in said and not field.required
-        ]
+        numbers = [each.name for each in self.arguments.further if each.field.parameter]
         self.warnings += [
             f"{quoted(name)} in the setting model_args has no effect, because the model has no "
             "such input. Leave it out."
@@ -53,9 +53,21 @@ class ExportedNetwork(nn.Module):
     @property
     def is_a_guess(self) -> bool:
         """Whether its file alone does not show it to be a model of pictures."""
-        needs_more = any(each.field.required for each in self.arguments.further)
-        is_plain = needs_more or not self.arguments.further
-        return self._has_four_channels or not (is_plain and self.image.spec in self.backend.inputs)
+        further = self.arguments.further
+        is_plain = not further or any(e.field.required and not is_bare(e.spec) for e in further)
+        return self.may_be_features or not (is_plain and self.image.spec in self.backend.inputs)
+
+    @property
+    def may_be_features(self) -> bool:
+        channels = {self._pictures[self.output]} if self.output else set(self._pictures.values())
+        return self.image.channels == 4 or (
+            3 not in channels and (self.is_unpadded or 4 in channels)
+        )
+
+    @property
+    def by_name(self) -> Arguments:
+        """How `forward` takes them."""
+        return replace(self.arguments, positional=(self.arguments.photo,))
 
     @property
     def sample_run(self) -> tuple[Tensors, Tensors]:
@@ -67,7 +79,7 @@ class ExportedNetwork(nn.Module):
         spec = next(spec for spec in self.backend.outputs if spec.name == self.output)
         return "0..255" if spec.dtype.kind in "iu" and not spec.quantisation else None
 
-    def forward(self, images: Tensor, /, **further: Tensor) -> Tensor:
+    def forward(self, images: Tensor, /, **further: Tensor) -> Any:
         if images.shape[1] != self.image.channels:
             raise ModelError(f"it takes {self.image.channels} channel, not {images.shape[1]}")
         results = []
@@ -75,9 +87,15 @@ class ExportedNetwork(nn.Module):
             feeds = {
                 a.name: _feed(a, further[a.name].cpu().numpy(), row) for a in self.arguments.further
             }
-            outputs = self.backend({self.image.spec.name: self.image.tensor(image)} | feeds)
-            results.append(_channels_first(outputs[self.output], self.image.axes)[:1])
-        return torch.from_numpy(np.concatenate(results, dtype=np.float32)).to(images.device)
+            results.append(self.backend({self.image.spec.name: self.image.tensor(image)} | feeds))
+
+        def picture(name: str) -> Tensor:
+            rows = [_channels_first(outputs[name], self.image.axes)[:1] for outputs in results]
+            return torch.from_numpy(np.concatenate(rows, dtype=np.float32)).to(images.device)
+
+        if self.output:
+            return picture(self.output)
+        return {n: picture(n) if n in self._pictures else torch.empty(0) for n in results[0]}
 
 
 def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:
@@ -89,9 +107,26 @@ def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:
     while images and not pictures and all(spec.dtype != BYTES for spec in backend.inputs):
         image = images.pop(0)
         with suppress(Exception):
-            pictures = _pictures_among(*_sample_run(backend, image), image)
+            inputs, outputs = _sample_run(backend, image)
+            size = rearranged(inputs[image.spec.name], image.axes, "NCHW").shape[2:]
+            pictures, are_whole = _pictures_among(outputs, image, size)
     if pictures:
-        return ExportedNetwork(backend, image, pictures, settings)
+        network = ExportedNetwork(backend, image, pictures, settings)
+        network.is_unpadded = not are_whole
+        if are_whole and (settings.output is not None or len(pictures) == 1):
+            network.output = choose_output(list(outputs), list(pictures), settings)[0]
+            return network
+        known = replace(settings, range=settings.range or image.range)
+        try:
+            found = find_interface(network, [network.by_name], known, CPU, size, bool(image.size))
+        except Undecided as error:
+            if settings.task == "pictures" or not network.may_be_features:
+                raise
+            backend.warnings.append(f"The model is served for tensors only. {error}")
+            return None
+        if found.output and found.size:
+            network.output = found.output
+            return network
     if settings.task != "pictures":
         return None
     raise ModelError(
@@ -116,17 +151,18 @@ def _feed(argument: Argument, values: Array, row: int) -> Array:
     return image.tensor(values * 255 if is_levels else values)
 
 
-def _pictures_among(inputs: Tensors, outputs: Tensors, image: ImageSpec) -> dict[str, int]:
-    """Those with four channels come last, since they are likelier to be features."""
-    height, width = rearranged(inputs[image.spec.name], image.axes, "NCHW").shape[2:]
-    found = {}
+def _pictures_among(outputs: Tensors, image: ImageSpec, size: Size) -> tuple[dict[str, int], bool]:
+    """The channels of each, and whether they are whole multiples of the input's size."""
+    (height, width), whole, cut = size, {}, {}
     for name, array in outputs.items():
         is_level = array.dtype.kind == "f" or array.dtype == np.uint8  # not a class map
         if is_level and image_axes(array.shape, alpha=True):
             channels, tall, wide = _channels_first(array, image.axes).shape[1:]
             if tall >= height and (tall, wide) == (tall // height * height, tall // height * width):
-                found[name] = channels
-    return dict(sorted(found.items(), key=lambda entry: entry[1] == 4))
+                whole[name] = channels
+            elif may_be_unpadded(size, (tall, wide)):
+                cut[name] = channels
+    return whole or cut, bool(whole)
 
 
 def _channels_first(array: Array, prefer: str) -> Array:

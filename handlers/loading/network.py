@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -19,21 +19,26 @@ from ..architectures import ARCHITECTURES
 from ..architectures.channels import OtherChannels, as_rgb
 from ..architectures.from_spandrel import Inpainter
 from ..architectures.interface import StateDict
+from ..backends.conventions import Conventions
 from ..backends.formats import EXPORTED, weights_format
 from ..backends.interface import Backend
+from ..core import torchscript
 from ..core.device import CPU
+from ..core.model import Kind
 from ..core.settings import Settings
-from ..core.tensors import TensorSpec
+from ..core.tensors import Array, TensorSpec
 from ..core.traits import RANGES, Traits
 from ..errors import ModelError, SettingsError
 from ..images.layout import ImageSpec
 from ..images.tensors import to_tensor
 from ..samples import PORTRAIT, sample
 from . import checkpoint, matching
+from .adapters import Coding, Converted, Padded
 from .arguments import (
     RESERVED,
     Argument,
     Arguments,
+    Form,
     from_forward,
     from_specs,
     mask_argument,
@@ -41,11 +46,14 @@ from .arguments import (
 )
 from .binding import Bound, Called, Slot
 from .exported import ExportedNetwork
-from .probing import Interface, MaybeNotRgba, find_interface, find_range, find_size_rules, restores
-from .programs import Size, load_program, stop_fusing_torchscript
+from .probing import Interface, MaybeNotRgba, find_interface, find_size_rules
+from .programs import Size, load_program
+from .ranges import find_range, other_output_range, restores, shows_the_photo
 from .recognition import recognise
 from .source import Source, digest
+from .state import refuse_kept_state, state_inputs
 from .state_dicts import explain_choice, state_dicts
+from .undecided import Undecided
 
 _SAME_SHARE = 0.01
 """Of the value range: two networks whose outputs differ by less are the same network."""
@@ -77,19 +85,6 @@ class Unaligned(nn.Module):
         return self.inner(image, *more, **named, align_corners=False)
 
 
-class Rescaled(nn.Module):
-    """Brings the output of a network that answers in another range into its input's."""
-
-    def __init__(self, inner: nn.Module, given: str, wanted: str) -> None:
-        super().__init__()
-        (low, high), (least, most) = RANGES[given], RANGES[wanted]
-        self.inner, self._gain = inner, (most - least) / (high - low)
-        self._offset = least - low * self._gain
-
-    def forward(self, image: Tensor) -> Tensor:
-        return self.inner(image) * self._gain + self._offset
-
-
 @dataclass(frozen=True, eq=False)
 class Network:
     module: ImageOnly
@@ -111,6 +106,10 @@ class Network:
     """The file on its own engine, if it is an export. With no `backend`, `module` translates it."""
     around: Callable[[nn.Module, torch.device], ImageOnly] = lambda inner, _: ImageOnly(inner)
     """Gives a stand-in for the model itself all that `module` does round it."""
+    margin: int = 0
+    """How far `module` pads each edge, for a network that has no padding of its own."""
+    state: tuple[str, ...] = ()
+    """The inputs that take what it gave for the frame before."""
 
     @property
     def is_lifted(self) -> bool:
@@ -137,7 +136,14 @@ class Network:
         classes = {type(part) for part in self.module.modules()}
         homes = {getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in classes}
         files = sorted(Path(home) for home in homes if home and Path(home).is_file())
-        shaping = ("align_corners", "model_args", "output_range", "output", "inputs")
+        shaping: tuple[str, ...] = (
+            "align_corners",
+            "model_args",
+            "output_range",
+            "output",
+            "inputs",
+        )
+        shaping += ("channels", "checkpoint_key", "range")
         settings = Settings(**{name: getattr(self.settings, name) for name in shaping})
         own = Source(self.source.weights, self.source.model_file).fingerprint(settings)
         return digest((own, self.name, self.traits, torch.__version__), files)
@@ -162,13 +168,13 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
     kind, warnings, reads = weights_format(path), list[str](), tuple[str, ...]()
     weights: Any = None
     if device.type == "cuda":
-        stop_fusing_torchscript()
+        torchscript.stop_fusing()
     if kind in {"torchscript", "pt2"}:
         module, inputs = load_program(path, kind, device)
         name = {"torchscript": "TorchScript", "pt2": "ExportedProgram"}[kind]
     else:
         read = checkpoint.read_safetensors if kind == "safetensors" else checkpoint.read_checkpoint
-        candidates = state_dicts(read(path), path)
+        candidates = state_dicts(read(path), path, settings.checkpoint_key)
         if source.model_file:
             module, name, weights = matching.users_own(
                 candidates, path, source.model_file, settings
@@ -205,6 +211,37 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
     return Loaded(path, module, name, inputs, traits, warnings, None if traits else weights)
 
 
+@dataclass(frozen=True)
+class _Wrapping:
+    """All that stands round a network to make it map one RGB tensor to another."""
+
+    interface: Interface
+    takes_names: bool
+    """Whether the network takes its further inputs as keywords, after the photo."""
+    slot: Slot = field(default_factory=Slot)
+    takes: Conventions = field(default_factory=Conventions)
+    gives: Conventions = field(default_factory=Conventions)
+
+    def __call__(self, inner: nn.Module, device: torch.device, value_range: str) -> ImageOnly:
+        interface, further = self.interface, self.interface.arguments.further
+        if interface.output or (further and not self.takes_names):
+            inner = Called(inner, interface.arguments, interface.output)
+        if interface.margin:
+            planes = {each.name for each in further if each.form is Form.PLANE}
+            inner = Padded(inner, interface.margin, planes)
+        takes, gives = (Coding(each, value_range).to(device) for each in (self.takes, self.gives))
+        if takes.changes_values or gives.changes_values:
+            pictures = {each.name for each in further if each.field.kind is Kind.PICTURE}
+            inner = Converted(inner, takes, gives, pictures)
+        grey = as_rgb(inner, Traits(value_range, interface.scale), *interface.channels, True)
+        inner = inner if grey is inner else grey.to(device)
+        return ImageOnly(Bound(inner, further, self.slot, value_range) if further else inner)
+
+    def giving(self, output_range: str | None) -> _Wrapping:
+        gives = self.gives.spanning(*RANGES[output_range]) if output_range else self.gives
+        return replace(self, gives=gives)
+
+
 def load_network(
     source: Source,
     settings: Settings,
@@ -218,82 +255,108 @@ def load_network(
     """
     if settings.mean or settings.std:
         raise SettingsError("`mean` and `std` are for classifiers. For pictures, set `range`.")
-    value_range, output_range = settings.range, settings.output_range
     exported = loaded if isinstance(loaded, ExportedNetwork) else None
     if exported:
         name = EXPORTED[exported.backend.kind].partition(" ")[2]
         loaded = Loaded(
             source.weights, exported, name, [exported.image.spec], warnings=exported.warnings
         )
-        value_range = value_range or exported.image.range
-        output_range = output_range or exported.output_range
     if not isinstance(loaded, Loaded):
         loaded = load_module(source, settings, device)
-    name, traits, slot = loaded.name, loaded.traits, Slot()
+    name, traits, inner = loaded.name, loaded.traits, loaded.module
     image = exported.image if exported else _photo_spec(loaded)
     size = settings.input_height_and_width or (image.size if image else None)
     only = bool(settings.input_size or (exported and size))
-    interface = _interface(loaded, image, settings, device, size)
+    interface = _interface(loaded, image, settings, device, size, only)
     further, channels = interface.arguments.further, interface.channels
-    if isinstance(loaded.module, OtherChannels):
-        channels = loaded.module.inputs, loaded.module.outputs
-
-    def wrapped(
-        value_range: str, inner: nn.Module = loaded.module, device: torch.device = device
-    ) -> ImageOnly:
-        if interface.output or (further and not exported):
-            inner = Called(inner, interface.arguments, interface.output)
-        grey = as_rgb(inner, Traits(value_range, interface.scale), *interface.channels, True)
-        inner = inner if grey is inner else grey.to(device)
-        return ImageOnly(Bound(inner, further, slot, value_range) if further else inner)
+    if isinstance(inner, OtherChannels):
+        channels = inner.inputs, inner.outputs
+    takes, gives = _conventions(exported, settings, channels)
+    value_range = settings.range or takes.range or ("0..1" if takes.mean else None)
+    output_range = settings.output_range or (exported.output_range if exported else None)
+    wrap = _Wrapping(interface, bool(exported), Slot(), takes, gives).giving(output_range)
 
     if traits is None or only:
-        module = wrapped(value_range or (traits.range if traits else "0..1"))
-        probed = wrapped(value_range or "0..1", stand_in) if stand_in and not only else module
+        module = wrap(inner, device, value_range or (traits.range if traits else "0..1"))
+        if interface.size and (not exported or exported.backend.may_keep_state):
+            _refuse_kept_state(module, name, interface.size, device, only)
+        probed = wrap(stand_in, device, value_range or "0..1") if stand_in and not only else module
+        size = interface.size if interface.margin else size
         found = find_size_rules(probed, name, device, size, only, max(3, channels[1]))
         # Four channels are as often latents or classes as RGBA.
         is_in_doubt = 4 in interface.channels and not (
             settings.task == "pictures" or settings.range
         )
         with suppress(ModelError) if is_in_doubt else nullcontext():
-            value_range = value_range or _range_of(
-                module, loaded, settings, device, found, output_range
+            value_range = value_range or _range_of(wrap, loaded, settings, device, found)
+        found = replace(found, range=value_range or found.range)
+        if takes.mean and not output_range:
+            wrap = wrap.giving(
+                other_output_range(
+                    lambda label: wrap.giving(label)(inner, device, found.range), device, found
+                )
             )
-        if is_in_doubt and not (
-            value_range
-            and restores(wrapped(value_range), device, replace(found, range=value_range))
-        ):
+        module = wrap(inner, device, found.range)
+        if is_in_doubt and not (value_range and restores(module, device, found)):
             raise MaybeNotRgba(
                 f"{name} takes or gives four channels, which do not look like RGBA. If they are, "
                 "add `--set task=pictures`."
+            )
+        is_map = interface.channels == (3, 1) and settings.task == "auto"
+        if is_map and not shows_the_photo(module, device, found):
+            raise Undecided(
+                f"{name} gives one channel, which does not show the photo. If it is a segmenter's "
+                "matte, add `--set task=mask`; if it is a grey picture, such as a drawing, "
+                "`--set task=pictures`; for its numbers, `--set task=tensors`.",
+                task="pictures",
             )
         known = traits or found
         traits = replace(
             found, tiles_well=known.tiles_well, unfit_precisions=known.unfit_precisions
         )
     traits = replace(traits, range=value_range or traits.range)
-    wanted = traits.range
-
-    def around(inner: nn.Module, device: torch.device) -> ImageOnly:
-        module = wrapped(wanted, inner, device)
-        if output_range and output_range != wanted:
-            return ImageOnly(Rescaled(module, output_range, wanted))
-        return module
+    around = partial(wrap, value_range=traits.range)
 
     if clash := [each.name for each in further if each.name in RESERVED]:
         raise ModelError(
             f"{name} takes {clash[0]!r}, which is the name of a request's option. Rename it."
         )
     backend = exported.backend if exported else None
-    warnings = [*loaded.warnings, *interface.warnings]
+    warnings = list(loaded.warnings)
+    if loaded.traits:
+        warnings += settings.without_effect(["output"], f"{name} has only one")
     return Network(
-        *(around(loaded.module, device), name, traits, device, source, settings, backend),
-        *(warnings, further, channels, slot, exported, around),
+        *(around(inner, device), name, traits, device, source, settings, backend),
+        *(warnings, further, channels, wrap.slot, exported, around),
+        margin=interface.margin.width if interface.margin else 0,
+        state=state_inputs(exported.backend, exported.output) if exported else interface.state,
     )
 
 
 def _photo_spec(loaded: Loaded) -> ImageSpec | None:
     return ImageSpec.of(photo_first(loaded.inputs)[0], alpha=True) if loaded.inputs else None
+
+
+def _conventions(
+    exported: ExportedNetwork | None, settings: Settings, channels: tuple[int, int]
+) -> tuple[Conventions, Conventions]:
+    """Of the photo and of the result. What is said of only one of them holds for both."""
+    takes = gives = Conventions()
+    if exported:
+        takes, gives = map(
+            exported.backend.conventions, (exported.image.spec.name, exported.output)
+        )
+        if not takes.mean and exported.image.range:
+            takes = takes.spanning(*RANGES[exported.image.range])
+    if settings.range:
+        takes, gives = (replace(each, mean=None, std=None) for each in (takes, gives))
+    scaled = gives if gives.mean else takes
+    order = settings.channels or takes.channels or gives.channels
+    is_linear = takes.is_linear or gives.is_linear
+    return (
+        Conventions(order if channels[0] > 1 else None, takes.mean, takes.std, is_linear),
+        Conventions(order if channels[1] > 1 else None, scaled.mean, scaled.std, is_linear),
+    )
 
 
 def _interface(
@@ -302,17 +365,14 @@ def _interface(
     settings: Settings,
     device: torch.device,
     size: Size | None,
+    only: bool,
 ) -> Interface:
     module = loaded.module
-    if isinstance(module, ExportedNetwork):
-        # It picks its own output, and takes its further inputs by name.
-        own = replace(module.arguments, positional=(module.arguments.photo,))
-        return find_interface(module, [own], replace(settings, output=None), device, size)
-    if loaded.traits:
-        warnings = settings.without_effect(["output"], f"{loaded.name} has only one")
-        arguments = mask_argument(settings) if isinstance(module, Inpainter) else Arguments()
-        return Interface(arguments, warnings=warnings)
-    if image and len(loaded.inputs) > 1:
+    if isinstance(module, ExportedNetwork):  # it has picked its own output
+        guesses, settings = [module.by_name], replace(settings, output=None)
+    elif loaded.traits:
+        return Interface(mask_argument(settings) if isinstance(module, Inpainter) else Arguments())
+    elif image and len(loaded.inputs) > 1:
         guesses = [from_specs(loaded.inputs, image, settings)]
     elif loaded.inputs:
         guesses = [Arguments()]
@@ -320,16 +380,24 @@ def _interface(
         guesses = list(
             from_forward(module.inner if isinstance(module, Unaligned) else module, settings)
         )
-    return find_interface(module, guesses, settings, device, size)
+    return find_interface(module, guesses, settings, device, size, only)
+
+
+def _refuse_kept_state(
+    module: nn.Module, name: str, size: Size, device: torch.device, only: bool
+) -> None:
+    def photo(height: int, width: int) -> Array:
+        return to_tensor(sample(PORTRAIT, height, width), "0..1", CPU).contiguous().numpy()
+
+    @torch.inference_mode()
+    def run(image: Array) -> Array:
+        return module(torch.from_numpy(image).to(device)).float().cpu().numpy()
+
+    refuse_kept_state(name, run, photo(*size), None if only else photo(size[0] // 2, size[1]))
 
 
 def _range_of(
-    module: nn.Module,
-    loaded: Loaded,
-    settings: Settings,
-    device: torch.device,
-    traits: Traits,
-    output_range: str | None,
+    wrap: _Wrapping, loaded: Loaded, settings: Settings, device: torch.device, traits: Traits
 ) -> str:
     """A known architecture's range, if the module gives that one's picture. Else it is probed."""
 
@@ -343,7 +411,8 @@ def _range_of(
             )
             wanted = twin.module.to(device, torch.float32).eval()(image.contiguous())
             low, high = RANGES[twin.traits.range]
-            if (module(image.contiguous()) - wanted).abs().max() < _SAME_SHARE * (high - low):
+            plain = _Wrapping(wrap.interface, False)(loaded.module, device, twin.traits.range)
+            if (plain(image.contiguous()) - wanted).abs().max() < _SAME_SHARE * (high - low):
                 return twin.traits.range
         return None
 
@@ -351,7 +420,7 @@ def _range_of(
     if any(each.matches(weights) for each in ARCHITECTURES) and (found := known()):
         return found
     try:
-        return find_range(module, loaded.name, device, traits, output_range)
+        return find_range(partial(wrap, loaded.module, device), loaded.name, device, traits)
     except ModelError:
         if weights and (found := known()):  # only now, because asking spandrel takes seconds
             return found

@@ -1,18 +1,16 @@
-"""Finds an unknown network's scale, size rules and value range by running it.
-
-A wrong range raises no error and only makes the picture worse, so a doubt ends in a question.
-"""
+"""Finds how to call an unknown network, and its scale and size rules, by running it."""
 
 from __future__ import annotations
 
 import itertools
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from ..backends.pytorch import named_outputs
@@ -20,17 +18,19 @@ from ..core.failures import explain
 from ..core.settings import Settings
 from ..core.traits import RANGES, Traits
 from ..errors import ModelError
-from ..images.picture import Pixels
-from ..images.tensors import psnr, to_tensor
+from ..images.tensors import to_tensor
 from ..samples import PORTRAIT, sample
+from .adapters import Margin
 from .arguments import Arguments
 from .binding import Bound, Called, Slot
-from .outputs import choose_output
+from .margins import find_margin, may_be_unpadded
+from .outputs import choose_output, likeliest_pictures
 from .programs import Size
+from .state import state_arguments
 
 _USUAL_SIDES = (64, 128, 256, 224, 384, 512)
 _SECONDS_OF_FAILURES = 15.0
-_MULTIPLES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512)
+_MULTIPLES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
 
 
 class NotPictures(ModelError):
@@ -141,7 +141,11 @@ class Interface:
     channels: tuple[int, int] = (3, 3)
     """Of the photo that it takes, and of the picture that it gives."""
     scale: int = 1
-    warnings: Sequence[str] = ()
+    margin: Margin | None = None
+    size: Size | None = None
+    """One at which it has made a picture, before any padding."""
+    state: tuple[str, ...] = ()
+    """The arguments that take what it gave for the frame before."""
 
 
 def find_interface(
@@ -150,6 +154,7 @@ def find_interface(
     settings: Settings,
     device: torch.device,
     size: Size | None,
+    only: bool,
 ) -> Interface:
     """Takes the first guess that runs. If none does, `find_size_rules` will report why."""
     sizes = [size] if size else [(side, side) for side in _USUAL_SIDES]
@@ -157,50 +162,81 @@ def find_interface(
     for (height, width), inputs, arguments in itertools.product(sizes, (3, 1, 4), guesses):
         if not patience.allows(height, width):
             break
-        started = time.perf_counter()
+        started, trial = time.perf_counter(), _Trial(module, arguments, inputs)
         photo = torch.full((1, 3, height, width), 0.5, device=device)
-        further = Bound(module, arguments.further, Slot(), "0..1").unpack(photo)[1]
+        trial.further(photo)  # an input that is declared wrongly is no reason to try on
         try:
-            with torch.inference_mode():
-                image = photo[:, :1].repeat(1, inputs, 1, 1)
-                result = Called(module, arguments, None)(image, **further)
+            result = trial(photo)
         except Exception:
             patience.count_failure(height, width, started)
             continue
-        outputs = named_outputs(result)
-        shapes = {k: v.shape for k, v in outputs.items() if v.is_floating_point() and v.ndim == 4}
-        scales = {name: shape[2] // height for name, shape in shapes.items()}
-        pictures = [
-            name
-            for count in (3, 1, 4)
-            for name, shape in shapes.items()
-            if scales[name] and shape[1:] == (count, scales[name] * height, scales[name] * width)
-        ]
-        # One whose size is off may only need another multiple.
-        if not (fitting := pictures or [name for name, shape in shapes.items() if shape[1] == 3]):
-            return Interface(arguments)
-        name, warnings = choose_output(list(outputs), fitting, settings)
-        channels = (inputs, shapes[name][1]) if pictures else (3, 3)
-        output = None if isinstance(result, Tensor) else name
-        return Interface(arguments, output, channels, scales[name], warnings)
+        return _interface_of(trial, photo, result, settings, only)
     return Interface(guesses[0])
 
 
-def restores(module: nn.Module, device: torch.device, traits: Traits) -> bool:
-    """Whether its result shows the photo that it was given."""
-    small, target = _small_and_sharp(traits, device)
-    low, high = RANGES[traits.range]
-    with torch.inference_mode():
-        output = module(to_tensor(small, traits.range, device).contiguous())[:, :3]
-    return psnr((output - low) / (high - low), target) >= _RESTORED_DB
+@dataclass(frozen=True)
+class _Trial:
+    """Calls a network with RGB, whatever it takes, and with sample values for the rest."""
+
+    module: nn.Module
+    arguments: Arguments
+    channels: int
+
+    def further(self, photo: Tensor, value_range: str = "0..1") -> dict[str, Any]:
+        return Bound(self.module, self.arguments.further, Slot(), value_range).unpack(photo)[1]
+
+    def __call__(self, photo: Tensor, value_range: str = "0..1", /, **more: Any) -> Any:
+        opaque = torch.full_like(photo[:, :1], RANGES[value_range][1])
+        planes = {1: [photo.mean(1, keepdim=True)], 3: [photo], 4: [photo, opaque]}[self.channels]
+        further = self.further(photo, value_range) | more
+        with torch.inference_mode():
+            return Called(self.module, self.arguments, None)(torch.cat(planes, 1), **further)
 
 
-def _small_and_sharp(traits: Traits, device: torch.device) -> tuple[Pixels, Tensor]:
-    side = max(32, 160 // traits.scale)
-    height, width = traits.padded(*(traits.fixed_size or (side, side)))
-    original = sample(PORTRAIT, height * traits.scale, width * traits.scale)
-    small = np.array(Image.fromarray(original).resize((width, height), Image.Resampling.BICUBIC))
-    return small, to_tensor(original, "0..1", device)
+def _interface_of(
+    trial: _Trial, photo: Tensor, result: Any, settings: Settings, only: bool
+) -> Interface:
+    size = height, width = photo.shape[2], photo.shape[3]
+    outputs = named_outputs(result)
+    shapes = {
+        name: tensor.shape
+        for count in (3, 1, 4)
+        for name, tensor in outputs.items()
+        if tensor.is_floating_point() and tensor.ndim == 4 and tensor.shape[1] == count
+    }
+    whole = {
+        name: shape
+        for name, shape in shapes.items()
+        if (scale := shape[2] // height) and shape[2:] == (scale * height, scale * width)
+    }
+    fitting = list(whole or shapes)
+    if settings.output is None and len(whole) > 1:
+        with suppress(Exception):  # then all of them are listed
+            fitting = likeliest_pictures(
+                lambda *given: named_outputs(trial(*given)), whole, size, settings, photo.device
+            )
+    elif settings.output is None and not whole:
+        rank = {name: (shape[1] == 3, shape[2]) for name, shape in shapes.items()}
+        fitting = [name for name in shapes if rank[name] == max(rank.values())]
+    if not whole and not any(may_be_unpadded(size, shapes[name][2:]) for name in fitting):
+        fitting = [name for name in fitting if shapes[name][1] == 3]
+    if not fitting:
+        return Interface(trial.arguments)
+    name = choose_output(list(outputs), fitting, settings)[0]
+    found = Interface(trial.arguments, None if isinstance(result, Tensor) else name)
+    made = shapes[name][2], shapes[name][3]
+    unpadded = find_margin(lambda image: named_outputs(trial(image))[name], photo, made, only)
+    if not (whole or unpadded):  # one whose size is off may only need another multiple
+        return found
+    margin, size = unpadded or (None, size)
+    return replace(
+        found,
+        channels=(trial.channels, shapes[name][1]),
+        scale=margin.scale if margin else made[0] // height,
+        margin=margin,
+        size=size,
+        state=state_arguments(trial.module, partial(trial, photo), trial.further(photo), name),
+    )
 
 
 def _smallest_side(prober: _Prober, scale: int, multiple: int, working: int) -> int:
@@ -210,65 +246,3 @@ def _smallest_side(prober: _Prober, scale: int, multiple: int, working: int) -> 
         fits = prober.scale_at(middle * multiple, middle * multiple) == scale
         low, high = (low, middle) if fits else (middle, high)
     return high * multiple
-
-
-_SAME_PICTURE_DB = 45.0
-_RESTORED_DB = 20.0
-_CLEAR_LEAD_DB = 1.0
-
-
-def find_range(
-    module: nn.Module,
-    name: str,
-    device: torch.device,
-    traits: Traits,
-    output_range: str | None = None,
-) -> str:
-    small, target = _small_and_sharp(traits, device)
-
-    def in_each_range(pixels: Pixels) -> dict[str, Tensor]:
-        outputs = {}
-        for label in RANGES:
-            low, high = RANGES[output_range or label]
-            with torch.inference_mode():
-                output = module(to_tensor(pixels, label, device).contiguous())[:, :3].float()
-            outputs[label] = (output - low) / (high - low)
-        return outputs
-
-    outputs = in_each_range(small)
-    if not any(output.isfinite().all() for output in outputs.values()):
-        raise ModelError(
-            f"{name} returns NaN or infinity for an ordinary photo. Check its forward."
-        )
-    fitting = {label: out for label, out in outputs.items() if _fills_range(out)}
-
-    if fitting:
-        best, *others = sorted(fitting, key=lambda label: -psnr(fitting[label], target))
-        if all(psnr(fitting[best], fitting[other]) >= _SAME_PICTURE_DB for other in others):
-            return next(iter(fitting))
-        # An upscaler or denoiser gives the photo back best in its own range.
-        # Too large a range only weakens its biases, and too small a one magnifies them, so a
-        # network of 0..255 would not do as well in 0..1.
-        rivals = [label for label in others if (best, label) != ("0..1", "0..255")]
-        first = psnr(fitting[best], target)
-        leads = (first - psnr(fitting[label], target) for label in rivals)
-        if first >= _RESTORED_DB and all(lead >= _CLEAR_LEAD_DB for lead in leads):
-            return best
-    else:  # a low-light enhancer burns an ordinary photo out
-        lit = [label for label, out in in_each_range(small // 4).items() if _fills_range(out)]
-        if len(lit) == 1:
-            return lit[0]
-    raise ModelError(
-        f"Running {name} does not show which pixel values it was trained on. Give them as "
-        f"{', '.join(f'`--set range={label}`' for label in RANGES)}: whichever its training used. "
-        "If it answers in another range, set `output_range` too; if it is a segmenter, "
-        "`task=mask`; if it makes no pictures, `task=tensors`."
-    )
-
-
-def _fills_range(output: Tensor) -> bool:
-    """Whether an output, mapped to 0..1, looks like a picture: inside it, and on both sides."""
-    inside = ((output > -0.1) & (output < 1.1)).float().mean()
-    saturated = ((output < 0.01) | (output > 0.99)).float().mean()
-    dark, bright = (output < 0.4).float().mean(), (output > 0.55).float().mean()
-    return bool(inside > 0.97 and saturated < 0.5 and dark > 0.03 and bright > 0.03)

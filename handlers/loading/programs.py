@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..core import torchscript
 from ..core.tensors import TensorSpec, shape_of
 from ..errors import ModelError, summarise
 
@@ -23,6 +24,8 @@ def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return (_torchscript if kind == "torchscript" else _exported)(path, device)
+    except ModelError:
+        raise
     except Exception as error:
         raise ModelError(
             f"torch {torch.__version__} cannot load {path.name}: {summarise(error)}. Export it "
@@ -30,22 +33,11 @@ def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module
         ) from error
 
 
-def stop_fusing_torchscript() -> None:
-    """For the whole process, since a network's Python may call scripted functions too.
-
-    A fused kernel would read the data of a capture's tensors, which have none, and that spoils
-    CUDA for good. It would also be compiled anew for each size.
-    """
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.jit.set_fusion_strategy([("STATIC", 0)])
-
-
 def _torchscript(path: Path, device: torch.device) -> tuple[nn.Module, list[TensorSpec]]:
-    module = torch.jit.load(str(path), map_location=device)
+    module = torchscript.load(path, device)
     inputs = []
     with suppress(Exception):  # only traced modules record their example, and not all of those
-        shaped = torch.jit.load(str(path), map_location="cpu", _restore_shapes=True)
+        shaped = torchscript.load(path, "cpu", _restore_shapes=True)
         names = [argument.name for argument in module.forward.schema.arguments[1:]]
         types = [value.type() for value in list(shaped.graph.inputs())[1:]]
         inputs = [

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from ..architectures.interface import StateDict
 from ..core.values import quoted
-from ..errors import ModelError
+from ..errors import ModelError, SettingsError
 from .checkpoint import RESAVE
+from .undecided import Undecided
 
 logger = logging.getLogger("pixserve")
 
@@ -47,8 +48,12 @@ class Weights(dict[str, Tensor]):
         return sum(tensor.numel() for tensor in self.values())
 
     @property
+    def key(self) -> str:
+        return ".".join(self.place) or "."
+
+    @property
     def name(self) -> str:
-        return quoted(".".join(self.place)) if self.place else "the top"
+        return quoted(self.key) if self.place else "the top"
 
     def under(self, head: str) -> Weights:
         prefix = f"{head}."
@@ -56,7 +61,7 @@ class Weights(dict[str, Tensor]):
         return Weights(part, (*self.place, head))
 
 
-def state_dicts(checkpoint: object, path: Path) -> list[Weights]:
+def state_dicts(checkpoint: object, path: Path, key: str | None = None) -> list[Weights]:
     """Every way to read the checkpoint as one network's weights, the likeliest first."""
     if isinstance(checkpoint, Mapping) and not checkpoint:  # a network with no parameters
         return [Weights({})]
@@ -68,25 +73,41 @@ def state_dicts(checkpoint: object, path: Path) -> list[Weights]:
     pairs = [(average, trained) for average in averages for trained in others]
     pairs += [pair for weights in found for pair in _pairs_within(weights)]
     completed = [whole for pair in pairs if (whole := _completed(*pair))]
-    return [*completed, *averages, *others]
+    found = [*completed, *averages, *others]
+    if key and not (named := [each for each in found if f"{each.key}.".startswith(f"{key}.")]):
+        keys = ", ".join(dict.fromkeys(each.key for each in found))
+        raise SettingsError(
+            f"The setting checkpoint_key is {quoted(key)}, and {path.name} has no weights there. "
+            f"Choose from {keys}."
+        )
+    return named if key else found
 
 
 def explain_choice(chosen: Weights, candidates: Sequence[Weights], path: Path) -> list[str]:
-    """Logs that averaged weights were taken. Returns a warning if the choice is in doubt."""
+    """Raises if other weights fit as well. Returns a warning if an average does not fit."""
+    rest = [other for other in candidates if not _overlap(other.place, chosen.place)]
+    rivals = [
+        other
+        for other in rest
+        if other.is_averaged == chosen.is_averaged
+        and {k: v.shape for k, v in other.items()} == {k: v.shape for k, v in chosen.items()}
+        and not all(chosen[k].equal(other[k]) for k in chosen)
+    ]
+    if rivals:
+        keys = dict.fromkeys(each.key for each in (chosen, *rivals))
+        raise Undecided(
+            f"{path.name} has {len(keys)} sets of weights that fit, and does not say which to "
+            f"serve. Name one: {', '.join(f'`--set checkpoint_key={key}`' for key in keys)}.",
+            checkpoint_key=chosen.key,
+        )
     if chosen.is_averaged:
         logger.info("Using the averaged (EMA) weights in %s.", chosen.name)
         return []
-    rest = [other for other in candidates if not _overlap(other.place, chosen.place)]
     for other in rest:
         if other.is_averaged and 2 * other.size > chosen.size > other.size / 2:
             return [
                 f"{path.name} has averaged (EMA) weights in {other.name}, but they do not fit, so "
                 f"the training weights in {chosen.name} are used. Pictures may be worse for it."
-            ]
-        if other.keys() == chosen.keys() and not all(chosen[k].equal(other[k]) for k in chosen):
-            return [
-                f"{path.name} has two sets of weights that fit. Those in {chosen.name} are used, "
-                f"and those in {other.name} are not. To use those, save them in a file alone."
             ]
     return []
 

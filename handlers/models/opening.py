@@ -18,13 +18,17 @@ from ..core import machine
 from ..core.device import CPU
 from ..core.memory import reuse_freed_memory, seldom_collecting
 from ..core.settings import Settings
+from ..core.tensors import TensorSpec
 from ..errors import ModelError, SettingsError
 from ..images.layout import ImageSpec
+from ..loading.arguments import is_bare
 from ..loading.exported import as_network
 from ..loading.network import Loaded, Network, load_module, load_network
 from ..loading.probing import MaybeNotRgba, NotPictures
 from ..loading.source import Source, Step
+from ..loading.state import refuse_state_in, state_inputs
 from ..loading.translated import READERS, Translation, translate
+from ..loading.undecided import Undecided
 from ..runtimes.placement import place
 from ..translation.operators import Untranslatable
 from .base import BatchedModel
@@ -54,13 +58,15 @@ def open_model(
     if source.steps:
         steps = [_open_step(step, settings, gpu_id, workers) for step in source.steps]
         model: BatchedModel = Chain(source, settings, steps)
+        state = tuple(name for step in steps for name in step.signature.state)
     else:
-        model = _open_network(source, settings, gpu_id, workers, threads)
-    if settings.region == "whole":
-        return model
-    if not isinstance(model, PictureModel):
-        raise SettingsError("region=faces is for a model that makes pictures. Leave it out.")
-    return Faces(model)
+        model, state = _open_as_built(source, settings, gpu_id, workers, threads)
+    if settings.region != "whole":
+        if not isinstance(model, PictureModel):
+            raise SettingsError("region=faces is for a model that makes pictures. Leave it out.")
+        model = Faces(model)
+    model.signature = replace(model.signature, state=state)
+    return model
 
 
 def _open_step(step: Step, chain: Settings, gpu_id: int | None, workers: int) -> BatchedModel:
@@ -77,9 +83,36 @@ def _open_step(step: Step, chain: Settings, gpu_id: int | None, workers: int) ->
         ) from error
 
 
+def _open_as_built(
+    source: Source, settings: Settings, gpu_id: int | None, workers: int, threads: int
+) -> tuple[BatchedModel, tuple[str, ...]]:
+    """An archive of the first version records none of the choices that it was built with."""
+    try:
+        return _open_network(source, settings, gpu_id, workers, threads)
+    except Undecided as question:
+        if (
+            not source.assumes_scaling
+            or (assumed := settings.updated(question.assumed)) == settings
+        ):
+            raise
+        logger.warning("%s This archive keeps %s, as it was built.", question, question.assumed)
+    return _open_as_built(source, assumed, gpu_id, workers, threads)
+
+
+def _scalars_as_built(source: Source, specs: list[TensorSpec], settings: Settings) -> Settings:
+    """In an archive of the first version, a scalar with no axes is 1 by default."""
+    bare = [spec.name for spec in specs if is_bare(spec) and source.assumes_scaling]
+    inputs = dict(settings.inputs or {})
+    for name in set(bare).difference(settings.model_args or ()):
+        if inputs.get(name, {}).get("kind") != "tensor":
+            inputs[name] = {"default": 1, **inputs.get(name, {})}
+    return replace(settings, inputs=inputs or None)
+
+
 def _open_network(
     source: Source, settings: Settings, gpu_id: int | None, workers: int, threads: int
-) -> BatchedModel:
+) -> tuple[BatchedModel, tuple[str, ...]]:
+    """Also returns the inputs that take its state, if it is recurrent."""
     if settings.labels and settings.task in {"pictures", "mask"}:
         raise SettingsError(
             f"`labels` is for a classifier, and `task` is {settings.task}. Leave one out."
@@ -92,7 +125,7 @@ def _open_network(
             )
         opened = _open_exported(source, kind, settings, gpu_id, threads)
         if not isinstance(opened, Backend):
-            return Pipeline(source, settings, gpu_id, workers, loaded=opened)
+            return Pipeline(source, settings, gpu_id, workers, loaded=opened), opened[0].state
         backend = opened
     else:
         reuse_freed_memory()
@@ -101,7 +134,7 @@ def _open_network(
             settings, gpu_id, threads, partial(_in_torch, source, settings, threads)
         )
         if isinstance(found, Network):
-            return Pipeline(source, settings, gpu_id, workers, loaded=(found, warning))
+            return Pipeline(source, settings, gpu_id, workers, loaded=(found, warning)), found.state
         if settings.runtime not in {"auto", "torch"} or settings.precision not in {"auto", "fp32"}:
             raise SettingsError(
                 "A torch model that makes no pictures runs in torch fp32. Leave `runtime` and "
@@ -109,17 +142,18 @@ def _open_network(
             )
         backend = found
         backend.warnings += [warning] if warning else []
+    refuse_state_in(backend)
     if source.handler and settings.task == "mask":
         raise ModelError("A handler's hooks do not run with task=mask. Leave out `--handler`.")
     if settings.task == "mask":
         torch.set_num_threads(threads)
-        return Matting(backend, source, settings)
+        return Matting(backend, source, settings), state_inputs(backend)
     if source.handler:
         raise ModelError(
             f"{source.weights.name} makes no pictures, so a handler's hooks would get none. "
             "Use `--script` instead of `--handler`."
         )
-    return TensorModel(backend, source, settings)
+    return TensorModel(backend, source, settings), state_inputs(backend)
 
 
 def _open_exported(
@@ -159,6 +193,7 @@ def _as_generator(
     source: Source, backend: Backend, settings: Settings
 ) -> tuple[Network | None, Translation | str]:
     """The network on this backend if it makes pictures, and its translation or why it has none."""
+    settings = _scalars_as_built(source, backend.inputs, settings)
     if _wants_tensors(settings) or not (exported := as_network(backend, settings)):
         return None, ""
     reuse_freed_memory()
@@ -172,7 +207,8 @@ def _as_generator(
     try:
         return load_network(source, settings, CPU, exported, stand_in), translation
     except ModelError as error:
-        if settings.task == "pictures" or not exported.is_a_guess:
+        is_open = exported.may_be_features if isinstance(error, Undecided) else exported.is_a_guess
+        if settings.task == "pictures" or not is_open:
             raise
         backend.warnings.append(f"The model is served for tensors only. {error}")
         return None, ""
@@ -189,7 +225,8 @@ def _in_torch(
     if _wants_tensors(settings):
         return _as_backend(loaded, settings, threads, device)
     try:
-        return load_network(source, settings, device, loaded)
+        chosen = _scalars_as_built(source, loaded.inputs, settings)
+        return load_network(source, chosen, device, loaded)
     except NotPictures as error:
         backend = _as_backend(loaded, settings, threads, device)
         if isinstance(error, MaybeNotRgba) and backend.outputs:

@@ -9,7 +9,7 @@ from PIL import Image
 
 import pixserve
 from pixserve.cli import main
-from pixserve.handlers.errors import BadRequest
+from pixserve.handlers.errors import BadRequest, SettingsError
 from tests.signatures import networks
 from tests.signatures.networks import PHOTOS, PLAIN, WEIGHTS, YUNET
 from tests.signatures.test_faces import POINTS, points_in
@@ -99,7 +99,8 @@ def test_magentas_two_networks(apply):
 
 def test_selfie_segmentation(apply):
     result = apply("cutout", PHOTOS / "grace_hopper.bmp")
-    assert np.array_equal(result[..., :3], pixels_of(PHOTOS / "grace_hopper.bmp"))
+    opaque = result[..., 3] == 255
+    assert np.array_equal(result[opaque, :3], pixels_of(PHOTOS / "grace_hopper.bmp")[opaque])
     mean = result[..., 3].mean() / 255
     assert round(mean, 2) == 0.58
 
@@ -124,10 +125,8 @@ def test_the_files_alone_need_no_settings_to_show_their_signatures(folder):
     assert decibels(denoiser(folder / "noisy.png", sigma="25/255"), folder / "clean.png") > 32.88
     with pytest.raises(BadRequest, match="needs sigma"):
         denoiser(folder / "noisy.png")
-    enhancer = pixserve.load(WEIGHTS / "sci_medium_512x512.onnx")
-    assert any("`--set output=30`" in text for text in enhancer.warnings())
-    segmenter = pixserve.load(WEIGHTS / "selfie_segmentation.tflite", range="0..1")
-    assert any("task=mask" in text for text in segmenter.warnings())
+    with pytest.raises(SettingsError, match="task=mask"):
+        pixserve.load(WEIGHTS / "selfie_segmentation.tflite", range="0..1")
 
 
 def test_zero_dce_from_its_class():

@@ -1,0 +1,244 @@
+"""Where a guess could give a plausible wrong picture, pixserve finds the answer or asks."""
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+import pixserve
+from pixserve.archiver.unpacking import unpack
+from pixserve.handlers.errors import BadRequest, ModelError, SettingsError
+from pixserve.handlers.wire.messages import Request
+from tests.formats import graphs
+from tests.signatures.networks import PHOTOS, PLAIN, WEIGHTS, exported
+from tests.support import ROOT, answer, decibels, one_weight_model, photo, pixels_of, write
+from tests.viewer import needs_data
+
+PHOTO = photo()
+DARK = PHOTO // 6
+TOOLS = """
+from torch.nn import functional as F
+def blur(x): return F.avg_pool2d(x, 9, 1, 4, count_include_pad=False)
+def grown(x, k): return F.interpolate(x, scale_factor=k)
+"""
+
+
+def network(folder, body, top="", arguments="", **settings):
+    weights, code = one_weight_model(folder, body, TOOLS + top)
+    code.write_text(code.read_text().replace("self, image)", f"self, image{arguments})"))
+    return pixserve.load(weights, model_file=code, **PLAIN | {"range": "0..1"} | settings)
+
+
+@needs_data
+def test_a_low_light_export_gives_its_picture_and_not_its_gain_map():
+    import onnxruntime
+
+    path = WEIGHTS / "sci_medium_512x512.onnx"
+    dark = pixels_of(PHOTOS / "astronaut.png")[..., :3] // 6
+    feeds = {"input_image": np.float32(dark / 255).transpose(2, 0, 1)[None]}
+    right = onnxruntime.InferenceSession(path).run(["30"], feeds)[0][0].transpose(1, 2, 0)
+    assert decibels(pixserve.load(path, runtime="onnxruntime")(dark), right * 255) > 50
+
+
+@needs_data
+def test_zero_dce_gives_its_last_stage():
+    code, clean = ROOT / "examples/zero_dce.py", pixels_of(PHOTOS / "coffee.png")
+    model = pixserve.load(WEIGHTS / "zero_dce_Epoch99.pth", model_file=code, **PLAIN)
+    assert decibels(model(np.uint8(clean * 0.15)), clean) == pytest.approx(15.44, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("returned", "right"),
+    [
+        ("image - blur(image), image * 0.9", DARK * 0.9),
+        ("[[grown(image, 0.25), grown(image, 0.5), image * 0.9], image.mean()]", DARK * 0.9),
+        ("grown(image, 2), grown(image, 4)", DARK.repeat(4, 0).repeat(4, 1)),
+        ("{'out': image * 0 + 0.3, 'aux': {'x': (image * 3).clamp(0, 1)}}", DARK * 3),
+        ("[(image * k).clamp(0, 1) for k in (1.5, 3, 2)]", DARK * 3),
+        ("blur(image) * 0.5 + 0.2, (image * 3).clamp(0, 1)", DARK * 3),
+        ("image[:, :1].sigmoid(), image * 0.9, image * 0.9", DARK * 0.9),
+    ],
+    ids=["residual", "smaller", "larger", "flat gain", "stages", "illumination", "twice"],
+)
+def test_the_output_that_is_clearly_the_photo(tmp_path, returned, right):
+    model = network(tmp_path, f"return {returned}")
+    assert decibels(model(DARK), right) > 50 and model.warnings() == []
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.xml", "traced.pt"])
+def test_it_is_found_in_each_format_without_a_range(tmp_path, name):
+    class Residual(torch.nn.Module):
+        def forward(self, image):
+            return image - torch.nn.functional.avg_pool2d(image, 3, 1, 1), image * 0.9
+
+    path = exported(Residual(), {"x": torch.rand(1, 3, 32, 32)}, tmp_path / name)
+    model = pixserve.load(path, **{} if name == "m.xml" else PLAIN)
+    assert decibels(model(PHOTO), PHOTO * 0.9) > 50
+
+
+@pytest.mark.parametrize(
+    "returned",
+    ["image * 0.9, 1 - image", "image.flip(1), image.roll(1, 1)", "image, image[:, :1].sigmoid()"],
+)
+def test_outputs_that_are_equally_likely_are_listed(tmp_path, returned):
+    with pytest.raises(SettingsError, match="output=output_0`, `--set output=output_1`"):
+        network(tmp_path, f"return {returned}")
+
+
+def test_the_range_in_which_a_filter_does_least_is_not_taken_for_its_own(tmp_path):
+    with pytest.raises(ModelError, match="--set range="):
+        network(tmp_path, "return image + 0.08 * (3 * image).tanh()", range=None)
+    assert decibels(network(tmp_path, "return image * 0.8", range=None)(PHOTO), PHOTO * 0.8) > 50
+
+
+def test_one_channel_that_is_no_grey_photo_needs_a_task(tmp_path):
+    body = "return (8 * (image[:, :1] - image[:, 2:]) - 2).sigmoid()"
+    with pytest.raises(SettingsError, match=r"task=mask.*task=pictures"):
+        network(tmp_path, body)
+    assert network(tmp_path, body, task="pictures")(PHOTO).size == (56, 40)
+    grey = network(tmp_path, "return image.mean(1, keepdim=True)")
+    assert decibels(pixels_of(grey(PHOTO))[..., 0], PHOTO.mean(2)) > 50
+
+
+def amplifier(path, constants=None):
+    picture = ("float32", [1, 3, "H", "W"])
+    inputs = {"x": picture, "gain": ("float32", [])}
+    return graphs.graph(path, [("Mul", "x gain", "y")], inputs, {"y": picture}, constants)
+
+
+def test_a_scalar_with_no_default_must_be_given(tmp_path):
+    model = pixserve.load(path := amplifier(tmp_path / "m.onnx"), **PLAIN)
+    with pytest.raises(BadRequest, match="gain"):
+        model(PHOTO)
+    assert decibels(model(PHOTO, gain=0.5), PHOTO / 2) > 50
+    assert decibels(pixserve.load(path, inputs={"gain": 0.5}, **PLAIN)(PHOTO), PHOTO / 2) > 50
+    own = amplifier(tmp_path / "own.onnx", {"gain": np.float32(0.9)})
+    assert decibels(pixserve.load(own, **PLAIN)(PHOTO), PHOTO * 0.9) > 50
+
+
+def test_two_sets_of_weights_that_fit_need_a_key(tmp_path):
+    weights, code = one_weight_model(tmp_path)
+    for suffix in ("", "_ema"):
+        sets = {f"G_A{suffix}": 0.9, f"G_B{suffix}": 0.5}
+        torch.save({key: {"gain": torch.tensor([gain])} for key, gain in sets.items()}, weights)
+        with pytest.raises(SettingsError, match=f"key=G_A{suffix}`, `--set checkpoint_key=G_B"):
+            pixserve.load(weights, model_file=code, **PLAIN)
+    model = pixserve.load(weights, model_file=code, checkpoint_key="G_B_ema", range="0..1", **PLAIN)
+    assert decibels(model(PHOTO), PHOTO / 2) > 50
+    with pytest.raises(SettingsError, match="Choose from G_A_ema, G_B_ema"):
+        pixserve.load(weights, model_file=code, checkpoint_key="G_")
+
+
+def test_an_archive_of_the_first_version_keeps_what_it_was_built_with(tmp_path):
+    picture = ("float32", [1, 3, "H", "W"])
+    nodes, inputs = [("Mul", "x gain", "y"), ("Sub", "gain x", "z")], {"gain": ("float32", [])}
+    path = graphs.graph(
+        tmp_path / "m.onnx", nodes, {"x": picture, **inputs}, dict.fromkeys("yz", picture)
+    )
+    chosen = {"output": "y", "range": "0..1", **PLAIN}
+    pixserve.build(path, output=tmp_path / "m.mar", settings=chosen)
+    (folder := tmp_path / "archive").mkdir()
+    unpack(tmp_path / "m.mar", folder)
+    config = yaml.safe_load((folder / "model-config.yaml").read_bytes())
+    del config["pixserve"]["output"], config["pixserveFiles"]["version"]
+    (folder / "model-config.yaml").write_text(yaml.safe_dump(config))
+    assert np.array_equal(pixserve.load(folder)(PHOTO), PHOTO)
+
+
+KEPT = {
+    "an average": """
+        last = getattr(self, "last", image)
+        self.last = 0.9 * last + 0.1 * image if last.shape == image.shape else image
+        return 0.9 * image + 0.1 * self.last""",
+    "a global": """
+        SEEN.append(image.mean())
+        return image * 0.9 + 0.1 * SEEN[-2]""",
+    "the first of its size": """
+        if getattr(self, "first", image[0]).shape != image.shape:
+            self.first = image
+        return 0.8 * image + 0.2 * self.first""",
+    "beside noise": """
+        SEEN.append(image.mean())
+        return image + 0.01 * SEEN[-2] + 0.05 * torch.randn_like(image)""",
+}
+
+
+@pytest.mark.parametrize("body", KEPT.values(), ids=list(KEPT))
+def test_a_module_that_keeps_state_is_refused(tmp_path, body):
+    with pytest.raises(ModelError, match="keeps state between calls"):
+        network(tmp_path, body, "SEEN = [0]")
+
+
+@pytest.mark.parametrize("task", ["mask", "tensors"])
+def test_and_so_is_one_that_makes_no_pictures(tmp_path, task):
+    with pytest.raises(ModelError, match="keeps state between calls"):
+        network(tmp_path, KEPT["an average"] + "[:, :1]", task=task)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return image + 0.002 * torch.rand(())",
+        "return image + 0.002 * torch.randn(image.shape, generator=OWN)",
+        "self.features = image * 1\nreturn self.features",
+    ],
+)
+def test_noise_and_scratch_values_are_no_state(tmp_path, body):
+    assert decibels(network(tmp_path, body, "OWN = torch.Generator()")(PHOTO), PHOTO) > 45
+
+
+def animation(path):
+    first, *rest = (Image.fromarray(PHOTO // n) for n in (1, 2, 3))
+    first.save(path, save_all=True, append_images=rest)
+    return path
+
+
+RECURRENT = {
+    ", r1=None, r2=None, downsample_ratio: float = 1": """
+        r1 = blur(image)[:, :2] + (0 if r1 is None else r1)
+        return [image + 0.01 * r1[:, :1], image[:, :1], r1, r1 * 2]""",
+    ", carry=None": """
+        h, c = carry or (0 * image[:, :2], 0)
+        return image + 0.01 * h[:, :1], (h + image[:, :2], image.mean())""",
+    ", prev=None": "return image if prev is None else (image + prev) / 2",
+}
+
+
+@pytest.mark.parametrize("arguments", RECURRENT)
+def test_a_recurrent_class_runs_a_photo_and_refuses_a_clip(tmp_path, arguments):
+    model = network(tmp_path, RECURRENT[arguments], arguments=arguments)
+    assert decibels(model(PHOTO), PHOTO) > 35
+    clip = animation(tmp_path / "in.gif")
+    with pytest.raises(BadRequest, match="recurrent"):
+        model.convert(clip, tmp_path / "out.gif")
+    (reply,) = answer(model, [Request({"body": clip.read_bytes(), "frames": b"all"}, {})], 2**30)
+    assert reply.status == 400 and b"recurrent" in reply.body
+
+
+def test_a_recurrent_export_refuses_a_clip_in_a_chain_too(tmp_path):
+    picture, state = ("float32", [1, 3, "H", "W"]), ("float32", [1, 1, 1, 1, 2])
+    nodes = [("Relu", "x", "y"), ("Neg", "a", "b")]
+    graphs.graph(tmp_path / "m.onnx", nodes, {"x": picture, "a": state}, {"y": picture, "b": state})
+    chain = write(
+        tmp_path / "c.yaml", "steps: [{model: m.onnx, range: 0..1, runtime: onnxruntime}]"
+    )
+    with pytest.raises(BadRequest, match=r"recurrent.* as a\."):
+        zeros = np.zeros((1, 1, 1, 1, 2), np.float32)
+        pixserve.load(chain).convert(animation(tmp_path / "in.gif"), tmp_path / "out.gif", a=zeros)
+
+
+@needs_data
+def test_a_recurrent_model_of_tensors_says_why_it_runs_no_clip(tmp_path):
+    model = pixserve.load(WEIGHTS / "rrn_32.tflite")
+    (reply,) = answer(
+        model, [Request({"body": animation(tmp_path / "a.gif").read_bytes()}, {})], 2**30
+    )
+    assert reply.status == 400 and b"recurrent" in reply.body and b"input_2" in reply.body
+
+
+def test_an_optional_argument_that_is_no_state_leaves_clips_alone(tmp_path):
+    body = "return image * (0.9 if mask is None else mask), image.mean(1, keepdim=True)"
+    model = network(tmp_path, body, arguments=", mask=None, noise=None")
+    model.convert(animation(tmp_path / "in.gif"), tmp_path / "out.gif")
+    assert Image.open(tmp_path / "out.gif").n_frames == 3
