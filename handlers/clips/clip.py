@@ -45,6 +45,8 @@ class Look:
     transfer: int = SRGB_CURVE
     hdr_peak: float | None = None
     """For HDR: its brightest light, in multiples of white. One value for all avoids flicker."""
+    is_transparent: bool = False
+    """For a video: whether its first frame is. Many have an alpha channel that they never use."""
 
 
 class Clip(ABC):

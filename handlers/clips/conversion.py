@@ -14,7 +14,7 @@ import shutil
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -93,6 +93,8 @@ class Conversion:
             with suppress(OSError, EOFError, ValueError), self._path(start).open("rb") as saved:
                 head, blocks = framing.read(saved)
                 if head.get("version") in (1, FORMAT_VERSION) and head["recipe"] == self._recipe:
+                    if head["version"] == 1 and "Alpha" in head["notes"]:
+                        clip.look = replace(clip.look, is_transparent=False)  # as it was begun
                     is_bulkier = head["version"] == 1 and options.format == "avif"
                     self._record(head, [] if is_bulkier else blocks)
         self._resumed = self._finished_frames

@@ -278,6 +278,12 @@ class Video(Clip):
             primaries=BT709 if frame.color_primaries in _UNSTATED else frame.color_primaries,
             transfer=BT709 if frame.color_trc in _UNSTATED else frame.color_trc,
         )
+        if look.may_have_alpha:
+            first = next(_decoded(self.cut(range(1))[0], range(1), self._max_pixels, 1), frame)
+            alpha = _samples(first, look, VideoReformatter())[..., 3]
+            look = replace(
+                look, is_transparent=bool(alpha.min() < 0.99 * np.iinfo(alpha.dtype).max)
+            )
         if frame.interlaced_frame:
             self.notes["Interlaced"] = (
                 "run as whole frames; deinterlace it first for a clean result"

@@ -36,6 +36,11 @@ _LONGEST_SIDE = 16_384
 _LEAST_HEVC_SIDE = 64
 
 
+def needs_prores(format: str, look: Look) -> bool:
+    """H.264 and HEVC would lose the transparency."""
+    return look.is_transparent and format in {"mov", "mkv"}
+
+
 class VideoWriter:
     """A segment is a Matroska file. Its frames are never reordered, so any can get any time."""
 
@@ -46,6 +51,7 @@ class VideoWriter:
         self._container = av.open(self._file, "w", "matroska")
         self._stream: Any = None
         self._to_yuv: Any = None
+        self._is_prores = needs_prores(format, look)
         self.notes: dict[str, str] = {}
 
     def add(self, picture: Picture) -> None:
@@ -79,7 +85,7 @@ class VideoWriter:
 
     def _samples(self, picture: Picture) -> Pixels:
         peak, alpha = np.iinfo(picture.rgb.dtype).max, picture.alpha
-        if self._format == "webm" and self._look.may_have_alpha:
+        if self._is_prores or (self._format == "webm" and self._look.may_have_alpha):
             opaque = np.full(picture.rgb.shape[:2], peak, picture.rgb.dtype)
             return np.dstack([picture.rgb, opaque if alpha is None else alpha])
         if alpha is None:
@@ -96,8 +102,8 @@ class VideoWriter:
                 "pixels a side. Ask for a smaller `max_side`."
             )
         codec, options = self._encoder(min(height, width))
-        chroma = "420"
-        if (height % 2 or width % 2) and self._format != "webm":
+        chroma, is_deep = "444" if self._is_prores else "420", look.is_deep or self._is_prores
+        if (height % 2 or width % 2) and self._format != "webm" and not self._is_prores:
             chroma = "444"
             self.notes["Chroma"] = (
                 "4:4:4, because a side is odd; some players need even sides, or webm"
@@ -107,7 +113,7 @@ class VideoWriter:
             codec, rate, options, time_base=1 / rate, width=width, height=height
         )
         coder = stream.codec_context
-        coder.pix_fmt = f"yuv{'a' * (channels == 4)}{chroma}p{'10le' * look.is_deep}"
+        coder.pix_fmt = f"yuv{'a' * (channels == 4)}{chroma}p{'10le' * is_deep}"
         coder.thread_type, coder.thread_count, coder.max_b_frames = "FRAME", self._threads, 0
         is_tone_mapped = look.hdr_peak is not None
         coder.colorspace, coder.color_primaries, coder.color_trc = (
@@ -144,6 +150,8 @@ class VideoWriter:
 
     def _encoder(self, shorter_side: int) -> tuple[str, dict[str, str]]:
         """Every segment must have the same headers, so nothing here may follow the content."""
+        if self._is_prores:
+            return "prores_ks", {"profile": "4444"}
         if self._format == "webm" and self._look.is_deep:  # PyAV's libvpx has only 8 bits
             os.environ.setdefault("SVT_LOG", "1")
             options = {"preset": "10", "svtav1-params": f"lp={min(self._threads, 4)}"}
@@ -190,6 +198,8 @@ def join(
         )
         if format in KEEPS_ROTATION:
             _orient(stream, clip.look.orientation)
+            if needs_prores(format, clip.look):
+                stream.codec_context.codec_tag = "ap4h"
             if template.codec_context.name == "hevc":
                 stream.codec_context.codec_tag = "hvc1"  # Apple's players take no other
         packets = [_timed(chain([first], segments), clip, stream)]

@@ -82,6 +82,23 @@ def test_nothing_that_moves_is_frozen(same, tmp_path_factory, levels, side, held
     assert levels_apart(frames, colours(folder / "out.png")) == 0
 
 
+@pytest.mark.parametrize("suffix", [".mov", ".mkv"])
+@pytest.mark.parametrize("least", [0, 255])
+def test_a_transparent_video_stays_so_in_its_own_container(suffix, least, same, tmp_path):
+    alpha = np.tile(np.linspace(least, 255, 63).astype("u1"), (47, 1))
+    frames = [np.dstack([rgb, alpha]) for rgb in panning(7, 47, 63)]
+    codec, pixels = ("png", "rgba") if suffix == ".mov" else ("ffv1", "bgra")
+    clip = video(tmp_path / f"in{suffix}", frames, codec, pixels=pixels)
+    assert "Alpha" not in same.convert(clip, result := tmp_path / f"out{suffix}")
+    with av.open(str(result)) as container:
+        assert container.streams.video[0].codec_context.name == ("h264" if least else "prores")
+        made = [frame.to_ndarray(format="rgba") for frame in container.decode(video=0)]
+    assert levels_apart([alpha] * 7, [each[..., 3] for each in made]) < 1
+    assert levels_apart([f[:, 8:] for f in frames], [f[:, 8:] for f in made]) < 2
+    same.convert(result, tmp_path / "back.png")
+    assert levels_apart([alpha] * 7, [f[..., 3] for f in shown(tmp_path / "back.png").pixels]) < 1
+
+
 def a_dot_crosses(scene, count):
     frames = [scene.copy() for _ in range(count)]
     for number, frame in enumerate(frames):
