@@ -44,6 +44,7 @@ from .arguments import (
     mask_argument,
     photo_first,
 )
+from .baked import keeping_baked_size
 from .binding import Bound, Called, Slot
 from .exported import ExportedNetwork
 from .probing import Interface, MaybeNotRgba, find_interface, find_size_rules
@@ -265,7 +266,7 @@ def load_network(
         loaded = load_module(source, settings, device)
     name, traits, inner = loaded.name, loaded.traits, loaded.module
     image = exported.image if exported else _photo_spec(loaded)
-    size = settings.input_height_and_width or (image.size if image else None)
+    size = recorded = settings.input_height_and_width or (image.size if image else None)
     only = bool(settings.input_size or (exported and size))
     interface = _interface(loaded, image, settings, device, size, only)
     further, channels = interface.arguments.further, interface.channels
@@ -278,11 +279,14 @@ def load_network(
 
     if traits is None or only:
         module = wrap(inner, device, value_range or (traits.range if traits else "0..1"))
-        if interface.size and (not exported or exported.backend.may_keep_state):
-            _refuse_kept_state(module, name, interface.size, device, only)
         probed = wrap(stand_in, device, value_range or "0..1") if stand_in and not only else module
         size = interface.size if interface.margin else size
         found = find_size_rules(probed, name, device, size, only, max(3, channels[1]))
+        if name == "TorchScript" and recorded and not found.fixed_size:
+            own = interface.margin.inside(recorded) if interface.margin else recorded
+            found = keeping_baked_size(module, source.weights.name, own, found, device)
+        if not loaded.traits and (not exported or exported.backend.may_keep_state):
+            _refuse_kept_state(module, name, found, device)
         # Four channels are as often latents or classes as RGBA.
         is_in_doubt = 4 in interface.channels and not (
             settings.task == "pictures" or settings.range
@@ -383,9 +387,7 @@ def _interface(
     return find_interface(module, guesses, settings, device, size, only)
 
 
-def _refuse_kept_state(
-    module: nn.Module, name: str, size: Size, device: torch.device, only: bool
-) -> None:
+def _refuse_kept_state(module: nn.Module, name: str, traits: Traits, device: torch.device) -> None:
     def photo(height: int, width: int) -> Array:
         return to_tensor(sample(PORTRAIT, height, width), "0..1", CPU).contiguous().numpy()
 
@@ -393,7 +395,9 @@ def _refuse_kept_state(
     def run(image: Array) -> Array:
         return module(torch.from_numpy(image).to(device)).float().cpu().numpy()
 
-    refuse_kept_state(name, run, photo(*size), None if only else photo(size[0] // 2, size[1]))
+    height, width = traits.fixed_size or traits.padded(48, 48)
+    resized = None if traits.fixed_size else photo(*traits.padded(height + 1, width))
+    refuse_kept_state(name, run, photo(height, width), resized)
 
 
 def _range_of(

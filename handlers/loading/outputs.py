@@ -100,7 +100,7 @@ def _shows(output: Tensor, image: Tensor) -> bool:
     inside = ((output > -0.1) & (output < 1.1)).float().mean()
     outlines = [functional.adaptive_avg_pool2d(each, _OUTLINE_SIDE) for each in (output, image)]
     fine, coarse = (
-        made.std((2, 3)).mean() / given.std((2, 3)).mean()
+        float(made.std((2, 3)).mean() / given.std((2, 3)).mean())
         for made, given in ((output, image), outlines)
     )
     # A residual has the photo's edges, and little of its shapes.

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,10 +35,10 @@ def load_program(path: Path, kind: str, device: torch.device) -> tuple[nn.Module
 
 
 def _torchscript(path: Path, device: torch.device) -> tuple[nn.Module, list[TensorSpec]]:
-    module = torchscript.load(path, device)
+    module: Any = torchscript.load(path, device)
     inputs = []
     with suppress(Exception):  # only traced modules record their example, and not all of those
-        shaped = torchscript.load(path, "cpu", _restore_shapes=True)
+        shaped: Any = torchscript.load(path, "cpu", _restore_shapes=True)
         names = [argument.name for argument in module.forward.schema.arguments[1:]]
         types = [value.type() for value in list(shaped.graph.inputs())[1:]]
         inputs = [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,23 +39,29 @@ def refuse_kept_state(
     """
     dark, bright = np.flip(example) / 4, example.max() - example / 4
 
-    def after(*earlier: Array | None) -> Array:
+    def after(*earlier: Array | None) -> Array | None:
         for each in earlier:
             if each is not None:
                 with suppress(Exception):
                     run(each.astype(example.dtype))
-        with _seeded():
+        with suppress(Exception), _seeded():
             return np.nan_to_num(run(example.copy()).astype(np.float64))
+        return None
 
-    try:
-        first, second = after(), after(resized, dark)
-        if (change := np.abs(first - second).mean()) <= _ROUNDING * np.abs(first).max():
-            return
-        later = after(), after(bright, bright, bright), after(dark)
-        changes = [change, *(np.abs(second - each).mean() for each in later)]
-    except Exception:  # whoever runs it next reports that
+    # State that a probe left at another size may fail one run. Whoever runs it next reports two.
+    if (first := after()) is None and (first := after()) is None:
         return
-    if max(changes) > _ALIKE * min(changes):  # noise is the same whatever came before
+
+    def change(one: Array | None, other: Array | None) -> float:
+        if one is None or other is None or one.shape != other.shape:
+            return math.inf
+        return float(np.abs(one - other).mean())
+
+    if change(first, second := after(resized, dark)) <= _ROUNDING * np.abs(first).max():
+        return
+    results = first, second, after(), after(bright, bright, bright), after(dark)
+    changes = [change(*pair) for pair in itertools.combinations(results, 2)]
+    if max(changes) >= _ALIKE * min(changes):  # noise is the same whatever came before
         raise ModelError(
             f"{name} keeps state between calls: its result for one input changed after it had seen "
             "another. One caller's picture could so reach the next caller's result. Clear that "

@@ -158,6 +158,9 @@ KEPT = {
         if getattr(self, "first", image[0]).shape != image.shape:
             self.first = image
         return 0.8 * image + 0.2 * self.first""",
+    "the frame before, of any size": """
+        last, self.last = getattr(self, "last", image), image
+        return 0.8 * image + 0.2 * last""",
     "beside noise": """
         SEEN.append(image.mean())
         return image + 0.01 * SEEN[-2] + 0.05 * torch.randn_like(image)""",
