@@ -88,14 +88,16 @@ def test_an_old_journal_keeps_all_of_its_results(tmp_path, version):
     assert len(run(folder, out).skipped) == 3
 
 
+RAMP = np.repeat(np.linspace(0, 255, 1400, dtype=np.uint8), 900 * 3).reshape(1400, 900, 3)
+HALFWAY_TO_THE_MEDIAN = "return (image * self.gain + image.flatten(1).median()) / 2"
+"""No bands can compute it, and each tile has another median."""
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_more_memory_redoes_what_was_tiled_and_nothing_else(tmp_path, engine):
-    # No bands can compute a running sum across the rows.
-    body = "return image * self.gain * 0.5 + image.flatten(2).cumsum(2)[..., -1:, None] * 0"
-    weights, code = one_weight_model(tmp_path, body + " + image.flatten(1).median() * 0.5")
+    weights, code = one_weight_model(tmp_path, HALFWAY_TO_THE_MEDIAN)
     (folder := tmp_path / "in").mkdir()
-    ramp = np.broadcast_to(np.linspace(0, 255, 1400, dtype=np.uint8)[:, None, None], (1400, 900, 3))
-    (folder / "large.png").write_bytes(saved(np.ascontiguousarray(ramp)))
+    (folder / "large.png").write_bytes(saved(RAMP))
     (folder / "small.png").write_bytes(saved(photo()))
 
     def written(engine="local", **settings):
@@ -109,9 +111,21 @@ def test_more_memory_redoes_what_was_tiled_and_nothing_else(tmp_path, engine):
     assert written(memory_mb=20, tiles=True) == written(memory_mb=18, tiles=True) == []
     assert written(memory_mb=1000) == ["large.png"]
     exact = pixels_of(tmp_path / "out/large.png").astype(int)
-    assert abs(exact - (ramp / 2 + 127 / 2)).max() <= 1 < abs(exact - tiled).max()
+    assert abs(exact - (RAMP / 2 + 127 / 2)).max() <= 1 < abs(exact - tiled).max()
     assert written(memory_mb=2000) == written(memory_mb=20, tiles=True) == []
     assert sorted(files_in(tmp_path / "out")) == ["large.png", "small.png"]
+
+
+def test_more_memory_does_not_go_on_from_a_clips_tiled_segments(tmp_path):
+    weights, code = one_weight_model(tmp_path, HALFWAY_TO_THE_MEDIAN)
+    first, second = Image.fromarray(RAMP), Image.fromarray(RAMP[::-1])
+    first.save(source := tmp_path / "a.tif", save_all=True, append_images=[second])
+    options = {"model_file": code, "range": "0..1", "tiles": True}
+    (target := tmp_path / "out/a.tif").mkdir(parents=True)  # so that only the segments are made
+    assert run(source, target.parent, weights, memory_mb=20, **options).failed
+    target.rmdir()
+    assert run(source, target.parent, weights, memory_mb=1000, **options).written == [target]
+    assert abs(pixels_of(target) - (RAMP / 2 + 127 / 2)).max() <= 1
 
 
 def test_links_are_followed_and_loops_are_named(tmp_path, capsys):
