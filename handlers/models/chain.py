@@ -24,6 +24,7 @@ from ..wire.inputs import read_input
 from ..wire.options import OPTION_NAMES, parse_options
 from .base import BatchedModel
 from .pictures import PictureModel
+from .tensors import TensorModel
 
 REQUEST = "request"
 _PHOTO = (REQUEST, "image")
@@ -131,6 +132,9 @@ class Chain(PictureModel):
                 origin = namesakes[-1] if namesakes else (REQUEST, name)
             if origin[0] == REQUEST:
                 self._request(origin[1], each, link.defaults.get(name))
+            for maker in self._links:
+                if maker.name == origin[0] and isinstance(maker.model, TensorModel):
+                    maker.model.follow(model)
             link.origins[name] = origin
         self._links.append(link)
         gives_pictures = model.signature.gives(Kind.PICTURE)
