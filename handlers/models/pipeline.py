@@ -14,7 +14,7 @@ from PIL import Image
 
 from ..core import machine
 from ..core.device import lost_gpu, worker_memory
-from ..core.failures import as_our_error, explain
+from ..core.failures import as_our_error, explain, is_ours
 from ..core.limits import Limits
 from ..core.memory import reuse_freed_memory
 from ..core.model import Call, Control, Field, Kind, Outcome, Signature, Values
@@ -155,7 +155,7 @@ class Pipeline(PictureModel):
                 result, how = self.tiler.run(pixels, self.memory_bytes)
         except Exception as error:
             numbers = {k: v for k, v in binding.values.items() if not isinstance(v, np.ndarray)}
-            if not numbers or as_our_error(error).status != InferenceError.status:
+            if not numbers or is_ours(error) or as_our_error(error).status != InferenceError.status:
                 raise
             if lost_gpu(network.device.type, network.device.index):  # no other value would help
                 raise
@@ -204,11 +204,6 @@ class Pipeline(PictureModel):
                 f"run in blended tiles, {'which' if self.settings.tiles else 'or'} {changed}."
                 + " This network is not made for tiles, so set `max_side` to avoid them."
                 * (not self.network.traits.tiles_well)
-            )
-        if self.network.channels == (3, 1) and self.settings.task == "auto":
-            found.append(
-                "The model gives one channel, which is served as a grey picture. If that is a "
-                "segmenter's matte, add `--set task=mask`. If not, `--set task=pictures` says so."
             )
         exported = self.network.exported
         return found + (exported.backend.warnings if exported else []) + self.choice.warnings()

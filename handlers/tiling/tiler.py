@@ -161,7 +161,13 @@ class Tiler:
                     return self.forward(runtime, part)
 
             strips = blended_tiles(
-                pixels, tile, traits.scale, run, output.shape[2], traits.multiple
+                pixels,
+                tile,
+                traits.scale,
+                run,
+                output.shape[2],
+                traits.multiple,
+                self.network.margin,
             )
         packer = runtime.packer if output.shape[2] == 3 else Packer()  # the kernels write only RGB
         with operators_for(self.network.device) if fit == "bands" else nullcontext():
@@ -241,7 +247,9 @@ class Tiler:
     def padded(self, pixels: Pixels) -> Pixels:
         height, width = self.network.traits.padded(*pixels.shape[:2])
         missing = ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0))
-        return np.pad(pixels, missing, "reflect") if np.any(missing) else pixels
+        if not np.any(missing):
+            return pixels
+        return np.pad(pixels, missing, "edge" if self.network.margin else "reflect")
 
     def _obstacle(self, height: int, width: int) -> str | None:
         """Why a picture of this size cannot run in bands."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..graph.traced import LightDispatchMode
+from ..core.dispatch import LightDispatchMode
 from ..images.picture import Pixels
 from ..loading.network import Network
 
@@ -25,13 +25,15 @@ def blended_tiles(
     run: Callable[[Pixels, float, float], Tensor],
     channels: int = 3,
     multiple: int = 1,
+    margin: int = 0,
 ) -> Iterator[tuple[int, Tensor]]:
     """The output in finished strips, each with its first row. `pixels` is at least one tile.
 
     `run` gets a tile, and the shares of the work that are done before and after it. Tiles start
-    at a `multiple`, so that a network's strides and windows fall as they do in a whole run.
+    at a `multiple`, so that a network's strides and windows fall as they do in a whole run. A
+    `margin` at a tile's edges counts for nothing, which makes an unpadded network's tiles exact.
     """
-    layouts = (_layout(pixels.shape[axis], tile[axis], scale, multiple) for axis in (0, 1))
+    layouts = (_layout(pixels.shape[axis], tile[axis], scale, multiple, margin) for axis in (0, 1))
     (tops, down), (lefts, across) = layouts
     unfinished = torch.zeros(1, channels, 0, pixels.shape[1] * scale)
     for row, top in enumerate(tops):
@@ -47,16 +49,20 @@ def blended_tiles(
         yield top * scale, strip[:, :, :finished]
 
 
-def _layout(length: int, side: int, scale: int, multiple: int) -> tuple[list[int], list[Tensor]]:
+def _layout(
+    length: int, side: int, scale: int, multiple: int, margin: int
+) -> tuple[list[int], list[Tensor]]:
     """Where tiles start along one axis, and each one's weights, which sum to one everywhere."""
-    overlap = min(_OVERLAP, side // 3)
+    margin = min(margin, side * 3 // 8)
+    overlap = max(min(_OVERLAP, side // 3), 2 * margin)
     unit = multiple if multiple <= side - overlap else 1
     last, longest_step = (length - side) // unit, (side - overlap) // unit
     units = np.linspace(0, last, 1 + math.ceil(last / longest_step)).round().astype(int)
     starts = (unit * units).tolist()
     ramp = torch.arange(side * scale) + 0.5
     # Cubed, so that a tile's outermost pixels, which its padding spoils, count for almost nothing.
-    taper = (torch.minimum(ramp, ramp.flip(0)) / max(1, overlap * scale)).clamp(max=1) ** 3
+    inside = torch.minimum(ramp, ramp.flip(0)) - margin * scale
+    taper = (inside / max(1, overlap * scale)).clamp(1e-4, 1) ** 3
     total = torch.zeros(length * scale)
     for start in starts:
         total[start * scale : (start + side) * scale] += taper
