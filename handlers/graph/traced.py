@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..core.dispatch import LightDispatchMode
 from .layout import Layout
 from .nodes import FeatureMap, Opaque
 
@@ -106,14 +106,6 @@ class Traced(Tensor):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Traced{tuple(self.shape)}"
-
-
-class LightDispatchMode(TorchDispatchMode):
-    """Any other mode makes torch import its compiler, which takes seconds."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 class Recording(LightDispatchMode):

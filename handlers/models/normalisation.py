@@ -15,8 +15,8 @@ import numpy as np
 from torch import Tensor
 
 from ..backends.interface import Backend
+from ..core.dispatch import LightDispatchMode
 from ..core.tensors import Array, Tensors
-from ..graph.traced import LightDispatchMode
 from ..loading.translated import READERS
 from ..translation.program import Node, Program
 from .scaling import COMMON, KNOWN, Scaling

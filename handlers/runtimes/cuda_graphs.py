@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from ..core.dispatch import LightDispatchMode
 from ..core.failures import is_out_of_memory
-from ..graph.traced import LightDispatchMode
 from ..loading.network import Network
 from .eager import EagerRuntime
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.dispatch import LightDispatchMode
 from ..graph.capture import by_name
 from ..graph.filters import pair
-from ..graph.traced import Arguments, LightDispatchMode
+from ..graph.traced import Arguments
 
 _ATEN = torch.ops.aten
 

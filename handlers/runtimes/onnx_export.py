@@ -21,7 +21,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..backends.onnx_runtime import OnnxBackend, session_options
-from ..core import telemetry
+from ..core import telemetry, torchscript
+from ..core.dispatch import Watching
 from ..core.files import cache_folder, report_damage, write_atomically
 from ..core.openmp import flushing_denormals
 from ..errors import FileError
@@ -37,6 +38,8 @@ _TO_PYTHON = {
     getattr(Tensor, name)
     for name in ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
 }
+_FROZEN = ("Converting a tensor to", "Using len to get tensor shape", "Iterating over a tensor")
+"""How torch warns that a trace has turned something into a constant."""
 _latest = WeakKeyDictionary[Network, dict[torch.Size, bytes]]()
 
 
@@ -52,6 +55,8 @@ def for_any_size(network: Network) -> bytes | None:
     _refuse_reading_pixels(network, image := example(network))
     try:
         free = {} if traits.fixed_size else {0: "batch", 2: "height", 3: "width"}
+        if free:
+            _refuse_rounding(network, image)
         model = _export(network, image, free)
         if free and OnnxBackend.is_installed():
             _require_same_shape(network, model, example(network, 91, 67))
@@ -105,7 +110,7 @@ def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
 
     def on_warning(message: object, kind: type, file: str, line: int, *_: object) -> None:
         # A trace keeps only the path that its example took. Stopping at once saves seconds.
-        if free and str(message).startswith("Converting a tensor to"):
+        if free and str(message).startswith(_FROZEN):
             _refuse(file, line)
 
     with warnings.catch_warnings(), _printing_nothing():
@@ -127,12 +132,14 @@ def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
 @contextmanager
 def _printing_nothing() -> Iterator[None]:
     """When an export fails, torch logs the whole graph to the process's stdout, past Python's."""
-    from unittest.mock import patch
-
+    bindings = vars(torch._C)
     # If torch drops this private function, it has nothing to log with.
-    silenced = patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True)
-    with silenced, redirect_stdout(io.StringIO()):
-        yield
+    log, bindings["_jit_onnx_log"] = bindings.get("_jit_onnx_log"), lambda *_: None
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        bindings["_jit_onnx_log"] = log
 
 
 def _require_same_shape(network: Network, model: bytes, image: Tensor) -> None:
@@ -141,6 +148,18 @@ def _require_same_shape(network: Network, model: bytes, image: Tensor) -> None:
     (result, *_), scale = backend.run({"image": image.numpy()}).values(), network.traits.scale
     if result.shape[2:] != (scale * image.shape[2], scale * image.shape[3]):
         raise Unavailable("its export has a size baked in")
+
+
+def _refuse_rounding(network: Network, image: Tensor) -> None:
+    """ONNX scales a length in fp32 and torch in fp64, so 0.7 of 90 is 63 there and 62 here."""
+
+    def watch(name: str, arguments: tuple[Any, ...]) -> None:
+        factors = [each for each in arguments if isinstance(each, float)]
+        if "upsample" in name and any(float(np.float32(each)) != each for each in factors):
+            raise Unavailable("it resizes by a factor that ONNX rounds otherwise")
+
+    with torch.no_grad(), torchscript.unoptimised(), Watching(watch):
+        network.module(image.clone())
 
 
 def _refuse_reading_pixels(network: Network, image: Tensor) -> None:
