@@ -10,6 +10,9 @@ PixserveError                  500
 │   ├── NotAcceptable          406
 │   ├── RequestTimeout         408
 │   ├── Conflict               409
+│   │   └── KeyReused          422
+│   ├── ResultLost             410
+│   ├── PreconditionFailed     412
 │   ├── TooLarge               413
 │   ├── UnsupportedMedia       415
 │   ├── RangeNotSatisfiable    416
@@ -25,6 +28,7 @@ PixserveError                  500
 ├── SettingsError              a setting or flag is wrong
 ├── FileError                  an input or output file cannot be used
 └── ServerError                the server cannot start, or stopped
+    └── InternalError          a fault in pixserve's own code
 """
 
 from __future__ import annotations
@@ -76,6 +80,18 @@ class RequestTimeout(BadRequest):
 
 class Conflict(BadRequest):
     status = 409
+
+
+class KeyReused(Conflict):
+    status = 422
+
+
+class ResultLost(BadRequest):
+    status = 410
+
+
+class PreconditionFailed(BadRequest):
+    status = 412
 
 
 class TooLarge(BadRequest):
@@ -141,6 +157,10 @@ class FileError(PixserveError):
 
 
 class ServerError(PixserveError):
+    pass
+
+
+class InternalError(ServerError):
     pass
 
 

@@ -18,7 +18,14 @@ from typing import Any
 import psutil
 
 from ..handlers.core.values import printable
-from ..handlers.errors import PixserveError, ServerError, SettingsError, install_hint, summarise
+from ..handlers.errors import (
+    InternalError,
+    PixserveError,
+    ServerError,
+    SettingsError,
+    install_hint,
+    summarise,
+)
 
 RAY_HINT = install_hint("ray", "'ray[data,serve]==2.61.*'")
 FIELDS = "fields"
@@ -44,8 +51,8 @@ class Parent(logging.Handler):
 
 
 class _Calls:
-    def __init__(self, parent: Parent, engine: str) -> None:
-        self._parent, self._engine = parent, engine
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
         self.service: Any = None
 
     def answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
@@ -56,8 +63,8 @@ class _Calls:
             self._parent.send("error", number, error)
         except Exception as error:
             traceback.print_exc()
-            cause = f"{self._engine} failed: {summarise(error)}. Use --verbose for its log."
-            self._parent.send("error", number, ServerError(cause))
+            theirs = ServerError(f"Ray failed: {summarise(error)}. Use --verbose for its log.")
+            self._parent.send("error", number, theirs if _is_rays(error) else internal_error(error))
         if not method:  # this thread may have started Ray's processes, which would end with it
             threading.Event().wait()
 
@@ -65,21 +72,41 @@ class _Calls:
         try:
             self.service = resolve_name(service)(self._parent, *arguments)
         except ImportError as error:
-            hint = RAY_HINT if self._engine == "Ray" else "Install pixserve again."
-            raise SettingsError(
-                f"{self._engine} is incomplete: {summarise(error)}. {hint}"
-            ) from None
+            whose, hint = (
+                ("Ray", RAY_HINT) if _is_rays(error) else ("pixserve", "Install it again.")
+            )
+            raise SettingsError(f"{whose} is incomplete: {summarise(error)}. {hint}") from None
+
+
+def internal_error(error: Exception) -> InternalError:
+    """For an exception that none of our code expected. It names our last line that it passed."""
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_globals.get("__name__", ""), line) for frame, line in frames]
+    module, line = next((p for p in reversed(places) if p[0].startswith("pixserve.")), places[-1])
+    return InternalError(
+        f"pixserve's own code failed, in {module} line {line}: {summarise(error)}. "
+        "Please report that, with the traceback that --verbose logs."
+    )
+
+
+def _is_rays(error: Exception) -> bool:
+    """TorchServe is another process, whose failures are reported by the code that calls it."""
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+    modules += [error.name or ""] if isinstance(error, ImportError) else []
+    owners = [name.partition(".")[0] for name in modules]
+    return next((name for name in reversed(owners) if name in {"ray", "pixserve"}), "") == "ray"
 
 
 def main() -> None:
-    descriptor, engine = sys.argv[1:]
+    descriptor, _ = sys.argv[1:]  # the second is there for `ps` to show
     os.set_inheritable(int(descriptor), False)
     connection, folder = Connection(int(descriptor)), Path.cwd()
     parent, logger = Parent(connection), logging.getLogger("pixserve")
     logger.addHandler(parent)
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
-    calls = _Calls(parent, engine)
+    calls = _Calls(parent)
     with suppress(EOFError, OSError):
         while True:
             threading.Thread(target=calls.answer, args=connection.recv(), daemon=True).start()

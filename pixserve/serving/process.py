@@ -71,7 +71,8 @@ class Child:
         """`name` is what errors call it, if it holds no engine. Its folder then lies `inside`."""
         if on_ray and not find_spec("ray"):
             raise SettingsError(f"`--engine ray` needs Ray. {RAY_HINT}")
-        self._engine = engine = name or ("Ray" if on_ray else "TorchServe")
+        engine = name or ("Ray" if on_ray else "TorchServe")
+        self._name = f"pixserve's process for {engine}" if name or on_ray else "pixserve's gateway"
         with needing_room():
             roomy = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER.get(engine, 0)
             self.folder = Path(
@@ -116,9 +117,7 @@ class Child:
         except EOFError:
             raise self._ended() from None
         except futures.TimeoutError:
-            raise ServerError(
-                f"{self._engine} does not answer. Use --verbose for its log."
-            ) from None
+            raise ServerError(f"{self._name} does not answer. Use --verbose for its log.") from None
 
     def hang_up(self) -> None:
         """Has the child end, without waiting for that. A call in progress raises `ServerError`."""
@@ -132,7 +131,7 @@ class Child:
         self._reader.join(5)
         last = next((line for line in reversed(list(self._lines)) if line), "it logged nothing")
         return ServerError(
-            f"{self._engine} ended with {status}: {last[:500]} Use --verbose for the rest."
+            f"{self._name} ended with {status}: {last[:500]} Use --verbose for the rest."
         )
 
 
@@ -212,6 +211,7 @@ def _keep_output(stream: IO[bytes], lines: deque[str]) -> None:
 def _close(process: subprocess.Popen[bytes], link: socket.socket, folder: Path) -> None:
     with link, suppress(OSError):
         link.shutdown(socket.SHUT_WR)  # the child takes this as it would our death
+    process.send_signal(signal.SIGCONT)  # or a stopped one would not see that
     with suppress(subprocess.TimeoutExpired):
         process.wait(_CLEAN_UP_SECONDS)
     with suppress(ProcessLookupError, PermissionError):
