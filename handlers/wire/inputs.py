@@ -86,6 +86,11 @@ def read_input(field: Field, value: Any, limits: Limits) -> Any:
             return _tensor(value, field.name, limits)
         # It is never enlarged by the model, so only the limits on an input apply.
         picture = read_picture(value, Limits(limits.settings, Traits("0..1")))
+    if picture.frames > 1:
+        raise BadRequest(
+            f"The input {field.name} has {picture.frames:,} frames or pages, but must be one still "
+            "picture. Send one of them."
+        )
     if field.fill == "transparent" and picture.alpha is None:
         raise BadRequest(f"The input {field.name} is opaque, but must be {_expected(field)}.")
     return picture
@@ -102,7 +107,8 @@ def describe_inputs(signature: Signature) -> dict[str, dict[str, Any]]:
             schema = {"type": "array", "x-shape": field.spec and field.spec.shape}
         facts = {"x-kind": field.kind.value, "x-required": field.required}
         facts |= {"x-fill": field.fill} if field.kind is Kind.MASK else {}
-        described[name] = schema | facts | {"description": _expected(field).capitalize()}
+        text = _expected(field)
+        described[name] = schema | facts | {"description": text[0].upper() + text[1:]}
     return described
 
 

@@ -22,7 +22,15 @@ from ..handlers.images.encode import MEDIA_TYPES
 from ..handlers.wire.dialects.datatypes import BY_OPEN_INFERENCE_NAME, DATATYPES
 from . import jobs
 from .jobs import Job
-from .payloads import ImageLike, as_body, as_image, image_options, media_type, with_keywords
+from .payloads import (
+    ImageLike,
+    as_body,
+    as_image,
+    image_options,
+    media_type,
+    one_frame,
+    with_keywords,
+)
 from .transport import Transport
 
 _NUMBER_TYPES = {t.name: names.open_inference for t, names in DATATYPES.items() if t.kind != "O"}
@@ -87,6 +95,7 @@ class Client:
         headers = {name: str(value) for name, value in numbers.items() if value}
         # With JSON allowed, a classifier gives its answer, and the error below can name the fix.
         headers["Accept"] = f"{MEDIA_TYPES[options.format]}, application/json;q=0.1"
+        image = one_frame(image, format, inputs)
         reply = self._send_image(with_keywords(image, inputs) if inputs else image, headers)
         if reply.startswith(b'{"predictions"'):
             raise UnsupportedMedia("The model gives predictions, not an image. Use `classify`.")
@@ -94,9 +103,10 @@ class Client:
 
     __call__ = predict
 
-    def classify(self, image: ImageLike) -> list[Prediction]:
-        """A classifier's predictions, best first."""
-        reply = self._send_image(image, {"Accept": "application/json"})
+    def classify(self, image: ImageLike, *, frames: str | None = None) -> list[Prediction]:
+        """A classifier's predictions, best first. A file of several frames needs frames="first"."""
+        headers = {"X-Pixserve-Frames": frames} if frames else {}
+        reply = self._send_image(image, {"Accept": "application/json", **headers})
         with _expecting("a list of predictions", reply, "For an image, use `predict`."):
             found = json.loads(reply)["predictions"]
             return [Prediction(each["label"], each["index"], each["score"]) for each in found]
@@ -120,7 +130,7 @@ class Client:
     def submit(self, file: ImageLike, *, idempotency_key: str | None = None, **inputs: Any) -> Job:
         """Starts a job for an image, an animation or a video, and returns without waiting.
 
-        The keywords are those of `predict`, and options such as `frames="all"`. A file that is
+        The keywords are those of `predict`, and the options for clips. A file that is
         given by its path is never held in memory. A second call with the same `idempotency_key`
         returns the same job.
         """

@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageFile
 
+from ..handlers.clips.formats import moving_format
 from ..handlers.core import sniff
 from ..handlers.core.model import Options
 from ..handlers.errors import BadRequest, FileError, UnsupportedMedia
@@ -35,6 +36,18 @@ def image_options(given: dict[str, object]) -> Options:
     if options.format not in MEDIA_TYPES:
         raise BadRequest(f"`predict` returns an image. Ask for {', '.join(MEDIA_TYPES)}.")
     return options
+
+
+def one_frame(image: ImageLike, format: str | None, keywords: Mapping[str, Any]) -> ImageLike:
+    """`predict` returns one picture, so the caller must say that a file's other frames may go."""
+    if isinstance(image, Image.Image | np.ndarray) or format or keywords.get("frames"):
+        return image
+    if moving_format(file := as_body(image)):
+        raise BadRequest(
+            "The file has several frames or pages, and `predict` returns one picture. Give "
+            'frames="first" to use the first alone. For all of them, use `submit` or `invoke`.'
+        )
+    return file
 
 
 def as_body(image: ImageLike, max_side: int | None = None, limit: int | None = None) -> bytes:

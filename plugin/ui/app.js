@@ -176,7 +176,7 @@ function fail(error) {
   const { code, type } = error;
   const ask = server.access.token ? "The server refused that token." : "This server needs its token.";
   if (code && code !== 401 && state === "running") dropJob().catch(() => {});
-  const canChange = !(code < 500) || code === 404 || code === 409 || code === 429;
+  const canChange = !(code < 500) || [404, 409, 410, 429].includes(code);
   showSource(code === 401 ? "locked" : canChange ? "failed" : "refused");
   say("error", code === 401 ? ask : error.message);
   if (code === 401) $("token").select();

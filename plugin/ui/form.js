@@ -84,9 +84,17 @@ export class Form {
     return { model: this.#model.name, file, headers, values, files };
   }
 
+  /** A browser cannot show a TIFF's pages, and a classifier takes only one frame. */
+  get #mayLoseFrames() {
+    const [{ file, kind }, { gives, inputs }] = [this.#source, this.#model];
+    const hasSeveral = kind !== "still" || file.type === "image/tiff";
+    return hasSeveral && gives !== "payload" && !Object.hasOwn(inputs, "frames");
+  }
+
   *#options() {
     const isStill = this.#family === "still" || $("format").value === "png";
     if (this.#family === "clip") yield ["frames", isStill ? "first" : "all"];
+    else if (this.#mayLoseFrames) yield ["frames", "first"];
     for (const option of OPTIONS) {
       const input = control(option);
       if (input.closest("[hidden]")) continue;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,6 +42,16 @@ class Route:
     def pattern(self) -> re.Pattern[str]:
         path = self.path.removesuffix("/")
         return re.compile(re.sub(r"[A-Z]+|[][.]", lambda part: _PATTERNS[part[0]], path))
+
+    def template(self, named: Collection[str]) -> str:
+        """Such as `/predictions/{name}`, for a path that has these parts."""
+        words = {"NUMBER": "version", "REST": "tail"}
+        path = re.sub(
+            r"[A-Z]+", lambda word: f"{{{words.get(word[0], word[0].lower())}}}", self.path
+        )
+        while optional := re.search(r"\[([^][{]*\{(\w+)\}[^][]*)\]", path):
+            path = path.replace(optional[0], optional[1] * (optional[2] in named))
+        return path
 
     @property
     def runs_the_model(self) -> bool:

@@ -59,6 +59,7 @@ class Tracer:
         facts = {
             "http.request.method": visit.method,
             "http.response.status_code": visit.status,
+            "http.route": visit.route,
             "url.path": visit.scope["path"],
             "url.scheme": visit.scope["scheme"],
             "pixserve.request_id": visit.request_id,
@@ -68,7 +69,10 @@ class Tracer:
         }
         options = {"kind": api.SpanKind.SERVER, "attributes": {k: v for k, v in facts.items() if v}}
         whole = start(
-            f"{visit.method} predict", visit.arrived, self._parent_in(visit.headers), **options
+            f"{visit.method} {visit.route}",
+            visit.arrived,
+            self._parent_in(visit.headers),
+            **options,
         )
         if visit.status >= 500:
             whole.set_status(api.StatusCode.ERROR)

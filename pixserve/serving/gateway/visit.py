@@ -7,7 +7,7 @@ import json
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -31,6 +31,8 @@ STEP_BYTES = 2**16
 _STALL_SECONDS = 2
 _CLIENT_LEFT = 499
 _LONGEST_ERROR = 2**16
+_NEVER_A_LIST = {"authorization", "content-type", REQUEST_ID}
+"""Joining these would make them useless, so the last line counts."""
 _USABLE_ID = re.compile(r"[A-Za-z0-9_.:/+=@-]{1,128}")
 
 
@@ -39,7 +41,7 @@ class Visit:
         """All large transfers share `turns`."""
         self.scope, self._receive, self._send, self._turns = scope, receive, send, turns
         self.arrived, self.id, self.method = time.monotonic(), str(uuid.uuid4()), scope["method"]
-        self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        self.headers = _joined(scope["headers"])
         query = scope["query_string"]
         self.query = QueryParams(query).multi_items() if query else []
         self.model: str | None = None
@@ -53,7 +55,7 @@ class Visit:
         self.is_a_poll = False
         """An open playground asks every two seconds, which is logged only if something is wrong."""
         # What a trace needs to know afterwards.
-        self.status, self.error_type = _CLIENT_LEFT, ""
+        self.status, self.error_type, self.route = _CLIENT_LEFT, "", ""
         self.received = self.answered = 0.0
         self.milliseconds: dict[str, float] = {}
         self._waiting: asyncio.Task[Any] | None = None
@@ -139,7 +141,8 @@ class Visit:
         if vary := "vary" in self.reply_headers and headers.get("vary"):
             self.reply_headers["vary"] += f", {vary}"
         headers |= self.reply_headers
-        headers |= {} if answer.rest else {"content-length": str(len(answer.body))}
+        if not answer.rest and (answer.body or answer.status not in {204, 304}):
+            headers["content-length"] = str(len(answer.body))
         # A client that asked leave to send its body may now send it or not.
         if closing or ("expect" in self.headers and not self.received):
             headers["connection"] = "close"
@@ -207,6 +210,17 @@ class Visit:
         """Each round of the event loop moves one piece, so many transfers never delay /ping."""
         async with self._turns:
             await asyncio.sleep(0)
+
+
+def _joined(lines: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    """Several lines with one name are one list, as in RFC 9110. A proxy may also repeat a line."""
+    headers: dict[str, str] = {}
+    for raw_name, raw_value in dict.fromkeys(lines):
+        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+        if name in headers and name not in _NEVER_A_LIST:
+            value = headers[name] + ("; " if name == "cookie" else ", ") + value
+        headers[name] = value
+    return headers
 
 
 def _error_in(answer: Answer) -> dict[str, Any] | None:
