@@ -7,6 +7,7 @@ import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.client import HTTPConnection
 
 import numpy as np
 import psutil
@@ -18,7 +19,7 @@ import pixserve
 from pixserve.handlers import errors
 from tests.clips.media import levels_apart, panning, played, shown, video
 from tests.contract.gates import QUICK, Gate, archive, gated
-from tests.contract.long_work import CRASHES, HELD, Holding, kill_everything, marked, starved
+from tests.contract.long_work import CRASHES, HELD, SLOW, Holding, kill_everything, marked, starved
 from tests.servers import metric, serve_command
 from tests.support import ROOT, eventually, noise, photo, pixels_of, quickly, saved
 
@@ -102,10 +103,31 @@ def test_work_stops_when_its_caller_leaves_and_the_worker_lives_on(server, tmp_p
     assert eventually(lambda: not list(server.jobs.glob("*/clip")))
 
 
-def test_short_requests_pass_long_work_which_still_comes_out_right(server):
+def many_slow_pictures(server):
+    """A long request that pauses between its pictures. Returns whether they came out right."""
+    pictures = [marked(SLOW, 8, 8, seed) for seed in range(32)]
+    sent = [{"b64": base64.b64encode(saved(each)).decode()} for each in pictures]
+    made = server.call("POST", "/v1/models/same:predict", json={"instances": sent}).json()
+    files = (base64.b64decode(each["b64"]) for each in made["predictions"])
+    return np.array_equal([pixels_of(file) for file in files], pictures)
+
+
+def test_no_request_enters_a_network_while_another_is_inside(server):
     with ThreadPoolExecutor() as threads:
         long = threads.submit(server.call, "POST", "/predictions/same", LONG)
         server.model.held()
+        short = threads.submit(server.call, "POST", "/predictions/same", PNG)
+        time.sleep(1.5)
+        assert len(server.model.calls()) == 1
+        server.model.open()
+        for reply, sent in [(long, LONG), (short, PNG)]:
+            assert np.array_equal(pixels_of(reply.result().content), pixels_of(sent))
+
+
+def test_short_requests_pass_long_work_which_still_comes_out_right(server):
+    with ThreadPoolExecutor() as threads:
+        long = threads.submit(many_slow_pictures, server)
+        server.model.held(mark=SLOW)
         large = threads.submit(is_free, server)
         for seed in range(3):
             short = noise(20 + seed, 30, seed)
@@ -116,7 +138,7 @@ def test_short_requests_pass_long_work_which_still_comes_out_right(server):
         assert ended(server, submit(server, PNG))["status"] == "succeeded"
         assert not long.done() and not large.done()
         server.model.open()
-        assert (pixels_of(long.result().content) == pixels_of(LONG)).all() and large.result()
+        assert long.result() and large.result()
 
 
 def test_work_in_bands_finishes_under_a_stream_of_short_requests_with_any_batch_size(server):
@@ -124,7 +146,7 @@ def test_work_in_bands_finishes_under_a_stream_of_short_requests_with_any_batch_
     job = submit(server, saved(large), "up")
     with ThreadPoolExecutor(6) as threads:
         seen = []
-        while (now := server.call("GET", job).json())["status"] != "succeeded":
+        while (now := server.call("GET", job).json())["status"] in {"queued", "running"}:
             replies = list(
                 threads.map(lambda _: server.call("POST", "/predictions/up", PNG), range(6))
             )
@@ -200,6 +222,58 @@ def test_a_result_by_range(server):
     assert server.call("HEAD", f"{job}/result").headers["Content-Length"] == str(size)
 
 
+def test_conditions_on_a_result(server):
+    ended(server, job := submit(server, PNG))
+    whole = server.call("GET", result := f"{job}/result")
+    tag = whole.headers["ETag"]
+    for headers, status in [
+        ({"If-None-Match": tag}, 304),
+        ({"If-None-Match": f'"other", W/{tag}', "Range": "bytes=0-0"}, 304),
+        ({"If-None-Match": "*"}, 304),
+        ({"If-None-Match": '"other"'}, 200),
+        ({"If-Match": f'"other", {tag}'}, 200),
+        ({"If-Match": "*"}, 200),
+        ({"If-Match": f"W/{tag}"}, 412),
+        ({"If-Match": '"other"', "If-None-Match": tag}, 412),
+    ]:
+        for method in ("GET", "HEAD"):
+            reply = server.call(method, result, headers=headers)
+            assert reply.status_code == status, headers
+            if status == 304:
+                assert reply.headers["ETag"] == tag and "Content-Length" not in reply.headers
+    head = server.call("HEAD", result, headers={"Range": "bytes=0-0"})
+    assert (head.status_code, head.headers["Content-Length"]) == (200, str(len(whole.content)))
+    for headers in ({"If-Match": '"other"'}, {"If-None-Match": "*"}):
+        assert server.call("DELETE", job, headers=headers).status_code == 412
+    assert server.call("DELETE", job, headers={"If-Match": tag}).ok
+
+
+def test_an_event_source_is_told_not_to_come_back_to_an_ended_job(server):
+    ended(server, job := submit(server, PNG))
+    lines = server.call("GET", f"{job}/events").text.splitlines()
+    event = dict(line.split(": ", 1) for line in lines if line)
+    assert json.loads(event["data"])["status"] == "succeeded"
+    again = server.call("GET", f"{job}/events", headers={"Last-Event-ID": event["id"]})
+    assert again.status_code == 204 and "Content-Length" not in again.headers
+
+
+@pytest.mark.parametrize(
+    ("lines", "status"),
+    [
+        ([("Prefer", "respond-async"), ("prefer", "wait=10")], 202),
+        ([("Prefer", 'note="a, respond-async, b"')], 200),
+        ([("Accept", "image/png"), ("Accept", "text/html")], 200),
+    ],
+)
+def test_header_lines_with_one_name_are_one_list(server, lines, status):
+    with closing(HTTPConnection("127.0.0.1", server.port)) as link:
+        link.putrequest("POST", "/predictions/same")
+        for line in [*lines, ("Authorization", f"Bearer {TOKEN}"), ("Content-Length", len(PNG))]:
+            link.putheader(*line)
+        link.endheaders(PNG)
+        assert link.getresponse().status == status
+
+
 def test_cancelling_a_running_and_a_queued_job(server):
     workers, jobs = server.worker_pids("same"), [submit(server, LONG)]
     server.model.held()
@@ -268,7 +342,7 @@ def test_an_idempotency_key_makes_a_repeated_submission_the_same_job(server):
     ended(server, job)
     assert send().headers["Location"] == job and len(server.model.calls()) == 1
     other = send(saved(noise(9, 9)))
-    assert other.status_code == 409 and "Idempotency-Key" in other.json()["message"]
+    assert other.status_code == 422 and "Idempotency-Key" in other.json()["message"]
     assert send(key="two").headers["Location"] != job
     server.call("DELETE", job)
     assert send().headers["Location"] != job
@@ -317,21 +391,22 @@ def test_a_video_comes_back_as_a_video_however_it_is_sent(server, tmp_path):
     assert first.headers["X-Pixserve-Frames"] == "first of 12"
 
 
-def test_an_animation_gives_its_first_frame_unless_more_is_asked_for(server, tmp_path):
+def test_an_animation_gives_all_its_frames_unless_one_is_asked_for(server, tmp_path):
     first, *rest = map(Image.fromarray, panning(7))
     first.save(tmp_path / "in.gif", save_all=True, append_images=rest, duration=70)
     content = (tmp_path / "in.gif").read_bytes()
-    plain = server.call("POST", "/predictions/same", content)
+    plain = server.call("POST", "/predictions/same?frames=first", content)
     assert (plain.headers["Content-Type"], plain.headers["X-Pixserve-Frames"]) == (
         "image/png",
         "first of 7",
     )
-    now = server.call("POST", "/predictions/same?frames=all", content)
+    now = server.call("POST", "/predictions/same", content)
     assert now.headers["Content-Type"] == "image/gif"
     assert levels_apart(shown(now.content).pixels, shown(content).pixels) == 0
-    assert (
-        server.client.result(server.client.submit(tmp_path / "in.gif", frames="all")) == now.content
-    )
+    assert server.client.result(server.client.submit(tmp_path / "in.gif")) == now.content
+    with pytest.raises(errors.BadRequest, match='frames="first"'):
+        server.client.predict(content)
+    assert np.array_equal(server.client.predict(content, frames="first"), pixels_of(plain.content))
     wrong = server.call("POST", "/predictions/same?frames=all&format=jpeg", content)
     assert wrong.status_code == 400 and "holds one" in wrong.json()["message"]
 
@@ -359,7 +434,7 @@ def test_a_damaged_video_is_refused_and_leaves_nothing(server, tmp_path):
     reply = server.call("POST", "/predictions/same", content)
     assert (reply.status_code, reply.json()["type"]) == (400, "CorruptImage")
     assert ended(server, submit(server, content))["error"] == error_of(reply)
-    assert eventually(lambda: not list(server.jobs.glob("*/*")))
+    assert eventually(lambda: {path.name for path in server.jobs.glob("*/*")} == {"job.json"})
 
 
 def test_the_client_waits_with_progress_and_cancels(server, tmp_path):
@@ -370,7 +445,6 @@ def test_the_client_waits_with_progress_and_cancels(server, tmp_path):
     with pytest.raises(errors.ServerError, match="still running"):
         client.wait(job, seen.append, timeout=0.5)
     assert 7 / 12 * 0.99 <= seen[-1] < 8 / 12
-    assert client.predict(photo()).size == (56, 40)
     server.model.open()
     assert client.wait(job.id, seen.append).progress == seen[-1] == 1 and seen == sorted(seen)
     assert client.cancel(job).status == "succeeded"
@@ -397,12 +471,12 @@ def test_a_job_that_keeps_killing_its_worker_fails_with_the_cause_and_others_suc
 
 def test_long_work_outlives_a_short_request_that_kills_their_worker(server):
     with ThreadPoolExecutor() as threads:
-        long = threads.submit(server.call, "POST", "/predictions/same", LONG)
-        server.model.held()
+        long = threads.submit(many_slow_pictures, server)
+        server.model.held(mark=SLOW)
         fatal = server.call("POST", "/predictions/same", saved(marked(CRASHES)))
         assert fatal.json()["type"] == "WorkerDied"
         server.model.open()
-        assert (pixels_of(long.result().content) == pixels_of(LONG)).all()
+        assert long.result()
 
 
 def test_a_clip_outlives_the_process_that_cuts_it(server, tmp_path):

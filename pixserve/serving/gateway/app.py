@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -29,10 +30,12 @@ from ...handlers.wire.headers import (
     TICKET,
     header_in,
 )
+from ..child import internal_error
 from ..engine import Answer, Deployment, Engine, Message
 from ..hosting import Hosting
 from ..jobs import intake
-from ..jobs.store import Job, Store
+from ..jobs.record import Job
+from ..jobs.store import Store
 from . import pages
 from .access import Access, Cors, is_preflight
 from .budget import Budget, Outbox
@@ -42,6 +45,8 @@ from .queue import Queue
 from .routes import Route, find_route
 from .tracing import Tracer
 from .visit import PIECE_BYTES, Visit
+
+logger = logging.getLogger("pixserve")
 
 _MOST_BODY_BYTES = 512 * 2**20
 _SCREENED_FROM_BYTES = 16 * 2**20
@@ -105,6 +110,11 @@ class Gateway:
             return answer
         except errors.PixserveError as error:
             return self._refuse(error.with_traceback(None))  # which would keep the body
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            logger.debug("The traceback of a failed request:", exc_info=True)
+            return self._refuse(internal_error(error))
         finally:
             self._uploads.release(visit)
 
@@ -126,6 +136,8 @@ class Gateway:
             return self._cors.preflight(visit.headers)
         route, named = find_route(visit.scope["path"])
         visit.is_for_a_model = bool(route and route.runs_the_model)
+        if route and self.tracer:
+            visit.route = route.template(named)
         visit.is_a_poll = bool(route and route.action in _POLLED and "x-poll" in visit.headers)
         if not (route and route.is_open):
             visit.token = self.access.identify(visit.headers.get("authorization", ""))

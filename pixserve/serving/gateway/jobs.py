@@ -9,26 +9,32 @@ import re
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import IO, Any
 
 from ...handlers import errors
 from ..engine import Answer
 from ..jobs import intake
+from ..jobs.failures import lost
+from ..jobs.record import Job
 from ..jobs.runner import Runner
-from ..jobs.store import Job, Store
+from ..jobs.store import Store
 from . import pages
 from .log import timestamp
 from .queue import Queue
 from .visit import PIECE_BYTES, Visit
 
 _LONGEST_KEY = 255
+_LAST_EVENT = "end"
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"?')
 _EVENT_SECONDS, _KEEP_ALIVE_SECONDS = 0.2, 15
 _RANGE = re.compile(r"bytes=\s*(?:(\d{1,18})-(\d{0,18})|-(\d{1,18}))\s*", re.IGNORECASE)
 
 
 def asks_for_a_job(visit: Visit) -> bool:
-    wishes = visit.headers.get("prefer", "").lower().split(",")
-    return any(wish.partition(";")[0].strip() == "respond-async" for wish in wishes)
+    wishes = _QUOTED.sub("", visit.headers.get("prefer", "")).lower().split(",")
+    return any(re.split("[;=]", wish)[0].strip() == "respond-async" for wish in wishes)
 
 
 class Jobs:
@@ -40,16 +46,9 @@ class Jobs:
         """How many callers wait on their connections for a video."""
 
     async def open(self) -> None:
-        """Opens the store unless it is open, and takes up the jobs that were left unfinished."""
-
-        async def take_up() -> None:
-            await self.store.open()
-            for job in list(self.store.jobs.values()):
-                if not job.finished:
-                    self.runner.add(job)
-
+        """Opens the store unless it is open."""
         if not self._opening or (self._opening.done() and self._opening.exception()):
-            self._opening = self.runner.in_background(take_up())
+            self._opening = self.runner.in_background(self.runner.open())
         await asyncio.shield(self._opening)
 
     async def submit(self, visit: Visit, job: Job) -> Answer:
@@ -58,8 +57,9 @@ class Jobs:
             raise errors.BadRequest(
                 f"Idempotency-Key has over {_LONGEST_KEY} characters. Use a UUID."
             )
+        await self.open()
         job = await self._accept(visit, job, visit.pieces())
-        answer = pages.as_json(self._describe(job), 202)
+        answer = pages.as_json(await self._describe(job), 202)
         answer.headers |= {"Location": f"/jobs/{job.id}", "Preference-Applied": "respond-async"}
         return answer
 
@@ -72,12 +72,13 @@ class Jobs:
             raise errors.Overloaded(f"{most} videos already wait. Send this one as a job.")
         self._held += 1
         try:
+            await self._open_for_a_video()
             await self._accept(visit, job, pieces)
             cleanup.callback(lambda: self.runner.in_background(self.runner.remove(job)))
             await visit.unless_the_client_leaves(self.runner.wait(job))
         finally:
             self._held -= 1
-        return self._result(job, cleanup)
+        return await self._result(job, visit, cleanup)
 
     async def respond(self, visit: Visit, action: str, key: str, cleanup: ExitStack) -> Answer:
         job = self.store.jobs.get(key)
@@ -89,9 +90,8 @@ class Jobs:
                 f"expired: results are kept for {self.store.keep_seconds:,} s. Submit it again."
             )
         if action == "job-result":
-            is_same = visit.headers.get("if-range", _tag(job)) == _tag(job)
-            wanted = visit.headers.get("range", "") if is_same else ""
-            return self._result(job, cleanup, wanted, visit.method == "HEAD")
+            return await self._result(job, visit, cleanup)
+        _check_conditions(job, visit)
         if action == "job-cancel":
             await self.runner.cancel(job)
         elif visit.method == "DELETE":
@@ -99,15 +99,24 @@ class Jobs:
         elif visit.method == "GET" and (
             action == "job-events" or "text/event-stream" in visit.headers.get("accept", "")
         ):
+            if job.finished and visit.headers.get("last-event-id") == _LAST_EVENT:
+                return Answer(204, {})  # which keeps an EventSource from connecting again
             headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
             return Answer(200, headers, rest=self._events(job), is_paced=True)
-        answer = pages.as_json(self._describe(job))
+        answer = pages.as_json(await self._describe(job))
         answer.headers["Cache-Control"] = "no-store"
         return answer
 
+    async def _open_for_a_video(self) -> None:
+        """It need not outlive the server, so the temp folder does if there is no other."""
+        try:
+            if self.store.direct_folder == self.store.folder:
+                await self.open()
+        except errors.FileError:
+            self.store.direct_folder = Path.cwd()
+
     async def _accept(self, visit: Visit, job: Job, pieces: AsyncIterator[bytes]) -> Job:
         """Returns the job, or else the earlier one with its key."""
-        await self.open()
         job.owner = visit.caller
         store, deployment = self.store, self._queues[job.model].deployment
         stated = int(visit.headers.get("content-length", 0))
@@ -117,6 +126,9 @@ class Jobs:
         store.begin()
         try:
             await intake.receive(job, pieces, stated, deployment, store)
+            if job.is_durable:
+                job.sent = job.headers, job.fields
+                await asyncio.to_thread(self.runner.redact, job)
         except BaseException:
             self.runner.in_background(store.remove(job))
             raise
@@ -140,7 +152,7 @@ class Jobs:
 
     async def _repeated(self, earlier: Job, job: Job) -> Job:
         if earlier.digest != job.digest:
-            raise errors.Conflict(
+            raise errors.KeyReused(
                 "This Idempotency-Key belongs to a job with another model, body or options. "
                 "Give each job a key of its own."
             )
@@ -148,24 +160,31 @@ class Jobs:
             await asyncio.shield(storing)
         return earlier
 
-    def _describe(self, job: Job) -> dict[str, Any]:
+    async def _describe(self, job: Job) -> dict[str, Any]:
+        try:
+            if job.reply and job.id in self.store.jobs:
+                await self.store.check(job)
+        except errors.ResultLost as error:  # it is not recorded, since the file may be restored
+            job = replace(job, status="failed", error=error.as_json())
+        why = self.runner.why_it_waits(job)
         times = {"created": job.created, "started": job.started, "finished": job.finished}
         times["expires"] = self.store.expiry(job)
         facts = {f"{name}_at": timestamp(time) for name, time in times.items() if time} | {
             "result": job.status in {"succeeded", "failed"} and f"/jobs/{job.id}/result",
             "error": job.error,
-            "waiting_because": job.status == "queued" and self.runner.why_it_waits(job),
+            "waiting_because": why,
         }
-        state = {"status": job.status, "progress": round(job.progress, 4)}
+        state = {"status": "queued" if why else job.status, "progress": round(job.progress, 4)}
         return {"id": job.id, "model": job.model} | state | {k: v for k, v in facts.items() if v}
 
     async def _events(self, job: Job) -> AsyncIterator[bytes]:
         """One event for each change. The last is the job's end."""
         told, told_at = None, 0.0
         while job.id in self.store.jobs:
-            if (now := self._describe(job)) != told:
+            if (now := await self._describe(job)) != told:
                 told, told_at = now, time.monotonic()
-                yield f"data: {json.dumps(now)}\n\n".encode()
+                last = f"id: {_LAST_EVENT}\n" * ("finished_at" in now)
+                yield f"data: {json.dumps(now)}\n{last}\n".encode()
             elif time.monotonic() - told_at > _KEEP_ALIVE_SECONDS:
                 told_at = time.monotonic()
                 yield b": no news\n\n"
@@ -173,9 +192,7 @@ class Jobs:
                 return
             await asyncio.sleep(_EVENT_SECONDS)
 
-    def _result(
-        self, job: Job, cleanup: ExitStack, wanted: str = "", head_only: bool = False
-    ) -> Answer:
+    async def _result(self, job: Job, visit: Visit, cleanup: ExitStack) -> Answer:
         if job.error and not job.reply:
             return pages.as_json(job.error, job.error["code"])
         if not job.reply:
@@ -183,14 +200,23 @@ class Jobs:
                 "Submit it again." if job.finished else f"Wait until /jobs/{job.id} has succeeded."
             )
             raise errors.Conflict(f"The job is {job.status}, and has no result. {fix}")
-        file = cleanup.enter_context(self.store.path(job, "result").open("rb"))
+        await self.store.check(job)
+        try:
+            file = cleanup.enter_context(self.store.path(job, "result").open("rb"))
+        except OSError as fault:
+            raise lost("result", f"cannot be read ({fault.strerror})") from None
         size = os.fstat(file.fileno()).st_size
         answer, part = Answer(job.reply["status"], dict(job.reply["headers"])), range(size)
         if job.error:
             answer.body = file.read()
             return answer
         if job.is_durable:
+            _check_conditions(job, visit)
+            if _names(job, visit.headers.get("if-none-match", ""), weakly=True):
+                return Answer(304, {"ETag": _tag(job)})
             answer.headers |= {"Accept-Ranges": "bytes", "ETag": _tag(job)}
+        takes_ranges = visit.method == "GET" and visit.headers.get("if-range") in {None, _tag(job)}
+        wanted = visit.headers.get("range", "") if takes_ranges else ""
         if answer.status == 200 and (asked := _part_of(wanted, size)) is not None:
             if not (part := asked):
                 error = errors.RangeNotSatisfiable(f"The result has {size:,} bytes. Ask for those.")
@@ -200,8 +226,25 @@ class Jobs:
             answer.status = 206
             answer.headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{size}"
         answer.headers["Content-Length"] = str(len(part))
-        answer.rest, answer.is_paced = _read(file, range(0) if head_only else part), True
+        answer.rest = _read(file, range(0) if visit.method == "HEAD" else part)
+        answer.is_paced = True
         return answer
+
+
+def _check_conditions(job: Job, visit: Visit) -> None:
+    """A job has one tag for all its life. It has no date, so conditions on dates are ignored."""
+    wanted, unwanted = visit.headers.get("if-match", "*"), visit.headers.get("if-none-match", "")
+    is_a_change = visit.method not in {"GET", "HEAD"}
+    if not _names(job, wanted) or (is_a_change and _names(job, unwanted, weakly=True)):
+        raise errors.PreconditionFailed(
+            f"The job's ETag is {_tag(job)}, which If-Match or If-None-Match rules out. "
+            "Correct that header, or leave it out."
+        )
+
+
+def _names(job: Job, tags: str, weakly: bool = False) -> bool:
+    listed = {tag.strip() for tag in tags.split(",")}
+    return bool(listed & {"*", _tag(job)}) or (weakly and f"W/{_tag(job)}" in listed)
 
 
 def _part_of(wanted: str, size: int) -> range | None:
@@ -216,7 +259,9 @@ def _part_of(wanted: str, size: int) -> range | None:
 async def _read(file: IO[bytes], part: range) -> AsyncIterator[bytes]:
     for start in part[::PIECE_BYTES]:
         length = min(PIECE_BYTES, part.stop - start)
-        yield await asyncio.to_thread(os.pread, file.fileno(), length, start)
+        if len(piece := await asyncio.to_thread(os.pread, file.fileno(), length, start)) < length:
+            raise lost("result", "was cut short while it was sent")
+        yield piece
 
 
 def _tag(job: Job) -> str:

@@ -23,7 +23,8 @@ from starlette.types import Receive, Scope, Send
 
 from ...handlers.errors import ServerError
 from ..engine import Engine
-from ..jobs.store import STATUSES, Store
+from ..jobs.record import STATUSES
+from ..jobs.store import Store
 from .queue import Queue
 
 _REFUSALS = (

@@ -20,10 +20,11 @@ from ...handlers.wire.forms import is_form, spans_of
 from ...handlers.wire.headers import QUERY, ROUTE, header_in
 from ...handlers.wire.options import Names, request_choices
 from ..engine import Deployment
-from .store import Job, Store
+from .record import Job
+from .store import Store
 
 _PIECE_BYTES = 2**20
-_SNIFFED_BYTES = 1024
+_SNIFFED_BYTES, _HEAD_BYTES = 1024, 4096
 
 
 def too_large(limit: int, takes_videos: bool) -> TooLarge:
@@ -152,13 +153,14 @@ def _set_clip_apart(job: Job, store: Store, inputs: Collection[str], settings: S
         body = _OnDisk(file)
         spans = spans_of(body, header_in(job.headers, "content-type"))
         heads = {
-            span: body[span.start : min(span.end, span.start + formats.HEAD_BYTES)]
+            span: body[span.start : min(span.end, span.start + _HEAD_BYTES)]
             for span in spans
             if not Names(inputs).find(span.name)
         }
         files = [span for span, head in heads.items() if sniff.image_format(head)]
         files = files or [span for span, head in heads.items() if sniff.video_format(head)]
-        if not any(formats.moving_format(heads[span]) for span in files):
+        kinds = (formats.moving_format_at(request, span.start, span.end) for span in files)
+        if not (moving := next(filter(None, kinds), None)):
             return
         clip, *further = files
         if further:
@@ -168,7 +170,6 @@ def _set_clip_apart(job: Job, store: Store, inputs: Collection[str], settings: S
         check_size(len(body) - (clip.end - clip.start), settings, may_be_video=False)
         fields = {span.name: body[span.start : span.end] for span in spans if span is not clip}
         headers = {name.lower(): value for name, value in job.headers.items()}
-        moving = formats.moving_format(heads[clip])
         choices = request_choices(fields, headers, inputs, moving)
         if not formats.is_clip(moving, choices.options):
             return

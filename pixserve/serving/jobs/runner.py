@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import json
 import logging
+import os
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...handlers import errors
 from ...handlers.clips.formats import ALL_TYPES
@@ -21,10 +21,16 @@ from ...handlers.core import framing
 from ...handlers.wire.forms import Part, parts_of
 from ...handlers.wire.headers import SEGMENT, TICKET, header_in, tag_for
 from ...handlers.wire.messages import Reply
-from ..engine import Answer, Message
+from ..child import internal_error
+from ..engine import Answer, Deployment, Message
 from ..gateway.queue import Queue
-from ..process import Child
-from .store import UNFINISHED, Job, Store
+from .cutter_process import CutterProcess
+from .failures import cannot_write
+from .record import UNFINISHED, Job
+from .redaction import missing_credentials, redact
+from .store import QUOTA_IS_FULL, Store
+
+T = TypeVar("T")
 
 logger = logging.getLogger("pixserve")
 
@@ -35,7 +41,8 @@ MOST_STARTS = 12
 _SMALL_BYTES = 2**18
 _MORE_SMALL_ONES, _CLIPS_AT_ONCE = 8, 4
 _JOINING_SHARE = 0.01
-_PAUSE_SECONDS = 0.5
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 10
+_DIRECT_WAIT_SECONDS = 30
 _SEGMENT_FIELD = "pixserve segment"
 _CUTTER = f"{__package__}.cutter:Cutter"
 
@@ -57,8 +64,21 @@ class Runner:
     def start(self) -> None:
         """Call it once the models are ready."""
         self._is_started = True
+        self.in_background(self._redact_again())
         self.in_background(self._expire())
         self._start_more()
+
+    async def open(self) -> None:
+        """Opens the store, and takes up the jobs that were left unfinished."""
+        await self._store.open(self.redact)
+        self.in_background(self._keep_up())
+        for job in list(self._store.jobs.values()):
+            if not job.finished:
+                self.add(job)
+
+    def redact(self, job: Job) -> None:
+        queue = self._queues.get(job.model)
+        redact(job, queue.deployment if queue else None)
 
     def add(self, job: Job) -> None:
         self._ends[job] = asyncio.Event()
@@ -95,28 +115,24 @@ class Runner:
                     job.status, job.starts = "queued", 0
                     self._waiting[_lane(job)][job] = None
                     await self._store.save(job)
+        await self._store.catch_up()
 
     def why_it_waits(self, job: Job) -> str | None:
+        if job.status != "queued":
+            return None if job.finished else job.waits_for
         if job.model not in self._queues:
             return f"This server has no model {job.model}. Start it with that model."
         if not (deployment := self._queues[job.model].deployment).accepts:
             return deployment.cause
-        if self._waits_for_room():
-            return "The server's jobs fill `--jobs-max-mb`. DELETE those whose results you have."
-        return None
+        return QUOTA_IS_FULL if self._store.waits_for_room else job.waits_for
 
     def in_background(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._chores.add(task := asyncio.create_task(chore))
         task.add_done_callback(self._chores.discard)
         return task
 
-    def _waits_for_room(self) -> bool:
-        """Results are often larger than their requests, so they may pass the limit by a few."""
-        store = self._store
-        return store.used > store.most_bytes and any(job.finished for job in store.jobs.values())
-
     def _start_more(self) -> None:
-        if not self._is_started or self._waits_for_room():
+        if not self._is_started or self._store.waits_for_room:
             return
         for lane, waiting in self._waiting.items():
             if not (queue := self._queues.get(lane[0])):
@@ -131,28 +147,54 @@ class Runner:
                 self._active[lane][job] = self.in_background(self._run(job, queue))
 
     async def _run(self, job: Job, queue: Queue) -> None:
+        changes: dict[str, Any]
         try:
             _check_record(job)
-            answer = await (self._run_clip if job.clip else self._run_whole)(job, queue)
-            ending = {"reply": {"status": answer.status, "headers": answer.headers}}
-            changes: dict[str, Any] = {"status": "succeeded", "progress": 1.0, **ending}
-            if answer.status >= 400:
-                changes = {"status": "failed", "error": _error_in(answer), **ending}
+            _check_credentials(job, queue.deployment)
+            changes = await self._given_room(job, partial(self._try, job, queue))
         except _Refused as refusal:
             changes = {"status": "failed", "error": _error_in(refusal.answer)}
         except Exception as error:
             if not isinstance(error, errors.PixserveError):
                 logger.debug("The traceback of a failed job:", exc_info=True)
-                error = errors.ServerError(f"The job failed: {errors.summarise(error)}.")
+                error = internal_error(error)
             changes = {"status": "failed", "error": error.as_json()}
         del self._active[_lane(job)][job]
         await self._end(job, **changes)
 
+    async def _try(self, job: Job, queue: Queue) -> dict[str, Any]:
+        """Returns how the job's record changes."""
+        await self._store.check(job)
+        answer = await (self._run_clip if job.clip else self._run_whole)(job, queue)
+        changes = {
+            "reply": {"status": answer.status, "headers": answer.headers},
+            "files": await self._store.seal(job, "result"),
+        }
+        if answer.status >= 400:
+            return {"status": "failed", "error": _error_in(answer), **changes}
+        return {"status": "succeeded", "progress": 1.0, **changes}
+
+    async def _given_room(self, job: Job, write: Callable[[], Awaitable[T]]) -> T:
+        """Tries until the disk and the quota have room. A caller's connection waits less long."""
+        while True:
+            began = time.monotonic()
+            try:
+                return await write()
+            except errors.StoreFull as error:
+                if not job.is_durable and job.waited > _DIRECT_WAIT_SECONDS:
+                    raise
+                if not job.waited:
+                    logger.warning("The job %s… waits. %s", job.id[:8], error)
+                job.waits_for = str(error)
+            pause = min(_PAUSE_SECONDS + time.monotonic() - began, _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(pause)
+            job.waits_for, job.waited = None, job.waited + pause
+
+    async def _reserve(self, job: Job, least: int, most: int = 0, is_whole: bool = False) -> int:
+        return await self._given_room(job, partial(self._store.reserve, job, least, most, is_whole))
+
     async def _end(self, job: Job, **changes: Any) -> None:
-        try:
-            await self._store.finish(job, **changes)
-        except errors.StoreFull as error:  # the next start runs it again
-            vars(job).update(status="failed", error=error.as_json(), finished=time.time())
+        await self._store.finish(job, **changes)
         if job.is_durable:
             cause = job.error and f": {json.dumps(job.error.get('message'))[:400]}"
             logger.info(
@@ -163,27 +205,37 @@ class Runner:
         self._start_more()
 
     async def _run_whole(self, job: Job, queue: Queue) -> Answer:
+        store, (headers, fields) = self._store, job.sent or (job.headers, job.fields)
+
         def read() -> list[Part]:
-            kind = header_in(job.headers, "content-type")
-            added = [Part(name, "", text.encode()) for name, text in job.fields]
-            return [*added, *parts_of(self._store.path(job, "request").read_bytes(), kind)]
+            kind = header_in(headers, "content-type")
+            added = [Part(name, "", text.encode()) for name, text in fields]
+            return [*added, *parts_of(store.path(job, "request").read_bytes(), kind)]
 
         def follow(done: float) -> None:
             job.progress = max(job.progress, min(done, 1 - _JOINING_SHARE))
 
-        answer = await self._ask(job, queue, await asyncio.to_thread(read), job.headers, follow)
-        with self._store.writing(), self._store.path(job, "result").open("wb") as file:
-            await asyncio.to_thread(file.write, answer.body)
-            if answer.rest:
-                async for piece in answer.rest:
-                    await asyncio.to_thread(file.write, piece)
+        async def append(piece: bytes, start: int) -> int:
+            await self._reserve(job, len(piece), is_whole=not start)
+            await self._given_room(job, partial(store.append, job, piece, start))
+            return start + len(piece)
+
+        if job.started or store.path(job, "result").exists():
+            await store.recount(job)
+        answer = await self._ask(job, queue, await asyncio.to_thread(read), headers, follow)
+        size = await append(answer.body, 0)
+        if answer.rest:
+            async for piece in answer.rest:
+                size = await append(piece, size)
         return answer
 
     async def _run_clip(self, job: Job, queue: Queue) -> Answer:
         while True:
             try:
                 return await self._cut_and_join(job, queue)
-            except errors.ServerError as error:  # the cutter has died
+            except errors.InternalError:
+                raise
+            except errors.ServerError as error:  # the cutter has died or hung
                 logger.warning("%s", error)
                 await self._blame(job)
 
@@ -193,7 +245,8 @@ class Runner:
         request = await asyncio.to_thread(store.path(job, "request").read_bytes)
         head, contents = framing.unpack(request)
         fields = [Part(name, "", each) for name, each in zip(head["fields"], contents, strict=True)]
-        headers = {k: v for k, v in job.headers.items() if k.lower() != "content-type"}
+        sent = job.sent[0] if job.sent else job.headers
+        headers = {k: v for k, v in sent.items() if k.lower() != "content-type"}
         headers[SEGMENT] = _SEGMENT_FIELD
         workers = max(1, deployment.slots // deployment.batch_size, len(deployment.pids))
         shares: dict[object, float] = {}
@@ -209,24 +262,36 @@ class Runner:
                 answer = await self._ask(job, queue, parts, headers, follow)
                 if answer.status >= 400:
                     raise _Refused(answer)
+                await self._reserve(job, len(answer.body))
+                done = await self._given_room(job, partial(cutter.call, "keep", answer.body))
                 shares[number] = 0
-                show("finished", await cutter.call("keep", answer.body))
+                show("finished", done)
                 job.starts = job.worker_deaths = 0
-                store.resize(job, job.size + len(answer.body))
                 await store.save(job)
 
-        cutter = _Cutter(workers)
+        async def join() -> dict[str, str]:
+            """The result's size is not known beforehand, but is seldom more than the job has."""
+            notes, size = None, 0
+            while notes is None:
+                await store.recount(job)
+                size = await self._reserve(job, size + 1, max(job.size, 4 * size))
+                notes = await cutter.call("join", size)
+            return notes
+
+        await store.recount(job)
+        settings = deployment.shipment.settings
+        cutter = CutterProcess(workers, settings.stall_seconds)
         try:
             await cutter.call(
-                "", _CUTTER, store.path(job), job.clip["options"], deployment.shipment.settings
+                "", _CUTTER, store.path(job), job.clip["options"], settings, store.most_bytes
             )
             show("finished", await cutter.call("done"))
             while await cutter.call("done") < 1:
                 await _all([work(number) for number in range(workers)])
             job.status = "running"
-            notes = await cutter.call("join")
+            notes = await join()
         finally:
-            await asyncio.shield(asyncio.to_thread(cutter.close))
+            await cutter.close()
         reply = Reply(b"", ALL_TYPES[job.clip["options"]["format"]]).note(notes | job.clip["notes"])
         return Answer(200, reply.http_headers())
 
@@ -242,15 +307,15 @@ class Runner:
             if job.status == "queued":
                 job.status, job.starts = "running", job.starts + 1
                 job.started = job.started or time.time()
-                self.in_background(self._save_if_possible(job))
+                self.in_background(self._store.save(job))
             on_progress(done)
 
         async def once() -> Answer:
             key = str(uuid.uuid4())
             ticket = {TICKET: key} if queue.deployment.shipment.is_ours else {}
-            return await queue.submit(
-                Message(key, parts, headers | ticket, time.monotonic()), report
-            )
+            message = Message(key, parts, headers | ticket, time.monotonic())
+            _check_disk(answer := await queue.submit(message, report))
+            return answer
 
         while True:
             try:
@@ -269,13 +334,22 @@ class Runner:
         """Counts a death, and raises if it is one too many."""
         await asyncio.sleep(_PAUSE_SECONDS)  # if the whole server is being killed, it is none
         job.worker_deaths += 1
-        await self._save_if_possible(job)
+        await self._store.save(job)
         _check_record(job)
 
-    async def _save_if_possible(self, job: Job) -> None:
-        with suppress(errors.StoreFull):
-            if job in self._active[_lane(job)]:
+    async def _redact_again(self) -> None:
+        """Only now is it known which inputs the models take."""
+        for job in [job for job in self._store.jobs.values() if job.sent and job.is_durable]:
+            stored = job.as_file()
+            self.redact(job)
+            if job.as_file() != stored:
                 await self._store.save(job)
+
+    async def _keep_up(self) -> None:
+        while True:
+            began = time.monotonic()
+            await self._store.catch_up()
+            await asyncio.sleep(2 * _PAUSE_SECONDS + time.monotonic() - began)
 
     async def _expire(self) -> None:
         store = self._store
@@ -287,25 +361,6 @@ class Runner:
                     with suppress(errors.StoreFull):
                         await self.remove(job)
             await asyncio.sleep(min(60, store.keep_seconds / 10))
-
-
-class _Cutter:
-    """The process in cutter.py. Its calls may be long, so they have threads of their own."""
-
-    def __init__(self, callers: int) -> None:
-        self._threads = ThreadPoolExecutor(callers + 1)
-        self._child = self._threads.submit(Child, False, None, name="FFmpeg", inside=Path.cwd())
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        def call() -> Any:
-            return self._child.result().call(method, *arguments)
-
-        return await asyncio.wrap_future(self._threads.submit(call))
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
-        if not self._child.exception():
-            self._child.result().close()
 
 
 class _Refused(Exception):
@@ -340,6 +395,23 @@ def _check_record(job: Job) -> None:
             f"The server died {job.starts} times while running this job, so it was given up. "
             "Usually memory ran out: try a smaller `max_side`, or give the server more."
         )
+
+
+def _check_credentials(job: Job, deployment: Deployment) -> None:
+    if missing := missing_credentials(job, deployment):
+        raise errors.ResultLost(
+            f"The server was restarted, and the model's code reads the request's {missing[0]}. "
+            "Credentials are never stored, so submit the job again."
+        )
+
+
+def _check_disk(answer: Answer) -> None:
+    """A worker may need the disk too, for a large picture's bands or an animation's segments."""
+    error = _error_in(answer) if answer.status >= 500 else {}
+    if error.get("type") in ("StoreFull", "FileError", "OutOfMemory"):
+        for reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
+            if reason in str(error.get("message")):
+                raise cannot_write(OSError(0, reason))
 
 
 def _error_in(answer: Answer) -> dict[str, Any]:
