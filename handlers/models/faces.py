@@ -22,8 +22,9 @@ from ..errors import BadRequest, ModelError
 from ..images import resample
 from ..images.decode.raster import row_blocks
 from ..images.picture import Picture, Pixels
-from .face_detector import Face, FaceDetector
+from .face_detector import FaceDetector
 from .pictures import PictureModel
+from .yunet import Face
 
 SIDE = 512
 MOST_FACES = 64

@@ -1,6 +1,7 @@
 """`region=faces`, with the trained detector."""
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from pixserve.handlers.models import faces
 from tests.signatures import networks
 from tests.signatures.networks import PHOTOS, PLAIN, WEIGHTS, YUNET, as_class, ask
 from tests.support import decibels, pixels_of, saved
-from tests.viewer import DATA, needs_data
+from tests.viewer import CASES, DATA, needs_cases, needs_data
 
 pytestmark = needs_data
 POINTS = np.array([(203.4, 103.6), (247.5, 104.4), (224.1, 127.7), (204.0, 143.1), (242.9, 143.7)])
@@ -69,6 +70,62 @@ def test_several_faces_and_one_that_fills_a_large_photo(negative, astronaut):
     reply = ask(negative, saved(pixels_of(selfie), "BMP"), accept="image/jpeg")
     assert reply.headers["X-Pixserve-Faces"] == "1"
     assert np.abs(points_in(reply.headers)[0] / 10 + (100, 0) - POINTS).max() < 5
+
+
+def turned(pixels, degrees):
+    """The astronaut's head, turned to the left, and where its five points then are."""
+    head = Image.fromarray(pixels[:240, 104:344]).rotate(degrees, Image.Resampling.BICUBIC)
+    places = (POINTS @ [1, 1j] - (223.5 + 119.5j)) * np.exp(-1j * np.radians(degrees))
+    return pixels_of(head), np.column_stack([places.real, places.imag]) + 119.5
+
+
+@pytest.mark.parametrize("degrees", [40, 75, 90, 135, 180, 225, 270, 300])
+def test_a_face_at_any_angle_is_cropped_upright_and_pasted_back(negative, astronaut, degrees):
+    pixels, points = turned(astronaut, degrees)
+    reply = ask(negative, saved(pixels))
+    (found,) = points_in(reply.headers)
+    assert np.abs(found - points).max() < 5
+    ours, due = (faces.Alignment.of(each @ [1, 1j]).step for each in (found, points))
+    assert abs(np.angle(ours / due, deg=True)) < 5
+    face = np.s_[95:145, 95:145]
+    assert decibels(pixels_of(reply.body)[face], 255 - pixels[face]) > 30
+
+
+@needs_cases
+@pytest.mark.parametrize("name", ["tilted", "lying"])
+def test_the_avatar_of_a_turned_face(negative, name):
+    avatar = negative(CASES / f"turned-face/{name}.jpg", avatar=True, strength=0)
+    middle, due = np.s_[100:420, 100:420], pixels_of(CASES / "turned-face/right_avatar.jpg")
+    assert decibels(pixels_of(avatar)[middle], due[middle]) > 20
+
+
+@pytest.mark.parametrize("degrees", [75, 180, 270])
+def test_a_turned_face_beside_an_upright_one(negative, astronaut, degrees):
+    hopper = Image.open(PHOTOS / "grace_hopper.bmp").convert("RGB").resize((154, 180))
+    pixels = astronaut.copy()
+    pixels[320:500, 340:494] = pixels_of(hopper.rotate(degrees, Image.Resampling.BICUBIC))
+    upright, other = points_in(ask(negative, saved(pixels)).headers)
+    assert np.abs(upright - POINTS).max() <= 1
+    step = faces.Alignment.of(other @ [1, 1j]).step
+    assert abs(np.angle(step * np.exp(1j * np.radians(degrees)), deg=True)) < 8
+
+
+@pytest.mark.parametrize("name", ["hubble_deep_field.jpg", "chelsea.png", "rocket.jpg"])
+def test_no_face_is_made_up_at_any_angle(negative, name):
+    for pixels in (np.rot90(pixels_of(PHOTOS / name), turns) for turns in range(4)):
+        assert ask(negative, saved(pixels, "BMP")).headers["X-Pixserve-Faces"] == "0"
+
+
+def test_a_detector_of_one_size_finds_a_turned_face_too(astronaut, tmp_path):
+    model = onnx.load(YUNET)
+    for side, length in zip(
+        model.graph.input[0].type.tensor_type.shape.dim, (1, 3, 256, 320), strict=True
+    ):
+        side.dim_value = length
+    onnx.save(model, tmp_path / "fixed.onnx")
+    served = pixserve.load(**PLAIN, **FACES | {"face_detector": tmp_path / "fixed.onnx"})
+    pixels, points = turned(astronaut, 110)
+    assert np.abs(points_in(ask(served, saved(pixels)).headers) - points).max() < 5
 
 
 def test_an_upscaler_keeps_the_photos_size_and_its_alpha(astronaut):
