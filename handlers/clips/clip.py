@@ -14,7 +14,7 @@ from typing import IO, Protocol
 
 import numpy as np
 
-from ..errors import CorruptImage, PixserveError, summarise
+from ..errors import CorruptImage, InternalError, PixserveError, summarise
 from ..images.encode import encode
 from ..images.picture import Picture, Pixels
 
@@ -131,7 +131,7 @@ def owning_up(step: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in NO_ROOM:
             raise
         logging.getLogger("pixserve").debug("The traceback of a failed clip:", exc_info=True)
-        raise PixserveError(
+        raise InternalError(
             f"pixserve failed while it was {step} the clip: {summarise(error)}. Neither the model "
             "nor the file is known to be at fault. Upgrade pixserve, PyAV and Pillow, and if it "
             "fails again, report the traceback from `pixserve run --verbose`."

@@ -32,7 +32,6 @@ SUFFIXES = {name: f".{name}" for name in [*ALL_TYPES, "json"]} | {"jpeg": ".jpg"
 BY_SUFFIX = {suffix: name for name, suffix in SUFFIXES.items()} | {".jpeg": "jpeg", ".tif": "tiff"}
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".qt", ".3gp", ".webm", ".mkv"})
 
-HEAD_BYTES = 2**20
 _SNIFFED_BYTES = 4096
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from ..clips.conversion import converting, folder_beside
 from ..clips.formats import BY_SUFFIX, CLIP_TYPES
-from ..core.files import put, stamp, write_atomically
+from ..core.files import content_digest, put, write_atomically
 from ..core.model import Call, Control, Kind, Options, Values
 from ..errors import BadRequest, FileError, TooLarge
 from ..images.finishing import asked_size, finished
@@ -64,7 +64,7 @@ class PictureModel(BatchedModel):
             raise FileError(f"The result would overwrite the input {source}. Choose another name.")
         values = {k: v.to_array() if isinstance(v, Picture) else v for k, v in inputs.items()}
         given = hashlib.sha256(pickle.dumps(values)).hexdigest()
-        recipe = ascii((self.fingerprint, source.resolve(), stamp(source), given))
+        recipe = ascii((self.fingerprint, content_digest(source), given))
         with converting(
             source, folder := folder_beside(target), options, self.limits, recipe
         ) as clip:

@@ -13,6 +13,7 @@ from ..client.payloads import (
     as_image,
     image_options,
     media_type,
+    one_frame,
     with_keywords,
 )
 from ..handlers.core import sniff
@@ -82,6 +83,7 @@ class Predictor:
         """
         given: dict[str, object] = {"format": format, "quality": quality, "max_side": max_side}
         options = image_options(given)
+        image = one_frame(image, format, inputs)
         body = with_keywords(image, inputs, options.max_side, LARGEST_BODY[self.endpoint.kind])
         chosen = {key: f"{key}={getattr(options, key)}" for key in given if given[key]}
         # AWS's Ray Serve image drops custom attributes, and passes Accept on.

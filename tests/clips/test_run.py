@@ -141,7 +141,9 @@ def test_only_sound_segments_of_the_same_work_are_taken_up(change, tmp_path):
         model.convert(clip, tmp_path / "out.mp4")
     model.control.cancelled.clear()
     if change == "the file":
-        os.utime(clip, (1, 1))
+        before = clip.stat()  # another clip, of the same size and time
+        clip.write_bytes(clip.read_bytes().replace(b"VideoHandler", b"OtherHandler"))
+        os.utime(clip, ns=(before.st_atime_ns, before.st_mtime_ns))
     elif change == "a segment":
         os.truncate(min(tmp_path.glob(".*/*.segment")), 500)
     model.convert(clip, tmp_path / "out.mp4", quality=50 if change == "the option" else None)
