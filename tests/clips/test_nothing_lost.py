@@ -89,7 +89,8 @@ def test_a_transparent_video_stays_so_in_its_own_container(suffix, least, same, 
     frames = [np.dstack([rgb, alpha]) for rgb in panning(7, 47, 63)]
     codec, pixels = ("png", "rgba") if suffix == ".mov" else ("ffv1", "bgra")
     clip = video(tmp_path / f"in{suffix}", frames, codec, pixels=pixels)
-    assert "Alpha" not in same.convert(clip, result := tmp_path / f"out{suffix}")
+    result = tmp_path / f"out{suffix}"
+    assert "Alpha" not in same.convert(clip, result)
     with av.open(str(result)) as container:
         assert container.streams.video[0].codec_context.name == ("h264" if least else "prores")
         made = [frame.to_ndarray(format="rgba") for frame in container.decode(video=0)]
