@@ -129,10 +129,9 @@ class _Search:
         for _ in range(_MOST_ROUNDS):
             tilt = face.tilt
             fan = self._in_crops(face, [(tilt + turn, share) for turn, share in _FAN], _LARGE_CROP)
-            if len(seen := [each for each in fan if each]) < len(fan):
+            if not all(fan):
                 return None
-            fields = zip(*(vars(each).values() for each in seen), strict=True)
-            face = Face(*(sum(values) / len(seen) for values in fields))
+            face = Face(**{name: np.mean([vars(f)[name] for f in fan], 0) for name in vars(face)})
             if _angle_between(face.tilt, tilt) < _SETTLED / 2:
                 break
         return face

@@ -79,7 +79,8 @@ class YuNet:
         size = self.fixed_size or [-(-n // step) * step for n in (height, width)]
         bgr = np.zeros((3, *size), np.float32)
         bgr[:, :height, :width] = rgb.transpose(2, 0, 1)[::-1]
-        outputs, found = self.backend({self._image.spec.name: self._image.tensor(bgr)}), []
+        outputs = self.backend({self._image.spec.name: self._image.tensor(bgr)})
+        found: list[Face] = []
         for stride in _STRIDES:
             cls, obj, box, points = (
                 outputs[f"{p}_{stride}"][0] for p in ("cls", "obj", "bbox", "kps")

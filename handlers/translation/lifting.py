@@ -292,7 +292,9 @@ class _Lifter:
             self._node = Node("Resize", [image, "", self._constant(scales)], node.outputs, options)
         elif changed and grows and (twin := self._twin(axes)):
             target = self._emit("Gather", f"#shape of {twin}", self._constant(axes))
-            inputs = [image, "", "", target]
+            inputs, places = [image, "", "", target], "coordinate_transformation_mode"
+            if (options.get("mode"), options.get(places)) == ("nearest", "asymmetric"):
+                options[places] = "pytorch_asymmetric"
             self._node = Node("Resize", inputs, node.outputs, options | {"axes": axes})
         else:
             raise Unproved(f"it resizes to {'×'.join(str(self._after[a]) for a in axes[::-1])}")
@@ -426,7 +428,7 @@ def _require_no_count(constant: Tensor, counts: set[int], is_statistic: bool) ->
     """One or two numbers may be a height and a width. More that differ have been learnt."""
     if len(values := constant.unique().abs().tolist()) > 2:
         return
-    large = [count for count in counts if count >= _LEAST_COUNT]
+    large: list[float] = [count for count in counts if count >= _LEAST_COUNT]
     # An unbiased variance divides by one less.
     large += [each for n in large for each in (n - 1, n / (n - 1))] if is_statistic else []
     roots = [root for root in map(math.sqrt, large) if root >= _LEAST_COUNT or root % 1]

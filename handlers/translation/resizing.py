@@ -47,6 +47,8 @@ class _Axis:
         match coordinates:
             case "asymmetric":
                 return index / self.ratio
+            case "pytorch_asymmetric":  # ours, for a graph that stands in for its torch original
+                return index * (np.float32(self.old) / self.new)
             case "pytorch_half_pixel" if self.new == 1:
                 return index
             case "half_pixel" | "pytorch_half_pixel":

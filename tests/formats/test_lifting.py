@@ -184,6 +184,35 @@ def test_a_u_net_runs_at_an_odd_size_as_its_original_does(tmp_path, caplog):
     assert "compared with its own engine only at that size" in caplog.text
 
 
+def test_the_nearest_pixel_is_torchs_at_every_size(tmp_path):
+    class Coarse(nn.Module):
+        def forward(self, image):
+            return sized(F.max_pool2d(F.max_pool2d(image, 2), 2), *image.shape[2:], "nearest")
+
+    ours = lifted(graphs.exported(Coarse(), tmp_path / "m.onnx", False))
+    for image in (torch.rand(1, 3, height, 8) for height in range(8, 300)):
+        assert torch.equal(ours(image), Coarse()(image))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_mask_is_lifted_with_its_photo(tmp_path):
+    class Filler(nn.Conv2d):
+        def forward(self, image, mask):
+            return image * (1 - mask) + mask * super().forward(torch.cat([image, mask], 1))
+
+    original, examples = (
+        Filler(4, 3, 3, padding=1),
+        (torch.rand(1, 3, 64, 64), torch.ones(1, 1, 64, 64)),
+    )
+    torch.onnx.export(
+        original, examples, tmp_path / "m.onnx", input_names=["image", "mask"], dynamo=False
+    )
+    model, pixels = pixserve.load(tmp_path / "m.onnx", **PLAIN), photo(75, 101)
+    due = by_hand(lambda image: original(image, torch.ones(1, 1, 75, 101)), pixels)
+    assert model.network.is_lifted
+    assert decibels(model(pixels, mask=np.full((75, 101), 255, np.uint8)), due) > 50
+
+
 @pytest.mark.parametrize("pads", [False, True])
 def test_a_last_crop_follows_the_photo_unless_it_undoes_a_pad(pads, tmp_path):
     class Cropped(nn.Conv2d):

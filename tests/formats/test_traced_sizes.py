@@ -1,0 +1,45 @@
+"""Tracing turns some sizes into constants, in a user's file and in our own ONNX export."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import pixserve
+from tests.formats.test_lifting import PLAIN, Stack
+from tests.support import by_hand, decibels, photo
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("name", ["divisor", "two sums", "length", "split", "roll", "group norm"])
+def test_a_trace_with_a_baked_size_keeps_it(name, tmp_path):
+    original = Stack([name]).eval()
+    torch.jit.trace(original, torch.rand(1, 3, 64, 64)).save(tmp_path / "m.pt")
+    model = pixserve.load(tmp_path / "m.pt", **PLAIN)
+    assert model.network.traits.fixed_size == (None if name == "group norm" else (64, 64))
+
+
+class Shrinking(nn.Module):
+    """0.7 of 90 is 62 in torch, and 63 in ONNX."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def forward(self, image):
+        small = functional.interpolate(image * self.gain, scale_factor=0.7)
+        return functional.interpolate(small, image.shape[2:], mode="bilinear")
+
+
+class Measuring(Shrinking):
+    def forward(self, image):
+        return image * self.gain / (2 if len(image[0, 0]) > 160 else 1)
+
+
+@pytest.mark.parametrize("build", [Shrinking, Measuring])
+def test_our_export_is_right_at_sizes_that_were_not_checked(build, tmp_path):
+    torch.save(build().state_dict(), tmp_path / "m.pt")
+    settings = PLAIN | {"runtime": "onnxruntime", "model_file": f"{__file__}:{build.__name__}"}
+    model, pixels = pixserve.load(tmp_path / "m.pt", **settings), photo(170, 90)
+    assert decibels(model(pixels), by_hand(build(), pixels)) > 50
