@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
-from functools import partial, wraps
+from functools import WRAPPER_ASSIGNMENTS, partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 
@@ -83,6 +83,8 @@ def run(
         from .handlers.wire.messages import check_file_format
 
         loaded = load(model, **options)
+        if loaded.signature.gives_tensors and any(job.is_clip for job in plan.jobs):
+            loaded.signature.require_no_state()
         if loaded.signature.gives_tensors and plan.journal and not format:
             plan = replan("json", quality, params, takes_clips=False)
         elif not loaded.signature.takes_clips and any(job.is_clip for job in plan.jobs):
@@ -171,7 +173,7 @@ Models = PathLike | Sequence[Entry] | Mapping[str, Entry]
 def _taking_server_files(start: Callable[P, Server]) -> Callable[P, Server]:
     """Only out here can a keyword that was given be told from its default."""
 
-    @wraps(start)
+    @wraps(start, (*WRAPPER_ASSIGNMENTS, "__kwdefaults__"))
     def with_file(*arguments: Any, **options: Any) -> Server:
         models: Any = arguments[0] if arguments else options.get("models", ())
         if isinstance(models, Mapping) or not any(map(is_server_file, listed(models))):

@@ -43,6 +43,8 @@ def is_ours(error: BaseException) -> bool:
     """Whether it arose in pixserve's code, with neither the model nor the user's code running."""
     if isinstance(error, SystemExit) or _MISDECLARED.search(str(error)):
         return False
+    if (isinstance(error, Exception) and is_out_of_memory(error)) or "CUDA error" in str(error):
+        return False  # the machine's, wherever it shows
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     users = [index for index, file in enumerate(files) if _is_the_users(file)]
     below = files[users[-1] + 1 :] if users else files

@@ -13,7 +13,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ..handlers.errors import ModelError, ServerError, StoreFull
+from ..handlers.errors import ModelError, ServerError
 from .compatibility import breaking_changes
 from .engine import Deployment, Engine
 from .gateway.app import Gateway
@@ -95,8 +95,7 @@ class Service:
     def drain(self, seconds: int) -> int:
         """Refuses new requests and waits for accepted ones. Returns how many it had to cut off."""
         self._gateway.stopping = True
-        with suppress(StoreFull):
-            self._listener.wait_for(self._gateway.jobs.runner.stop())
+        self._listener.wait_for(self._gateway.jobs.runner.stop())
         with suppress(ServerError):  # the engine has ended already
             self._engine.drain()
         self._wait_until_quiet(seconds)
@@ -106,8 +105,7 @@ class Service:
 
     def leave(self) -> None:
         if hasattr(self, "_gateway"):  # or its jobs would be blamed for the end of their workers
-            with suppress(StoreFull):
-                self._listener.wait_for(self._gateway.jobs.runner.stop())
+            self._listener.wait_for(self._gateway.jobs.runner.stop())
             if self._gateway.tracer:
                 self._gateway.tracer.close()
         self._engine.leave()

@@ -227,6 +227,7 @@ def test_a_request_continues_its_callers_trace(server):
     assert times == sorted(times) and started < times[0] and times[-1] < time.time_ns()
     facts = {each.key: each.value.string_value for each in whole.attributes}
     assert (facts["pixserve.model"], facts["pixserve.token"]) == ("small", "first")
+    assert (facts["http.route"], whole.name) == ("/predictions/{name}", "POST /predictions/{name}")
 
 
 def test_health_and_versions_in_the_dialects(server):

@@ -222,8 +222,8 @@ PARSERS = {
         ],
     ),
     "journal": (
-        from_file(lambda path: Journal(path.parent).is_current(path.with_name("a"), ""), NAME),
-        [b'{"version": 2, "output": "a", "written": [1, 2], "input": "b"}'],
+        from_file(lambda path: Journal(path.parent).record_of(path.with_name("a")), NAME),
+        [b'{"version": 3, "output": "a", "recipe": "r", "written": [1, 2], "result": "b"}'],
     ),
     "archive": (from_file(unpacked, "m.mar"), archives()),
 }
