@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
-from inspect import ismodule
+from inspect import getattr_static
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -129,7 +129,7 @@ def classes_in(code: Code, base: type, base_name: str = "") -> list[Any]:
 
 def _file_of(module: object) -> str | None:
     """Not by `getattr`, which would make a lazy module load."""
-    return object.__getattribute__(module, "__dict__").get("__file__") if ismodule(module) else None
+    return getattr_static(module, "__file__", None)
 
 
 def _is_users(module: ModuleType | None) -> bool:
