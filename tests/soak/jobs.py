@@ -1,4 +1,4 @@
-"""Jobs of every kind, while the whole server is killed at random moments and started again."""
+"""Jobs of every kind, while at random moments the server is killed and its disk is filled."""
 
 import argparse
 import io
@@ -6,9 +6,11 @@ import random
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +18,17 @@ from PIL import Image
 
 import pixserve
 from pixserve.handlers.core import telemetry
-from pixserve.handlers.errors import CorruptImage, PixserveError
+from pixserve.handlers.errors import CorruptImage, PixserveError, StoreFull
 from pixserve.serving.ports import reserve
 from tests.clips.media import levels_apart, played, shown, video
 from tests.contract.long_work import kill_everything
+from tests.contract.small_disk import NotPermitted, SmallDisk
 from tests.support import PIXSERVE, decibels, eventually, photo, saved
 
 KINDS = {"photo": 150, "large photo": 20, "animation": 10, "video": 10, "damaged": 10}
-SETTINGS = {"runtime": "native", "segment_frames": 20}
+SETTINGS = {"runtime": "native", "precision": "fp32", "segment_frames": 20}
 CLIENTS = 4
+DISK_MB = 1024
 
 
 def make(kind, number, folder):
@@ -63,17 +67,36 @@ def is_right(kind, path, outcome, model):
     )
 
 
+def keep_filling(disk, draws, is_over, fills):
+    """Some fills leave a little room, so that a write gets part of the way."""
+    while not is_over.wait(draws.uniform(0.1, 3)):
+        with disk.full():
+            disk.free(draws.choice([1, 2**12, 2**16, 2**20]))
+            fills.append(draws.uniform(0.05, 3))
+            is_over.wait(fills[-1])
+
+
 def main():
     parser = argparse.ArgumentParser("scripts/soak jobs", description=__doc__)
     parser.add_argument("--engine", choices=["torchserve", "ray"], default="torchserve")
     parser.add_argument("--kills", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--share", type=float, default=1, help="of the usual number of jobs")
+    parser.add_argument("--no-fills", action="store_true", help="where no tmpfs can be mounted")
     given = parser.parse_args()
     telemetry.switch_off()
-    draws, kinds = random.Random(given.seed), list(Counter(KINDS).elements())
+    counts = Counter({kind: max(1, round(count * given.share)) for kind, count in KINDS.items()})
+    draws, kinds = random.Random(given.seed), list(counts.elements())
     draws.shuffle(kinds)
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(CLIENTS) as threads:
-        folder, port = Path(name), reserve("127.0.0.1", 0, 0)[0]
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        threads = stack.enter_context(ThreadPoolExecutor(CLIENTS + 1))
+        port, disk = reserve("127.0.0.1", 0, 0)[0], None
+        try:
+            if not given.no_fills:
+                disk = stack.enter_context(closing(SmallDisk(folder / "disk", DISK_MB)))
+        except NotPermitted as reason:
+            return f"The disk cannot be filled, since {reason}. Add --no-fills."
         files = [make(kind, number, folder) for number, kind in enumerate(kinds)]
         words = [
             "serve",
@@ -82,23 +105,34 @@ def main():
             "--engine",
             given.engine,
             "--jobs-dir",
-            folder / "jobs",
+            folder / "disk/jobs",
         ]
         words += [f"--set={key}={value}" for key, value in SETTINGS.items()]
         client = pixserve.Client(f"http://127.0.0.1:{port}", retry_seconds=300)
 
         def start():
             server = subprocess.Popen(
-                [*PIXSERVE, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+                [*(disk.prefix if disk else ()), *PIXSERVE, *words],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
             )
             eventually(client.ping, 300)
             return server
 
         def submit(path):
             time.sleep(draws.uniform(0, 0.3))
-            return client.submit(path, **{"frames": "all"} if path.suffix == ".gif" else {})
+            while True:
+                try:
+                    return client.submit(path, idempotency_key=path.name)
+                except StoreFull:
+                    refusals.append(path)
+                    time.sleep(0.5)
 
         server, started, open_at_kills = start(), time.monotonic(), []
+        is_over, fills, refusals = threading.Event(), [], []
+        filling = disk and threads.submit(
+            keep_filling, disk, random.Random(given.seed), is_over, fills
+        )
         try:
             # Each life of the server gets its share of the submissions, and is killed among them.
             lives, submitted = given.kills + 1, {}
@@ -112,10 +146,13 @@ def main():
                     server.wait()
                     server = start()
             outcomes = [outcome_of(client, submitted[path]) for path in files]
-            stored = len(list(folder.glob("jobs/*/")))
+            stored = len(list((disk.outside if disk else folder / "disk").glob("jobs/*/")))
         finally:
+            is_over.set()
             server.terminate()
             server.wait()
+        if filling:
+            filling.result()
         seconds, model = time.monotonic() - started, pixserve.load(**SETTINGS)
         cases = list(zip(kinds, files, outcomes, strict=True))
         wrong = [
@@ -125,6 +162,7 @@ def main():
         ]
     print(f"{given.engine}: {len(files)} jobs and {given.kills} kills in {seconds:.0f} s")
     print(f"Unfinished at each kill: {open_at_kills}")
+    print(f"Full disk: {len(fills)} times, {sum(fills):.0f} s, {len(refusals)} uploads refused")
     print(f"Right: {len(files) - len(wrong)}. Lost or wrong: {len(wrong)}. In the store: {stored}")
     for kind, outcome in wrong[:20]:
         print(kind, repr(outcome)[:200])
