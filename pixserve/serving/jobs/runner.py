@@ -216,7 +216,9 @@ class Runner:
             job.progress = max(job.progress, min(done, 1 - _JOINING_SHARE))
 
         async def append(piece: bytes, start: int) -> int:
-            await self._reserve(job, len(piece), is_whole=not start)
+            # An animation inside JSON is run as one request, but is held to the quota as any clip.
+            is_a_clip = header_in(answer.headers, "x-pixserve-frames").isdigit()
+            await self._reserve(job, len(piece), is_whole=not (start or is_a_clip))
             await self._given_room(job, partial(store.append, job, piece, start))
             return start + len(piece)
 
