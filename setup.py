@@ -31,14 +31,14 @@ EXTRAS = {
         "tensorflow; platform_machine != 'x86_64'",
     ],
     "tflite": ["ai-edge-litert"],
-    "video": ["av>=18"],
+    "video": ["av>=18.1.1"],
     "sagemaker": ["boto3>=1.36"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
 EXTRAS["bench"] = ["litserve", "matplotlib", "ncnn", "onnxscript", "pnnx", "python-multipart"]
 EXTRAS["dev"] = [
     "ai-edge-litert",
-    "av>=18",
+    "av>=18.1.1",
     "boto3",
     "cryptography",
     "einops",

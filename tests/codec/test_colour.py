@@ -3,7 +3,8 @@ import struct
 import imagecodecs
 import numpy as np
 import pytest
-from PIL import Image
+from packaging.version import Version
+from PIL import Image, features
 
 from tests.codec.files import cmyk_profile, distance, noise, read, saved, with_chunks, with_profile
 from tests.viewer import through_profile
@@ -38,6 +39,10 @@ def test_a_parametric_curve_is_followed_at_16_bits():
     assert distance(picture.rgb, samples[..., ::-1]) <= 64
 
 
+@pytest.mark.skipif(
+    Version(features.version("littlecms2")) < Version("2.18"),
+    reason="Pillow's Little CMS is older than the reference's, and differs on this table",
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.uint8, 2), (np.uint16, 400)])
 def test_a_cmyk_profile_is_applied(dtype, tolerance):
     inks = noise(16, 16, 4, dtype=dtype)

@@ -24,7 +24,7 @@ both_ways = pytest.mark.parametrize("load", [from_array, lambda array: read(npy(
         (RGB.astype(np.float32), RGB),
         ((RGB / 255).astype(np.float16), RGB),
         (RGB > 99, (RGB > 99) * np.uint8(255)),
-        ((RGB * np.uint16(200)).astype(">u2"), RGB * np.uint16(200)),
+        ((RGB.astype("u2") * 200).astype(">u2"), RGB.astype("u2") * 200),
     ],
 )
 def test_layouts_and_types(load, array, expected):
