@@ -71,7 +71,7 @@ def _add_model(model: ModelSpec, folder: Path) -> dict[str, Any]:
         weights = (add_as_it_is if source.script else add_weights)(source.weights, folder)
         add_architecture_code(model, folder)
     places: dict[str, Any] = {**_add_user_files(model, folder)}
-    if not source.assumes_scaling:
+    if not source.is_first_version:
         places["version"] = files.SECTION_VERSION
     if source.face_detector:
         places["face_detector"] = _FACE_DETECTOR

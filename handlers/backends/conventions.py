@@ -56,7 +56,7 @@ class Conventions:
 
 
 def from_onnx(metadata: Mapping[str, str], name: str, file: Path | None) -> Conventions:
-    """As ONNX's docs/MetadataProps.md has it. `file` says which tensors are images."""
+    """As ONNX's page on metadata has it. `file` says which tensors are images."""
     said = {key.lower(): value for key, value in metadata.items()}
 
     def entry(key: str, meanings: Mapping[str, T]) -> T | None:

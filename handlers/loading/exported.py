@@ -114,7 +114,7 @@ def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:
         network = ExportedNetwork(backend, image, pictures, settings)
         network.is_unpadded = not are_whole
         if are_whole and (settings.output is not None or len(pictures) == 1):
-            network.output = choose_output(list(outputs), list(pictures), settings)[0]
+            network.output = choose_output(list(outputs), list(pictures), settings)
             return network
         known = replace(settings, range=settings.range or image.range)
         try:

@@ -25,12 +25,12 @@ _GAIN_DB, _LEAD_DB = 1.0, 0.5
 
 def choose_output(
     names: Sequence[str], fitting: Sequence[str], settings: Settings, what: str = "picture"
-) -> tuple[str, list[str]]:
+) -> str:
     """Raises if several are `fitting`, and the settings name none."""
     asked = settings.output
     if asked is None:
         if len(fitting) == 1:
-            return fitting[0], []
+            return fitting[0]
         raise Undecided(
             f"The model gives {len(fitting)} outputs that could be its {what}, and running it does "
             f"not show which is. Name one: {', '.join(f'`--set output={n}`' for n in fitting)}.",
@@ -44,7 +44,7 @@ def choose_output(
             f"The setting output is {quoted(asked)}, {fault}. Choose from "
             f"{', '.join(fitting)}, as in `--set output={fitting[-1]}`."
         )
-    return name, []
+    return name
 
 
 def likeliest_pictures(

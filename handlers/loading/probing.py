@@ -222,7 +222,7 @@ def _interface_of(
         fitting = [name for name in fitting if shapes[name][1] == 3]
     if not fitting:
         return Interface(trial.arguments)
-    name = choose_output(list(outputs), fitting, settings)[0]
+    name = choose_output(list(outputs), fitting, settings)
     found = Interface(trial.arguments, None if isinstance(result, Tensor) else name)
     made = shapes[name][2], shapes[name][3]
     unpadded = find_margin(lambda image: named_outputs(trial(image))[name], photo, made, only)

@@ -18,6 +18,7 @@ from ..errors import ModelError
 from ..images.picture import Pixels
 from ..images.tensors import psnr, to_tensor
 from ..samples import PORTRAIT, sample
+from .undecided import Undecided
 
 _SAME_PICTURE_DB = 45.0
 _RESTORED_DB = 20.0
@@ -67,6 +68,13 @@ def find_range(
 ) -> str:
     small, target = small_and_sharp(traits, device)
 
+    question = (
+        f"Running {name} does not show which pixel values it was trained on. Give them as "
+        f"{', '.join(f'`--set range={label}`' for label in RANGES)}: whichever its training used. "
+        "If it answers in another range, set `output_range` too; if it is a segmenter, "
+        "`task=mask`; if it makes no pictures, `task=tensors`."
+    )
+
     def in_each_range(pixels: Pixels) -> dict[str, Tensor]:
         return {label: _result(module_for(label), pixels, label, device) for label in RANGES}
 
@@ -112,16 +120,13 @@ def find_range(
         is_contested = any(likeness(fitting[label], target) >= _LIKE for label in narrower)
         if is_clear and (not is_contested or mends(best)):
             return best
+        if is_clear:
+            raise Undecided(question, range=best)
     else:  # a low-light enhancer burns an ordinary photo out
         lit = [label for label, out in in_each_range(small // 4).items() if _fills_range(out)]
         if len(lit) == 1:
             return lit[0]
-    raise ModelError(
-        f"Running {name} does not show which pixel values it was trained on. Give them as "
-        f"{', '.join(f'`--set range={label}`' for label in RANGES)}: whichever its training used. "
-        "If it answers in another range, set `output_range` too; if it is a segmenter, "
-        "`task=mask`; if it makes no pictures, `task=tensors`."
-    )
+    raise ModelError(question)
 
 
 def other_output_range(

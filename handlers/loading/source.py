@@ -73,8 +73,8 @@ class Source:
     face_detector: Path | None = None
     steps: tuple[Step, ...] = ()
     """With steps, it is a chain, and `weights` is the chain's file."""
-    assumes_scaling: bool = False
-    """In an archive of the first version, a model that shows no scaling gets photos in 0..1."""
+    is_first_version: bool = False
+    """Such an archive records none of the guesses that it was built with, and keeps them."""
 
     def fingerprint(self, settings: Settings) -> str:
         """Changes with these files, with pixserve, and with the settings that shape a result.
@@ -114,7 +114,7 @@ class Source:
             folder / ours["warm_up"] if "warm_up" in ours else None,
             face_detector=detector if detector.is_file() else None,
             steps=tuple(Step.in_archive(folder, entry) for entry in ours.get("steps", ())),
-            assumes_scaling=SECTION in config and "version" not in ours,
+            is_first_version=SECTION in config and "version" not in ours,
         )
 
 

@@ -68,7 +68,7 @@ def find_reader(runs: Sequence[Run], settings: Settings) -> MatteReader:
         gives = " and ".join(f"{name!r} as {array.shape}" for name, array in first.items())
         raise ModelError(f"The model gives {gives}, and so no matte. Leave `task` at auto.")
     if settings.output is not None:
-        return _reader(choose_output(list(first), list(maps), settings, "matte")[0], runs, settings)
+        return _reader(choose_output(list(first), list(maps), settings, "matte"), runs, settings)
     readers, faults = {}, []
     for name in maps:
         try:
@@ -84,7 +84,7 @@ def find_reader(runs: Sequence[Run], settings: Settings) -> MatteReader:
     }
     best = [reader for name, reader in readers.items() if ranks[name] == max(ranks.values())]
     names = _finest(best, runs) if len(best) > 1 else [best[0].output]
-    return readers[choose_output(list(first), names, settings, "matte")[0]]
+    return readers[choose_output(list(first), names, settings, "matte")]
 
 
 def _finest(readers: list[MatteReader], runs: Sequence[Run]) -> list[str]:

@@ -55,7 +55,7 @@ class Matting(PictureModel):
         check_mean_and_std(backend, image, settings)
         self._photo = photo = PhotoInput(backend, image, settings, _USUAL_SIDE)
         trials = MatteTrials(photo, settings)
-        photo.find_scaling(trials.scaling, source.assumes_scaling)
+        photo.find_scaling(trials.scaling, source.is_first_version)
         if not photo.scaling:
             raise SettingsError(photo.question)
         self._scaling, self._read = photo.scaling, trials.reader(photo.scaling)

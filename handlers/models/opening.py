@@ -91,7 +91,7 @@ def _open_as_built(
         return _open_network(source, settings, gpu_id, workers, threads)
     except Undecided as question:
         if (
-            not source.assumes_scaling
+            not source.is_first_version
             or (assumed := settings.updated(question.assumed)) == settings
         ):
             raise
@@ -101,7 +101,7 @@ def _open_as_built(
 
 def _scalars_as_built(source: Source, specs: list[TensorSpec], settings: Settings) -> Settings:
     """In an archive of the first version, a scalar with no axes is 1 by default."""
-    bare = [spec.name for spec in specs if is_bare(spec) and source.assumes_scaling]
+    bare = [spec.name for spec in specs if is_bare(spec) and source.is_first_version]
     inputs = dict(settings.inputs or {})
     for name in set(bare).difference(settings.model_args or ()):
         if inputs.get(name, {}).get("kind") != "tensor":

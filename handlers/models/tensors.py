@@ -51,7 +51,7 @@ class TensorModel(BatchedModel):
         self._outputs = backend.outputs
         if settings.output is not None:
             names = [spec.name for spec in backend.outputs]
-            chosen = choose_output(names, names, settings)[0]
+            chosen = choose_output(names, names, settings)
             self._outputs = [spec for spec in backend.outputs if spec.name == chosen]
         self.ranking: Ranking | None = None
         self.signature = self._signature()
@@ -215,7 +215,7 @@ class TensorModel(BatchedModel):
         ranking = self.ranking
         photo.find_scaling(
             lambda: ranking.scaling_by_trial(photo) if ranking else None,
-            self.source.assumes_scaling,
+            self.source.is_first_version,
         )
         if self.settings.labels and not photo.scaling:
             raise SettingsError(photo.question)
