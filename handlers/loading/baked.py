@@ -68,7 +68,7 @@ def _baked_number(module: nn.Module, size: Size, traits: Traits, device: torch.d
         ]
         numbers = [abs(n) for each in fixed for n in each if n]
         if call.name in _ARITHMETIC:
-            counts = {area for area in areas if area >= _LEAST_AREA}
+            counts: set[float] = {area for area in areas if area >= _LEAST_AREA}
             # What has no sides left is a statistic, and may be a sum over a row.
             counts |= set() if sides else {*size, *map(math.sqrt, counts)}
             found = [
