@@ -169,7 +169,7 @@ class Store:
     async def finish(self, job: Job, **changes: Any) -> None:
         """Stores a job's end if it can, and then shows it. Of its files, only the result stays."""
         async with self._saving:
-            ended = replace(job, **{"files": {}, "finished": time.time()} | changes)
+            ended = replace(job, files=changes.pop("files", {}), finished=time.time(), **changes)
             ended.size = sum(stamp.size for stamp in ended.files.values())
             redact(ended, None)
             if not await self._save(job, ended) and ended.status == "cancelled":
