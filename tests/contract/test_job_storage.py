@@ -162,6 +162,22 @@ def test_a_record_holds_what_the_job_needs_and_outlives_its_database(model, tmp_
         assert result(server, cut).content == original
 
 
+def test_a_video_needs_no_jobs_folder_but_an_unusable_one_stops_the_start(
+    model, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(state := write(tmp_path / "state", "not a folder")))
+    (port,), (frames, clip) = reserve("127.0.0.1", 0, 0), held_clip(tmp_path)
+    model.open()
+    with pixserve.serve(model.archive, port=port) as server:
+        assert len(played(requests.post(server.prediction_url(), clip).content).pixels) == len(
+            frames
+        )
+    state.unlink()
+    (state / f"pixserve/jobs/{port}/jobs.sqlite").mkdir(parents=True)
+    with pytest.raises(errors.FileError, match="Cannot keep jobs"):
+        pixserve.serve(model.archive, port=port)
+
+
 @pytest.fixture
 def disk(tmp_path):
     try:
