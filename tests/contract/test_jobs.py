@@ -153,6 +153,7 @@ def test_work_in_bands_finishes_under_a_stream_of_short_requests_with_any_batch_
             assert {reply.content for reply in replies} == {replies[0].content} and replies[0].ok
             answered += now["status"] == "running" and 0 < now["progress"] < 0.9
             seen.append(now["progress"])
+    assert now["status"] == "succeeded", now.get("error")
     assert answered > 1 and seen == sorted(seen)
     due = quickly(memory_mb=100)(large)
     assert (

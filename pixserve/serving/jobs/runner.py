@@ -228,7 +228,8 @@ class Runner:
         size = await append(answer.body, 0)
         if answer.rest:
             async for piece in answer.rest:
-                size = await append(piece, size)
+                if piece:  # a large reply of a batch ends with an empty one
+                    size = await append(piece, size)
         return answer
 
     async def _run_clip(self, job: Job, queue: Queue) -> Answer:
