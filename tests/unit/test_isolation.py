@@ -51,10 +51,9 @@ def test_a_network_may_keep_its_features_anywhere(tmp_path, place):
 
 
 def test_a_plan_does_not_depend_on_a_tensor_that_the_network_overwrites(tmp_path):
-    body = "SCALE.fill_(image.shape[3])\nreturn image * SCALE / image.shape[3]"
-    model = network(tmp_path, body, "SCALE = torch.ones(1)", memory_mb=16)
-    for _ in range(2):
-        assert decibels(disturbed(model, mine := noise(900, 900))[0], mine) > 90
+    body = "FLOOR.fill_(0.2 * (image.shape[3] < 30))\nreturn torch.maximum(image, FLOOR)"
+    model = network(tmp_path, body, "FLOOR = torch.ones(1)", memory_mb=16)
+    assert decibels(disturbed(model, mine := noise(900, 900))[0], mine) > 90
 
 
 def test_a_network_that_masks_its_weights_in_place_still_gets_the_kernels(tmp_path):
