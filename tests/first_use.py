@@ -12,8 +12,10 @@ from pathlib import Path
 
 import av
 import numpy as np
+import torch
 import urllib3
 from PIL import Image
+from torch.jit._trace import trace
 
 import pixserve
 from pixserve.handlers.samples import COFFEE
@@ -40,7 +42,17 @@ def post(url, source, target):
 def decibels(result, photo):
     """From the photo, once the result has been shrunk to its size."""
     shrunk = np.asarray(result.resize(photo.size, Image.Resampling.LANCZOS), float)
-    return 10 * np.log10(255**2 / np.mean((shrunk - np.asarray(photo)) ** 2))
+    return 10 * np.log10(255**2 / (np.mean((shrunk - np.asarray(photo)) ** 2) + 1e-9))
+
+
+def load_old_formats(folder, photo):
+    """torch is giving up both, and many published models have one of them."""
+    model = pixserve.load(runtime="torch", precision="fp32", device="cpu")
+    network, settings = model.network.module.inner, {"runtime": "native", "precision": "fp32"}
+    torch.save(network.state_dict(), folder / "old.pth", _use_new_zipfile_serialization=False)
+    trace(network, torch.rand(1, 3, 40, 56)).save(folder / "traced.pt")
+    for name in ("old.pth", "traced.pt"):
+        assert decibels(pixserve.load(folder / name, **settings)(photo), model(photo)) > 60
 
 
 def main(folder):
@@ -64,6 +76,7 @@ def main(folder):
         frames = [frame.to_image() for frame in container.decode(video=0)]
     assert [frame.size for frame in frames] == [(192, 128)] * FRAMES
     assert decibels(frames[-1], photo.crop((FRAMES - 1, 0, FRAMES + 95, 64))) > 25
+    load_old_formats(folder, photo)
     releases = ", ".join(f"{name} {version(name)}" for name in ("torch", "av", "numpy", "Pillow"))
     print(f"Python {sys.version.split()[0]}, {releases}: a photo on {runtime}, and a clip.")
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError, summarise
+from .legacy_checkpoint import MAGIC, read_legacy
 
-_MOST_FOREIGN_CLASSES = 200
+_MOST_FOREIGN_CLASSES, _HEAD_BYTES = 200, 32
 RESAVE = "Save the weights alone, with `torch.save(model.state_dict(), path)`."
 
 
@@ -28,6 +29,11 @@ class _Inert:
             vars(self).update(state)
 
 
+def _inert() -> type:
+    """A class of its own, since a pickle can set a class's attributes."""
+    return type("Inert", (_Inert,), {})
+
+
 def read_checkpoint(path: Path) -> object:
     """Foreign objects, such as the training run's arguments, come back as inert stand-ins."""
     stand_ins: list[Any] = []
@@ -36,6 +42,8 @@ def read_checkpoint(path: Path) -> object:
             with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 with path.open("rb") as file:
+                    if MAGIC in file.peek(_HEAD_BYTES)[:_HEAD_BYTES]:
+                        return read_legacy(file, _inert)
                     return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             foreign = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
@@ -45,7 +53,7 @@ def read_checkpoint(path: Path) -> object:
                     f"their code, or is damaged. {RESAVE}"
                 ) from error
             name = foreign[1] if "." in foreign[1] else f"builtins.{foreign[1]}"
-            stand_ins.append((type("Inert", (_Inert,), {}), name))
+            stand_ins.append((_inert(), name))
         except Exception as error:
             raise _damaged(path, error) from error
 

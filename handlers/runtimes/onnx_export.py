@@ -132,14 +132,16 @@ def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
 @contextmanager
 def _printing_nothing() -> Iterator[None]:
     """When an export fails, torch logs the whole graph to the process's stdout, past Python's."""
-    bindings = vars(torch._C)
-    # If torch drops this private function, it has nothing to log with.
-    log, bindings["_jit_onnx_log"] = bindings.get("_jit_onnx_log"), lambda *_: None
+    # Every export turns that log on. If torch drops this private switch, it drops the log too.
+    bindings, name = vars(torch._C), "_jit_set_onnx_log_enabled"
+    switch, bindings[name] = bindings.get(name), lambda _: None
+    if switch:
+        switch(False)
     try:
         with redirect_stdout(io.StringIO()):
             yield
     finally:
-        bindings["_jit_onnx_log"] = log
+        bindings[name] = switch
 
 
 def _require_same_shape(network: Network, model: bytes, image: Tensor) -> None:

@@ -186,6 +186,7 @@ def test_a_model_that_takes_no_image_is_proved_by_a_sample(tmp_path):
     expect(check(tmp_path, sample=write(tmp_path / "bad.json", "{}")), 4, "KeyError", "Correct")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="TorchServe calls torch.jit.load")
 def test_a_stock_mar_passes(tmp_path):
     torch.jit.script(torch.nn.Conv2d(3, 3, 1)).save(tmp_path / "net.pt")
     handler = """\

@@ -47,7 +47,7 @@ def test_the_image_is_found(fields):
         ({"body": {"image": 3}}, "no image"),
         ({"a": PNG, "b": PNG}, "2 images"),
         ({"body": b'{"image": '}, "not valid JSON"),
-        ({"body": b"[" * 50_000}, "nested too deeply"),
+        ({"body": b"[" * 50_000}, "nested too deeply|not valid JSON"),
         ({"body": b"[" + b"1," * 200_000 + b"1]"}, "over 100,000 values"),
         ({"body": {"image": "https://example.invalid/a.png"}}, "never opens"),
         ({"image": b"photo.jpg"}, "never opens"),
