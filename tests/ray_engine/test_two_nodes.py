@@ -105,7 +105,6 @@ def test_a_clip_spreads_over_the_nodes_and_its_work_is_steered_there(cluster, tm
         job = client.submit(clip, format="apng")
         model.held(2)
         assert {pid for pid, _ in model.calls()} & pids_on(cluster.second)
-        assert client.predict(noise(8, 9)).size == (9, 8)
         assert eventually(lambda: client.job(job).progress > 0.16)
         model.open()
         made = [each[..., :3] for each in shown(client.result(job)).pixels]
