@@ -94,7 +94,7 @@ class Database:
     @contextmanager
     def _connected(self, flushes: bool = True) -> Iterator[sqlite3.Connection]:
         os.close(os.open(self.path, os.O_CREAT | os.O_RDONLY, 0o600))
-        with closing(sqlite3.connect(self.path, _BUSY_SECONDS)) as database:
+        with closing(sqlite3.connect(self.path, timeout=_BUSY_SECONDS)) as database:
             database.text_factory = bytes
             # With an exclusive lock, a log is read without shared memory, which needs disk space.
             database.executescript(
