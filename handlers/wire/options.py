@@ -43,8 +43,8 @@ _PARSERS = {
 }
 OPTION_NAMES = frozenset(_PARSERS)
 
-_HEADER_PREFIX = "x-pixserve-"
-_SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"
+HEADER_PREFIX = "x-pixserve-"
+SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"
 _MOST_NAMED = 10
 
 
@@ -126,16 +126,21 @@ def request_choices(
     return Choices(options, own, ignored)
 
 
+def custom_attributes(header: str) -> list[tuple[str, str]]:
+    """The names and values in the one header that SageMaker passes on."""
+    return re.findall(r"([\w-]+)\s*=\s*([^,;&\s]*)", header)
+
+
 def given_in(
     in_body: Mapping[str, object], headers: Mapping[str, str], names: Names
 ) -> tuple[dict[str, object], list[str]]:
     """What a request gives in all its places, and the fields that are not known."""
-    attributes = re.findall(r"([\w-]+)\s*=\s*([^,;&\s]*)", headers.get(_SAGEMAKER_HEADER, ""))
+    attributes = custom_attributes(headers.get(SAGEMAKER_HEADER, ""))
     # Custom attributes also carry the caller's own data, so unknown names there are left alone.
     given = names.sort(dict(attributes))[0]
     for header, value in headers.items():
-        if header.startswith(_HEADER_PREFIX):
-            key = values.key_name(header.removeprefix(_HEADER_PREFIX))
+        if header.startswith(HEADER_PREFIX):
+            key = values.key_name(header.removeprefix(HEADER_PREFIX))
             given[names.find(key) or key] = value
     known, unknown = names.sort({**query_of(headers), **in_body})
     return given | known, unknown

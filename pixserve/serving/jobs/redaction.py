@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlencode
 
 from ...archiver.layout import BUNDLE
 from ...handlers.wire.headers import QUERY, REQUEST_ID, ROUTE
-from ...handlers.wire.options import Names
+from ...handlers.wire.options import HEADER_PREFIX, SAGEMAKER_HEADER, Names, custom_attributes
 from ..engine import Deployment
 from .record import Job
 
@@ -19,7 +19,6 @@ _ALWAYS_READ = {
     *("accept", "content-type", "content-encoding", "inference-header-content-length"),
     *("host", "explain", "url_path", ROUTE, REQUEST_ID),
 }
-_OPTION_PREFIX, _ATTRIBUTES = "x-pixserve-", "x-amzn-sagemaker-custom-attributes"
 _CREDENTIAL = re.compile(
     r"authori[sz]|authenticat|cookie|secret|passw|credential|session|signature|assertion|referer"
     r"|oidc|[cx]srf|(token|key|jwt|auth|\bsig|cert)(?![a-z])"
@@ -54,11 +53,11 @@ def redact(job: Job, deployment: Deployment | None) -> None:
             return urlencode([(key, text * is_a_choice(key)) for key, text in pairs])
         if name in _ALWAYS_READ or (is_read(name) and not _is_a_credential(name)):
             return value
-        if name == _ATTRIBUTES:
-            pairs = re.findall(r"([\w-]+)\s*=\s*([^,;&\s]*)", value)
+        if name == SAGEMAKER_HEADER:
+            pairs = custom_attributes(value)
             return ",".join(f"{key}={text}" for key, text in pairs if is_a_choice(key))
-        if name.startswith(_OPTION_PREFIX):
-            return value * is_a_choice(name.removeprefix(_OPTION_PREFIX))
+        if name.startswith(HEADER_PREFIX):
+            return value * is_a_choice(name.removeprefix(HEADER_PREFIX))
         return None
 
     job.headers = {
