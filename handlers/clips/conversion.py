@@ -28,7 +28,7 @@ from ..errors import BadRequest, FileError, PixserveError, TooLarge
 from ..images.encode import MEDIA_TYPES
 from . import animation_writer
 from .animation_reader import Animation
-from .clip import NO_ROOM, Clip, damaged, owning_up
+from .clip import NO_ROOM, Clip, damaged
 from .formats import VIDEO_TYPES, moving_format, need_pyav, runs_every_frame
 from .pages import Pages
 from .rendering import check_size, render
@@ -59,7 +59,6 @@ class Conversion:
     If the disk is full, `keep` and `join` raise that `OSError`, and may be called again.
     """
 
-    @owning_up("opening")
     def __init__(
         self, file: IO[bytes], folder: Path, options: Options, limits: Limits, recipe: str = ""
     ) -> None:
@@ -124,7 +123,6 @@ class Conversion:
         if most_bytes < self._most_bytes:
             self._most_bytes, self._remedy = most_bytes, remedy
 
-    @owning_up("cutting")
     def take(self) -> Segment | None:
         """The next segment, or None if all are taken. With smoothing, each waits for the last."""
         with self._lock:
@@ -149,7 +147,6 @@ class Conversion:
         }
         return Segment(framing.pack(head, [carried, *content]), len(frames) / self._count)
 
-    @owning_up("storing a segment of")
     def keep(self, finished: bytes) -> None:
         """Stores what `render` returned. This may put segments back among those to take."""
         head, blocks = framing.unpack(finished)
@@ -173,7 +170,6 @@ class Conversion:
             span = self.done, self.done + segment.share
             self.keep((yield from render(segment.content, model, inputs, usage, span)))
 
-    @owning_up("joining")
     def join(self, target: Path) -> dict[str, str]:
         """Writes the result, once `done` is 1, and returns notes for the caller."""
         self._clip.close()

@@ -9,7 +9,7 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from ..errors import InferenceError, OutOfMemory, PixserveError, summarise
+from ..errors import InferenceError, InternalError, OutOfMemory, PixserveError, summarise
 
 logger = logging.getLogger("pixserve")
 
@@ -32,7 +32,7 @@ def as_our_error(error: BaseException) -> PixserveError:
         return OutOfMemory("Memory ran out on this image. Send a smaller one, or set `max_side`.")
     logger.debug("The traceback of a failed image:", exc_info=error)
     if is_ours(error):
-        return InferenceError(own_fault(error))
+        return own_fault(error)
     return InferenceError(
         f"The model failed on this input: {explain(error)}. "
         "Run it with `pixserve run --verbose` for the traceback."
@@ -41,11 +41,12 @@ def as_our_error(error: BaseException) -> PixserveError:
 
 def is_ours(error: BaseException) -> bool:
     """Whether it arose in pixserve's code, with neither the model nor the user's code running."""
-    if isinstance(error, SystemExit) or _MISDECLARED.search(str(error)):
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    is_in_a_codec = bool(files) and Path(files[-1]).is_relative_to(_OURS / "clips")
+    if isinstance(error, SystemExit) or (_MISDECLARED.search(str(error)) and not is_in_a_codec):
         return False
     if (isinstance(error, Exception) and is_out_of_memory(error)) or "CUDA error" in str(error):
         return False  # the machine's, wherever it shows
-    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     users = [index for index, file in enumerate(files) if _is_the_users(file)]
     below = files[users[-1] + 1 :] if users else files
     # A hook may misuse what it calls, but cannot be blamed for what happens around the network.
@@ -54,10 +55,11 @@ def is_ours(error: BaseException) -> bool:
     return is_past_hooks and not is_in_the_model and any(map(_is_own, below))
 
 
-def own_fault(error: BaseException) -> str:
+def own_fault(error: BaseException) -> InternalError:
+    """For an exception that none of our code expected. It names our last line that it passed."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_own(f.filename)]
     place = f" in {Path(frames[-1].filename).name} line {frames[-1].lineno}" if frames else ""
-    return (
+    return InternalError(
         f"pixserve itself failed{place} ({summarise(error)}). That is a bug of ours, so please "
         "report it, with the traceback that `--verbose` logs."
     )

@@ -70,7 +70,7 @@ def main(words: Sequence[str] | None = None, defaults: Mapping[str, object] | No
         if not is_ours(error):
             raise
         logger.debug("The traceback:", exc_info=True)
-        report(own_fault(error))
+        report(str(own_fault(error)))
         return 1
     except _Stopped as stopped:
         return 128 + stopped.number

@@ -17,15 +17,9 @@ from typing import Any
 
 import psutil
 
+from ..handlers.core.failures import own_fault
 from ..handlers.core.values import printable
-from ..handlers.errors import (
-    InternalError,
-    PixserveError,
-    ServerError,
-    SettingsError,
-    install_hint,
-    summarise,
-)
+from ..handlers.errors import PixserveError, ServerError, SettingsError, install_hint, summarise
 
 RAY_HINT = install_hint("ray", "'ray[data,serve]==2.61.*'")
 FIELDS = "fields"
@@ -64,7 +58,7 @@ class _Calls:
         except Exception as error:
             traceback.print_exc()
             theirs = ServerError(f"Ray failed: {summarise(error)}. Use --verbose for its log.")
-            self._parent.send("error", number, theirs if _is_rays(error) else internal_error(error))
+            self._parent.send("error", number, theirs if _is_rays(error) else own_fault(error))
         if not method:  # this thread may have started Ray's processes, which would end with it
             threading.Event().wait()
 
@@ -76,17 +70,6 @@ class _Calls:
                 ("Ray", RAY_HINT) if _is_rays(error) else ("pixserve", "Install it again.")
             )
             raise SettingsError(f"{whose} is incomplete: {summarise(error)}. {hint}") from None
-
-
-def internal_error(error: Exception) -> InternalError:
-    """For an exception that none of our code expected. It names our last line that it passed."""
-    frames = traceback.walk_tb(error.__traceback__)
-    places = [(frame.f_globals.get("__name__", ""), line) for frame, line in frames]
-    module, line = next((p for p in reversed(places) if p[0].startswith("pixserve.")), places[-1])
-    return InternalError(
-        f"pixserve's own code failed, in {module} line {line}: {summarise(error)}. "
-        "Please report that, with the traceback that --verbose logs."
-    )
 
 
 def _is_rays(error: Exception) -> bool:

@@ -4,6 +4,7 @@ import pytest
 
 import pixserve
 from pixserve.cli import main
+from tests.clips.test_all_frames import several
 from tests.support import UPSCALER, one_weight_model, photo, saved, write
 
 QUICK = {"runtime": "torch", "precision": "fp32", "range": "0..1"}
@@ -27,6 +28,21 @@ def test_a_bug_of_ours_says_so(tmp_path, monkeypatch, part):
     said = failure(tmp_path)
     assert said.startswith(f"pixserve itself failed in {part.split('.')[1]}.py line ")
     assert "TypeError" in said and "model" not in said
+
+
+class Stricter:
+    """As a class of a library's next release might be."""
+
+    def __init__(self):
+        pass
+
+
+@pytest.mark.parametrize("part", ["conversion.Animation", "animation_writer.Stills"])
+def test_a_bug_of_ours_in_a_clip_says_the_same(tmp_path, monkeypatch, part):
+    monkeypatch.setattr(f"pixserve.handlers.clips.{part}", Stricter)
+    (source := tmp_path / "a.gif").write_bytes(several("GIF"))
+    error = pixserve.run(UPSCALER, source, tmp_path / "out.gif", **QUICK).failed[source]
+    assert "pixserve itself failed in conversion.py line " in str(error)
 
 
 def test_a_bug_of_ours_in_a_command_says_so(monkeypatch, capsys):

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...handlers import errors
 from ...handlers.core import sniff
+from ...handlers.core.failures import own_fault
 from ...handlers.core.limits import Limits
 from ...handlers.core.machine import host_memory
 from ...handlers.core.traits import Traits
@@ -30,7 +31,6 @@ from ...handlers.wire.headers import (
     TICKET,
     header_in,
 )
-from ..child import internal_error
 from ..engine import Answer, Deployment, Engine, Message
 from ..hosting import Hosting
 from ..jobs import intake
@@ -114,7 +114,7 @@ class Gateway:
             raise
         except Exception as error:
             logger.debug("The traceback of a failed request:", exc_info=True)
-            return self._refuse(internal_error(error))
+            return self._refuse(own_fault(error))
         finally:
             self._uploads.release(visit)
 

@@ -18,10 +18,10 @@ from typing import Any, TypeVar
 from ...handlers import errors
 from ...handlers.clips.formats import ALL_TYPES
 from ...handlers.core import framing
+from ...handlers.core.failures import own_fault
 from ...handlers.wire.forms import Part, parts_of
 from ...handlers.wire.headers import SEGMENT, TICKET, header_in, tag_for
 from ...handlers.wire.messages import Reply
-from ..child import internal_error
 from ..engine import Answer, Deployment, Message
 from ..gateway.queue import Queue
 from .cutter_process import CutterProcess
@@ -157,7 +157,7 @@ class Runner:
         except Exception as error:
             if not isinstance(error, errors.PixserveError):
                 logger.debug("The traceback of a failed job:", exc_info=True)
-                error = internal_error(error)
+                error = own_fault(error)
             changes = {"status": "failed", "error": error.as_json()}
         del self._active[_lane(job)][job]
         await self._end(job, **changes)
