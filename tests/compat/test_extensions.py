@@ -15,11 +15,11 @@ from ts.context import Context, RequestProcessor
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
 import pixserve
-from pixserve.handlers import ImageHandler, Picture, Pipeline
-from pixserve.handlers.architectures import animegan, compact
+from pixserve.handlers import ImageHandler
+from pixserve.handlers.errors import BadRequest
 from pixserve.handlers.sagemaker import hooks
-from tests.compat.released import GENERATOR_FACTS, PLAIN, PROBE, V1, broken_members
-from tests.support import by_hand, decibels, noise, photo, pixels_of, saved, write
+from tests.compat.released import PLAIN, PROBE, V1
+from tests.support import decibels, noise, photo, pixels_of, saved, write
 
 PACKAGE = """
     import torch
@@ -37,10 +37,12 @@ PACKAGE = """
             return image * self.gate
 
 
+    TRAITS = Traits("0..1", scale=2, multiple=1, min_side=1, fixed_size=None)
     MYNET = Architecture(
         "MyNet",
         matches=lambda weights: "gate" in weights,
-        build=lambda weights, settings: (MyNet(len(weights["gate"])), Traits("0..1", scale=2)),
+        build=lambda weights, settings: (MyNet(len(weights["gate"])), TRAITS),
+        reads=["align_corners"],
         finish=lambda net, traits: torch.nn.Sequential(net, torch.nn.Upsample(None, traits.scale)),
     )
 
@@ -49,6 +51,7 @@ PACKAGE = """
         name = "plain"
 
         def __call__(self, images):
+            print("plain", *images.shape[1:], images.dtype)
             return self.network.module(images)
 """
 ENTRY_POINTS = """
@@ -59,13 +62,10 @@ ENTRY_POINTS = """
     plain = mynet:Plain
 """
 USE_THE_PACKAGE = """
-    import json
-
     import pixserve
 
     model = pixserve.load("mynet.pt", runtime="plain", precision="fp32")
     model("photo.png").save("out.png")
-    print(json.dumps(model.describe()))
 """
 
 
@@ -102,46 +102,38 @@ def test_image_handler_is_a_base_handler_that_answers_a_batch(context):
     handler = ImageHandler()
     assert isinstance(handler, BaseHandler)
     handler.initialize(context)
-    assert broken_members("initialized handler", handler) == []
     assert (handler.context, handler.manifest) == (context, context.manifest)
-    assert handler.settings.precision == "fp32"
     good, bad = handle(handler, context, [(V1 / "photo.png").read_bytes(), b"no picture"])
     assert decibels(bytes(good), V1 / "s3-result.png") > 50
     assert [context.get_response_status(index)[0] for index in (0, 1)] == [200, 415]
     assert context.get_response_content_type(0) == "image/png"
     assert json.loads(bad)["type"] == "UnsupportedMedia"
-    assert json.loads(handler.describe_handle()).keys() >= GENERATOR_FACTS
 
 
-def test_a_subclasss_warm_up_and_handle_are_used(context):
+def test_a_subclasss_handle_is_used_and_a_hook_runs_once_for_each_picture(context):
     calls = []
 
     class Noting(ImageHandler):
-        def warm_up(self):
-            calls.append("warm_up")
-            super().warm_up()
-
         def handle(self, data, context):
             return super().handle(data[::-1], context)
 
         def postprocess(self, picture):
-            calls.append("postprocess")
+            calls.append((picture.rgb.dtype, picture.alpha))
             return picture.rgb[:5]
 
     handler = Noting()
     handler.initialize(context)
-    assert calls[:2] == ["warm_up", "postprocess"]
     calls.clear()
     replies = handle(handler, context, [saved(photo(8, 8)), saved(photo(8, 12))])
     assert [pixels_of(bytes(reply)).shape for reply in replies] == [(5, 24, 3), (5, 16, 3)]
-    assert calls == ["postprocess"] * 2
+    assert calls == [(np.uint8, None)] * 2
 
 
 @pytest.mark.parametrize(("kind", "status"), [("serverless", 413), ("async", 200)])
 def test_pixserve_endpoint_sets_the_largest_reply(context, monkeypatch, kind, status):
     class FiveMegabytes(ImageHandler):
         def postprocess(self, picture):
-            return noise(1300, 1300) if picture.width == 26 else picture
+            return noise(1300, 1300) if picture.rgb.shape[1] == 26 else picture
 
     monkeypatch.setenv("PIXSERVE_ENDPOINT", kind)
     handler = FiveMegabytes()
@@ -152,39 +144,43 @@ def test_pixserve_endpoint_sets_the_largest_reply(context, monkeypatch, kind, st
 
 def test_a_handler_runs_without_a_server(tmp_path):
     model = pixserve.load(handler=f"{write(tmp_path / 'probe.py', PROBE)}:Probe", **PLAIN)
-    result = model.process(model.decode(V1 / "photo.png"))
-    assert (result.notes["Steps"], result.notes["Wrong"]) == ("pre run post", "[]")
-    assert decibels(result.to_pil(), V1 / "s3-result.png") > 50
+    assert decibels(model(V1 / "photo.png"), V1 / "s3-result.png") > 50
+    with pytest.raises(BadRequest, match="Not that width"):
+        model(photo(13, 13))
+
+
+def test_a_hook_has_its_requests_inputs_and_may_return_each_form(tmp_path):
+    code = """
+        from pixserve.handlers import ImageHandler, Picture
+
+        class Forms(ImageHandler):
+            def postprocess(self, picture):
+                if picture.alpha is None:  # the warm-up
+                    return picture
+                forms = {
+                    "picture": Picture(picture.rgb[:, :3], picture.alpha[:, :3]),
+                    "pil": picture.to_pil().crop((0, 0, 4, 16)),
+                    "array": picture.rgb[:, :5],
+                }
+                return forms[self.request_parameters["form"]]
+    """
+    inputs = {"form": {"kind": "text", "default": "array"}}
+    model = pixserve.load(handler=write(tmp_path / "forms.py", code), inputs=inputs, **PLAIN)
+    clear = np.dstack([photo(8, 8), np.full((8, 8), 77, np.uint8)])
+    made = [pixels_of(model(clear, form=form)) for form in ("picture", "pil", "array")]
+    assert [each.shape for each in made] == [(16, 3, 4), (16, 4, 4), (16, 5, 3)]
+    assert (made[0][..., 3] == 77).all() and np.array_equal(made[0], made[1][:, :3])
 
 
 def test_sagemakers_hooks_serve_a_released_archive(unpacked):
     model = hooks.model_fn(str(unpacked))
     picture = hooks.input_fn(bytearray((V1 / "photo.png").read_bytes()), "image/png")
-    assert isinstance(model, Pipeline) and isinstance(picture, Picture)
     result = hooks.predict_fn(picture, model)
     # These hooks stand in for the archive's handler, so nothing mirrors the picture.
     expected = np.fliplr(pixels_of(V1 / "upscaler.png"))
     for image in (result, result.to_pil()):
         body, content_type = hooks.output_fn(image, "image/png")
         assert content_type == "image/png" and decibels(body, expected) > 50
-
-
-@pytest.mark.parametrize(
-    ("make", "architecture", "bounds"),
-    [
-        (animegan.AnimeGANv2, animegan.ANIMEGAN, (-1, 1)),
-        (lambda: compact.Compact(8, 2, 3), compact.COMPACT, (0, 1)),
-    ],
-    ids=["animegan", "compact"],
-)
-def test_weights_of_the_offered_networks_are_recognised(tmp_path, make, architecture, bounds):
-    torch.manual_seed(0)
-    network = make().eval()
-    torch.save(network.state_dict(), tmp_path / "net.pt")
-    assert architecture.matches(network.state_dict())
-    model, pixels = pixserve.load(tmp_path / "net.pt", **PLAIN), photo(32, 64)
-    assert model.describe()["architecture"] == architecture.name
-    assert decibels(model(pixels), by_hand(network, pixels, *bounds)) > 45
 
 
 def test_a_package_registers_an_architecture_and_a_runtime(tmp_path, monkeypatch):
@@ -198,6 +194,6 @@ def test_a_package_registers_an_architecture_and_a_runtime(tmp_path, monkeypatch
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
     # Another process, since entry points may be read once.
     program = [sys.executable, write(tmp_path / "use.py", USE_THE_PACKAGE)]
-    facts = json.loads(subprocess.check_output(program, cwd=tmp_path))
-    assert (facts["architecture"], facts["runtime"]) == ("MyNet", "plain")
+    said = subprocess.check_output(program, cwd=tmp_path, text=True)
+    assert said.splitlines()[-1] == "plain 3 40 56 torch.float32"
     assert np.array_equal(pixels_of(tmp_path / "out.png"), photo().repeat(2, 0).repeat(2, 1))

@@ -46,7 +46,7 @@ def test_plain_torchserve_serves_a_released_archive_and_one_of_its_own_archiver(
         assert decibels(post(server, "old", PNG).content, V1 / "upscaler.png") > 50
         reply = post(server, "probe", PNG)
         assert decibels(reply.content, V1 / "s3-result.png") > 50
-        assert reply.headers["X-Pixserve-Wrong"] == "[]"
+        assert reply.headers["X-Pixserve-Steps"] == "pre run post"
         for path, kind in (("/ui", "text/html"), ("/openapi.json", "application/json")):
             page = requests.get(server.url + path, timeout=60)
             assert page.ok and kind in page.headers["Content-Type"]

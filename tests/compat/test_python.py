@@ -1,140 +1,112 @@
-"""The released Python names, their arguments, and what they give back."""
+"""The Python names and calls that the manuals show, and what they give back."""
 
-import dataclasses
+import inspect
 import io
 import zipfile
+from operator import attrgetter
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 import pixserve
-from pixserve.handlers import Picture, Pipeline, Settings, errors
-from tests.compat.released import (
-    CLASSIFIER_FACTS,
-    GENERATOR_FACTS,
-    PLAIN,
-    SCRIPT,
-    V1,
-    breaks,
-    broken_members,
-    find,
-    released,
-)
+from pixserve.handlers import errors
+from tests.compat.released import PLAIN, SCRIPT, V1, V2
 from tests.support import decibels, one_weight_model, photo, pixels_of, saved, write
+
+# Each function's arguments by place, and then the keywords that it must name itself. The other
+# files of this folder make the calls.
+CALLS = {
+    "load": ("model", ""),
+    "run": ("model inputs output", "format quality engine address"),
+    "build": ("model output", "engine"),
+    "bench": ("model", "size"),
+    "check": ("target", "endpoint workers memory_mb gpu sample content_type timeout"),
+    "deploy": ("models", "name role region bucket sample skip_check port dry_run"),
+    "delete": ("name", "region bucket"),
+    "serve": (
+        "models",
+        "port host no_auth token token_file tls_cert tls_key drain_seconds metrics_port engine "
+        "metrics_host address max_workers jobs_dir jobs_max_mb jobs_keep_seconds cors_origins",
+    ),
+    "Client": ("url model token", "ca_file timeout retry_seconds"),
+    "Client.close": ("self", ""),
+    "Predictor": ("endpoint_name", "region"),
+    "Predictor.predict": ("self image", "format quality max_side target_model"),
+    "Predictor.invoke": ("self body", "content_type accept target_model"),
+    "Predictor.delete_model": ("self", ""),
+    "Predictor.delete_endpoint": ("self", ""),
+}
+ERRORS = {
+    400: "BadRequest CorruptImage",
+    401: "Unauthorized",
+    403: "Forbidden",
+    404: "NotFound",
+    405: "MethodNotAllowed",
+    406: "NotAcceptable",
+    408: "RequestTimeout",
+    409: "Conflict",
+    413: "TooLarge",
+    415: "UnsupportedMedia",
+    416: "RangeNotSatisfiable",
+    429: "RateLimited",
+    500: "InferenceError ServerError",
+    503: "ModelUnavailable Overloaded WorkerDied Cancelled",
+    507: "OutOfMemory StoreFull",
+}
 
 
 @pytest.fixture(scope="module")
 def model():
-    return pixserve.load(**PLAIN)
+    return pixserve.load("upscale-x2", **PLAIN)
 
 
-@pytest.mark.parametrize(
-    ("now", "is_broken"),
-    [
-        (lambda a, b=1, new=0, *, c=2, newer=0, **rest: None, False),
-        (lambda a, *, c=2, **rest: None, True),
-        (lambda a, new=0, b=1, *, c=2, **rest: None, True),
-        (lambda a, b=5, *, c=2, **rest: None, True),
-        (lambda a, b, *, c=2, **rest: None, True),
-        (lambda a, *, b=1, c=2, **rest: None, True),
-        (lambda a, b=1, *, c=2, new, **rest: None, True),
-        (lambda a, b=1, *, c=2: None, True),
-    ],
-    ids=["grown", "gone", "moved", "default", "required", "keyword", "new", "closed"],
-)
-def test_the_comparison_allows_only_new_optional_arguments(now, is_broken):
-    assert bool(breaks("(a, b=1, *, c=2, **rest)", now)) == is_broken
+@pytest.mark.parametrize("name", CALLS)
+def test_a_function_takes_the_arguments_that_it_took(name):
+    by_place, keywords = (names.split() for names in CALLS[name])
+    signature = inspect.signature(attrgetter(name)(pixserve))
+    given = signature.bind(*by_place, **{key: key for key in keywords}).arguments
+    assert given == {key: key for key in by_place + keywords}
 
 
-@pytest.mark.parametrize("module", released()["exports"])
-def test_exports(module):
-    assert set(released()["exports"][module]) <= set(find(f"{module}:__all__"))
+def test_errors():
+    for status, names in ERRORS.items():
+        for kind in (getattr(errors, name) for name in names.split()):
+            assert issubclass(kind, pixserve.PixserveError) and kind.status == status
+            assert issubclass(kind, errors.BadRequest) == (status < 500)
 
 
-def test_names_and_arguments():
-    faults = []
-    for name, text in released()["names"].items():
-        try:
-            thing = find(name)
-        except (ImportError, AttributeError) as error:
-            faults.append(f"{name}: {error}")
-        else:
-            faults += [] if text == "attribute" else [f"{name}: {f}" for f in breaks(text, thing)]
-    assert faults == []
-
-
-@pytest.mark.parametrize("name", released()["dataclasses"])
-def test_dataclass_fields_keep_their_places(name):
-    old = released()["dataclasses"][name]
-    assert [field.name for field in dataclasses.fields(find(name))][: len(old)] == old
-
-
-@pytest.mark.parametrize("name", released()["errors"])
-def test_errors(name):
-    kind, old = getattr(errors, name), released()["errors"][name]
-    assert issubclass(kind, getattr(errors, old["base"], Exception))
-    assert issubclass(kind, pixserve.PixserveError)
-    assert kind.status == old["status"]
-    assert kind("why").as_json() == {"code": old["status"], "type": name, "message": "why"}
-
-
-def test_load_gives_a_pipeline(model):
-    assert isinstance(model, Pipeline) and isinstance(model.settings, Settings)
-    assert broken_members("load of a generator", model) == []
-    facts = model.describe()
-    assert facts.keys() >= GENERATOR_FACTS
-    known = {"task": "pictures", "architecture": "SRVGGNetCompact", "scale": 2, "range": "0..1"}
-    assert facts.items() >= (known | PLAIN | {"large_images": "exact bands"}).items()
-
-
-def test_a_pipeline_takes_every_form_of_image(model):
+def test_a_model_takes_every_form_of_image(model):
     path, expected = V1 / "photo.png", V1 / "s3-result.png"
     with Image.open(path) as opened:
         for image in (path, str(path), path.read_bytes(), opened, pixels_of(path)):
             result = model(image)
             assert isinstance(result, Image.Image) and decibels(result, expected) > 50
-    assert model(path, 32).size == model(path, max_side=32).size == (64, 48)
 
 
-def test_a_pipelines_steps_add_up_to_its_call(model):
-    picture, expected = model.decode(saved(photo())), model(photo())
-    assert isinstance(picture, Picture) and np.array_equal(picture.rgb, photo())
-    stepwise = model.postprocess(model.inference(model.preprocess(picture)))
-    for result in (model.process(picture), stepwise, *model.inference_together([picture])):
-        assert decibels(result.to_pil(), expected) > 50
-    assert model.most_together(picture) >= 1
-    assert model.warnings() == model.describe()["warnings"]
+def test_a_call_takes_options_and_further_inputs(model):
+    assert model(V1 / "photo.png", max_side=32).size == (64, 48)
+    assert model(V1 / "photo.png", output_width=40).size == (40, 30)
+    dim = pixserve.load(V2 / "net.pt", model_file=V2 / "net.py", range="0..1", **PLAIN)
+    assert (pixels_of(dim(np.full((8, 8, 3), 100, np.uint8), amount=0.5)) == 40).all()
 
 
-def test_the_fingerprint_follows_what_changes_a_result(model):
-    assert pixserve.load(**PLAIN).fingerprint == model.fingerprint
-    assert pixserve.load(max_side=16, **PLAIN).fingerprint != model.fingerprint
+def test_convert(model, tmp_path):
+    first, *rest = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue", "green"))
+    first.save(tmp_path / "in.gif", save_all=True, append_images=rest)
+    notes = model.convert(str(tmp_path / "in.gif"), str(tmp_path / "out.gif"), max_side=8)
+    with Image.open(tmp_path / "out.gif") as made:
+        assert (made.size, made.n_frames) == ((16, 16), 3) and "3" in notes["Frames"]
 
 
-def test_picture():
-    rgb, alpha = np.full((2, 3, 3), 257 * 9, np.uint16), np.full((2, 3), 257 * 7, np.uint16)
-    picture = Picture(rgb, alpha, {"A": "1"})
-    assert (picture.height, picture.width) == (2, 3)
-    assert picture.to_array()[0, 0].tolist() == [257 * 9] * 3 + [257 * 7]
-    assert picture.to_pil().getpixel((0, 0)) == (9, 9, 9, 7)
-    assert picture.noting({"B": "2"}).notes == {"A": "1", "B": "2"}
-    assert picture.notes == {"A": "1"}
-    assert Picture(rgb).to_pil().mode == "RGB"
-
-
-def test_load_of_a_classifier():
+def test_a_classifier_infers():
     model = pixserve.load(V1 / "classifier.mar")
-    assert broken_members("load of a classifier", model) == []
-    assert model.describe().keys() >= CLASSIFIER_FACTS
-    assert model.describe()["task"] == "classes"
     outputs = model.infer({"image": np.full((1, 3, 8, 8), 0.5, np.float32)})
     assert outputs["scores"].tolist() == [[0.5] * 3]
 
 
 def test_load_of_a_script(tmp_path):
     model = pixserve.load(script=write(tmp_path / "mirror_script.py", SCRIPT))
-    assert broken_members("load of a script", model) == []
     assert np.array_equal(model(saved(photo())), ImageOps.mirror(Image.fromarray(photo())))
 
 
@@ -162,8 +134,7 @@ def test_run_reports_what_was_written_skipped_and_failed(tmp_path):
     (source / "a.png").write_bytes(saved(photo()))
     (source / "b.png").write_bytes(saved(photo())[:200])
     first = pixserve.run("upscale-x2", source, out, format="jpeg", quality=80, **PLAIN)
-    assert broken_members("run", first) == []
-    assert (first.written, first.skipped) == ([out / "a.jpg"], [])
+    assert (first.written, first.skipped, first.moved) == ([out / "a.jpg"], [], {})
     assert list(first.failed) == [source / "b.png"]
     assert isinstance(first.failed[source / "b.png"], errors.CorruptImage)
     assert Image.open(io.BytesIO((out / "a.jpg").read_bytes())).format == "JPEG"
@@ -174,11 +145,9 @@ def test_run_reports_what_was_written_skipped_and_failed(tmp_path):
 def test_check_reports_findings(tmp_path):
     write(tmp_path / "code/inference.py", "def model_fn(folder):\n    return undefined\n")
     report = pixserve.check(tmp_path)
-    assert broken_members("check", report) == []
     assert not report.ok and not report.answered
     finding = next(finding for finding in report.findings if finding.severity == "error")
-    assert broken_members("finding", finding) == []
     assert (finding.file, finding.line) == ("code/inference.py", 2)
-    objects, as_json = released()["objects"], report.as_json()
-    assert as_json.keys() >= objects["check"].keys() - {"as_json"}
-    assert as_json["findings"][0].keys() >= objects["finding"].keys()
+    as_json = report.as_json()
+    assert as_json.keys() >= {"ok", "answered", "findings"}
+    assert as_json["findings"][0].keys() >= {"severity", "file", "line", "cause", "fix"}

@@ -1,17 +1,25 @@
-"""Files that the first release wrote. test_server.py and test_other_hosts.py serve its archives."""
+"""One file in each stored format.
+
+test_server.py and test_other_hosts.py serve the archives, and open the playground's saved job.
+tests/contract/test_job_storage.py opens the jobs folder, with its clip's segments.
+"""
 
 import json
 import os
 import shutil
 import sys
+import tarfile
 
 import numpy as np
 import pytest
+import yaml
 
 import pixserve
 from pixserve.handlers.errors import FileError, TooLarge
-from tests.compat.released import PLAIN, V1, status_of, stored
-from tests.support import decibels, write
+from pixserve.serving.server_file import read_server_file
+from pixserve.serving.tokens import Rate, Token, read_tokens
+from tests.compat.released import PLAIN, V1, V2, status_of, stored
+from tests.support import decibels, pixels_of, write
 
 JOURNAL = ".pixserve-run.jsonl"
 
@@ -19,10 +27,53 @@ JOURNAL = ".pixserve-run.jsonl"
 def test_an_archive_keeps_its_hook_and_its_settings():
     model = pixserve.load(V1 / "upscaler.mar")
     assert decibels(model(V1 / "photo.png"), V1 / "upscaler.png") > 50
-    kept = {"max_side": 32, "max_pixels": 10_000, "max_queue": 7, "batch_delay_ms": 5, **PLAIN}
-    assert {key: getattr(model.settings, key) for key in kept} == kept
     with pytest.raises(TooLarge):
         model(np.zeros((101, 100, 3), np.uint8))
+
+
+def test_an_archives_settings_and_files_outlive_a_rebuild(tmp_path):
+    def rebuilt(archive):
+        with tarfile.open(pixserve.build(archive, tmp_path / "model.tar.gz")) as tar:
+            config = yaml.safe_load(tar.extractfile("model-config.yaml"))
+        return config["pixserve"].items(), config["pixserveFiles"].items()
+
+    settings, _ = rebuilt(V1 / "upscaler.mar")
+    kept = {"max_side": 32, "max_pixels": 10_000, "max_queue": 7, "batch_delay_ms": 5, **PLAIN}
+    assert settings >= kept.items()
+    settings, files = rebuilt(V2 / "script.tar.gz")
+    assert ("max_queue", 7) in settings
+    assert files >= {"script": "user-files/shout.py", "warm_up": "warm-up.txt"}.items()
+
+
+@pytest.mark.parametrize("name", ["chain.yaml", "chain.mar"])
+def test_a_chain_keeps_its_steps_wires_and_parameters(name):
+    model = pixserve.load(V2 / name)
+    assert decibels(model(V1 / "photo.png"), V2 / "chain.png") > 50
+    # The mean of the picture, and of the picture times the file's 0.8 and `amount`.
+    grey = np.full((8, 8, 3), 100, np.uint8)
+    assert (pixels_of(model(grey)) == 70).all() and (pixels_of(model(grey, amount=1)) == 90).all()
+
+
+def test_a_server_file_and_its_tokens():
+    dim = {"model": str(V2 / "net.pt"), "model_file": str(V2 / "net.py"), "range": "0..1"}
+    dim |= {"extra_files": [str(V2 / "gain.txt")], "max_side": 16, "workers": 2}
+    assert read_server_file(V2 / "server.yaml") == {
+        "port": 8123,
+        "token_file": str(V2 / "tokens.yaml"),
+        "cors_origins": ["https://app.example.com"],
+        "drain_seconds": 7,
+        "jobs_dir": str(V2 / "jobs"),
+        "log_format": "json",
+        "models": [
+            {"name": "upscale", "model": "upscale-x2"},
+            {"name": "chain", "model": str(V2 / "chain.yaml")},
+            {"name": "dim", **dim},
+        ],
+    }
+    assert read_tokens(V2 / "tokens.yaml") == (
+        Token("backend", "5d0c8e7b41f2a9c3"),
+        Token("website", "9b1e47aa06d3c852", Rate(60, "minute")),
+    )
 
 
 def test_a_classifiers_archive_keeps_its_labels():
@@ -38,9 +89,9 @@ def test_an_archive_passes_check(name, capsys):
     assert (status, report["ok"], report["answered"]) == (0, True, True), report
 
 
-@pytest.mark.parametrize("has_journal", [True, False])
-def test_the_journal_marks_results_that_lie_among_their_inputs(tmp_path, has_journal):
-    folder = shutil.copytree(V1 / "folder", tmp_path / "folder")
+@pytest.mark.parametrize(("release", "has_journal"), [(V1, True), (V2, True), (V2, False)])
+def test_the_journal_marks_results_that_lie_among_their_inputs(tmp_path, release, has_journal):
+    folder = shutil.copytree(release / "folder", tmp_path / "folder")
     # git keeps no times, and the journal knows a result by its size and its time.
     for entry in map(json.loads, (folder / JOURNAL).read_text().strip().splitlines()):
         os.utime(folder / entry["output"], ns=(entry["written"][1],) * 2)
@@ -50,7 +101,7 @@ def test_the_journal_marks_results_that_lie_among_their_inputs(tmp_path, has_jou
     done = {path.relative_to(folder).as_posix() for path in report.written + report.skipped}
     taken_for_inputs = {f"{stem}.{kind}.png" for stem in ("a", "deep/b") for kind in ("jpg", "png")}
     assert done == ({"a.png", "deep/b.png"} if has_journal else taken_for_inputs)
-    assert decibels(folder / "a.png", V1 / "folder/a.png") > 50
+    assert decibels(folder / "a.png", release / "folder/a.png") > 50 and not report.moved
 
 
 @pytest.fixture
