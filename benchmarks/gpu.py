@@ -20,6 +20,7 @@ from benchmarks.harness import interleaved, seconds
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.architectures.compact import Compact
 from pixserve.handlers.core.machine import cpu_name
+from pixserve.handlers.core.model import Call
 from pixserve.handlers.images.picture import Picture
 from pixserve.handlers.images.tensors import to_tensor
 from pixserve.handlers.samples import PORTRAIT, sample
@@ -44,7 +45,7 @@ def sides_of(pipeline):
         "eager fp32": partial(forward, network.module, torch.float32),
         "eager fp16": partial(forward, half, torch.float16),
         "torch.compile fp16": partial(forward, torch.compile(half), torch.float16),
-        OURS: lambda pixels: pipeline.process(Picture(pixels)),
+        OURS: lambda pixels: pipeline.complete(Call({"image": Picture(pixels)})),
     }
 
 

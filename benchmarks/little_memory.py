@@ -23,6 +23,7 @@ from benchmarks.harness import MODELS, photo_file
 from benchmarks.networks import files_of
 from pixserve.handlers.core.machine import cpu_name
 from pixserve.handlers.core.memory import release_freed_memory
+from pixserve.handlers.models.files import call_for
 from tests.support import decibels
 
 
@@ -32,11 +33,11 @@ def megabytes(field):
 
 def run(path, size, settings):
     model = pixserve.load(path, device="cpu", **settings)
-    picture = model.decode(np.asarray(Image.open(io.BytesIO(photo_file(*size)))))
+    call = call_for(model, np.asarray(Image.open(io.BytesIO(photo_file(*size)))))
     release_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     idle, started = megabytes("VmRSS:"), time.perf_counter()
-    result = model.process(picture)
+    (result,) = model.complete(call).values()
     return result, megabytes("VmHWM:") - idle, time.perf_counter() - started
 
 

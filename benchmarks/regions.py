@@ -3,6 +3,7 @@
 scripts/bench regions
 """
 
+import inspect
 import io
 import multiprocessing
 import resource
@@ -15,6 +16,7 @@ from PIL import Image
 import pixserve
 from benchmarks.harness import DATA, MODELS
 from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.core.steps import finish
 from pixserve.handlers.wire.messages import Request
 from pixserve.handlers.worker.worker import Worker
 
@@ -29,12 +31,18 @@ CASES = {
 }
 
 
+def at_once(result):
+    yield
+    return result
+
+
 def timed(owner, name, spent):
     method = getattr(owner, name)
 
     def call(*arguments):
         started = time.perf_counter()
         result = method(*arguments)
+        result = at_once(finish(result)) if inspect.isgenerator(result) else result
         spent.append(1000 * (time.perf_counter() - started))
         return result
 
@@ -50,7 +58,7 @@ def measure(name):
         pixserve.load(path, **settings, **{"runtime": "native"} if is_faces else {}),
         [],
     )
-    timed(*((model.inner, "run_step") if is_faces else (model.backend, "run")), in_model)
+    timed(*((model.inner, "outputs_of") if is_faces else (model.backend, "run")), in_model)
     idle, rounds = psutil.Process().memory_info().rss, []
     for _ in range(1 + ROUNDS):
         in_model.clear()

@@ -21,6 +21,7 @@ import pixserve
 from benchmarks.harness import DATA, MODELS, interleaved, peak_kilobytes, seconds, served
 from pixserve.handlers import Picture
 from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.models.files import call_for
 
 ANIMEGAN = MODELS["AnimeGANv2"][0]
 FILM = DATA / "video/sample_with_increasing_timestamps_320w_240h_5s.mp4"
@@ -64,13 +65,13 @@ def rate(folder, rounds):
 def rate_of(model, pictures, clip, client, rounds):
     def alone():
         for picture in pictures:
-            model.process(picture)
+            model.complete(call_for(model, picture))
 
     def in_python():
         if "Repeats" in model.convert(clip, clip.with_name("out.mp4")):
             raise RuntimeError("Some frames were not computed.")
 
-    model.process(pictures[0])
+    model.complete(call_for(model, pictures[0]))
     client.predict(pictures[0].rgb)
     ways = {
         "model": alone,

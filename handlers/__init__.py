@@ -13,18 +13,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .core.settings import Settings
     from .images.picture import Picture
-    from .models.pipeline import Pipeline
     from .torchserve.handler import ImageHandler
 
-__all__ = ["ImageHandler", "Picture", "Pipeline", "Settings"]
+__all__ = ["ImageHandler", "Picture", "Settings"]
 
 _HOMES = {
     "ImageHandler": ".torchserve.handler",
     "Picture": ".images.picture",
-    "Pipeline": ".models.pipeline",
     "Settings": ".core.settings",
     # Inside an archive, this package also stands in for `pixserve` itself.
-    "load": ".models.loading",
+    "load": ".models.in_archive",
     "PixserveError": ".errors",
 }
 

@@ -95,9 +95,22 @@ class PreconditionFailed(BadRequest):
 
 
 class TooLarge(BadRequest):
+    """If a smaller picture would fit, the two `args` are the text round the `max_side` for it."""
+
     status = 413
     fitting_share: float | None = None
-    """If the message names a `max_side` that fits: that, as a share of the picture's own side."""
+    """How far the picture's sides must shrink."""
+    longer_side = 0
+    """The picture's. A model that resizes its photo on the way puts the photo's here."""
+
+    def fits_at(self, side: int, longer_side: int) -> TooLarge:
+        self.fitting_share, self.longer_side = (side + 0.5) / longer_side, longer_side
+        return self
+
+    def __str__(self) -> str:
+        if not self.fitting_share:
+            return super().__str__()
+        return f"max_side={max(1, int(self.fitting_share * self.longer_side))}".join(self.args)
 
 
 class UnsupportedMedia(BadRequest):

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 import pixserve
+from pixserve.handlers.models.files import call_for
 from pixserve.handlers.samples import COFFEE, sample
 from pixserve.handlers.wire.exchange import ReplyLimit
 from pixserve.handlers.worker.worker import Worker
@@ -88,6 +89,12 @@ def load_zoo(name, folder, **settings):
 def quickly(model=UPSCALER, **options):
     """Loads without timing the runtimes."""
     return pixserve.load(model, **{"runtime": "torch", "precision": "fp32", **options})
+
+
+def result_for(model, image, **keywords):
+    """The `Picture` that the model makes, with its notes and all of its bits."""
+    (result,) = model.complete(call_for(model, image, *model.read_keywords(keywords))).values()
+    return result
 
 
 def answer(model, requests, limit):

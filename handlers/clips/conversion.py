@@ -329,18 +329,31 @@ def naming_a_full_disk(folder: Path, kind: type[PixserveError]) -> Iterator[None
         ) from error
 
 
-def _open(file: IO[bytes], options: Options, limits: Limits) -> Clip:
-    size, max_side = file.seek(0, io.SEEK_END), limits.max_side(options.max_side)
+def admit_file(source: Path, limits: Limits) -> None:
+    """Refuses a file past its limit before it is read. `converting` reports one that cannot be."""
+    with suppress(OSError):
+        if source.is_file():
+            with source.open("rb") as file:
+                _admit(file, limits)
+
+
+def _admit(file: IO[bytes], limits: Limits) -> bool:
+    """Returns whether it is a video."""
+    size = file.seek(0, io.SEEK_END)
     file.seek(0)
-    is_video = sniff.video_format(file.read(1024))
+    is_video = bool(sniff.video_format(file.read(1024)))
+    (limits.admit_video_bytes if is_video else limits.admit_bytes)(size)
+    return is_video
+
+
+def _open(file: IO[bytes], options: Options, limits: Limits) -> Clip:
+    is_video, max_side = _admit(file, limits), limits.max_side(options.max_side)
     if is_video or options.format in VIDEO_TYPES:
         need_pyav()
     if is_video:
         from .video_reader import Video
 
-        limits.admit_video_bytes(size)
         return Video(file, limits, max_side)
-    limits.admit_bytes(size)
     file.seek(0)
     if moving_format(data := file.read()) == "tiff":
         return Pages(data, limits, max_side)

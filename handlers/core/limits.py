@@ -98,10 +98,9 @@ class Limits:
         if (made := tall * wide * scale**2) > settings.max_output_pixels:
             raise TooLarge(
                 f"The result would be {wide * scale}x{tall * scale}, over the limit of "
-                f"{settings.max_output_pixels:,} pixels. Ask for "
-                f"max_side={side_for(settings.max_output_pixels / made)} or less, or raise the "
-                "setting `max_output_pixels`."
-            )
+                f"{settings.max_output_pixels:,} pixels. Ask for ",
+                " or less, or raise the setting `max_output_pixels`.",
+            ).fits_at(side_for(settings.max_output_pixels / made), max(width, height))
         needed = frames * tall * wide * self.pace.seconds_a_pixel if self.pace else 0
         if self.pace and needed > self.pace.most_seconds:
             what = "image" if frames == 1 else f"clip of {frames:,} frames"

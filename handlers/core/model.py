@@ -11,9 +11,9 @@ import enum
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import BadRequest, Cancelled
@@ -188,6 +188,8 @@ class Ticket:
     id: str
     done: float = 0.0
     is_cancelled: bool = False
+    is_running: bool = False
+    """Whether a call of it is being computed, or has been put aside halfway."""
 
 
 @dataclass(eq=False)
@@ -208,19 +210,20 @@ class Call:
     """For a frame: what it shares with the frames before it."""
 
 
-class Pauses(enum.IntEnum):
-    """Where long work may give way. Each includes those before it, and none is inside `forward`."""
+@dataclass
+class _Progress:
+    """What all the parts of one run share."""
 
-    BETWEEN_CALLS = 0
-    IN_PLANS = 1
-    """Between two steps of a recorded plan, which runs none of the user's code."""
-    BETWEEN_PASSES = 2
-    """Before and after each pass through a network, as between tiles."""
+    done: float = 0.0
+    abort: Callable[[], object] | None = None
 
 
 @dataclass
 class Control:
-    """Carries progress out of a running model, and cancellation and a deadline into it."""
+    """Carries progress out of one run, and cancellation and a deadline into it.
+
+    Each part of the run gets a copy that is narrowed to it, so nothing has to be restored.
+    """
 
     on_progress: Callable[[], None] = lambda: None
     """Called at every checkpoint."""
@@ -229,16 +232,19 @@ class Control:
     deadline: float | None = None
     """A time on the clock of `time.monotonic`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
-    done: float = 0.0
-    """How much of the current request's work is done, from 0 to 1."""
-    give_way: Callable[[], None] = lambda: None
-    """Answers the short requests that wait, if there are any."""
-    pauses: Pauses = Pauses.BETWEEN_PASSES
     tickets: Sequence[Ticket] = ()
-    """Those of the calls that are being computed."""
+    """Those of the calls that this part computes."""
     smoothing: Smoothing | None = None
-    _span: tuple[float, float] | None = None
-    _abort: Callable[[], object] | None = None
+    holds_network: bool = False
+    """A hook may have left state in the network, so work must not yield before a `forward`."""
+    span: tuple[float, float] = (0.0, 1.0)
+    """The share of the run that this part stands for."""
+    _progress: _Progress = field(default_factory=_Progress)
+
+    @property
+    def done(self) -> float:
+        """How much of the run is done, from 0 to 1."""
+        return self._progress.done
 
     @property
     def is_cancelled(self) -> bool:
@@ -246,84 +252,58 @@ class Control:
         tickets = self.tickets
         return self.cancelled.is_set() or (bool(tickets) and all(t.is_cancelled for t in tickets))
 
-    def checkpoint(
-        self, done: float | None = None, place: Pauses | None = Pauses.BETWEEN_PASSES
-    ) -> None:
-        """Long loops call this between steps. It raises `Cancelled` if they should stop.
-
-        `done` is the share of the innermost `part` that is done. `place` is None inside the user's
-        code, whose state no other request may touch.
-        """
+    def checkpoint(self, done: float | None = None) -> None:
+        """Long loops call this with the share of their part that is done. Raises `Cancelled`."""
         if done is not None:
-            start, end = self._span or (0, 1)
-            self.done = max(self.done, start + min(done, 1) * (end - start))
+            done = self._in_run(min(done, 1))
+            self._progress.done = max(self._progress.done, done)
             for ticket in self.tickets:
-                ticket.done = max(ticket.done, self.done)
+                ticket.done = max(ticket.done, done)
         self.on_progress()
-        if place is not None and place <= self.pauses:
-            self.give_way()
         if self.is_cancelled:
             raise Cancelled("The work was cancelled before it finished. Send it again.")
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise Cancelled("The work passed its deadline. Send a smaller input.")
 
-    def after_step(self, done: float) -> None:
-        """The checkpoint between two steps of a recorded plan."""
-        self.checkpoint(done, Pauses.IN_PLANS)
+    def part(self, start: float, end: float) -> Control:
+        """For a step that takes this part from `start` to `end`."""
+        return replace(self, span=(self._in_run(start), self._in_run(end)))
 
-    def pause(self, ticket: Ticket | None) -> None:
-        """A checkpoint for a request's own work, once the model has finished with it."""
-        self.tickets = [ticket] if ticket else ()
-        try:
-            self.checkpoint(place=Pauses.BETWEEN_CALLS)
-        finally:
-            self.tickets = ()
-
-    @contextmanager
-    def running(self, calls: Sequence[Call]) -> Iterator[None]:
-        """Surrounds the computing of these calls. The calls of a model's own steps inherit it."""
-        if self._span:
-            yield
-            return
-        self._span, self.smoothing, self.done = calls[0].span, calls[0].smoothing, calls[0].span[0]
-        tickets = [call.ticket or Ticket("") for call in calls]
-        self.tickets = tickets if any(ticket.id for ticket in tickets) else ()
-        try:
-            yield
-        finally:
-            self._span, self.smoothing, self.tickets = None, None, ()
-
-    @contextmanager
-    def part(self, start: float, end: float) -> Iterator[None]:
-        """Surrounds a step that takes the work around it from `start` to `end`."""
-        outer = self._span
-        low, high = outer or (0, 1)
-        self._span = low + start * (high - low), low + end * (high - low)
-        try:
-            yield
-        finally:
-            self._span = outer
+    def of(self, calls: Sequence[Call]) -> Control:
+        """For computing these calls. Those that a model makes for its own steps inherit."""
+        (start, end), has_tickets = calls[0].span, any(call.ticket for call in calls)
+        return replace(
+            self,
+            span=(self._in_run(start), self._in_run(end)),
+            tickets=[call.ticket or Ticket("") for call in calls] if has_tickets else self.tickets,
+            smoothing=calls[0].smoothing or self.smoothing,
+        )
 
     @contextmanager
     def abortable(self, abort: Callable[[], object]) -> Iterator[None]:
         """Surrounds a backend's run, which another thread can make fail by calling `abort`."""
-        self._abort = abort
+        self._progress.abort = lambda: self.is_cancelled and abort()
         try:
             with self.computing():
                 yield
         except Exception:
             if self.is_cancelled:
-                self.checkpoint(place=None)
+                self.checkpoint()
             raise
         finally:
-            self._abort = None
+            self._progress.abort = None
 
     def abort_if_cancelled(self) -> None:
-        if (abort := self._abort) and self.is_cancelled:
+        if abort := self._progress.abort:
             abort()
+
+    def _in_run(self, share: float) -> float:
+        start, end = self.span
+        return (1 - share) * start + share * end
 
 
 Outcome = Values | BaseException
+Run = Generator[tuple[Call, Outcome] | None, None, None]
 
 
 class Model(ABC):
@@ -338,10 +318,11 @@ class Model(ABC):
         """Changes with anything besides the input that a result depends on."""
 
     @abstractmethod
-    def run(self, calls: Sequence[Call], control: Control) -> Iterator[tuple[Call, Outcome]]:
+    def run(self, calls: Sequence[Call], control: Control) -> Run:
         """Yields each call with its outputs or its error, as soon as that call is done.
 
-        One call's error never fails another, and the order is the model's to choose.
+        One call's error never fails another, and the order is the model's to choose. In between it
+        yields None. After any yield, the caller may step another run of this model.
         """
 
     @abstractmethod

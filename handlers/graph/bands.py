@@ -105,6 +105,10 @@ class BandRun:
         """Counted only where there are graph breaks, whose values are too large to keep."""
 
     def __iter__(self) -> Iterator[tuple[int, Tensor]]:
+        return filter(None, self.steps())
+
+    def steps(self) -> Iterator[tuple[int, Tensor] | None]:
+        """Also yields None after each step."""
         graph = self._schedule.graph
         try:
             for number, step in enumerate(self._schedule.steps, 1):
@@ -125,6 +129,7 @@ class BandRun:
                     self._stores[finished].free_above(row)
                 self._done = number / len(self._schedule.steps)
                 self._on_progress(self._done)
+                yield None
         finally:
             for store in self._stores.values():
                 store.close()

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from ..core.dispatch import LightDispatchMode
 from .layout import Layout
@@ -114,8 +115,17 @@ class Recording(LightDispatchMode):
     That takes most of a second, and tens of megabytes in every worker.
     """
 
+    _written: frozenset[int] = frozenset()
+    """The storages of the network's own that it writes to. Another run may write other values."""
+
+    def _own_copy(self, value: Tensor) -> Tensor:
+        is_written = not isinstance(value, Traced) and _storage(value) in self._written
+        return value.clone() if is_written else value
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types:
+            if self._written:
+                args, kwargs = pytree.tree_map_only(Tensor, self._own_copy, (args, kwargs))
             with self:  # a rule calls operators too
                 return types[0].__torch_dispatch__(op, types, args, kwargs)
         # What a forward pass makes is an inference tensor. Any other belongs to the network.
@@ -125,7 +135,12 @@ class Recording(LightDispatchMode):
         before, result = own.clone(), op(*args, **(kwargs or {}))
         if not torch.equal(own, before):  # a plan refers to it, and would see another run's value
             raise Opaque("it changes a tensor of its own in every run")
+        self._written |= {_storage(own)}
         return result
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def is_feature_map(value: object) -> bool:

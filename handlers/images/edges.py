@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..core.model import Control
+from ..core.steps import Steps
 from ..core.tensors import Array
 from . import resample
 from .decode.raster import row_blocks
@@ -29,7 +30,7 @@ _ALIKE = 0.01
 """Two colours whose squared distance is less than this cannot be told apart in a mixture."""
 
 
-def along_edges(matte: Array, picture: Picture, control: Control) -> Pixels:
+def along_edges(matte: Array, picture: Picture, control: Control) -> Steps[Pixels]:
     """Enlarges a matte to the picture with a fast guided filter (He and Sun, 2015).
 
     In each small window the matte is fitted as a linear function of the photo's colour. Those
@@ -76,6 +77,7 @@ def along_edges(matte: Array, picture: Picture, control: Control) -> Pixels:
             line[3].addcmul_(line[channel], rgb[..., channel])
         alpha[block] = line[3].clamp_(0, peak).numpy()
         control.checkpoint(block.stop / picture.height)
+        yield
     return alpha
 
 
@@ -84,7 +86,7 @@ def _resized(planes: Tensor, size: tuple[int, int]) -> Tensor:
     return functional.interpolate(planes[None], size, mode="bilinear", antialias=shrinks)[0]
 
 
-def foreground(picture: Picture, alpha: Pixels, control: Control) -> Pixels:
+def foreground(picture: Picture, alpha: Pixels, control: Control) -> Steps[Pixels]:
     """The picture's colours, without the old background's share where `alpha` is partial.
 
     The subject's and the background's colours are carried in from where each is pure. What their
@@ -121,6 +123,7 @@ def foreground(picture: Picture, alpha: Pixels, control: Control) -> Pixels:
             own = _unmixed(seen, share, *near.view(2, 3, -1))
             flat[places] = own.mul_(peak).add_(0.5).clamp_(0, peak).numpy().T
         control.checkpoint()
+        yield
     return result
 
 

@@ -1,24 +1,24 @@
-"""What the kinds of model share: batching, the fingerprint, and running one file in Python."""
+"""What the kinds of model share: batching, the fingerprint, and running a call in Python."""
 
 from __future__ import annotations
 
 import threading
-import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from ..clips.conversion import Conversion
 from ..core.limits import Limits
-from ..core.model import Call, Control, Kind, Model, Options, Outcome, Usage, Values
+from ..core.model import Call, Control, Kind, Model, Options, Outcome, Run, Usage, Values
 from ..core.openmp import adapt_to_neighbours
 from ..core.settings import Settings
+from ..core.steps import Steps, finish, within
 from ..core.traits import Traits
 from ..errors import BadRequest, SettingsError
-from ..images.reading import ImageLike, check_one_frame, read_picture
 from ..loading.source import Source
 from ..wire.inputs import read_keywords
 
@@ -38,44 +38,36 @@ class BatchedModel(Model):
     def __init__(self, source: Source, settings: Settings) -> None:
         self.source, self.settings = source, settings
         self.limits = Limits(settings, Traits("0..1"))
-        self.control = Control()
-        """Steers calls that are made in Python, with no worker."""
         self._one_at_a_time = threading.RLock()
+        """Keeps apart the threads of a Python program, which has no scheduler."""
 
     @property
     def fingerprint(self) -> str:
         return self.source.fingerprint(self.settings)
 
-    def run(self, calls: Sequence[Call], control: Control) -> Iterator[tuple[Call, Outcome]]:
+    def run(self, calls: Sequence[Call], control: Control) -> Run:
         adapt_to_neighbours()
-        before, compute, after = self._stages
-        values: dict[Call, Any] = {}
-        for call in calls:
-            values[call] = attempt(call, before, self._before, call)
+        before, _, after = self._stages
+        values = {call: attempt(call, before, self._before, call, control) for call in calls}
         for group in self._groups(values):
-            results = self._together(group, values, control) if len(group) > 1 else {}
+            if len(group) > 1:  # if they fail, they run one by one, to find whose fault it is
+                with suppress(Exception):
+                    results = yield from self._computed(group, values, control)
+                    for call in group:
+                        del values[call]
+                        call.notes["Batch"] = str(len(group))
             for call in group:
-                if call in results:
-                    outcome = results.pop(call)
+                if call not in values:
+                    outcome = results.pop(0)
                 elif not isinstance(outcome := values[call], BaseException):
-                    outcome = attempt(call, compute, self._alone, call, outcome, control)
-                del values[call]
+                    try:
+                        (outcome,) = yield from self._computed([call], values, control)
+                    except (Exception, SystemExit) as error:
+                        outcome = error
+                values.pop(call, None)
                 if not isinstance(outcome, BaseException):
-                    outcome = attempt(call, after, self._after, call, outcome)
+                    outcome = attempt(call, after, self._after, call, outcome, control)
                 yield call, outcome
-
-    def decode(self, image: ImageLike, max_side: int | None = None) -> Any:
-        """Turns a path, a file's bytes, a PIL image or an array into what `process` takes."""
-        return read_picture(image, self.limits, max_side)
-
-    def decode_for(self, image: ImageLike, options: Options) -> Any:
-        """As `decode`, with the options that concern the input."""
-        if options.metadata == "keep":
-            return read_picture(image, self.limits, options.max_side, keep_metadata=True)
-        decoded = self.decode(image, options.max_side)
-        if self.signature.gives_tensors:
-            check_one_frame(decoded, options.frames)
-        return decoded
 
     def read_keywords(self, keywords: Mapping[str, object]) -> tuple[Values, Options]:
         """Sorts Python's keywords into the model's further inputs and the options."""
@@ -84,26 +76,28 @@ class BatchedModel(Model):
             raise BadRequest(f"The model takes no {min(unfit)}. Leave it out.")
         return read_keywords(self.signature, keywords, self.limits)
 
-    @abstractmethod
-    def process(
-        self, decoded: Any, /, inputs: Values | None = None, options: Options | None = None
-    ) -> Any:
-        """Runs one decoded file, and returns a `Picture` or what a server would send as JSON."""
-
-    def watch(
-        self, progress: Callable[[], None], computing: Callable[[], AbstractContextManager[object]]
-    ) -> None:
-        """Has `progress` called after each band, and each forward pass run inside `computing`."""
-        self.control.on_progress, self.control.computing = progress, computing
-
-    def run_step(self, call: Call, control: Control) -> Values:
-        """Runs one call, and raises its error."""
-        ((_, outcome),) = self.run([call], control)
-        if isinstance(outcome, BaseException):
+    def outputs_of(self, call: Call, control: Control) -> Steps[Values]:
+        """Runs one call as a part of other work, and raises its error."""
+        with closing(self.run([call], control)) as run:
+            while not (finished := next(run)):
+                yield
+        if isinstance(outcome := finished[1], BaseException):
             raise outcome
+        yield
         return outcome
 
-    def run_frames(self, steps: Generator[Call, Values, T]) -> T:
+    def complete(self, call: Call, control: Control | None = None) -> Values:
+        """Runs one call to its end, and raises its error."""
+        with self._one_at_a_time:
+            return finish(self.outputs_of(call, control or Control()))
+
+    def outcome(self, call: Call, control: Control | None = None) -> Outcome:
+        """As `complete`, but an error is returned."""
+        with self._one_at_a_time:
+            ((_, outcome),) = filter(None, self.run([call], control or Control()))
+        return outcome
+
+    def run_frames(self, steps: Generator[Call, Values, T], control: Control | None = None) -> T:
         """Runs each call that a clip yields, and sends it the outputs."""
         with self._one_at_a_time, closing(steps):
             outputs: Any = None
@@ -112,23 +106,21 @@ class BatchedModel(Model):
                     call = steps.send(outputs)
                 except StopIteration as finished:
                     return finished.value
-                outputs = self.run_step(call, self.control)
+                outputs = self.complete(call, control)
 
-    def run_segments(self, conversion: Conversion, inputs: Values) -> None:
-        self.run_frames(conversion.run(self, inputs, Usage()))
-
-    def _run_one(self, inputs: Values, options: Options | None = None) -> Values:
-        with self._one_at_a_time:  # a network holds the further inputs of one call
-            return self.run_step(Call(inputs, options or Options()), self.control)
+    def run_segments(
+        self, conversion: Conversion, inputs: Values, control: Control | None = None
+    ) -> None:
+        self.run_frames(conversion.run(self, inputs, Usage()), control)
 
     @abstractmethod
-    def _before(self, call: Call) -> Any: ...
+    def _before(self, call: Call, control: Control) -> Any: ...
 
     @abstractmethod
-    def _compute(self, values: list[Any], control: Control) -> list[Any]: ...
+    def _compute(self, values: list[Any], control: Control) -> Steps[list[Any]]: ...
 
     @abstractmethod
-    def _after(self, call: Call, result: Any) -> Values: ...
+    def _after(self, call: Call, result: Any, control: Control) -> Values: ...
 
     def _shape(self, value: Any) -> Hashable:
         """Values of one shape may be computed together."""
@@ -146,24 +138,23 @@ class BatchedModel(Model):
             groups += [calls[start : start + most] for start in range(0, len(calls), most)]
         return groups
 
-    def _alone(self, call: Call, value: Any, control: Control) -> Any:
-        with control.running([call]):
-            control.checkpoint(0)
-            return self._compute([value], control)[0]
-
-    def _together(
+    def _computed(
         self, group: list[Call], values: dict[Call, Any], control: Control
-    ) -> dict[Call, Any]:
-        """Returns nothing if they fail. They are then run one by one, to find whose fault it is."""
-        with suppress(Exception), control.running(group):
+    ) -> Steps[list[Any]]:
+        """Each call is charged its share of the time, and none while the work is put aside."""
+        control, spent, stage = control.of(group), Usage(), self._stages[1]
+        tickets = [call.ticket for call in group if call.ticket]
+        for ticket in tickets:
+            ticket.is_running = True
+        try:
             control.checkpoint(0)
-            started = time.perf_counter()
-            results = self._compute([values[call] for call in group], control)
+            steps = self._compute([values[call] for call in group], control)
+            return (yield from within(partial(spent.timing, stage), steps))
+        finally:
+            for ticket in tickets:
+                ticket.is_running = False
             for call in group:
-                call.usage.add(self._stages[1], (time.perf_counter() - started) / len(group))
-                call.notes["Batch"] = str(len(group))
-            return dict(zip(group, results, strict=True))
-        return {}
+                call.usage.add(stage, spent.milliseconds.get(stage, 0) / 1000 / len(group))
 
 
 def read_params(

@@ -13,12 +13,14 @@ from PIL import Image
 from ..core.limits import Limits
 from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
 from ..core.settings import Settings
+from ..core.steps import Steps
 from ..core.traits import Traits
 from ..core.values import nearest, quoted
 from ..errors import BadRequest, ModelError, SettingsError
 from ..images import resample
 from ..images.layout import ImageSpec
 from ..images.picture import Picture
+from ..images.reading import read_picture
 from ..loading.source import Source, Step
 from ..wire.inputs import read_input
 from ..wire.options import OPTION_NAMES, parse_options
@@ -175,7 +177,7 @@ class Chain(PictureModel):
             )
         self._requested[name] = replace(earlier, required=earlier.required or own.required)
 
-    def _make(self, call: Call, picture: Picture, control: Control) -> Picture:
+    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]:
         values: dict[Origin, Any] = {(REQUEST, name): v for name, v in call.inputs.items()}
         depth = np.dtype(np.uint16) if len(self._links) > 1 else picture.rgb.dtype
         values[_PHOTO] = replace(picture, metadata=None).with_depth(depth)
@@ -184,8 +186,8 @@ class Chain(PictureModel):
             step = Call(self._inputs_of(link, values), link.options)
             later = {o for other in self._links[index + 1 :] for o in other.origins.values()}
             values = {origin: value for origin, value in values.items() if origin in later}
-            with control.part(index / len(self._links), (index + 1) / len(self._links)):
-                outputs = link.model.run_step(step, control)
+            part = control.part(index / len(self._links), (index + 1) / len(self._links))
+            outputs = yield from link.model.outputs_of(step, part)
             for name, value in outputs.items():
                 values[link.name, name] = value
                 for key, text in value.notes.items() if isinstance(value, Picture) else ():
@@ -204,7 +206,8 @@ class Chain(PictureModel):
             inputs[each.name] = read_input(each, value, model.limits) if each.parameter else value
         first = model.signature.inputs[0]
         if first.kind is Kind.PICTURE:
-            photo = model.decode(replace(inputs[first.name], notes={}), link.options.max_side)
+            photo = replace(inputs[first.name], notes={})
+            photo = read_picture(photo, model.limits, link.options.max_side)
             image = first.spec and ImageSpec.of(first.spec)
             if image and image.size and not model.signature.gives(Kind.PICTURE):
                 # As any reference is. The bilinear filter would soften a style's texture.

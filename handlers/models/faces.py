@@ -16,6 +16,7 @@ from torch.nn import functional
 from ..core.limits import Limits
 from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
 from ..core.parameters import Parameter
+from ..core.steps import Steps
 from ..core.tensors import Array
 from ..core.traits import Traits
 from ..errors import BadRequest, ModelError
@@ -96,7 +97,7 @@ class Faces(PictureModel):
     def describe(self) -> dict[str, Any]:
         return self.inner.describe() | {"region": "faces"}
 
-    def _make(self, call: Call, picture: Picture, control: Control) -> Picture:
+    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]:
         with control.computing():
             faces = self._detect(picture)
         notes = _notes_on(faces)
@@ -108,29 +109,30 @@ class Faces(PictureModel):
             crop = replace(
                 aligned(picture, Alignment.of(faces[0].points)), metadata=picture.metadata
             )
-            return self._on_face(call, crop, call.options, control).noting(
-                {**picture.notes, **notes}
-            )
+            avatar = yield from self._on_face(call, crop, call.options, control)
+            return avatar.noting({**picture.notes, **notes})
         rgb = picture.rgb.copy() if faces else picture.rgb
         faces = faces[:MOST_FACES][::-1]  # a larger face is nearer, and so lies on top
         for index, face in enumerate(faces):
             alignment = Alignment.of(face.points)
-            with control.part(index / len(faces), (index + 1) / len(faces)):
-                result = self._on_face(call, aligned(picture, alignment), Options(), control)
+            part = control.part(index / len(faces), (index + 1) / len(faces))
+            result = yield from self._on_face(call, aligned(picture, alignment), Options(), part)
             blend(result.with_depth(rgb.dtype), rgb, alignment)
             notes = {**result.notes, **notes}
         return Picture(rgb, picture.alpha, {**picture.notes, **notes})
 
-    def _on_face(self, call: Call, crop: Picture, options: Options, control: Control) -> Picture:
+    def _on_face(
+        self, call: Call, crop: Picture, options: Options, control: Control
+    ) -> Steps[Picture]:
         inputs = {name: value for name, value in call.inputs.items() if name != _AVATAR.name}
         inputs[self.signature.inputs[0].name] = crop
-        (result,) = self.inner.run_step(Call(inputs, options), control).values()
+        (result,) = (yield from self.inner.outputs_of(Call(inputs, options), control)).values()
         return result
 
-    def _after(self, call: Call, result: Picture) -> Values:
+    def _after(self, call: Call, result: Picture, control: Control) -> Values:
         if call.inputs.get(_AVATAR.name):  # the options have been applied to the crop
             return {self.signature.outputs[0].name: result}
-        return super()._after(call, result)
+        return super()._after(call, result, control)
 
 
 def aligned(picture: Picture, alignment: Alignment) -> Picture:

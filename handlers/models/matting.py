@@ -14,6 +14,7 @@ from ..core import machine
 from ..core.model import Call, Control, Field, Kind, Signature
 from ..core.parameters import Parameter
 from ..core.settings import Settings
+from ..core.steps import Steps
 from ..core.values import quoted
 from ..errors import BadRequest, ModelError, SettingsError
 from ..images.edges import along_edges, foreground, over
@@ -84,7 +85,7 @@ class Matting(PictureModel):
             "warnings": self._warnings,
         }
 
-    def _make(self, call: Call, picture: Picture, control: Control) -> Picture:
+    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]:
         chosen = self.parameters_of(call)
         colour = _colour(chosen["background"])
         if colour and chosen["matte"]:
@@ -92,12 +93,12 @@ class Matting(PictureModel):
         feeds = self._photo.feeds(self._photo.values(picture), self._scaling)
         with control.computing():
             outputs = self.backend(feeds)
-        matte = along_edges(self._read(outputs), picture, control)
+        matte = yield from along_edges(self._read(outputs), picture, control)
         alpha = matte if picture.alpha is None else np.minimum(matte, picture.alpha)
         notes = {**picture.notes, "Runtime": self.backend.label}
         if chosen["matte"]:
             return Picture(np.dstack([alpha] * 3), None, notes)
-        rgb = foreground(picture, matte, control)
+        rgb = yield from foreground(picture, matte, control)
         return (
             Picture(over(rgb, alpha, colour), None, notes) if colour else Picture(rgb, alpha, notes)
         )

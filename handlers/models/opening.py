@@ -34,9 +34,9 @@ from ..translation.operators import Untranslatable
 from .base import BatchedModel
 from .chain import Chain
 from .faces import Faces
+from .generator import Generator
 from .matting import Matting
 from .pictures import PictureModel
-from .pipeline import Pipeline
 from .script import ScriptModel
 from .tensors import TensorModel
 
@@ -125,7 +125,7 @@ def _open_network(
             )
         opened = _open_exported(source, kind, settings, gpu_id, threads)
         if not isinstance(opened, Backend):
-            return Pipeline(source, settings, gpu_id, workers, loaded=opened), opened[0].state
+            return Generator(source, settings, gpu_id, workers, loaded=opened), opened[0].state
         backend = opened
     else:
         reuse_freed_memory()
@@ -134,7 +134,9 @@ def _open_network(
             settings, gpu_id, threads, partial(_in_torch, source, settings, threads)
         )
         if isinstance(found, Network):
-            return Pipeline(source, settings, gpu_id, workers, loaded=(found, warning)), found.state
+            return Generator(
+                source, settings, gpu_id, workers, loaded=(found, warning)
+            ), found.state
         if settings.runtime not in {"auto", "torch"} or settings.precision not in {"auto", "fp32"}:
             raise SettingsError(
                 "A torch model that makes no pictures runs in torch fp32. Leave `runtime` and "

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import pickle
-import re
 from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +12,18 @@ from typing import Any
 
 from PIL import Image
 
-from ..clips.conversion import converting, folder_beside
+from ..clips.conversion import admit_file, converting, folder_beside
 from ..clips.formats import BY_SUFFIX, CLIP_TYPES
 from ..core.files import content_digest, put, write_atomically
-from ..core.model import Call, Control, Kind, Options, Values
+from ..core.model import Call, Control, Kind, Values
+from ..core.steps import Steps
 from ..errors import BadRequest, FileError, TooLarge
 from ..images.finishing import asked_size, finished
 from ..images.picture import Picture
 from ..images.reading import ImageLike, check_one_frame
 from ..wire.options import parse_options
 from .base import BatchedModel
+from .files import call_for
 
 
 class PictureModel(BatchedModel):
@@ -41,9 +42,11 @@ class PictureModel(BatchedModel):
         inputs, options = self.read_keywords(keywords | {"max_side": max_side})
         if options.frames == "all":
             raise BadRequest("This returns one image. For every frame, use `convert(IN, OUT)`.")
-        picture = self.decode_for(image, options)
-        check_one_frame(picture, options.frames, "For all of them, use `convert(IN, OUT)`.")
-        return self.process(picture, inputs, options).to_pil()
+        call = call_for(self, image, inputs, options)
+        remedy = "For all of them, use `convert(IN, OUT)`."
+        check_one_frame(self._photo_of(call), options.frames, remedy)
+        (result,) = self.complete(call).values()
+        return result.to_pil()
 
     def convert(
         self, source: str | os.PathLike[str], target: str | os.PathLike[str], /, **keywords: Any
@@ -62,6 +65,7 @@ class PictureModel(BatchedModel):
             raise BadRequest(f"A clip is written as one of {', '.join(CLIP_TYPES)}. Name one.")
         if source.resolve() == target.resolve():
             raise FileError(f"The result would overwrite the input {source}. Choose another name.")
+        admit_file(source, self.limits)
         values = {k: v.to_array() if isinstance(v, Picture) else v for k, v in inputs.items()}
         given = hashlib.sha256(pickle.dumps(values)).hexdigest()
         recipe = ascii((self.fingerprint, content_digest(source), given))
@@ -74,16 +78,6 @@ class PictureModel(BatchedModel):
                 put(folder / "result", file)
         return notes
 
-    def process(
-        self, picture: Picture, inputs: Values | None = None, options: Options | None = None
-    ) -> Picture:
-        """Runs a picture that `decode` returned, with what `read_keywords` returned."""
-        if inputs is None:
-            inputs = self.read_keywords({})[0]
-        given = {self.signature.inputs[0].name: picture, **inputs}
-        (result,) = self._run_one(given, options).values()
-        return result
-
     def parameters_of(self, call: Call) -> Values:
         """The call's further inputs, with the default of each parameter that it leaves out."""
         further = self.signature.further
@@ -93,26 +87,24 @@ class PictureModel(BatchedModel):
     def _photo_of(self, call: Call) -> Picture:
         return call.inputs[self.signature.inputs[0].name]
 
-    def _before(self, call: Call) -> tuple[Call, Picture]:
+    def _before(self, call: Call, control: Control) -> tuple[Call, Picture]:
         photo = self._photo_of(call)
         if size := asked_size(call.options, photo, photo):  # refused before any work is done
             self.limits.admit_result(*size)
         return call, photo
 
-    def _compute(self, batch: list[tuple[Call, Picture]], control: Control) -> list[Picture]:
+    def _compute(self, batch: list[tuple[Call, Picture]], control: Control) -> Steps[list[Picture]]:
         ((call, picture),) = batch
         try:
-            return [self._make(call, picture, control)]
+            return [(yield from self._make(call, picture, control))]
         except TooLarge as error:
-            if error.fitting_share:  # a hook or an earlier step may have resized the photo
-                photo = self._photo_of(call)
-                side = max(1, int(error.fitting_share * max(photo.height, photo.width)))
-                error.args = (re.sub(r"max_side=\d+", f"max_side={side}", str(error)),)
+            photo = self._photo_of(call)  # a hook or an earlier step may have resized it
+            error.longer_side = max(photo.height, photo.width)
             raise
 
     @abstractmethod
-    def _make(self, call: Call, picture: Picture, control: Control) -> Picture: ...
+    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]: ...
 
-    def _after(self, call: Call, result: Picture) -> Values:
+    def _after(self, call: Call, result: Picture, control: Control) -> Values:
         name = next(each.name for each in self.signature.outputs if each.kind is Kind.PICTURE)
         return {name: finished(result, self._photo_of(call), call.options, self.limits)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import logging
-import mimetypes
 import os
 import sys
 from collections.abc import Mapping
@@ -18,25 +17,23 @@ from PIL import Image
 from ..core import sniff
 from ..core.failures import explain
 from ..core.limits import Limits
-from ..core.model import Call, Control, Field, Kind, Options, Payload, Signature, Values
+from ..core.model import Call, Control, Field, Kind, Payload, Signature, Values
 from ..core.settings import Settings
+from ..core.steps import Steps
 from ..errors import (
     BadRequest,
-    InferenceError,
     ModelError,
-    NotAcceptable,
     PixserveError,
     SettingsError,
 )
-from ..images import decode
-from ..images.encode import encode
 from ..images.picture import Picture
-from ..images.reading import ImageLike, as_picture, read_file
+from ..images.reading import ImageLike, as_picture
 from ..loading.source import Source
 from ..loading.user_code import import_file
 from ..samples import PORTRAIT
 from . import toolkit
 from .base import BatchedModel
+from .files import call_for, content_type_of, result_of
 
 logger = logging.getLogger("pixserve")
 
@@ -81,46 +78,16 @@ class ScriptModel(BatchedModel):
         self._import(source.script, source.weights)
 
     def __call__(self, image: ImageLike) -> Image.Image:
-        return self.process(self.decode(image)).to_pil()
-
-    def decode(self, image: ImageLike, max_side: int | None = None) -> bytes:
-        """A script does its own decoding, so this returns a file's bytes."""
-        if isinstance(image, str | os.PathLike):
-            return read_file(image, self.limits)
-        return (
-            bytes(image)
-            if isinstance(image, bytes | bytearray)
-            else encode(as_picture(image), "png")
-        )
-
-    def process(
-        self, payload: bytes, inputs: Values | None = None, options: Options | None = None
-    ) -> Picture:
-        result = self.picture_or_file(payload)
-        return result if isinstance(result, Picture) else decode.decode(result, lambda *_: None)
-
-    def picture_or_file(self, payload: bytes) -> Picture | bytes:
-        """Returns bytes if the script encodes its result itself."""
-        headers = {"content-type": _content_type_of(payload), "accept": "image/png"}
-        try:
-            result = self._run_one({"payload": Payload(payload, headers)})["payload"]
-        except NotAcceptable:
-            result = Payload(b"{}", {})  # it made numbers or records
-        if isinstance(result, Picture):
-            return result
-        if not sniff.image_format(result.body[:4096]):
-            raise InferenceError(
-                f"What {self._name} returned is {sniff.describe(result.body[:4096])}, not an "
-                "image. Use `pixserve serve` to get it as it is."
-            )
-        return result.body
+        result = result_of(self, self.outcome(call_for(self, image)))
+        assert isinstance(result, Picture)
+        return result.to_pil()
 
     def warm_up(self) -> None:
         """A script that refuses our sample photo may just want other input, so that only warns."""
         sample = self.source.warm_up or PORTRAIT
         content = sample.read_bytes()
         try:
-            headers = {"content-type": _content_type_of(content, sample.name)}
+            headers = {"content-type": content_type_of(content, sample.name)}
             self.warm_up_reply = _kind_of(self._respond(Payload(content, headers)))
         except (Exception, SystemExit) as error:
             if self.source.warm_up or self._understood or isinstance(error, _WHATEVER_THE_INPUT):
@@ -137,10 +104,11 @@ class ScriptModel(BatchedModel):
     def benchmark(self, side: int) -> dict[str, Any]:
         raise SettingsError("A script runs its own way, so there are no runtimes to compare.")
 
-    def _before(self, call: Call) -> Payload:
+    def _before(self, call: Call, control: Control) -> Payload:
         return call.inputs["payload"]
 
-    def _compute(self, payloads: list[Payload], control: Control) -> list[Payload | Picture]:
+    def _compute(self, payloads: list[Payload], control: Control) -> Steps[list[Payload | Picture]]:
+        yield from ()  # a script cannot be put aside
         (payload,), everyones = payloads, self._context.request_processor
         # Hooks read the context's first request, so each is made the first in turn.
         self._context.request_processor = everyones[payload.position :][:1]
@@ -150,7 +118,7 @@ class ScriptModel(BatchedModel):
         finally:
             self._context.request_processor = everyones
 
-    def _after(self, call: Call, result: Payload | Picture) -> Values:
+    def _after(self, call: Call, result: Payload | Picture, control: Control) -> Values:
         return {"payload": result}
 
     def _import(self, path: Path, model: Path) -> None:
@@ -238,12 +206,6 @@ class ScriptModel(BatchedModel):
         return hook(*arguments, *[self._context] * wants_context)
 
 
-def _content_type_of(content: bytes, name: str = "") -> str:
-    if known := sniff.image_format(content[:4096]):
-        return toolkit.NPY if known.lower() == "npy" else f"image/{known.lower()}"
-    return mimetypes.guess_type(name)[0] or "application/octet-stream"
-
-
 def _kind_of(reply: Payload | Picture) -> str:
     if isinstance(reply, Picture) or sniff.image_format(reply.body[:4096]) not in {None, "npy"}:
         return "pictures"
@@ -255,7 +217,7 @@ def _as_output(result: Any, kind: str | None, headers: Mapping[str, str]) -> Pay
     if isinstance(result, Image.Image | Picture):
         return as_picture(result)
     if isinstance(result, bytes | bytearray):
-        body, kind = bytes(result), kind or _content_type_of(bytes(result[:4096]))
+        body, kind = bytes(result), kind or content_type_of(bytes(result[:4096]))
     elif isinstance(result, str):
         guess = toolkit.JSON if result[:1] in {"{", "["} else "text/plain; charset=utf-8"
         body, kind = result.encode("utf-8", "replace"), kind or guess

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,11 +16,12 @@ from ..backends.interface import Backend
 from ..core import machine
 from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
 from ..core.settings import Settings
+from ..core.steps import Steps
 from ..core.tensors import UNNAMED, Tensors, bytes_array
 from ..errors import BadRequest, ModelError, SettingsError, summarise
 from ..images.layout import ImageSpec
 from ..images.picture import Picture
-from ..images.reading import ImageLike, check_one_frame, read_file
+from ..images.reading import ImageLike
 from ..loading.outputs import choose_output
 from ..loading.source import Source
 from ..runtimes.benchmark import time_backends
@@ -29,6 +29,7 @@ from ..samples import PORTRAIT
 from ..wire.dialects.tf_serving import predictions
 from .base import BatchedModel
 from .classifier import Ranking
+from .files import call_for
 from .labels import labels_inside, read_labels
 from .photo_input import PhotoInput, check_mean_and_std
 from .scaling import UNIT, Scaling
@@ -66,8 +67,7 @@ class TensorModel(BatchedModel):
         self, image: ImageLike, frames: str | None = None
     ) -> list[dict[str, Any]] | Tensors:
         """Returns a photo's best classes or, without labels, the model's outputs for it."""
-        check_one_frame(decoded := self.decode(image), frames)
-        outputs = self._run_one({UNNAMED: decoded})
+        outputs = self.complete(call_for(self, image, options=Options(frames=frames)))
         return predictions(outputs, self.signature) if self.ranking else outputs
 
     def infer(self, tensors: Mapping[str, ArrayLike] | ArrayLike) -> Tensors:
@@ -77,28 +77,7 @@ class TensorModel(BatchedModel):
         texts = {
             k: bytes_array(a.flat, a.shape) for k, a in arrays.items() if a.dtype.kind in "OSU"
         }
-        return self._run_one(arrays | texts)
-
-    def decode(self, image: ImageLike, max_side: int | None = None) -> Picture | bytes:
-        if self.image:
-            return super().decode(image, max_side)
-        if not self.signature.takes_files:
-            self.signature.require_no_state()
-            raise BadRequest(
-                f"The model expected {' and '.join(map(str, self.backend.inputs))}, but got a "
-                "file. Send tensors."
-            )
-        if isinstance(image, str | Path):
-            return read_file(image, self.limits)
-        if not isinstance(image, bytes | bytearray):
-            raise BadRequest("The model decodes files itself. Give a path or a file's bytes.")
-        return bytes(image)
-
-    def process(
-        self, image: ImageLike, inputs: Values | None = None, options: Options | None = None
-    ) -> dict[str, Any]:
-        decoded = image if isinstance(image, Picture) and self.image else self.decode(image)
-        return {"predictions": predictions(self._run_one({UNNAMED: decoded}), self.signature)}
+        return self.complete(Call(arrays | texts))
 
     def follow(self, reader: BatchedModel) -> None:
         """Takes the range of the network that its outputs are made for, if it shows none itself."""
@@ -142,7 +121,7 @@ class TensorModel(BatchedModel):
             "warnings": self.warnings(),
         }
 
-    def _before(self, call: Call) -> Tensors:
+    def _before(self, call: Call, control: Control) -> Tensors:
         call.notes["Runtime"] = self.backend.label
         if (photo := _photo_in(call)) is None:
             return self.backend.conform(call.inputs, call.loose)
@@ -161,7 +140,8 @@ class TensorModel(BatchedModel):
             return 1
         return max(1, _BATCH_BYTES // sum(array.nbytes for array in tensors.values()))
 
-    def _compute(self, batch: list[Tensors], control: Control) -> list[Tensors]:
+    def _compute(self, batch: list[Tensors], control: Control) -> Steps[list[Tensors]]:
+        yield from ()  # a backend's run cannot be put aside
         with control.abortable(self.backend.abort):
             if len(batch) == 1:
                 return [self.backend.answer(batch[0])]
@@ -170,7 +150,7 @@ class TensorModel(BatchedModel):
         parts = {name: np.split(array, len(batch)) for name, array in outputs.items()}
         return [{name: parts[name][index] for name in parts} for index in range(len(batch))]
 
-    def _after(self, call: Call, outputs: Tensors) -> Values:
+    def _after(self, call: Call, outputs: Tensors, control: Control) -> Values:
         outputs = self._chosen(outputs)
         return outputs if _photo_in(call) is None else self._of_photo(outputs)
 
@@ -247,7 +227,7 @@ class TensorModel(BatchedModel):
                 outputs = self.backend(photo.feeds(photo.sample(PORTRAIT), UNIT))
                 return self._of_photo(self._chosen(outputs))
             if self.signature.takes_files:
-                return self._run_one({UNNAMED: self.decode(PORTRAIT)})
+                return self.complete(call_for(self, PORTRAIT))
             return self.backend.sample_run[1]
         except Exception as error:
             raise ModelError(

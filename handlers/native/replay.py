@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..core.openmp import adapt_to_neighbours, flushing_denormals
+from ..core.steps import Steps, within
 from ..graph.bands import Plan
 from ..graph.nodes import (
     Constant,
@@ -129,7 +129,7 @@ class Replay:
         value_range: str,
         target: Pixels,
         on_progress: Callable[[float], None] = lambda _: None,
-    ) -> None:
+    ) -> Steps[None]:
         """Writes the result as `Packer.write_pixels` does."""
 
         def write(top: int, band: Tensor) -> None:
@@ -137,38 +137,45 @@ class Replay:
             if not self._is_tiny:
                 adapt_to_neighbours()
 
-        self.run(read, write, on_progress)
+        return self.run(read, write, on_progress)
 
     def run(
         self,
         read: Read,
         take: Callable[[int, Tensor], object],
         on_progress: Callable[[float], None],
-    ) -> None:
+    ) -> Steps[None]:
         """`take` gets each band of the output with its first row, and must copy what it keeps."""
+        steps = self._steps(read, take, on_progress)
+        return steps if self._is_tiny else within(flushing_denormals, steps)
+
+    def _steps(
+        self,
+        read: Read,
+        take: Callable[[int, Tensor], object],
+        on_progress: Callable[[float], None],
+    ) -> Steps[None]:
         memory, bands = self._arena.empty([self._layout.floats]), self._layout.bands
         address, calls = self._recorded
         if address != memory.data_ptr():
             address, calls = self._recorded = memory.data_ptr(), self._record(memory)
         values = _Values(self._constants)
-        with nullcontext() if self._is_tiny else flushing_denormals():
-            for number, (band, (rows, windows, launch)) in enumerate(
-                zip(bands, calls, strict=True), 1
-            ):
-                node = band.feature_map
-                if launch:
-                    launch.run(self._engine, values.__getitem__)
-                elif isinstance(node, Input):
-                    rows.copy_(read(band.top, band.bottom))
-                else:
-                    rows.copy_(node.compute(windows, band.top, band.bottom, values.__getitem__))
-                if launch and isinstance(node, Fused) and node.measured:
-                    node.merge_sums(launch, values.moments_of(node))
-                elif node in self._graph.measured:
-                    node.measure(rows, values.moments_of(node))
-                if node is self._graph.output:
-                    take(band.top, rows)
-                on_progress(number / len(bands))
+        for number, (band, (rows, windows, launch)) in enumerate(zip(bands, calls, strict=True), 1):
+            node = band.feature_map
+            if launch:
+                launch.run(self._engine, values.__getitem__)
+            elif isinstance(node, Input):
+                rows.copy_(read(band.top, band.bottom))
+            else:
+                rows.copy_(node.compute(windows, band.top, band.bottom, values.__getitem__))
+            if launch and isinstance(node, Fused) and node.measured:
+                node.merge_sums(launch, values.moments_of(node))
+            elif node in self._graph.measured:
+                node.measure(rows, values.moments_of(node))
+            if node is self._graph.output:
+                take(band.top, rows)
+            on_progress(number / len(bands))
+            yield
 
     @cached_property
     def _constants(self) -> dict[Summary, Any]:

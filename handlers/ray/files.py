@@ -9,10 +9,10 @@ from typing import Any
 
 from ..clips.rendering import render
 from ..core.failures import as_our_error
-from ..core.model import Options, Usage
+from ..core.model import Control, Options, Usage
 from ..errors import FileError, PixserveError, summarise
 from ..models.base import read_params
-from ..models.results import result_for_file
+from ..models.files import call_for, result_of
 from ..wire.messages import check_file_format, file_content, notes_of
 from .archive import ArchiveWorker
 
@@ -60,11 +60,9 @@ class Convert:
         try:
             model = self._handler.served
             with self._handler.watchdog() as watchdog:
-                model.watch(watchdog.progress, watchdog.while_computing)
-                decoded = model.decode_for(row["content"], self._options)
-                result = result_for_file(
-                    model, decoded, self._inputs, self._options, self._is_format_open
-                )
+                call = call_for(model, row["content"], self._inputs, self._options)
+                outcome = model.outcome(call, Control(watchdog.progress, watchdog.while_computing))
+                result = result_of(model, outcome, self._options, self._is_format_open)
             return _row(row, file_content(result, self._options), notes=notes_of(result))
         except (Exception, SystemExit) as error:
             return _failed(row, as_our_error(error))
@@ -82,8 +80,9 @@ class Convert:
         try:
             model = self._handler.served
             with self._handler.watchdog() as watchdog:
-                model.watch(watchdog.progress, watchdog.while_computing)
-                return _row(row, model.run_frames(render(segment, model, self._inputs, Usage())))
+                control = Control(watchdog.progress, watchdog.while_computing)
+                frames = render(segment, model, self._inputs, Usage())
+                return _row(row, model.run_frames(frames, control))
         except (Exception, SystemExit) as error:
             return _failed(row, as_our_error(error))
 

@@ -58,7 +58,7 @@ class Runtime(ABC):
         self.threads = threads or torch.get_num_threads()
         self.packer = Packer()
         self.on_progress: Callable[[float], None] = lambda _: None
-        """A runtime that can pause calls this with the share of a run that is done."""
+        """A runtime that has steps calls this with the share of a run that is done."""
 
     @classmethod
     def missing(cls) -> str | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..core.steps import finish
 from ..graph.bands import BandRun, Plan, plan_bands
 from ..graph.capture import capture, why_torch_cannot_capture
 from ..graph.geometry import before_final_shuffle
@@ -78,7 +79,7 @@ class NativeRuntime(Runtime):
             return image[:, :, top:bottom]
 
         if replay := self._specialised.get(plan):
-            replay.run(read, lambda _, band: bands.append(band.clone()), self.on_progress)
+            finish(replay.run(read, lambda _, band: bands.append(band.clone()), self.on_progress))
         else:
             bands += (band for _, band in BandRun(plan, read, self._engine, self.on_progress))
         packed = torch.cat(bands, 2)

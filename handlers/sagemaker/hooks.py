@@ -23,7 +23,8 @@ from ..images.picture import Picture
 from ..images.reading import ImageLike, as_picture, check_one_frame, read_picture
 from ..loading.source import MANIFEST, Source
 from ..models.base import BatchedModel
-from ..models.loading import only_weights_in
+from ..models.files import call_for
+from ..models.in_archive import only_weights_in
 from ..models.opening import open_model
 from ..wire.body import unwrap
 from ..wire.exchange import Exchange, ReplyLimit
@@ -73,7 +74,7 @@ def input_fn(body: bytes | bytearray | str, content_type: str) -> Picture:
 
 
 def predict_fn(image: ImageLike, model: BatchedModel) -> Picture:
-    result = model.process(model.decode(image))
+    (result,) = model.complete(call_for(model, image)).values()
     if (clip := _clip.get()) and image is clip.first:
         clip.model, clip.result = model, result
     return result

@@ -27,7 +27,7 @@ class Layers:
             nonlocal entered
             if threading.get_ident() == thread and not torch.jit.is_tracing():
                 entered += 1
-                control.checkpoint(entered / (self._count + 1) if self._count else None, None)
+                control.checkpoint(entered / (self._count + 1) if self._count else None)
 
         # A hook on the network itself would be copied, exported and captured with it.
         with register_module_forward_pre_hook(before):

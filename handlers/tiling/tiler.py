@@ -18,6 +18,7 @@ from ..core.failures import is_out_of_memory
 from ..core.memory import HeapLimit, release_freed_memory
 from ..core.model import Control
 from ..core.openmp import adapt_to_neighbours, flushing_denormals
+from ..core.steps import Steps, within
 from ..core.traits import RANGES
 from ..errors import Cancelled, InferenceError, OutOfMemory, TooLarge, summarise
 from ..graph.bands import BandRun, Plan, plan_bands
@@ -44,13 +45,12 @@ _SMALLEST_TILE = 32
 _ESTIMATE_MARGIN, _ROUNDING_MARGIN = 2, 0.95
 _LARGEST_GPU_TENSOR_BYTES = 4 * 2**31 - 1
 _RELEASE_ABOVE_PIXELS = 2_200_000
-Strips = Iterable[tuple[int, Tensor]]
+Strips = Iterable[tuple[int, Tensor] | None]
 
 
 class Tiler:
     def __init__(self, network: Network, runtime: Runtime, band_runtime: Runtime) -> None:
         self.network, self.runtime, self.band_runtime = network, runtime, band_runtime
-        self.control = Control()
         self.inexact_because = why_not_exact(network)
         """Why images too large for memory get tiles, or None if they get exact bands."""
         self._reference = EagerRuntime(network, "fp32", threads=None)
@@ -61,7 +61,9 @@ class Tiler:
         self._plan = lru_cache(16)(self._plan_bands)
         self._replay = lru_cache(4)(lambda runtime, plan: runtime.replay(plan))
 
-    def run(self, pixels: Pixels, budget: int) -> tuple[Pixels, dict[str, str]]:
+    def run(
+        self, pixels: Pixels, control: Control, budget: int
+    ) -> Steps[tuple[Pixels, dict[str, str]]]:
         """Returns the result, in the type of `pixels`, with notes on how it was made.
 
         `pixels` has the channels that the binding in the network's slot says.
@@ -76,9 +78,13 @@ class Tiler:
         try:
             for _ in range(_RETRIES):
                 try:
-                    with torch.inference_mode():
-                        notes = self._fill_by_replay(output, padded, budget, runtimes[0])
-                        return output, notes or self._fill(output, padded, budget, *runtimes)
+                    steps = self._fill_by_replay(output, padded, control, budget, runtimes[0])
+                    if not (notes := (yield from within(torch.inference_mode, steps))):
+                        steps = self._fill(output, padded, control, budget, *runtimes)
+                        steps = within(torch.inference_mode, within(flushing_denormals, steps))
+                        notes = yield from steps
+                    assert notes
+                    return output, notes
                 except (Cancelled, TooLarge):
                     raise
                 except Exception as error:
@@ -112,10 +118,10 @@ class Tiler:
         return self.network.slot.binding.key
 
     def _fill_by_replay(
-        self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime
-    ) -> dict[str, str] | None:
+        self, output: Pixels, pixels: Pixels, control: Control, budget: int, runtime: Runtime
+    ) -> Steps[dict[str, str] | None]:
         """Returns None if the runtime cannot replay this picture."""
-        (height, width), control = pixels.shape[:2], self.control
+        height, width = pixels.shape[:2]
         if not runtime.always_in_bands or output.shape[2] != 3 or self._obstacle(height, width):
             return None
         plan, shuffle = self._plan(runtime, height, width, self._inputs, budget)
@@ -123,18 +129,23 @@ class Tiler:
         if is_smoothed or not (replay := self._replay(runtime, plan)):
             return None
         read, value_range = partial(self._rows, pixels), self.network.traits.range
-        replay(read, shuffle, value_range, output, control.after_step)
+        yield from replay(read, shuffle, value_range, output, control.checkpoint)
         return {"Runtime": runtime.label, "Fit": "bands"}
 
-    @flushing_denormals()
     def _fill(
-        self, output: Pixels, pixels: Pixels, budget: int, runtime: Runtime, band_runtime: Runtime
-    ) -> dict[str, str]:
+        self,
+        output: Pixels,
+        pixels: Pixels,
+        control: Control,
+        budget: int,
+        runtime: Runtime,
+        band_runtime: Runtime,
+    ) -> Steps[dict[str, str] | None]:
         traits, size = self.network.traits, (pixels.shape[0], pixels.shape[1])
         at_once = self.at_once(budget)
         fits = traits.fixed_size in (None, size) and self._fits(pixels, runtime, at_once)
         strips: Strips
-        shuffle, control = 1, self.control
+        shuffle = 1
         wants_bands = runtime.always_in_bands or not fits or control.smoothing
         obstacle = self._obstacle(*size) if wants_bands else None
         if wants_bands and not obstacle:
@@ -143,22 +154,21 @@ class Tiler:
 
             def after_each_band(done: float) -> None:
                 self._heap.keep_within(budget)
-                control.after_step(done)
+                control.checkpoint(done)
 
             read = partial(self._rows, pixels)
-            strips = BandRun(plan, read, runtime.packer, after_each_band, control.smoothing)
+            strips = BandRun(plan, read, runtime.packer, after_each_band, control.smoothing).steps()
         elif fits or size == (tile := self._tile(size, at_once)):
-            fit, strips = "whole", [(0, self.forward(runtime, pixels))]
+            fit, strips = "whole", [(0, self.forward(runtime, control, pixels))]
         else:
             fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {obstacle}"
             if not (traits.fixed_size or self.network.settings.tiles):
-                fit += self._try_tiles(pixels, tile, runtime, at_once, str(obstacle))
+                fit += self._try_tiles(pixels, tile, runtime, control, at_once, str(obstacle))
             elif not traits.tiles_well:
                 fit += f"; {self.network.name} is not made for tiles"
 
             def run(part: Pixels, start: float, end: float) -> Tensor:
-                with control.part(start, end):
-                    return self.forward(runtime, part)
+                return self.forward(runtime, control.part(start, end), part)
 
             strips = blended_tiles(
                 pixels,
@@ -170,20 +180,34 @@ class Tiler:
                 self.network.margin,
             )
         packer = runtime.packer if output.shape[2] == 3 else Packer()  # the kernels write only RGB
-        with operators_for(self.network.device) if fit == "bands" else nullcontext():
-            for top, strip in strips:
-                packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
-                adapt_to_neighbours()
+
+        def write() -> Steps[None]:
+            for finished in strips:
+                if finished:
+                    top, strip = finished
+                    packer.write_pixels(strip, shuffle, traits.range, output[top * shuffle :])
+                    adapt_to_neighbours()
+                elif fit == "bands" or not control.holds_network:
+                    yield
+
+        device = self.network.device if fit == "bands" else CPU
+        yield from within(partial(operators_for, device), write())
         control.checkpoint(1)
         return {"Runtime": runtime.label, "Fit": fit}
 
     def _try_tiles(
-        self, pixels: Pixels, tile: tuple[int, int], runtime: Runtime, budget: int, obstacle: str
+        self,
+        pixels: Pixels,
+        tile: tuple[int, int],
+        runtime: Runtime,
+        control: Control,
+        budget: int,
+        obstacle: str,
     ) -> str:
         """Raises TooLarge if they would change the picture. Else it returns the end of a note."""
         traits, (height, width) = self.network.traits, pixels.shape[:2]
-        with self.control.part(0, 0):
-            decibels = decibels_of_tiles(pixels, tile, traits, partial(self.forward, runtime))
+        run = partial(self.forward, runtime, control.part(0, 0))
+        decibels = decibels_of_tiles(pixels, tile, traits, run)
         if decibels >= LEAST_TILED_DB:
             return f"; {decibels:.0f} dB from a whole run in a trial"
         longer = max(height, width)
@@ -193,16 +217,14 @@ class Tiler:
             return self._footprint.bytes_for(math.prod(size))
 
         side = max(1, bisect.bisect(range(1, longer), _ROUNDING_MARGIN * budget, key=bytes_at))
-        error = TooLarge(
+        raise TooLarge(
             f"A {width}x{height} picture does not fit in memory whole, and tiles would change it: "
             f"in a trial they were {decibels:.0f} dB from a whole run, and {LEAST_TILED_DB:.0f} "
             f"are needed. {self.network.name} cannot run in exact bands, because {obstacle}. Send "
-            f"it with `max_side={side}`, raise the setting `memory_mb` by "
-            f"{(bytes_at(longer) - budget >> 20) + 1:,}, or accept the tiles with the setting "
-            "`tiles=true`."
-        )
-        error.fitting_share = (side + 0.5) / longer
-        raise error
+            "it with `",
+            f"`, raise the setting `memory_mb` by {(bytes_at(longer) - budget >> 20) + 1:,}, or "
+            "accept the tiles with the setting `tiles=true`.",
+        ).fits_at(side, longer)
 
     def _fits(self, pixels: Pixels, runtime: Runtime, budget: int) -> bool:
         """On a GPU an estimate comes first, since capturing a graph takes longer than the run."""
@@ -218,13 +240,12 @@ class Tiler:
         most = int(peak_in_tensors * _LARGEST_GPU_TENSOR_BYTES)
         return budget if self.network.device == CPU else min(budget, most)
 
-    def forward(self, runtime: Runtime, *batch: Pixels) -> Tensor:
+    def forward(self, runtime: Runtime, control: Control, *batch: Pixels) -> Tensor:
         """Padded pictures of one size, run whole."""
         images = [self._tensor(pixels) for pixels in batch]
-        control = self.control
         control.checkpoint(0)
         layers = self._layers.checked(control) if runtime.has_layers else nullcontext()
-        paused, runtime.on_progress = runtime.on_progress, control.after_step
+        paused, runtime.on_progress = runtime.on_progress, control.checkpoint
         try:
             with control.abortable(runtime.abort), layers:
                 output = runtime(torch.cat(images) if len(images) > 1 else images[0])
@@ -323,16 +344,16 @@ class Batcher:
             1, tiler.at_once(budget) // tiler.whole_bytes(tiler.padded(pixels), tiler.runtime)
         )
 
-    def run(self, batch: Sequence[Pixels]) -> tuple[list[Pixels], dict[str, str]]:
+    def run(self, batch: Sequence[Pixels], control: Control) -> tuple[list[Pixels], dict[str, str]]:
         tiler, traits = self._tiler, self._tiler.network.traits
         height, width = (side * traits.scale for side in batch[0].shape[:2])
         shape = (height, width, tiler.network.output_channels)
         outputs = [np.empty(shape, pixels.dtype) for pixels in batch]
         with torch.inference_mode(), flushing_denormals():
-            results = tiler.forward(tiler.runtime, *map(tiler.padded, batch))
+            results = tiler.forward(tiler.runtime, control, *map(tiler.padded, batch))
             for result, output in zip(results.split(1), outputs, strict=True):
                 write_pixels(result, traits.range, output)
-        tiler.control.checkpoint(1)
+        control.checkpoint(1)
         return outputs, {"Runtime": tiler.runtime.label, "Fit": "whole", "Batch": str(len(batch))}
 
     @cached_property
@@ -342,8 +363,8 @@ class Batcher:
         size = traits.padded(48, 64)
         photos = sample(PORTRAIT, *size) // 2 + 127, sample(COFFEE, *size) // 3
         try:
-            together = tiler.forward(tiler.runtime, *photos)
-            apart = torch.cat([tiler.forward(tiler.runtime, photo) for photo in photos])
+            together = tiler.forward(tiler.runtime, Control(), *photos)
+            apart = torch.cat([tiler.forward(tiler.runtime, Control(), photo) for photo in photos])
         except Exception:
             return False
         return psnr(together, apart, RANGES[traits.range]) >= _UNMIXED_DB

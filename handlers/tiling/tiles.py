@@ -26,8 +26,10 @@ def blended_tiles(
     channels: int = 3,
     multiple: int = 1,
     margin: int = 0,
-) -> Iterator[tuple[int, Tensor]]:
+) -> Iterator[tuple[int, Tensor] | None]:
     """The output in finished strips, each with its first row. `pixels` is at least one tile.
+
+    It yields None after each tile.
 
     `run` gets a tile, and the shares of the work that are done before and after it. Tiles start
     at a `multiple`, so that a network's strides and windows fall as they do in a whole run. A
@@ -42,6 +44,7 @@ def blended_tiles(
             shares = (n / len(tops) / len(lefts) for n in (number, number + 1))
             output = run(pixels[top : top + tile[0], left : left + tile[1]], *shares).float().cpu()
             strip[..., left * scale : (left + tile[1]) * scale].addcmul_(output, weights)
+            yield None
         strip *= down[row][:, None]
         strip[:, :, : unfinished.shape[2]] += unfinished
         finished = (tops[row + 1] - top if row + 1 < len(tops) else tile[0]) * scale

@@ -41,7 +41,9 @@ def decibels_of_tiles(
     strips = blended_tiles(
         mosaic, small, traits.scale, lambda part, *_: run(part), whole.shape[1], traits.multiple
     )
-    return psnr(torch.cat([strip for _, strip in strips], 2), whole, RANGES[traits.range])
+    return psnr(
+        torch.cat([strip for _, strip in filter(None, strips)], 2), whole, RANGES[traits.range]
+    )
 
 
 def _unlike_parts(pixels: Pixels, height: int, width: int, count: int) -> list[Pixels]:

@@ -17,16 +17,17 @@ from PIL import Image
 from ..core.device import lost_gpu
 from ..core.endpoint import current_endpoint
 from ..core.limits import NotShort
-from ..core.model import Control, Kind, Pauses, Ticket
+from ..core.model import Control, Kind, Ticket
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable
 from ..images.picture import Picture
 from ..loading.source import Code
 from ..loading.user_code import answer_to_public_name, classes_in
+from ..models import hooks
 from ..models.base import BatchedModel
+from ..models.generator import Generator
 from ..models.interface import interface_of
 from ..models.opening import open_model
-from ..models.pipeline import HOOKS, Pipeline
 from ..wire.exchange import ReplyLimit
 from ..wire.headers import TICKET
 from ..wire.inputs import describe_inputs
@@ -78,7 +79,7 @@ class Handler:
     """
 
     served: BatchedModel
-    pipeline: Pipeline
+    pipeline: Generator
     """The same model, set only if it makes pictures."""
     failure: ModelUnavailable | None = None
     guarding = True
@@ -95,11 +96,11 @@ class Handler:
 
         Declare any that the network itself does not take in the setting `inputs`.
         """
-        return self.pipeline.parameters
+        return hooks.parameters()
 
     def preprocess(self, picture: Picture) -> Picture | Image.Image:
         """Gets the upright sRGB picture that was sent."""
-        return self.pipeline.preprocess(picture)
+        return picture
 
     def inference(self, picture: Picture) -> Picture | Image.Image:
         """Runs the network, at any size."""
@@ -107,7 +108,7 @@ class Handler:
 
     def postprocess(self, picture: Picture) -> Picture | Image.Image:
         """Gets the network's result, before it is encoded."""
-        return self.pipeline.postprocess(picture)
+        return picture
 
     @_guarded
     def initialize(self, context: Any) -> None:
@@ -147,12 +148,13 @@ class Handler:
         """Returns one reply for each request. It never raises."""
         named = [replace(request, model=self.context.model_name) for request in requests]
         self._control = control = Control(watchdog.progress, watchdog.while_computing)
-        control.pauses = self._pauses
         for index, request in enumerate(named if self._steering else ()):
             if ticket := request.headers.get(TICKET):
                 named[index] = replace(request, ticket=Ticket(ticket))
-        with self._steering.steering(named, control) if self._steering else nullcontext():
-            replies = self.worker.answer(named, control)
+        with (
+            self._steering.steering(named, control) if self._steering else nullcontext() as give_way
+        ):
+            replies = self.worker.answer(named, control, give_way=give_way)
         self._end_if_the_gpu_is_lost(replies)
         return replies
 
@@ -187,14 +189,6 @@ class Handler:
         reply.headers = own.reply_headers | reply.headers
         return None if isinstance(reply.error, NotShort) else reply
 
-    @property
-    def _pauses(self) -> Pauses:
-        """A hook may leave something in `self` for the next hook, or in the network."""
-        hooks = self.own_hooks
-        if len(hooks) > 1 or "inference" in hooks:
-            return Pauses.BETWEEN_CALLS
-        return Pauses.IN_PLANS if hooks else Pauses.BETWEEN_PASSES
-
     def watchdog(self) -> Watchdog:
         return self._watchdog
 
@@ -215,8 +209,8 @@ class Handler:
     @property
     def own_hooks(self) -> set[str]:
         """The names of those that the user has written."""
-        hooks = {name: getattr(getattr(self, name), "__func__", None) for name in HOOKS}
-        return {name for name, hook in hooks.items() if hook is not getattr(Handler, name)}
+        found = {name: getattr(getattr(self, name), "__func__", None) for name in hooks.HOOKS}
+        return {name for name, hook in found.items() if hook is not getattr(Handler, name)}
 
     @classmethod
     def create(cls, code: Code | None) -> Handler:

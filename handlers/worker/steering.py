@@ -56,15 +56,16 @@ class Steering:
         return given and cls(given["address"], given["secret"], answer_short)
 
     @contextmanager
-    def steering(self, requests: Sequence[Request], control: Control) -> Iterator[None]:
+    def steering(
+        self, requests: Sequence[Request], control: Control
+    ) -> Iterator[Callable[[], None]]:
         tickets = [request.ticket for request in requests if request.ticket]
         self._credit, self._resumed_at = -_UNDISTURBED_SECONDS, time.monotonic()
         self._batch, self._someone_waits = (tickets, control, time.monotonic()), False
-        control.give_way = partial(self._give_way, tickets, control)
         if tickets:
             self._has_work.set()
         try:
-            yield
+            yield partial(self._give_way, tickets, control)
         finally:
             self._has_work.clear()
             self._batch = None
@@ -75,7 +76,7 @@ class Steering:
             if not (batch := self._batch) or time.monotonic() - batch[2] < _CHECK_IN_SECONDS:
                 continue
             tickets, control, _ = batch
-            orders = self._ask(_report("check-in", tickets, control))[0]
+            orders = self._ask(_report("check-in", tickets))[0]
             for ticket in tickets:
                 ticket.is_cancelled |= ticket.id in orders.get("cancelled", ())
             self._someone_waits = bool(orders.get("someone_waits"))
@@ -89,7 +90,7 @@ class Steering:
         self._credit = min(self._credit + earned, _MOST_CREDIT_SECONDS)
         while self._credit > 0 and self._someone_waits and not control.is_cancelled:
             started = time.monotonic()
-            head, blocks = self._ask(_report("take", tickets, control))
+            head, blocks = self._ask(_report("take", tickets))
             if "id" not in head:
                 self._someone_waits = False
                 break
@@ -133,9 +134,9 @@ class Steering:
             return link.makefile("rwb")  # which keeps the socket open
 
 
-def _report(action: str, tickets: list[Ticket], control: Control) -> Head:
+def _report(action: str, tickets: list[Ticket]) -> Head:
     return {
         "action": action,
         "progress": {ticket.id: ticket.done for ticket in tickets},
-        "running": [ticket.id for ticket in control.tickets],
+        "running": [ticket.id for ticket in tickets if ticket.is_running],
     }

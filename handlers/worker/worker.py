@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 from ..core.endpoint import EndpointLimits
 from ..core.failures import as_our_error
@@ -35,7 +34,11 @@ class Worker:
         return int(min(max(least, _SHORT_SECONDS * self._pixels_a_second), most))
 
     def answer(
-        self, requests: Sequence[Request], control: Control | None = None, if_short: bool = False
+        self,
+        requests: Sequence[Request],
+        control: Control | None = None,
+        if_short: bool = False,
+        give_way: Callable[[], None] | None = None,
     ) -> list[Reply]:
         """Returns one reply for each request, in order. It never raises.
 
@@ -49,7 +52,7 @@ class Worker:
             for position, request in enumerate(requests)
         ]
         with log.about(*requests):
-            replies = self._work_through(answers, control or Control())
+            replies = self._work_through(answers, control or Control(), give_way or (lambda: None))
         for usage in (reply.usage for reply in replies if not reply.error):
             # A small picture's time is mostly overhead, so it can only prove the model faster.
             speed = usage.input_pixels / max(usage.milliseconds.get("inference", 0) / 1000, 1e-6)
@@ -57,13 +60,23 @@ class Worker:
             self._pixels_a_second = speed if is_large else max(speed, self._pixels_a_second)
         return replies
 
-    def _work_through(self, answers: list[_Answer], control: Control) -> list[Reply]:
+    def _work_through(
+        self, answers: list[_Answer], control: Control, give_way: Callable[[], None]
+    ) -> list[Reply]:
+        def run(calls: list[Call]) -> Iterator[tuple[Call, Outcome]]:
+            give_way()
+            for finished in self.model.run(calls, control):
+                if finished:
+                    yield finished
+                give_way()
+
         if len(answers) == 1:
-            answers[0].exchange.pause = partial(control.pause, answers[0].exchange.request.ticket)
+            ticket = answers[0].exchange.request.ticket
+            own = replace(control, tickets=[ticket] if ticket else ())
+            answers[0].exchange.pause = lambda: (give_way(), own.checkpoint())[1]
             answers[0].advance(None)
             while call := answers[0].call:
-                control.give_way()
-                for _, outcome in self.model.run([call], control):
+                for _, outcome in run([call]):
                     answers[0].advance(outcome)
             return [answers[0].reply]
         for answer in answers:  # threads within these threads would only fight for Python's lock
@@ -71,9 +84,8 @@ class Worker:
         with ThreadPoolExecutor(max(1, min(len(answers), self.model.threads))) as codecs:
             steps = [codecs.submit(answer.advance, None) for answer in answers]
             while [step.result() for step in steps]:
-                control.give_way()
                 waiting = {answer.call: answer for answer in answers if answer.call}
-                outcomes = self.model.run(list(waiting), control)
+                outcomes = run(list(waiting))
                 steps = [codecs.submit(waiting[call].advance, got) for call, got in outcomes]
         return [answer.reply for answer in answers]
 

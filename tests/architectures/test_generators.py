@@ -13,7 +13,7 @@ from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import ModelError, SettingsError
 from pixserve.handlers.loading.recognition import recognise
 from tests.architectures.generators import Reference, resnet, style, unet
-from tests.support import by_hand, decibels, photo, quickly
+from tests.support import by_hand, decibels, photo, quickly, result_for
 
 NORMS = st.sampled_from(["batch", "instance", "old", "none"])
 KINDS = {
@@ -64,7 +64,7 @@ def test_a_large_image_in_bands_equals_a_whole_run(name, tmp_path):
     make, bounds, _ = KINDS[name]
     reference, pixels = make(), photo(768, 512)
     model = quickly(reference.save(tmp_path), memory_mb=16)
-    result = model.process(model.decode(pixels))
+    result = result_for(model, pixels)
     assert result.notes["Fit"] == "bands"
     assert decibels(result.rgb, by_hand(reference, pixels, *bounds)) > 55
 

@@ -20,7 +20,7 @@ from tests.architectures.spandrel_zoo import (
     spandrel,
     spandrels_own,
 )
-from tests.support import by_hand, decibels, photo, quickly, write
+from tests.support import by_hand, decibels, photo, quickly, result_for, write
 
 IN_BANDS = [
     *("Compact", "DRUNet", "DnCNN", "ESRGAN", "ESRGAN-unshuffle", "FBCNN", "MMRealSR", "MoESR"),
@@ -105,7 +105,7 @@ def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):
     path = save("HVICIDNet", tmp_path)
     model, own = quickly(path, memory_mb=16, tiles=True), spandrels_own(path)
     assert any("not made for tiles" in text for text in model.warnings())
-    assert "not made for tiles" in model.process(model.decode(photo(300, 400))).notes["Fit"]
+    assert "not made for tiles" in result_for(model, photo(300, 400)).notes["Fit"]
     assert not own.supports_half
     with pytest.raises(ModelError, match="HVI-CIDNet does not support fp16"):
         quickly(path, precision="fp16")
@@ -119,7 +119,7 @@ def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):
 def test_attention_and_pooling_are_exact_in_little_memory(key, runtime, tmp_path):
     path, pixels = save(key, tmp_path), photo(301, 250)
     model = quickly(path, runtime=runtime, memory_mb=16)
-    result = model.process(model.decode(pixels))
+    result = result_for(model, pixels)
     assert result.notes["Fit"] == "bands"
     assert decibels(result.rgb, by_hand(spandrels_own(path), pixels)) > 60
 

@@ -5,7 +5,7 @@ import torch
 
 import pixserve
 from tests.architectures.spandrel_zoo import ARGUMENTS, save, spandrels_own
-from tests.support import by_hand, decibels, photo
+from tests.support import by_hand, decibels, photo, result_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
 
@@ -19,7 +19,7 @@ def test_whole_and_in_bands(key, tmp_path):
     least = min(45, decibels(by_hand(own, pixels), expected) - 3)  # two of them add noise
     model = pixserve.load(path, device="cuda", threads=2)
     for _ in range(3):
-        result = model.process(model.decode(pixels))
+        result = result_for(model, pixels)
         assert result.notes["Runtime"] == model.choice.runtime.label
         assert result.notes["Fit"] == "whole"
         assert decibels(result.rgb, expected) >= least
@@ -27,5 +27,5 @@ def test_whole_and_in_bands(key, tmp_path):
         model.memory_bytes = model.tiler.whole_bytes(
             model.tiler.padded(pixels), model.choice.runtime
         )
-        result = model.process(model.decode(pixels))
+        result = result_for(model, pixels)
         assert result.notes["Fit"] == "bands" and decibels(result.rgb, expected) >= least

@@ -10,6 +10,7 @@ from av.subtitles.subtitle import SubtitleSet
 from PIL import Image
 
 from pixserve.handlers.core.machine import keeping_priority
+from pixserve.handlers.errors import Cancelled
 from tests.support import one_weight_model, photo, quickly
 
 ASS_HEADER = (
@@ -122,15 +123,15 @@ def levels_apart(first, second):
     return np.mean([np.abs(a.astype(int) - b).mean() for a, b in zip(first, second, strict=True)])
 
 
-def counting(model):
+def counting(model, fail_at=None):
     """Returns a list that gets each picture that the network is run on."""
-    seen, hooks = [], model.hooks
+    seen = []
 
     def preprocess(picture):
         seen.append(picture)
+        if len(seen) == fail_at:
+            raise Cancelled("Stopped.")
         return picture
 
-    model.hooks = SimpleNamespace(
-        preprocess=preprocess, inference=hooks.inference, postprocess=hooks.postprocess
-    )
+    model.attach(SimpleNamespace(preprocess=preprocess, own_hooks={"preprocess"}))
     return seen

@@ -134,12 +134,10 @@ def test_a_killed_run_shows_its_progress_and_redoes_one_segment(tmp_path):
 
 @pytest.mark.parametrize("change", ["nothing", "the option", "the file", "a segment"])
 def test_only_sound_segments_of_the_same_work_are_taken_up(change, tmp_path):
-    seen = counting(model := identity(tmp_path, segment_frames=4))
+    seen = counting(model := identity(tmp_path, segment_frames=4), fail_at=10)
     clip = video(tmp_path / "in.mp4", panning(10))
-    model.control.on_progress = lambda: len(seen) == 10 and model.control.cancelled.set()
     with pytest.raises(errors.Cancelled):
         model.convert(clip, tmp_path / "out.mp4")
-    model.control.cancelled.clear()
     if change == "the file":
         before = clip.stat()  # another clip, of the same size and time
         clip.write_bytes(clip.read_bytes().replace(b"VideoHandler", b"OtherHandler"))

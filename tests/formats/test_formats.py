@@ -26,6 +26,7 @@ from tests.support import (
     photo,
     pixels_of,
     quickly,
+    result_for,
     write,
 )
 from tests.viewer import DATA, needs_data
@@ -72,7 +73,7 @@ def test_a_luma_model_makes_the_luma_and_keeps_the_colour(tmp_path):
 
 def test_a_large_photo_goes_in_tiles_within_the_memory(tmp_path):
     model = pixserve.load(graphs.doubler(tmp_path / "m.onnx", "uint8", "NHWC"), memory_mb=16)
-    result = model.process(model.decode(photo(150, 200)))
+    result = result_for(model, photo(150, 200))
     assert "tiles" in result.notes["Fit"]
     assert np.array_equal(result.rgb, photo(150, 200).repeat(2, 0).repeat(2, 1))
 

@@ -25,7 +25,7 @@ from pixserve.handlers.translation.operators import OPERATORS
 from pixserve.handlers.translation.program import Interpreter
 from tests import networks
 from tests.formats import graphs
-from tests.support import by_hand, decibels, photo
+from tests.support import by_hand, decibels, photo, result_for
 from tests.viewer import DATA, needs_data
 
 NATIVE = {"runtime": "native", "precision": "fp32", "range": "0..1"}
@@ -283,7 +283,7 @@ def test_an_export_gets_the_kernels_and_exact_bands_at_any_size(build, free, tmp
     model = pixserve.load(
         graphs.exported(module, tmp_path / "m.onnx", free), memory_mb=16, **NATIVE
     )
-    result = model.process(model.decode(pixels))
+    result = result_for(model, pixels)
     assert result.notes["Fit"] == "bands" and result.notes["Runtime"].startswith("native")
     assert decibels(result.rgb, by_hand(module, pixels)) > 60
 

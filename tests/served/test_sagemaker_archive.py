@@ -120,13 +120,12 @@ def test_the_container_entry_point(tmp_path):
         tmp_path / "slow.py",
         """
         import time
-        from pixserve.handlers import Pipeline
-
-        original = Pipeline.inference
-        Pipeline.inference = lambda *given: time.sleep(0.5) or original(*given)
-
         from pixserve.handlers import ImageHandler
-        class Handler(ImageHandler): pass
+
+        class Handler(ImageHandler):
+            def inference(self, picture):
+                time.sleep(0.5)
+                return super().inference(picture)
         """,
     )
     options = {"handler": slow, "runtime": "torch", "precision": "fp32"}

@@ -13,7 +13,7 @@ from pixserve.handlers.errors import ModelError
 from tests.formats import graphs
 from tests.signatures import networks
 from tests.signatures.networks import PLAIN, as_class, blob, exported
-from tests.support import UPSCALER, by_hand, decibels, photo, pixels_of
+from tests.support import UPSCALER, by_hand, decibels, photo, pixels_of, result_for
 from tests.viewer import CASES, needs_cases
 
 PHOTO = photo(67, 101)
@@ -154,7 +154,7 @@ def test_a_tflite_file_s_mean_and_deviation(tmp_path):
 
 def test_bgr_as_a_setting_runs_on_the_kernels_and_changes_the_fingerprints():
     plain, swapped = (pixserve.load(UPSCALER, **NATIVE, channels=each) for each in ("rgb", "bgr"))
-    result = swapped.process(swapped.decode(PHOTO))
+    result = result_for(swapped, PHOTO)
     assert decibels(result.rgb, pixels_of(plain(PHOTO[..., ::-1].copy()))[..., ::-1]) > 70
     assert not np.array_equal(result.rgb, plain(PHOTO))
     assert result.notes["Fit"] == "bands" and result.notes["Runtime"].startswith("native")
@@ -217,7 +217,7 @@ def test_an_unpadded_class_in_bands(tmp_path, shape):
     model = pixserve.load(
         tmp_path / "m.pt", model_file=f"{__file__}:Unpadded", model_args=shape, **NATIVE
     )
-    result = model.process(model.decode(PHOTO))
+    result = result_for(model, PHOTO)
     assert result.notes["Fit"] == "bands" and decibels(result.rgb, rightly(**shape)) > 60
 
 

@@ -17,7 +17,6 @@ from pixserve.cli import main
 from pixserve.handlers.architectures.spandrel_import import import_spandrel
 from pixserve.handlers.core.parameters import Parameter
 from pixserve.handlers.errors import BadRequest, SettingsError
-from pixserve.handlers.images.picture import Picture
 from pixserve.handlers.wire.messages import Request
 from tests.signatures import networks
 from tests.signatures.networks import PLAIN, as_class, ask, blob, exported
@@ -29,6 +28,7 @@ from tests.support import (
     one_weight_model,
     photo,
     pixels_of,
+    result_for,
     saved,
     write,
 )
@@ -229,8 +229,7 @@ def test_bands_cut_the_mask_with_the_photo(tmp_path, runtime):
     tensors = [torch.tensor(np.atleast_3d(p)).permute(2, 0, 1)[None] / 255 for p in (pixels, mask)]
     for amount in (1.0, 0.5):  # at one size, so that a plan that was kept would show
         whole = (module(*tensors, amount)[0].permute(1, 2, 0) * 255).round().detach().numpy()
-        inputs, _ = model.read_keywords({"mask": mask, "amount": amount})
-        result = model.process(Picture(pixels), inputs)
+        result = result_for(model, pixels, mask=mask, amount=amount)
         assert result.notes["Fit"] == "bands" and result.notes["Runtime"].startswith(runtime)
         assert decibels(result.rgb, whole) >= 60 > decibels(result.rgb, pixels)
 

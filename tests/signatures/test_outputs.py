@@ -7,13 +7,14 @@ from PIL import Image
 
 import pixserve
 from pixserve.handlers.core.model import Control
+from pixserve.handlers.core.steps import finish
 from pixserve.handlers.errors import BadRequest, ModelError, SettingsError
 from pixserve.handlers.images.picture import Picture
 from pixserve.handlers.models.matting import along_edges
 from tests.formats import graphs
 from tests.signatures import networks
 from tests.signatures.networks import PLAIN, as_class, blob, exported
-from tests.support import decibels, photo, pixels_of
+from tests.support import decibels, photo, pixels_of, result_for
 
 PHOTO = photo()
 
@@ -141,7 +142,7 @@ def test_a_matte_follows_edges_that_are_finer_than_its_pixels():
     coarse = Image.fromarray(shape).resize((64, 64), Image.Resampling.BOX)
     plain = np.asarray(coarse.resize((2000, 1500), Image.Resampling.BILINEAR))
     scene = Picture(np.dstack([shape, shape // 2, 255 - shape]))
-    guided = along_edges(np.asarray(coarse, np.float32) / 255, scene, Control())
+    guided = finish(along_edges(np.asarray(coarse, np.float32) / 255, scene, Control()))
     steps = [np.abs(np.diff(matte[750].astype(int))).max() for matte in (guided, plain)]
     assert steps[0] > 180 and steps[1] < 20
     assert np.array_equal(guided > 127, shape > 127)
@@ -151,5 +152,5 @@ def test_a_matte_follows_edges_that_are_finer_than_its_pixels():
 def test_a_matte_of_any_size_keeps_16_bits_and_what_was_transparent(tmp_path, size):
     model = pixserve.load(segmenter(tmp_path / "m.onnx", "shares"), task="mask")
     rgb = np.full((*size, 3), (65535, 12345, 0), np.uint16)
-    result = model.process(Picture(rgb, np.full(size, 30000, np.uint16)))
+    result = result_for(model, Picture(rgb, np.full(size, 30000, np.uint16)))
     assert np.array_equal(result.rgb, rgb) and (result.alpha == 30000).all()

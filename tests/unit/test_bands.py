@@ -31,6 +31,7 @@ from tests.support import (
     load_zoo,
     photo,
     quickly,
+    result_for,
 )
 from tests.unit import drawn
 from tests.viewer import DATA, needs_data
@@ -311,9 +312,9 @@ def large_photo(width, height):
 def test_animegan_at_one_and_a_half_megapixels_in_600_mb(aligned):
     pixels = large_photo(1415, 1061)
     whole = quickly(ANIMEGAN, align_corners=aligned, memory_mb=16_000)
-    whole = whole.process(whole.decode(pixels))
+    whole = result_for(whole, pixels)
     banded = pixserve.load(ANIMEGAN, align_corners=aligned, memory_mb=600, precision="fp32")
-    banded = banded.process(banded.decode(pixels))
+    banded = result_for(banded, pixels)
     assert (whole.notes["Fit"], banded.notes["Fit"]) == ("whole", "bands")
     assert decibels(banded.rgb, whole.rgb) >= 50
 
@@ -326,7 +327,7 @@ def test_animegan_at_one_and_a_half_megapixels_in_600_mb(aligned):
 )
 def test_trained_networks_are_exact_in_very_little_memory(weights, options):
     pixels, pipeline = large_photo(251, 203), quickly(weights, memory_mb=16, **options)
-    result = pipeline.process(pipeline.decode(pixels))
+    result = result_for(pipeline, pixels)
     low, high = map(float, pipeline.network.traits.range.split(".."))
     assert result.notes["Fit"] == "bands"
     assert decibels(result.rgb, by_hand(pipeline.network.module, pixels, low, high)) >= 55
@@ -334,7 +335,7 @@ def test_trained_networks_are_exact_in_very_little_memory(weights, options):
 
 def test_a_users_instance_norm_network_gets_exact_bands(tmp_path):
     module, pipeline = load_zoo("Style", tmp_path, memory_mb=16)
-    result = pipeline.process(pipeline.decode(photo(600, 500)))
+    result = result_for(pipeline, photo(600, 500))
     assert result.notes["Fit"] == "bands"
     assert decibels(result.rgb, by_hand(module, photo(600, 500))) >= 55
 
@@ -342,8 +343,8 @@ def test_a_users_instance_norm_network_gets_exact_bands(tmp_path):
 def test_attention_gets_tiles_and_says_so(tmp_path):
     module, pipeline = load_zoo("Attention", tmp_path, memory_mb=16, tiles=True)
     assert "blended tiles" in pipeline.warnings()[0]
-    assert pipeline.process(pipeline.decode(photo(32, 32))).notes["Fit"] == "whole"
-    result = pipeline.process(pipeline.decode(photo(200, 300)))
+    assert result_for(pipeline, photo(32, 32)).notes["Fit"] == "whole"
+    result = result_for(pipeline, photo(200, 300))
     assert result.notes["Fit"].startswith("tiles of") and "not exact" in result.notes["Fit"]
     assert decibels(result.rgb, by_hand(module, photo(200, 300))) > 35
 
@@ -363,5 +364,7 @@ def test_tiles_cover_every_pixel_with_weight_one(tall, wide, more_rows, more_col
             torch.from_numpy(part.repeat(scale, 0).repeat(scale, 1)).permute(2, 0, 1)[None].float()
         )
 
-    strips = [strip for _, strip in blended_tiles(pixels, (tall, wide), scale, enlarge)]
+    strips = [
+        strip for _, strip in filter(None, blended_tiles(pixels, (tall, wide), scale, enlarge))
+    ]
     torch.testing.assert_close(torch.cat(strips, 2), enlarge(pixels), atol=1e-3, rtol=0)

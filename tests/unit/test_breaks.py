@@ -18,7 +18,7 @@ from pixserve.handlers.native.engine import Engine
 from pixserve.handlers.native.fusion import fuse
 from pixserve.handlers.native.library import Kernels, load_library
 from tests.networks import conv
-from tests.support import by_hand, decibels, load_zoo, photo
+from tests.support import by_hand, decibels, load_zoo, photo, result_for
 from tests.unit import drawn
 
 
@@ -376,6 +376,6 @@ def test_a_constant_that_a_network_keeps_stays_a_plain_tensor():
 def test_a_network_with_breaks_gets_the_kernels_whole_and_in_tiles(tmp_path):
     module, pipeline = load_zoo("Attention", tmp_path, memory_mb=16, runtime="native", tiles=True)
     for size, fit, least in ((32, 32), "whole", 55), ((200, 300), "tiles", 35):
-        result = pipeline.process(pipeline.decode(photo(*size)))
+        result = result_for(pipeline, photo(*size))
         assert result.notes["Fit"].startswith(fit) and result.notes["Runtime"].startswith("native")
         assert decibels(result.rgb, by_hand(module, photo(*size))) > least

@@ -94,7 +94,7 @@ def test_two_handlers_in_a_file_must_be_told_apart(tmp_path):
     path = write(tmp_path / "h.py", text)
     with pytest.raises(ModelError, match=r"--handler h\.py:B"):
         quickly(handler=path)
-    assert type(quickly(handler=f"{path}:A").hooks).__name__ == "A"
+    assert type(quickly(handler=f"{path}:A")._handler).__name__ == "A"
 
 
 def test_a_folder_is_a_model(tmp_path):

@@ -25,7 +25,7 @@ from pixserve.handlers.runtimes.onnx_export import for_one_size
 from pixserve.handlers.runtimes.race import Race
 from pixserve.handlers.runtimes.registry import RUNTIMES
 from tests import networks
-from tests.support import decibels, one_weight_model, photo, quickly, write
+from tests.support import decibels, one_weight_model, photo, quickly, result_for, write
 
 TIMED = {"device": "cpu", "precision": "fp32", "tune_seconds": 100}
 ONNX = {"runtime": "onnxruntime", "precision": "fp32"}
@@ -295,7 +295,7 @@ def test_every_runtime_gives_the_same_picture_at_any_size(runtime):
     pipeline, reference = quickly(runtime=runtime, device="cpu"), quickly(device="cpu")
     compiled = counters["stats"]["unique_graphs"]
     for size in [(1, 1), (64, 64), (37, 301)]:
-        result = pipeline.process(pipeline.decode(photo(*size)))
+        result = result_for(pipeline, photo(*size))
         assert result.notes["Runtime"].startswith(runtime)
         assert decibels(result.rgb, reference(photo(*size))) > 55
     assert counters["stats"]["unique_graphs"] == compiled >= (runtime == "compile")
@@ -304,7 +304,7 @@ def test_every_runtime_gives_the_same_picture_at_any_size(runtime):
 def test_int8_is_used_only_when_asked_for_and_reports_its_loss():
     pipeline = pixserve.load(device="cpu", precision="int8")
     reported = float(re.search(r"([\d.]+) dB from fp32", pipeline.warnings()[0])[1])
-    result = pipeline.process(pipeline.decode(photo(111, 93)))
+    result = result_for(pipeline, photo(111, 93))
     assert "int8" in result.notes["Runtime"]
     assert reported - 1 < decibels(result.rgb, quickly()(photo(111, 93))) < 60
     candidates, skipped = list_candidates(pipeline.network, Settings())

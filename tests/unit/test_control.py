@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -39,25 +40,27 @@ def model_for(way, folder):
 
 
 def run(model, pixels, control):
-    ((_, outcome),) = model.run([Call({"image": Picture(pixels)})], control)
+    outcome = model.outcome(Call({"image": Picture(pixels)}), control)
     return outcome if isinstance(outcome, BaseException) else outcome["image"]
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_progress_rises_and_other_work_can_run_at_every_pause(way, tmp_path):
+def test_progress_rises_and_other_work_can_run_at_every_pause(way, tmp_path, monkeypatch):
+    monkeypatch.setattr("pixserve.handlers.core.steps.SLICE_SECONDS", 0)
     model, large, seen, small = model_for(way, tmp_path), noise(200, 240), [], []
     due, small_due = (run(model, pixels, Control()) for pixels in (large, photo(16, 24)))
     assert due.notes["Fit"].startswith(
         {"layers": "whole", "chain": "whole", "kernels": "bands"}.get(way, way)
     )
 
-    def give_way():
-        if len(small) < 30:
+    control = Control(lambda: seen.append(control.done))
+    for finished in model.run([Call({"image": Picture(large)})], control):
+        assert not torch.is_inference_mode_enabled() and torch.tensor(1e-39) * 1 > 0
+        if not finished and len(small) < 30:
             small.append(run(model, photo(16, 24), Control()))
-
-    control = Control(lambda: seen.append(control.done), give_way=give_way)
-    assert np.array_equal(run(model, large, control).rgb, due.rgb)
-    assert small and all(np.array_equal(each.rgb, small_due.rgb) for each in small)
+    assert np.array_equal(finished[1]["image"].rgb, due.rgb)
+    assert bool(small) == (way != "layers")
+    assert all(np.array_equal(each.rgb, small_due.rgb) for each in small)
     assert seen == sorted(seen) and len(set(seen)) > 5 and seen[-1] == 1
 
     control = Control(on_progress=lambda: control.done > 0.3 and control.cancelled.set())
@@ -97,7 +100,7 @@ def test_the_encoding_of_a_result_is_cancelled_too():
         ticket.is_cancelled = True
         return picture
 
-    model.postprocess = leave
+    model.attach(SimpleNamespace(postprocess=leave, own_hooks={"postprocess"}))
     (reply,) = Worker(model).answer([Request({"body": saved(photo())}, ticket=ticket)])
     assert isinstance(reply.error, Cancelled) and ticket.done == 1
 
@@ -117,7 +120,7 @@ def test_a_frame_to_smooth_does_not_join_a_batch():
     model = quickly(batch_size=4)
     calls = [Call({"image": Picture(photo())}) for _ in range(3)]
     calls[0].smoothing = Smoothing(0.9)
-    notes = {call: outputs["image"].notes for call, outputs in model.run(calls, Control())}
+    notes = {call: got["image"].notes for call, got in filter(None, model.run(calls, Control()))}
     assert [notes[call].get("Batch") for call in calls] == [None, "2", "2"]
     assert notes[calls[0]]["Fit"] == "bands"
 
@@ -170,7 +173,7 @@ def test_a_batch_goes_on_for_those_who_still_wait():
         for n, side in enumerate([16, 16, 24])
     ]
     calls[0].ticket.is_cancelled = calls[2].ticket.is_cancelled = True
-    outcomes = dict(quickly().run(calls, Control()))
+    outcomes = dict(filter(None, quickly().run(calls, Control())))
     assert outcomes[calls[1]]["image"].width == 32 and calls[1].ticket.done == 1
     assert isinstance(outcomes[calls[2]], Cancelled)
 

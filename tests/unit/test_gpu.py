@@ -24,6 +24,7 @@ from tests.support import (
     one_weight_model,
     photo,
     quickly,
+    result_for,
     saved,
 )
 
@@ -46,7 +47,7 @@ def test_the_cpus_pictures_on_the_first_run_and_on_repeats(animegan, runtime):
     pipeline = pixserve.load(animegan, device="cuda", runtime=runtime, precision=precision)
     reference = quickly(animegan, device="cpu")
     for pixels in [photo(256, 256), photo(150, 225), photo() * 0 + 255] * 3:
-        result = pipeline.process(pipeline.decode(pixels))
+        result = result_for(pipeline, pixels)
         assert result.notes["Runtime"] == pipeline.choice.runtime.label  # no quiet fall-back
         assert decibels(result.rgb, reference(pixels)) >= 45
 
@@ -58,7 +59,7 @@ def test_an_onnx_file_runs_on_the_gpu_in_torch(build, memory_mb, fit, tmp_path):
     module, pixels = build().eval(), photo(640, 800)
     path = graphs.exported(module, tmp_path / "m.onnx", free=True)
     pipeline = quickly(path, device="cuda", range="0..1", memory_mb=memory_mb)
-    result = pipeline.process(pipeline.decode(pixels))
+    result = result_for(pipeline, pixels)
     assert (result.notes["Runtime"], result.notes["Fit"]) == ("torch fp32 on cuda:0", fit)
     assert decibels(result.rgb, by_hand(module, pixels)) >= 45
 
@@ -69,7 +70,7 @@ def test_an_onnx_file_that_computes_with_sizes_is_recorded(tmp_path):
     path = graphs.exported(module, tmp_path / "m.onnx", free=True)
     pipeline = quickly(path, device="cuda", range="0..1", runtime="cudagraph")
     for _ in range(3):
-        result = pipeline.process(pipeline.decode(pixels))
+        result = result_for(pipeline, pixels)
         assert result.notes["Runtime"] == "cudagraph fp32 on cuda:0"
         assert decibels(result.rgb, by_hand(module, pixels)) >= 45
 
@@ -90,7 +91,7 @@ def test_running_out_of_gpu_memory_is_retried_in_bands(animegan):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(900e6 / torch.cuda.mem_get_info()[1])
     try:
-        result = pipeline.process(pipeline.decode(pixels))
+        result = result_for(pipeline, pixels)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert result.notes["Fit"] == "bands" and decibels(result.rgb, whole) >= 50
@@ -137,7 +138,7 @@ def test_torchscript_gets_exact_bands_and_leaves_the_gpu_whole(form, tmp_path):
     else:
         torch.jit.script(module).save(path)
     model = quickly(path, model_file=code, device="cuda", range="0..1", memory_mb=16)
-    result = model.process(model.decode(pixels))
+    result = result_for(model, pixels)
     assert result.notes["Fit"] == "bands" and decibels(result.rgb, by_hand(module, pixels)) >= 55
 
 
@@ -152,7 +153,7 @@ def test_a_mask_that_the_network_builds_on_the_cpu_is_recorded(tmp_path):
     expected = photo().copy()
     expected[:4] = 0
     for _ in range(3):
-        result = model.process(model.decode(photo()))
+        result = result_for(model, photo())
         assert result.notes["Runtime"].startswith("cudagraph") and (result.rgb == expected).all()
 
 

@@ -1,10 +1,16 @@
 """No request runs while another is inside the user's code, or between two of its hooks."""
 
+import operator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from itertools import chain, zip_longest
+
 import numpy as np
 import pytest
 
 from pixserve.handlers import Picture
-from pixserve.handlers.core.model import Call, Control
+from pixserve.handlers.core.model import Call, Control, Ticket
+from pixserve.handlers.errors import InferenceError
 from pixserve.handlers.worker.handler import Handler
 from tests.support import decibels, noise, one_weight_model, quickly
 
@@ -18,24 +24,28 @@ def network(folder, body, top=LAYERS, **settings):
     return quickly(weights, model_file=code, range="0..1", **settings)
 
 
-def run(model, pictures, control):
+@pytest.fixture(autouse=True)
+def every_pause(monkeypatch):
+    monkeypatch.setattr("pixserve.handlers.core.steps.SLICE_SECONDS", 0)
+
+
+def run(model, pictures):
     calls = [Call({"image": Picture(pixels)}) for pixels in pictures]
-    outcomes = dict(model.run(calls, control))
+    outcomes = dict(filter(None, model.run(calls, Control())))
     return [outcomes[call]["image"].rgb for call in calls]
 
 
-def disturbed(model, pixels, **options):
+def disturbed(model, pixels):
     """Its result, if another caller's photo runs at every pause; and the number of those."""
-    others = []
-    control = Control(
-        give_way=lambda: others.append(run(model, [noise(24, 24, 1)], Control())), **options
-    )
-    return run(model, [pixels], control)[0], len(others)
+    for pauses, finished in enumerate(model.run([Call({"image": Picture(pixels)})], Control())):
+        if finished:
+            return finished[1]["image"].rgb, pauses
+        run(model, [noise(24, 24, 1)])
 
 
 def with_hooks(model, **hooks):
     model.attach(handler := type("Own", (Handler,), hooks)())
-    return handler._pauses
+    return handler
 
 
 @pytest.mark.parametrize("place", ['KEPT["skip"]', "Net.skip", "self.__dict__[0]", "torch.kept"])
@@ -46,7 +56,8 @@ def test_a_network_may_keep_its_features_anywhere(tmp_path, place):
         size = LAYER(image).shape[2:]
         return torch.nn.functional.interpolate({place}, size)
     """
-    result, pauses = disturbed(network(tmp_path, body), mine := noise(60, 80))
+    model = network(tmp_path, body, memory_mb=16, tiles=True)
+    result, pauses = disturbed(model, mine := noise(300, 300))
     assert np.array_equal(result, mine) and pauses
 
 
@@ -67,10 +78,10 @@ def test_hooks_that_share_state_see_one_picture_at_a_time():
         return picture
 
     model = quickly(batch_size=4, runtime="native")
-    pauses = with_hooks(model, preprocess=preprocess, postprocess=lambda self, _: self.original)
+    with_hooks(model, preprocess=preprocess, postprocess=lambda self, _: self.original)
     photos = [noise(32, 32, seed) for seed in range(3)]
-    assert np.array_equal(run(model, photos, Control(pauses=pauses)), photos)
-    assert np.array_equal(disturbed(model, photos[0], pauses=pauses)[0], photos[0])
+    assert np.array_equal(run(model, photos), photos)
+    assert np.array_equal(disturbed(model, photos[0])[0], photos[0])
 
 
 @pytest.mark.parametrize("size", [(32, 32), (300, 300)], ids=["whole", "tiles"])
@@ -81,14 +92,54 @@ def test_one_hook_may_share_state_with_the_network(tmp_path, size):
 
     body = f"{OPAQUE}\nreturn image * 0 + self.level if hasattr(self, 'level') else image"
     model = network(tmp_path, body, memory_mb=16, batch_size=4)
-    pauses = with_hooks(model, preprocess=preprocess)
+    with_hooks(model, preprocess=preprocess)
     photos = [np.full((*size, 3), level, np.uint8) for level in (9, 99)]
-    assert np.array_equal(run(model, photos, Control(pauses=pauses)), photos)
-    assert np.array_equal(disturbed(model, photos[0], pauses=pauses)[0], photos[0])
+    assert np.array_equal(run(model, photos), photos)
+    assert np.array_equal(disturbed(model, photos[0])[0], photos[0])
 
 
 def test_a_handler_with_one_hook_still_pauses_between_bands():
     model = quickly(runtime="native")
-    pauses = with_hooks(model, postprocess=lambda self, picture: picture)
-    result, count = disturbed(model, noise(200, 240), pauses=pauses)
+    with_hooks(model, postprocess=lambda self, picture: picture)
+    result, count = disturbed(model, noise(200, 240))
     assert count > 5 and decibels(result, quickly()(noise(200, 240))) > 60
+
+
+@pytest.mark.parametrize("runtime", ["torch", "native"])
+def test_runs_that_take_turns_keep_their_own_inputs_and_progress(tmp_path, runtime):
+    weights, code = one_weight_model(tmp_path, "return image * self.gain * amount")
+    code.write_text(code.read_text().replace("self, image", "self, image, amount: float = 1.0"))
+    model = quickly(weights, model_file=code, range="0..1", memory_mb=16, runtime=runtime)
+    seen, pixels, amounts = [], noise(900, 900), (0.25, 0.5)
+    with_hooks(model, postprocess=lambda self, p: seen.append(self.request_parameters) or p)
+    calls = [Call({"image": Picture(pixels), "amount": a}, ticket=Ticket("1")) for a in amounts]
+    runs = [model.run([call], Control()) for call in calls]
+    assert next(runs[0]) is None and calls[0].ticket.done > 0 == calls[1].ticket.done
+    outcomes = dict(filter(None, chain(*zip_longest(*runs))))
+    for call, amount in zip(calls, amounts, strict=True):
+        assert decibels(outcomes[call]["image"].rgb, pixels * amount) > 55
+    assert sorted(each["amount"] for each in seen) == list(amounts)
+
+
+def test_a_requests_inputs_are_not_guessed_outside_its_hook(tmp_path):
+    def inference(self, picture):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.through, Handler.inference, self, picture).result()
+
+    weights, code = one_weight_model(tmp_path, "return image * self.gain * amount")
+    code.write_text(code.read_text().replace("self, image", "self, image, amount: float = 1.0"))
+    model, pixels = quickly(weights, model_file=code, range="0..1"), noise(20, 20)
+    handler = with_hooks(model, inference=inference, through=staticmethod(operator.call))
+    with pytest.raises(InferenceError, match="copy_context"):
+        model(pixels, amount=0.5)
+    type(handler).through = property(lambda _: copy_context().run)
+    assert decibels(model(pixels, amount=0.5), pixels / 2) > 50
+
+
+def test_a_run_that_is_abandoned_leaves_the_model_as_it_was():
+    model, pixels = quickly(memory_mb=16), noise(200, 240)
+    call = Call({"image": Picture(pixels)}, ticket=Ticket("1"))
+    due, paused = model(pixels), model.run([call], Control())
+    assert next(paused) is None and call.ticket.is_running
+    paused.close()
+    assert not call.ticket.is_running and decibels(model(pixels), due) > 99

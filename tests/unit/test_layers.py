@@ -20,7 +20,7 @@ PIXSERVE = [
     *(["handlers", "plugin"], ["archiver"], ["aws"], ["client"], ["serving"]),
     *(["checking", "files"], ["api", "sagemaker"], ["cli"], ["container", "handler", "__main__"]),
 ]
-KINDS_OF_MODEL = {"Pipeline", "TensorModel", "ScriptModel", "Matting", "Faces", "Chain"}
+KINDS_OF_MODEL = {"Generator", "TensorModel", "ScriptModel", "Matting", "Faces", "Chain"}
 
 
 def parsed_source():

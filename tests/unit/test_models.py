@@ -73,18 +73,18 @@ def test_a_call_made_from_the_signature_runs_or_is_cancelled(models, kind, takes
         Kind.PAYLOAD: Payload(b"text", {}),
     }
     calls, control = [Call({taken.name: values[takes]}) for _ in range(2)], Control()
-    assert {call: list(got) for call, got in model.run(calls, control)} == dict.fromkeys(
-        calls, outputs
-    )
+    assert {
+        call: list(got) for call, got in filter(None, model.run(calls, control))
+    } == dict.fromkeys(calls, outputs)
     control.cancelled.set()
-    assert [type(got) for _, got in model.run(calls, control)] == [Cancelled] * 2
+    assert [type(got) for _, got in filter(None, model.run(calls, control))] == [Cancelled] * 2
 
 
 @pytest.mark.parametrize("how", ["cancel", "deadline"])
-def test_a_large_picture_shows_progress_and_stops_between_bands(how):
+def test_a_large_picture_shows_progress_and_stops_between_bands(how, monkeypatch):
     model, seen = quickly(memory_mb=16), []
     control = Control(on_progress=lambda: seen.append(control.done))
-    ((_, outputs),) = model.run([Call({"image": Picture(noise(400, 300))})], control)
+    outputs = model.outcome(Call({"image": Picture(noise(400, 300))}), control)
     assert outputs["image"].notes["Fit"] == "bands"
     assert seen == sorted(seen) and len(set(seen)) > 3 and seen[-1] == 1
 
@@ -92,10 +92,10 @@ def test_a_large_picture_shows_progress_and_stops_between_bands(how):
         if control.done and how == "cancel":
             control.cancelled.set()
         elif control.done:
-            control.deadline = time.monotonic() - 1
+            monkeypatch.setattr(time, "monotonic", lambda: control.deadline + 1)
 
-    control = Control(on_progress=stop_midway)
-    ((_, error),) = model.run([Call({"image": Picture(noise(400, 300))})], control)
+    control = Control(on_progress=stop_midway, deadline=time.monotonic() + 1000)
+    error = model.outcome(Call({"image": Picture(noise(400, 300))}), control)
     assert isinstance(error, Cancelled) and 0 < control.done < 1
     assert model(photo()).size == (112, 80)
 

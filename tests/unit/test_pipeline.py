@@ -15,6 +15,7 @@ import pixserve
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.errors import InferenceError, OutOfMemory, TooLarge
 from pixserve.handlers.graph.filters import Conv
+from pixserve.handlers.images.reading import read_picture
 from pixserve.handlers.runtimes.eager import EagerRuntime
 from pixserve.handlers.wire.messages import Request
 from tests.support import (
@@ -28,6 +29,7 @@ from tests.support import (
     photo,
     pixels_of,
     quickly,
+    result_for,
     saved,
     write,
 )
@@ -150,11 +152,11 @@ def test_networks_without_parameters(tmp_path, runtime):
     torch.jit.script(torch.nn.Identity()).save(tmp_path / "same.pt")
     same = quickly(tmp_path / "same.pt", runtime=runtime, device="cpu")
     deep = np.random.default_rng(0).integers(0, 65536, (9, 7, 3), np.uint16)
-    assert np.array_equal(same.process(same.decode(deep)).rgb, deep)
+    assert np.array_equal(result_for(same, deep).rgb, deep)
 
 
 def test_a_fifty_megapixel_photo_is_within_the_limits(identity):
-    picture = identity.decode(saved(np.zeros((6144, 8160), np.uint8), "JPEG"))
+    picture = read_picture(saved(np.zeros((6144, 8160), np.uint8), "JPEG"), identity.limits)
     assert (picture.width, picture.height) == (8160, 6144)
 
 
@@ -210,7 +212,7 @@ def test_fp16_overflow_is_retried_in_fp32(tmp_path):
     weights, code = one_weight_model(tmp_path, "return image * 1e5 / 1e5")
     pipeline = quickly(weights, model_file=code, range="0..1")
     pipeline.tiler.runtime = EagerRuntime(pipeline.network, "fp16", None)
-    dim, bright = (pipeline.process(pipeline.decode(p)) for p in (photo() // 4, photo()))
+    dim, bright = (result_for(pipeline, p) for p in (photo() // 4, photo()))
     assert ["fp16" in result.notes["Runtime"] for result in (dim, bright)] == [True, False]
     assert np.array_equal(bright.rgb, photo())
 
@@ -228,7 +230,7 @@ def test_out_of_memory_is_retried_in_smaller_bands(tmp_path, monkeypatch):
 
     monkeypatch.setattr(EagerRuntime, "__call__", no_room)
     monkeypatch.setattr(Conv, "compute", little_room)
-    result = pipeline.process(pipeline.decode(photo(400, 400)))
+    result = result_for(pipeline, photo(400, 400))
     assert result.notes["Fit"] == "bands"
     assert decibels(result.rgb, by_hand(module, photo(400, 400))) > 55
     room = 0

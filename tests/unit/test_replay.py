@@ -11,6 +11,7 @@ from torch import nn
 
 import pixserve
 from pixserve.handlers.core.model import Control
+from pixserve.handlers.core.steps import finish
 from pixserve.handlers.errors import Cancelled
 from pixserve.handlers.graph.bands import BandRun, Plan
 from pixserve.handlers.graph.capture import capture
@@ -48,7 +49,7 @@ def assert_replays_equal_bands(module, sizes, rows, levels):
             engine.write_pixels(band, 1, "-1..1", expected[top:])
         del band
         engine.arena.empty([2**21]).fill_(torch.nan)  # or the bands' own rows would still lie there
-        replay(read, 1, "-1..1", actual)
+        finish(replay(read, 1, "-1..1", actual))
         # torch's own rounding depends on how its tensors lie in memory.
         graph = plan.schedule.graph
         in_torch = left_to_torch(graph) or any(isinstance(node, Input) for node in graph.measured)
@@ -93,7 +94,7 @@ def replayed(monkeypatch):
     heights, real = [], Replay.__call__
 
     def call(replay, read, shuffle, value_range, target, *more):
-        real(replay, read, shuffle, value_range, target, *more)
+        yield from real(replay, read, shuffle, value_range, target, *more)
         heights.append(len(target))
 
     monkeypatch.setattr(Replay, "__call__", call)
@@ -108,27 +109,21 @@ def test_a_picture_is_replayed_if_its_bands_fit_in_memory(replayed, memory_mb, h
     assert replayed == heights
 
 
-def test_a_picture_that_runs_while_a_replay_is_paused_spoils_neither(replayed):
-    tiler, results = pixserve.load(**NATIVE).tiler, []
-    first, second = photo(80, 90), 255 - photo(80, 90)
-    expected = [tiler.run(pixels, BUDGET)[0] for pixels in (second, first)]
-
-    def interrupt():
-        tiler.control = Control()
-        results.append(tiler.run(second, BUDGET)[0])
-        paused.on_progress = lambda: None
-
-    paused = tiler.control = Control(on_progress=interrupt)
-    results.append(tiler.run(first, BUDGET)[0])
-    assert np.array_equal(results, expected) and replayed == [160] * 4
+def test_a_picture_that_runs_while_a_replay_is_paused_spoils_neither(replayed, monkeypatch):
+    monkeypatch.setattr("pixserve.handlers.core.steps.SLICE_SECONDS", 0)
+    tiler, photos = pixserve.load(**NATIVE).tiler, (photo(80, 90), 255 - photo(80, 90))
+    expected = [finish(tiler.run(pixels, Control(), BUDGET))[0] for pixels in photos]
+    paused, other = (tiler.run(pixels, Control(), BUDGET) for pixels in photos)
+    next(paused)
+    assert np.array_equal(finish(other)[0], expected[1])
+    assert np.array_equal(finish(paused)[0], expected[0]) and replayed == [160] * 4
 
 
 def test_a_replay_can_be_cancelled_and_then_used_again(replayed):
-    tiler = pixserve.load(**NATIVE).tiler
-    tiler.control.cancelled.set()
+    model, control = pixserve.load(**NATIVE), Control()
+    control.cancelled.set()
     with pytest.raises(Cancelled):
-        tiler.run(photo(80, 90), BUDGET)
-    assert tiler.control.done < 0.5
-    tiler.control = Control()
-    assert decibels(tiler.run(photo(80, 90), BUDGET)[0], quickly()(photo(80, 90))) > 60
+        finish(model.tiler.run(photo(80, 90), control, BUDGET))
+    assert control.done < 0.5
+    assert decibels(model(photo(80, 90)), quickly()(photo(80, 90))) > 60
     assert replayed == [160]

@@ -13,7 +13,7 @@ from pixserve.handlers.core.traits import Traits
 from pixserve.handlers.errors import TooLarge
 from pixserve.handlers.images.tensors import to_tensor
 from pixserve.handlers.tiling.trial import decibels_of_tiles
-from tests.support import decibels, noise, one_weight_model, photo, quickly, write
+from tests.support import decibels, noise, one_weight_model, photo, quickly, result_for, write
 
 BLUR = "return torch.nn.functional.avg_pool2d(image, 5, 1, 2, count_include_pad=False)"
 LEVELS = "return image - image.mean() + 0.5"
@@ -39,7 +39,7 @@ def scene(kind):
 @pytest.mark.parametrize("kind", ["halves", "patch"])
 def test_tiles_that_keep_the_picture_serve(tmp_path, kind):
     model = load(tmp_path, BLUR, memory_mb=16)
-    result = model.process(model.decode(scene(kind)))
+    result = result_for(model, scene(kind))
     assert re.match(r"tiles of .* dB from a whole run in a trial", result.notes["Fit"])
     assert decibels(result.rgb, load(tmp_path, BLUR)(scene(kind))) > 40
 
@@ -52,11 +52,11 @@ def test_tiles_that_change_it_are_refused_with_three_remedies_that_work(tmp_path
     with pytest.raises(TooLarge, match="tiles=true") as refusal:
         model(pixels)
     side, more = re.search(r"max_side=(\d+).*`memory_mb` by (\d+)", str(refusal.value)).groups()
-    assert model.process(model.decode(pixels, int(side))).notes["Fit"] == "whole"
+    assert result_for(model, pixels, max_side=int(side)).notes["Fit"] == "whole"
     with pytest.raises(TooLarge):
         model(pixels, max_side=int(side) * 3 // 2)
     roomy = load(tmp_path, body, memory_mb=16 + int(more))
-    assert (whole := roomy.process(roomy.decode(pixels))).notes["Fit"] == "whole"
+    assert (whole := result_for(roomy, pixels)).notes["Fit"] == "whole"
     assert decibels(load(tmp_path, body, memory_mb=16, tiles=True)(pixels), whole.rgb) < 40
 
 
@@ -81,7 +81,7 @@ def test_a_chain_names_the_max_side_of_the_photo_that_was_sent(tmp_path):
 
 def test_a_model_of_one_size_keeps_its_tiles(tmp_path):
     model = load(tmp_path, LEVELS, input_size="64x64")
-    assert model.process(model.decode(scene("halves"))).notes["Fit"].startswith("tiles of 64x64")
+    assert result_for(model, scene("halves")).notes["Fit"].startswith("tiles of 64x64")
 
 
 @given(st.integers(32, 150), st.integers(1, 300), st.integers(1, 300), st.sampled_from([1, 8, 64]))

@@ -18,7 +18,7 @@ from pixserve.sagemaker.instances import gpu_count
 from pixserve.serving.torchserve.gpus import gpus_for_frontend
 from tests import fake_gpu
 from tests.formats import graphs
-from tests.support import one_weight_model, photo, quickly
+from tests.support import one_weight_model, photo, quickly, result_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 
@@ -126,10 +126,9 @@ def test_bands_start_before_a_tensor_is_too_large_for_a_gpu(monkeypatch):
     )
     limit = 4 * widest * 100 * 100 - 1
     monkeypatch.setattr("pixserve.handlers.tiling.tiler._LARGEST_GPU_TENSOR_BYTES", limit)
-    fits = [model.process(model.decode(photo(side, side))).notes["Fit"] for side in (40, 100)]
+    fits = [result_for(model, photo(side, side)).notes["Fit"] for side in (40, 100)]
     assert fits == ["whole", "bands"]
-    picture = model.decode(photo(40, 40))
-    assert 1 < model.most_together(picture) <= 100**2 // 40**2
+    assert 1 < model._batcher.most_together(photo(40, 40), model.memory_bytes) <= 100**2 // 40**2
 
 
 def test_a_replica_has_the_memory_of_its_own_gpu(monkeypatch):

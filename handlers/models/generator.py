@@ -6,24 +6,23 @@ import logging
 import timeit
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from ..core import machine
 from ..core.device import lost_gpu, worker_memory
 from ..core.failures import as_our_error, explain, is_ours
 from ..core.limits import Limits
 from ..core.memory import reuse_freed_memory
-from ..core.model import Call, Control, Field, Kind, Outcome, Signature, Values
+from ..core.model import Call, Control, Field, Kind, Run, Signature, Values
 from ..core.settings import Settings
+from ..core.steps import Steps, finish, within
 from ..core.values import nearest, quoted
 from ..errors import BadRequest, InferenceError, SettingsError, TooLarge
 from ..images import resample
 from ..images.picture import Picture, Pixels
-from ..images.reading import as_picture
 from ..loading.arguments import RESERVED, parameter_field
 from ..loading.binding import bind
 from ..loading.exported import ExportedNetwork
@@ -35,29 +34,21 @@ from ..runtimes.placement import place
 from ..samples import PORTRAIT, sample
 from ..tiling.tiler import Batcher, Tiler
 from ..tiling.tiles import Footprint
+from . import hooks
 from .base import attempt
 from .pictures import PictureModel
 
 logger = logging.getLogger("pixserve")
 
-HOOKS = ("preprocess", "inference", "postprocess")
 _PACE_SIDE = 320
 _CPU_BAND_BUDGET = 2200 * 2**20
 """Exact bands are as fast as a whole run, so by default a CPU worker takes no more than this."""
 
 
-class Hooks(Protocol):
-    """The three steps between decoding and encoding. Each may return a PIL image instead."""
-
-    def preprocess(self, picture: Picture, /) -> Picture | Image.Image: ...
-    def inference(self, picture: Picture, /) -> Picture | Image.Image: ...
-    def postprocess(self, picture: Picture, /) -> Picture | Image.Image: ...
-
-
-class Pipeline(PictureModel):
+class Generator(PictureModel):
     """Runs a picture of any size through a network, on the fastest runtime, between two hooks."""
 
-    _stages = HOOKS
+    _stages = hooks.HOOKS
 
     def __init__(
         self,
@@ -71,8 +62,7 @@ class Pipeline(PictureModel):
     ) -> None:
         """`loaded` is a network that is in memory already, and why it is not on the GPU."""
         super().__init__(source, settings)
-        self.hooks: Hooks = self
-        self._has_users_hooks = False
+        self._handler: Any = None
         reuse_freed_memory()
         torch.set_num_threads(settings.threads or machine.threads_per_worker(workers))
         self.network: Network
@@ -85,40 +75,31 @@ class Pipeline(PictureModel):
         )
         self.limits = Limits(settings, self.network.traits)
         self.signature = _signature(self.network)
-        self.parameters: Values = {}
-        """The further inputs of the call whose hook is running."""
         self.threads = 0
         self.choice: Choice
         self.share_machine(workers)
         for warning in self.warnings():
             logger.warning("%s", warning)
 
-    def run(self, calls: Sequence[Call], control: Control) -> Iterator[tuple[Call, Outcome]]:
+    def run(self, calls: Sequence[Call], control: Control) -> Run:
         raw = [call for call in calls if isinstance(next(iter(call.inputs.values())), np.ndarray)]
-        # A hook calls `inference` with a picture alone, so the tiler holds the control meanwhile.
-        paused, self.tiler.control = (self.tiler.control, self.parameters), control
-        try:
-            photos = [call for call in calls if call not in raw]
-            # A hook may keep a picture's state, so each picture then passes all three in turn.
-            batches = [[call] for call in photos] if self._has_users_hooks else [photos]
-            for index, batch in enumerate(batches):
-                if index:
-                    control.give_way()
-                yield from super().run(batch, control)
-        finally:
-            self.tiler.control, self.parameters = paused
+        photos = [call for call in calls if call not in raw]
+        if not (own := self._own_hooks):
+            yield from super().run(photos, control)
+        # A hook may leave a picture's state in the network, or in the handler for the next hook.
+        for call in photos if own else ():
+            run = super().run([call], replace(control, holds_network=True))
+            yield from filter(None, run) if len(own) > 1 else run
         for call in raw:
             yield call, attempt(call, "inference", self._run_own_tensors, call, control)
 
     def attach(self, handler: Any) -> None:
-        self.hooks, self._has_users_hooks = handler, bool(handler.own_hooks)
-        handler.pipeline = self
+        self._handler, handler.pipeline = handler, self
         handler.model, handler.device = self.network.module, self.network.device
 
     @property
-    def fitter(self) -> Tiler:
-        """An older name for `tiler`."""
-        return self.tiler
+    def _own_hooks(self) -> set[str]:
+        return self._handler.own_hooks if self._handler else set()
 
     def share_machine(self, workers: int) -> None:
         settings, device = self.settings, self.network.device
@@ -131,7 +112,6 @@ class Pipeline(PictureModel):
             if self.network.exported:
                 self.network.exported.backend.use_threads(threads)
             self.tiler = Tiler(self.network, self.choice.runtime, self.choice.band_runtime)
-            self.tiler.control = self.control
             self._batcher = Batcher(self.tiler)
             traits = self.network.traits
             logger.info(
@@ -143,16 +123,18 @@ class Pipeline(PictureModel):
         elif device.type == "cpu" and not self.tiler.inexact_because:
             self.memory_bytes = min(self.memory_bytes, _CPU_BAND_BUDGET)
 
-    def preprocess(self, picture: Picture) -> Picture:
-        return picture
-
     def inference(self, picture: Picture) -> Picture:
+        """For a hook, which cannot be put aside."""
+        parameters = hooks.parameters() if self.network.further else {}
+        return finish(self._infer(picture, parameters, hooks.control()))
+
+    def _infer(self, picture: Picture, parameters: Values, control: Control) -> Steps[Picture]:
         network = self.network
-        given = {name: value for name, value in self.parameters.items() if value is not None}
+        given = {name: value for name, value in parameters.items() if value is not None}
         pixels, binding, notes = bind(picture, given, network.further, network.channels[0] == 4)
         try:
-            with network.slot.holding(binding):
-                result, how = self.tiler.run(pixels, self.memory_bytes)
+            steps = self.tiler.run(pixels, control, self.memory_bytes)
+            result, how = yield from within(lambda: network.slot.holding(binding), steps)
         except Exception as error:
             numbers = {k: v for k, v in binding.values.items() if not isinstance(v, np.ndarray)}
             if not numbers or is_ours(error) or as_our_error(error).status != InferenceError.status:
@@ -165,27 +147,14 @@ class Pipeline(PictureModel):
             ) from error
         return self._as_picture(picture, result, notes | how)
 
-    def most_together(self, picture: Picture) -> int:
-        """How many pictures of this size `inference_together` may take."""
-        if self.network.channels[0] == 4 and picture.alpha is not None:
-            return 1
-        return self._batcher.most_together(picture.rgb, self.memory_bytes)
-
-    def inference_together(self, pictures: list[Picture]) -> list[Picture]:
-        results, notes = self._batcher.run([resample.fill_transparent(p) for p in pictures])
-        return [self._as_picture(*pair, notes) for pair in zip(pictures, results, strict=True)]
-
-    def postprocess(self, picture: Picture) -> Picture:
-        return picture
-
     def seconds_a_pixel(self) -> float:
         size = self.network.traits.fixed_size or (_PACE_SIDE, _PACE_SIDE)
         picture = Picture(sample(PORTRAIT, *size))
         try:
-            self.inference(picture)
+            finish(self._infer(picture, {}, Control()))
         except TooLarge as error:
             picture = resample.shrink(picture, int((error.fitting_share or 1) * _PACE_SIDE))
-        seconds = timeit.timeit(lambda: self.inference(picture), number=1)
+        seconds = timeit.timeit(lambda: finish(self._infer(picture, {}, Control())), number=1)
         return seconds / (picture.width * picture.height)
 
     def benchmark(self, side: int) -> dict[str, Any]:
@@ -224,8 +193,8 @@ class Pipeline(PictureModel):
             "trials": [asdict(each) for each in self.choice.measurements],
         }
 
-    def _before(self, call: Call) -> tuple[Call, Picture]:
-        return call, self._hook(self.hooks.preprocess, *super()._before(call))
+    def _before(self, call: Call, control: Control) -> tuple[Call, Picture]:
+        return call, self._through("preprocess", *super()._before(call, control), control)
 
     def _shape(self, work: tuple[Call, Picture]) -> Hashable:
         """A call runs alone if it brings the network further inputs, or is a frame to smooth."""
@@ -234,25 +203,32 @@ class Pipeline(PictureModel):
         return call if is_alone else (picture.rgb.shape, picture.alpha is None)
 
     def _most_together(self, work: tuple[Call, Picture]) -> int:
-        return self.most_together(work[1])
+        picture = work[1]
+        if self.network.channels[0] == 4 and picture.alpha is not None:
+            return 1
+        return self._batcher.most_together(picture.rgb, self.memory_bytes)
 
-    def _compute(self, batch: list[tuple[Call, Picture]], control: Control) -> list[Picture]:
-        if len(batch) > 1:
-            return self.inference_together([picture for _, picture in batch])
-        return super()._compute(batch, control)
+    def _compute(self, batch: list[tuple[Call, Picture]], control: Control) -> Steps[list[Picture]]:
+        if len(batch) == 1:
+            return (yield from super()._compute(batch, control))
+        pictures = [picture for _, picture in batch]
+        results, notes = self._batcher.run(list(map(resample.fill_transparent, pictures)), control)
+        return [self._as_picture(*pair, notes) for pair in zip(pictures, results, strict=True)]
 
-    def _make(self, call: Call, picture: Picture, control: Control) -> Picture:
-        return self._hook(self.hooks.inference, call, picture)
+    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]:
+        run = hooks.HookRun(self.parameters_of(call), control)
+        if "inference" in self._own_hooks:
+            return hooks.call_hook(self._handler.inference, picture, run)
+        return (yield from self._infer(picture, run.parameters, control))
 
-    def _after(self, call: Call, result: Picture) -> Values:
-        return super()._after(call, self._hook(self.hooks.postprocess, call, result))
+    def _after(self, call: Call, result: Picture, control: Control) -> Values:
+        return super()._after(call, self._through("postprocess", call, result, control), control)
 
-    def _hook(self, hook: Any, call: Call, picture: Picture) -> Picture:
-        self.parameters = self.parameters_of(call)
-        result = as_picture(hook(picture))
-        if result is picture:
-            return result
-        return replace(result, notes={**picture.notes, **result.notes})
+    def _through(self, hook: str, call: Call, picture: Picture, control: Control) -> Picture:
+        if hook not in self._own_hooks:
+            return picture
+        run = hooks.HookRun(self.parameters_of(call), control.of([call]).part(0, 0))
+        return hooks.call_hook(getattr(self._handler, hook), picture, run)
 
     def _as_picture(self, source: Picture, pixels: Pixels, notes: dict[str, str]) -> Picture:
         """A network that is not shown the alpha leaves it to be scaled."""
@@ -280,7 +256,7 @@ class Pipeline(PictureModel):
                 f"The tensor has {pixels:,} pixels, and {most:,} fit in `memory_mb` at once. "
                 "Send an image file, which may have any size."
             )
-        with control.running([call]), control.abortable(backend.abort):
+        with control.of([call]).abortable(backend.abort):
             return backend.answer(backend.conform(call.inputs, call.loose))
 
 

@@ -1,0 +1,89 @@
+"""Turns one file into a call, and its outcome into a result, where there is no request to parse."""
+
+from __future__ import annotations
+
+import mimetypes
+import os
+from typing import Any
+
+from ..core import sniff
+from ..core.limits import Limits
+from ..core.model import Call, Kind, Model, Options, Outcome, Payload, Values
+from ..errors import BadRequest, InferenceError, NotAcceptable
+from ..images import decode
+from ..images.encode import encode
+from ..images.picture import Picture
+from ..images.reading import ImageLike, as_picture, check_one_frame, read_file, read_picture
+from ..wire.dialects.tf_serving import predictions
+
+_HEAD = 4096
+
+
+def call_for(
+    model: Model,
+    file: ImageLike,
+    inputs: Values | None = None,
+    options: Options | None = None,
+    limits: Limits | None = None,
+) -> Call:
+    """Takes a path, a file's bytes, a PIL image or an array. Any thread may call it."""
+    signature, options, limits = model.signature, options or Options(), limits or model.limits
+    value: object
+    if signature.takes(Kind.PICTURE):
+        value = read_picture(file, limits, options.max_side, options.metadata == "keep")
+        if signature.gives_tensors:
+            check_one_frame(value, options.frames)
+    elif not signature.takes_files:
+        signature.require_no_state()
+        raise BadRequest(
+            f"The model expected {' and '.join(map(str, signature.input_specs))}, but got a "
+            "file. Send tensors."
+        )
+    else:
+        value = content = _content(file, limits)
+        if signature.takes(Kind.PAYLOAD):
+            kind = content_type_of(content)
+            value = Payload(content, {"content-type": kind, "accept": "image/png"})
+    return Call({signature.inputs[0].name: value, **(inputs or {})}, options)
+
+
+def result_of(
+    model: Model, outcome: Outcome, options: Options | None = None, is_format_open: bool = False
+) -> Picture | bytes | dict[str, Any]:
+    """A picture, or what a server would send as JSON. If the outcome is an error, it is raised.
+
+    A script's own file stays bytes if it is what `options` ask for, or if any format will do.
+    """
+    if isinstance(outcome, NotAcceptable) and model.signature.gives(Kind.PAYLOAD):
+        outcome = {"payload": Payload(b"{}", {})}  # it made numbers or records
+    if isinstance(outcome, BaseException):
+        raise outcome
+    if model.signature.gives_tensors:
+        return {"predictions": predictions(outcome, model.signature)}
+    (result,) = outcome.values()
+    if isinstance(result, Picture):
+        return result
+    if not (format := sniff.image_format(head := result.body[:_HEAD])):
+        raise InferenceError(
+            f"What {model.describe()['script']} returned is {sniff.describe(head)}, not an image. "
+            "Use `pixserve serve` to get it as it is."
+        )
+    is_as_asked = options and (format, None) == (options.format, options.quality)
+    return result.body if is_format_open or is_as_asked else decode.decode(result.body, _admit_all)
+
+
+def content_type_of(content: bytes, name: str = "") -> str:
+    if known := sniff.image_format(content[:_HEAD]):
+        return "application/x-npy" if known == "npy" else f"image/{known}"
+    return mimetypes.guess_type(name)[0] or "application/octet-stream"
+
+
+def _content(file: ImageLike, limits: Limits) -> bytes:
+    """For a model that decodes files itself."""
+    if isinstance(file, str | os.PathLike):
+        return read_file(file, limits)
+    return bytes(file) if isinstance(file, bytes | bytearray) else encode(as_picture(file), "png")
+
+
+def _admit_all(width: int, height: int) -> None:
+    """A model's own result needs no limit."""
