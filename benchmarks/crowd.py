@@ -1,6 +1,6 @@
 """What a crowd of heavy, stalled or deaf clients does to /ping, to small requests and to memory.
 
-scripts/bench crowd [--engine ray] [--commit 37e1369]
+scripts/bench crowd [--engine ray] [--commit COMMIT]
 
 Run it under a memory cap, for example with `systemd-run --user --scope -p MemoryMax=4G` in front.
 """

@@ -1,6 +1,6 @@
 """This checkout's time for a request against an earlier commit's, both served at once.
 
-scripts/bench release [--commit 37e1369] [--engine ray]
+scripts/bench release --commit COMMIT [--engine ray]
 """
 
 import argparse
@@ -17,7 +17,7 @@ CASES = [("upscale-x2", 32, (1, 16), 320), (MODELS["AnimeGANv2"][0], 512, (1,), 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--commit", default="37e1369")
+    parser.add_argument("--commit", required=True)
     parser.add_argument("--engine", default="torchserve")
     parser.add_argument("--rounds", type=int, default=41)
     arguments = parser.parse_args()

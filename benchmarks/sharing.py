@@ -1,6 +1,6 @@
 """Small images a second for one process alone, and for each of two that share the machine.
 
-scripts/bench sharing [--commit 37e1369]
+scripts/bench sharing [--commit COMMIT]
 """
 
 import argparse
@@ -46,12 +46,14 @@ def rate(processes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--commit", default="37e1369")
+    parser.add_argument("--commit", help="also measure this commit")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print(f"{usable_cores()} cores of {cpu_name()}; medians of {arguments.rounds} turns")
-    with checkout(arguments.commit) as earlier, ExitStack() as stack:
-        trees = {arguments.commit: earlier, "now": ROOT}
+    with ExitStack() as stack:
+        trees = {"this checkout": ROOT}
+        if arguments.commit:
+            trees[arguments.commit] = stack.enter_context(checkout(arguments.commit))
         pairs = {k: [stack.enter_context(start(tree)) for _ in "ab"] for k, tree in trees.items()}
         rates = {(name, count): [] for name in pairs for count in (2, 1)}
         for _ in range(arguments.rounds + 1):

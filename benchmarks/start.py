@@ -1,8 +1,8 @@
-"""The time to load a model with an empty cache, and with a full one, beside an earlier commit's.
+"""The time to load a model with an empty cache, and with a full one.
 
 The third figure is for an empty cache, and lasts until a photo of 1 MP has its answer.
 
-scripts/bench start [--commit 37e1369] [--rounds 3] [--cold-only]
+scripts/bench start [--commit COMMIT] [--rounds 3] [--cold-only]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -55,30 +56,32 @@ def compare(model, trees, rounds, folder, is_cold_only):
     figures = []
     for label, is_cold, then in cases[:1] if is_cold_only else cases:
         sides = {tree: partial(start, tree, is_cold, then) for tree in trees}
-        earlier, now = interleaved(sides, rounds).values()
-        figures.append(f"{label} {earlier:5.1f} s to {now:5.1f} s ({now / earlier:.2f}x)")
+        times = interleaved(sides, rounds).values()
+        figures.append(f"{label} " + " to ".join(f"{each:5.1f} s" for each in times))
     print(f"{model:<20} {'; '.join(figures)}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--commit", default="37e1369")
+    parser.add_argument("--commit", help="also measure this commit, whose times come first")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cold-only", action="store_true", help="give only the first figure")
     everything = [*MODELS, *SEEDED, AS_ONNX]
     parser.add_argument("--models", nargs="+", choices=everything, default=[*MODELS, AS_ONNX])
     arguments = parser.parse_args()
     print(f"{cpu_name()}; medians of {arguments.rounds}")
-    with checkout(arguments.commit) as earlier, tempfile.TemporaryDirectory() as folder:
+    with ExitStack() as stack, tempfile.TemporaryDirectory() as folder:
+        trees = [stack.enter_context(checkout(arguments.commit))] if arguments.commit else []
+        trees.append(ROOT)
         # As installing does, so that no start has to compile the kernels or Python's files.
-        for tree in earlier, ROOT:
+        for tree in trees:
             build = "import compiler as c; c.compile_library(c.FOLDER / c.LIBRARY_NAME)"
             subprocess.run([sys.executable, "-c", build], cwd=f"{tree}/handlers/native", check=True)
             subprocess.run(
                 [sys.executable, "-m", "compileall", "-q", f"{tree}/handlers"], check=True
             )
         for model in arguments.models:
-            compare(model, [earlier, ROOT], arguments.rounds, folder, arguments.cold_only)
+            compare(model, trees, arguments.rounds, folder, arguments.cold_only)
 
 
 if __name__ == "__main__":
