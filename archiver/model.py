@@ -19,6 +19,7 @@ from ..handlers.models.labels import read_labels
 from . import catalogue, remote
 from .chain_file import check_chain_settings, read_chain
 from .config_file import read_settings
+from .download import shown
 from .finding import CHAIN_SUFFIXES, ForeignArchive, ModelSpec, find
 
 logger = logging.getLogger("pixserve")
@@ -156,7 +157,7 @@ def listed(paths: PathLike | Sequence[PathLike]) -> list[PathLike]:
 
 def _shown(model: PathLike) -> str:
     text = os.fspath(model)
-    return remote.shown(text) if remote.is_remote(text) else text
+    return shown(text) if remote.is_remote(text) else text
 
 
 def _code(text: PathLike) -> Code:

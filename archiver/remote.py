@@ -20,8 +20,6 @@ from ..handlers.errors import ModelError
 from . import hub
 from .download import Check, DownloadError, download, safe_name, sha256_of, shown
 
-__all__ = ["fetch", "is_remote", "shown"]
-
 logger = logging.getLogger("pixserve")
 
 _RECORD_VERSION = 1

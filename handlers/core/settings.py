@@ -191,10 +191,6 @@ class Settings:
         """`max_bytes`, with room for base64 and its line breaks."""
         return int(1.4 * self.max_bytes) + 2**16
 
-    @property
-    def says_how_to_scale(self) -> bool:
-        return bool(self.range or self.mean or self.std)
-
     def for_gpus(self, count: int) -> Settings:
         """With a worker for each of the machine's GPUs and with batches, unless they are given."""
         count *= self.device in {"auto", "cuda"}

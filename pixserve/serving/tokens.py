@@ -109,8 +109,8 @@ def parse_tokens(path: Path, content: bytes, were_named: bool = False) -> tuple[
     return tuple(tokens)
 
 
-def read_tokens(path: Path, were_named: bool = False) -> tuple[Token, ...]:
-    return parse_tokens(path, read_bytes(path), were_named)
+def read_tokens(path: Path) -> tuple[Token, ...]:
+    return parse_tokens(path, read_bytes(path))
 
 
 def still_in(content: bytes, tokens: Sequence[Token]) -> tuple[Token, ...]:

@@ -21,7 +21,7 @@ from tests.clips.media import levels_apart, panning, played, shown, video
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.contract.long_work import CRASHES, HELD, SLOW, Holding, kill_everything, marked, starved
 from tests.servers import metric, serve_command
-from tests.support import ROOT, eventually, noise, photo, pixels_of, quickly, saved
+from tests.support import eventually, noise, photo, pixels_of, quickly, saved
 
 TOKEN = "a-token-for-tests"
 LATER = {"Prefer": "respond-async"}
@@ -534,19 +534,21 @@ def test_after_kill_9_of_everything_a_restart_finishes_every_job(engine, tmp_pat
     assert levels_apart(resumed.pixels, unbroken.pixels) < 1
 
 
-def test_jobs_of_format_1_open_and_results_expire(tmp_path):
-    stored = json.loads((ROOT / "tests/compat/jobs-1.json").read_bytes())
+def test_stored_jobs_run_or_wait_for_their_model_and_results_expire(tmp_path):
+    ours, stranded = "c" * 32, "d" * 32
+    created = time.time() + 600  # however long the server takes to start
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database, database:
-        database.executescript(stored["schema"])
-        for record in stored["records"]:
-            record["created"] = time.time() + 600  # however long the server takes to start
-            database.execute("INSERT INTO jobs VALUES (?, ?)", (record["id"], json.dumps(record)))
-            (tmp_path / record["id"]).mkdir()
-            (tmp_path / record["id"] / "request").write_bytes(PNG)
+        database.execute("CREATE TABLE jobs (id TEXT PRIMARY KEY, record TEXT NOT NULL)")
+        database.execute("PRAGMA user_version = 1")
+        for key, model in (ours, "upscale-x2"), (stranded, "gone"):
+            record = {"id": key, "model": model, "headers": {}, "created": created}
+            record["request_bytes"] = len(PNG)
+            database.execute("INSERT INTO jobs VALUES (?, ?)", (key, json.dumps(record)))
+            (tmp_path / key).mkdir()
+            (tmp_path / key / "request").write_bytes(PNG)
     for name, file in [("a" * 32, "request"), ("b" * 32, "notes.txt")]:
         (tmp_path / name).mkdir()
         (tmp_path / name / file).touch()
-    ours, stranded = (record["id"] for record in stored["records"])
     with pixserve.serve(port=0, jobs_dir=tmp_path, jobs_keep_seconds=20, **QUICK) as server:
         assert not (tmp_path / ("a" * 32)).exists() and (tmp_path / ("b" * 32)).exists()
         waiting = requests.get(f"{server.url}/jobs/{stranded}").json()

@@ -135,7 +135,7 @@ def test_one_bad_row_spoils_no_other_job_and_no_result(name, data):
 def test_a_fault_of_ours_in_a_child_blames_no_one_else(name):
     with closing(Child(False, None, name=name)) as child:
         with pytest.raises(
-            errors.ServerError, match=r"pixserve's own code.*AttributeError"
+            errors.ServerError, match=r"pixserve itself failed.*AttributeError"
         ) as fault:
             child.create("pixserve.serving.jobs.store:Store.path", None)
         child.process.kill()

@@ -11,7 +11,7 @@ from pixserve.serving.gateway.access import Access
 from pixserve.serving.gateway.tracing import _exporters
 from pixserve.serving.hosting import checked_origin
 from pixserve.serving.server_file import SERVER_FLAGS, read_server_file
-from pixserve.serving.tokens import Rate, Token, read_tokens
+from pixserve.serving.tokens import Rate, Token, parse_tokens, read_tokens
 from tests.support import write
 
 
@@ -111,9 +111,9 @@ def test_a_mistake_among_tokens_is_named_and_none_is_quoted(tmp_path, text, said
 
 
 def test_what_an_edit_leaves_behind_is_never_a_token(tmp_path):
-    assert read_tokens(write(tmp_path / "tokens", "#gone"), were_named=True) == ()
+    assert parse_tokens(tmp_path / "tokens", b"#gone", were_named=True) == ()
     with pytest.raises(SettingsError, match="neither"):
-        read_tokens(write(tmp_path / "tokens", "web"), were_named=True)
+        parse_tokens(tmp_path / "tokens", b"web", were_named=True)
 
 
 @given(st.integers(1, 9), st.lists(st.floats(0, 30), max_size=60))
