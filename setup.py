@@ -121,7 +121,7 @@ setup(
         "pixserve.handlers": ["samples/*"],
         "pixserve.handlers.native": ["*.c", "*.h"],
         "pixserve.archiver": ["weights/*", "licences/*"],
-        "pixserve.plugin": ["*.jar", "*.json", "ui/*"],
+        "pixserve.plugin": ["*.jar", "ui/*"],
     },
     install_requires=[
         "torch>=2.6",

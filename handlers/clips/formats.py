@@ -13,21 +13,17 @@ from pathlib import Path
 
 from ..core import sniff
 from ..core.model import Options
+from ..core.options import FORMATS
 from ..errors import BadRequest, TooLarge, UnsupportedMedia, install_hint
 from ..images.decode import gif, png, tiff_tags
 from ..images.decode.raster import Damaged
 from ..images.encode import MEDIA_TYPES
 
-VIDEO_TYPES = {
-    "mp4": "video/mp4",
-    "mov": "video/quicktime",
-    "webm": "video/webm",
-    "mkv": "video/x-matroska",
-}
-ONLY_FOR_CLIPS = {name: f"image/{name}" for name in ("gif", "apng", "avif", "tiff")} | VIDEO_TYPES
+VIDEO_TYPES = {name: kind for name, kind in FORMATS.items() if kind.startswith("video/")}
+ONLY_FOR_CLIPS = {name: kind for name, kind in FORMATS.items() if name not in MEDIA_TYPES}
 """To ask for one of these is to ask for every frame."""
 CLIP_TYPES = {"png": MEDIA_TYPES["png"], "webp": MEDIA_TYPES["webp"], **ONLY_FOR_CLIPS}
-ALL_TYPES = MEDIA_TYPES | CLIP_TYPES
+ALL_TYPES = FORMATS
 SUFFIXES = {name: f".{name}" for name in [*ALL_TYPES, "json"]} | {"jpeg": ".jpg"}
 BY_SUFFIX = {suffix: name for name, suffix in SUFFIXES.items()} | {".jpeg": "jpeg", ".tif": "tiff"}
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".qt", ".3gp", ".webm", ".mkv"})

@@ -1,4 +1,4 @@
-"""What one request may choose, and the places in which it may say so."""
+"""Reads a request's options from the places in which it may give them."""
 
 from __future__ import annotations
 
@@ -11,37 +11,12 @@ from urllib.parse import parse_qsl
 from ..clips.formats import ALL_TYPES, CLIP_TYPES, VIDEO_TYPES, in_own_format, is_clip
 from ..core import values
 from ..core.model import Options
-from ..core.parameters import Parameter
+from ..core.options import OPTIONS
 from ..errors import BadRequest, NotAcceptable
 from ..images.encode import MEDIA_TYPES
 from .headers import QUERY
 
-_METADATA = values.one_of("keep", "strip")
-_FRAMES = values.one_of("all", "first")
-_USUAL_SMOOTHING = 0.9
-
-
-def _smoothing(value: object) -> float:
-    try:
-        return _USUAL_SMOOTHING * values.boolean(value)
-    except ValueError:
-        return float(Parameter(min=0, max=0.999).parse(value))
-
-
-_PARSERS = {
-    "format": values.one_of(*ALL_TYPES, "json", jpg="jpeg"),
-    "quality": values.whole_number(1, 100),
-    "max_side": values.whole_number(1),
-    "output_width": values.whole_number(1),
-    "output_height": values.whole_number(1),
-    "output_scale": Parameter(min=0.001, max=1000).parse,
-    "strength": Parameter(min=0, max=1).parse,
-    "metadata": _METADATA,
-    "strict": values.boolean,
-    "frames": _FRAMES,
-    "smoothing": _smoothing,
-}
-OPTION_NAMES = frozenset(_PARSERS)
+OPTION_NAMES = frozenset(OPTIONS)
 
 HEADER_PREFIX = "x-pixserve-"
 SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"
@@ -78,14 +53,14 @@ class Choices:
 def parse_options(given: Mapping[str, object]) -> Options:
     parsed = {}
     for name, value in given.items():
-        if name not in _PARSERS:
+        if name not in OPTIONS:
             raise BadRequest(
-                f"There is no option {values.quoted(name)}. {values.nearest(name, _PARSERS)}"
+                f"There is no option {values.quoted(name)}. {values.nearest(name, OPTIONS)}"
             )
         if (value := _as_text(value)) is None or value == "":  # an empty box in a form
             continue
         try:
-            parsed[name] = _PARSERS[name](value)
+            parsed[name] = OPTIONS[name].parse(value)
         except ValueError as expected:
             raise BadRequest(
                 f"The option {name} is {values.quoted(value)}, but must be {expected}."

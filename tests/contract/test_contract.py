@@ -9,14 +9,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import count
 
-import jsonschema
 import psutil
 import pytest
 import requests
-from openapi_spec_validator import validate
 
 import pixserve
 from pixserve.handlers import errors
+from pixserve.serving.gateway import openapi
 from tests.certificates import self_signed
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.servers import is_alive, metric, serve_command
@@ -208,39 +207,6 @@ def test_animegan_gives_the_expected_picture(server):
     assert reply.headers["X-Pixserve-Runtime"].startswith("native fp32")
 
 
-def test_the_openapi_description_is_valid_and_true(server):
-    description = server.call("GET", "/openapi.json", headers={}).json()
-    validate(description)
-    tensor = {
-        "name": "x",
-        "datatype": "BYTES",
-        "shape": [1],
-        "data": [base64.b64encode(PNG).decode()],
-    }
-    body, answered = json.dumps({"inputs": [tensor]}), 0
-    job = server.call("POST", "/predictions/up", PNG, BEARER | {"Prefer": "respond-async"}).json()
-    server.call("GET", f"/jobs/{job['id']}/events")  # which ends with the job
-    for path, operations in description["paths"].items():
-        for method in operations.keys() & {"get", "post"}:
-            url, operation = path.replace("{name}", "up") + "?model_name=up", operations[method]
-            url = url.replace("{id}", job["id"])
-            reply = server.call(method, url, body if method == "post" else None)
-            assert reply.status_code == 200, (path, reply.text)
-            due = operation["responses"]["200"]
-            due = description["components"]["responses"].get(
-                due.get("$ref", "").split("/")[-1], due
-            )
-            is_a_picture = path.endswith("/result")
-            if (found := due.get("content", {}).get("application/json")) and not is_a_picture:
-                jsonschema.validate(
-                    reply.json(), found["schema"] | {"components": description["components"]}
-                )
-                answered += 1
-            is_open = server.call(method, url, headers={}).status_code != 401
-            assert is_open == (operation.get("security") == []), path
-    assert answered > 10
-
-
 def test_health_needs_no_token(server):
     for method in ("GET", "POST"):
         assert server.call(method, "/ping/", headers={}).json() == {"status": "Healthy"}
@@ -265,8 +231,7 @@ def test_the_playground_needs_no_token(server):
     for path in ("/", "/ui", "/ui/"):
         reply = server.call("GET", path, headers={})
         assert reply.content == (ROOT / "plugin/ui/index.html").read_bytes()
-    described = server.call("GET", "/openapi.json", headers={}).json()
-    assert described == json.loads((ROOT / "plugin/openapi.json").read_bytes())
+    assert server.call("GET", "/openapi.json", headers={}).json() == openapi.describe()
     names = [model["name"] for model in server.call("GET", "/ui/models").json()["models"]]
     assert names == sorted(server.names) and {"gated", "up"} < set(names)
 

@@ -9,9 +9,8 @@ from itertools import pairwise
 
 from pixserve import cli
 from pixserve.cli.server_options import variable_for
-from pixserve.handlers.core.model import Options
+from pixserve.handlers.core.options import OPTIONS, Options
 from pixserve.handlers.core.settings import Settings
-from pixserve.handlers.wire.options import _PARSERS
 from pixserve.serving.gateway.routes import ROUTES
 from tests.manual.pages import PAGES
 
@@ -37,11 +36,13 @@ def table(headings, rows):
 
 def settings(topic):
     chosen = [each for each in fields(Settings) if each.metadata["topic"] == topic]
-    return _fields(Settings, {each.name: each.metadata["parse"] for each in chosen}, "Setting")
+    meanings = _docstrings(Settings)
+    rows = [(each.name, meanings[each.name], each.metadata["parse"]) for each in chosen]
+    return _fields(Settings, rows, "Setting")
 
 
 def options(_):
-    return _fields(Options, _PARSERS, "Option")
+    return _fields(Options, [(name, o.meaning, o.parse) for name, o in OPTIONS.items()], "Option")
 
 
 def routes(_):
@@ -90,16 +91,19 @@ def _flag(action):
     return f"`{' '.join(words)}`", action.help.replace("$", r"\$")
 
 
-def _fields(owner, parsers, heading):
+def _docstrings(owner):
     body = ast.parse(inspect.getsource(owner)).body[0].body
-    docstrings = {
+    return {
         field.target.id: " ".join(text.value.value.split())
         for field, text in pairwise(body)
         if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
     }
+
+
+def _fields(owner, declared, heading):
     rows = (
-        (f"`{name}`", docstrings[name], _expected(parse), _default(getattr(owner, name)))
-        for name, parse in parsers.items()
+        (f"`{name}`", meaning, _expected(parse), _default(getattr(owner, name)))
+        for name, meaning, parse in declared
     )
     return table((heading, "Meaning", "Values", "Default"), rows)
 

@@ -36,7 +36,7 @@ from ..hosting import Hosting
 from ..jobs import intake
 from ..jobs.record import Job
 from ..jobs.store import Store
-from . import pages
+from . import openapi, pages
 from .access import Access, Cors, is_preflight
 from .budget import Budget, Outbox
 from .jobs import Jobs, asks_for_a_job
@@ -157,7 +157,7 @@ class Gateway:
         if route.action.startswith("job"):
             return await self.jobs.respond(visit, route.action, named["name"], cleanup)
         if route.action == "openapi":
-            return pages.openapi(self._described_to(visit))
+            return pages.as_json(openapi.describe(self._described_to(visit)))
         return self._page(route.action, named)
 
     def _described_to(self, visit: Visit) -> list[Deployment]:

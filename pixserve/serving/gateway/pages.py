@@ -1,11 +1,10 @@
-"""The replies that the gateway makes itself: errors, health, descriptions and the playground."""
+"""The replies that the gateway makes itself: errors, health, signatures and the playground."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from ... import plugin
 from ...handlers.errors import ModelUnavailable, NotFound, PixserveError, RateLimited, Unauthorized
@@ -67,32 +66,6 @@ def signatures(deployments: Iterable[Deployment]) -> Answer:
     """What the playground builds its form from."""
     models = [{"name": d.name, "gives": d.gives, "inputs": d.further_inputs} for d in deployments]
     return as_json({"models": models})
-
-
-def openapi(deployments: Iterable[Deployment]) -> Answer:
-    """The general description, and a path of its own for each model that has further inputs."""
-    description = json.loads((_FILES / "openapi.json").read_bytes())
-    for each in (each for each in deployments if each.further_inputs):
-        operation = _operation(description, each.name, each.further_inputs)
-        description["paths"][f"/predictions/{each.name}"] = {"post": operation}
-    return as_json(description)
-
-
-def _operation(description: Any, model: str, inputs: dict[str, Any]) -> dict[str, Any]:
-    general = description["paths"]["/predictions/{name}"]["post"]
-    form = description["components"]["requestBodies"]["Any"]["content"]["multipart/form-data"]
-    schema = {
-        "type": "object",
-        "required": ["image", *(name for name, each in inputs.items() if each["x-required"])],
-        "properties": form["schema"]["properties"] | inputs,
-    }
-    content = dict.fromkeys(["multipart/form-data", "application/json"], {"schema": schema})  # noqa: RUF024
-    body = {"required": True, "description": "In JSON, a file is base64.", "content": content}
-    return general | {
-        "operationId": f"predict-{model}",
-        "summary": f"Run {model}",
-        "requestBody": body,
-    }
 
 
 def playground(name: str) -> Answer:

@@ -1,11 +1,11 @@
-"""Which paths exist, which methods they take, and which need the token."""
+"""The routes. The gateway, openapi.json and the manual's table all follow this one list."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 _READ, _SEND = ("GET", "HEAD"), ("POST", "PUT")
 _PATTERNS = {
@@ -24,12 +24,24 @@ _V1, _V2 = (f"/{api}/models/NAME[/versions/NUMBER]" for api in ("v1", "v2"))
 
 @dataclass(frozen=True)
 class Route:
+    name: str
+    """Its operation's id in OpenAPI, after which a generated client names its method."""
     path: str
     """Words in capitals stand for any text, and what is in brackets may be left out."""
-    methods: tuple[str, ...]
     summary: str
-    """For the manual."""
     action: str = "predict"
+    gives: str = ""
+    """Its reply's body, as a key of `schemas.GIVES`."""
+    methods: tuple[str, ...] = _READ
+    takes: str = ""
+    """Its request's body, as a key of `schemas.TAKES`."""
+    query: tuple[str, ...] = ()
+    headers: tuple[str, ...] = ()
+    """Those that it reads, as `query` has the keys. The options go without saying."""
+    replies: Mapping[int, str] = field(default_factory=dict)
+    """When it has a status other than 200 or an error's."""
+    needs_gateway: bool = False
+    """Whether plain TorchServe lacks it, even with the plugin."""
     is_open: bool = False
     """Whether it needs no token."""
     dialect: str | None = None
@@ -54,72 +66,74 @@ class Route:
         return path
 
     @property
+    def templates(self) -> list[str]:
+        """Its shortest form, and then any that names a version or a file."""
+        return list(dict.fromkeys([self.template(()), self.template({"version", "file"})]))
+
+    @property
     def runs_the_model(self) -> bool:
         return self.action == "predict" and self.methods == _SEND
 
 
+_run = partial(Route, methods=_SEND, gives="Answer", takes="Any")
+_ours = partial(Route, needs_gateway=True)
+_page = partial(Route, is_open=True)
+_explain = partial(_run, gives="Payload", takes="Payload", explains=True)
 _EXPLAINS = "Asks an archive's own handler for an explanation, as TorchServe does."
+# fmt: off
 ROUTES = (
-    Route("/predictions/NAME[/VERSION[/REST]]", _SEND, "Runs the model with this name."),
-    Route(
-        "/invocations",
-        _SEND,
-        "Runs the server's only model. If it has several, add `?model_name=NAME`.",
-        query_is_fields=True,
-    ),
-    Route(
-        "/models/NAME/invoke",
-        _SEND,
-        "Runs a model, as SageMaker's multi-model endpoints do.",
-        query_is_fields=True,
-    ),
-    Route(
-        "/ping",
-        (*_READ, "POST"),
-        "Answers 200 once every model can answer, and otherwise 503 with the cause.",
-        "ping",
-        is_open=True,
-    ),
-    Route("/v2/health/ready", _READ, "Answers as `/ping` does.", "ready", is_open=True),
-    Route("/v2/health/live", _READ, "Answers 200 while the server runs.", "live", is_open=True),
-    Route("/", _READ, "Redirects to the playground.", "redirect", is_open=True),
-    Route("/ui/models", _READ, "Lists the models' names.", "models"),
-    Route("/ui/signatures", _READ, "Lists what each model takes and gives.", "signatures"),
-    Route("/ui[/FILE]", _READ, "Serves the playground.", "playground", is_open=True),
-    Route("/openapi.json", _READ, "Describes the API in OpenAPI 3.1.", "openapi", is_open=True),
-    Route(f"{_V1}:predict", _SEND, "Runs a model for a client of TF Serving.", dialect="tf"),
-    Route(
-        f"{_V1}/metadata",
-        _READ,
-        "Describes a model's inputs and outputs, as TF Serving does.",
-        dialect="tf-metadata",
-    ),
-    Route(_V1, _READ, "Gives a model's state, as TF Serving does.", "status"),
-    Route("/v2", _READ, "Describes the server to a client of Open Inference.", "server"),
-    Route(f"{_V2}/infer", _SEND, "Runs a model for a client of Open Inference.", dialect="oip"),
-    Route(f"{_V2}/ready", _READ, "Says whether this model can answer.", "ready"),
-    Route(
-        _V2,
-        _READ,
-        "Describes a model's inputs and outputs, as Open Inference does.",
-        dialect="oip-metadata",
-    ),
-    Route("/jobs/ID/result", _READ, "Gives a job's result.", "job-result"),
-    Route("/jobs/ID/events", _READ, "Streams a job's state as server-sent events.", "job-events"),
-    Route("/jobs/ID/cancel", ("POST",), "Cancels a job unless it has ended.", "job-cancel"),
-    Route("/jobs/ID", (*_READ, "DELETE"), "Gives a job's state, or cancels or removes it.", "job"),
+    _run("predict", "/predictions/NAME[/VERSION[/REST]]", "Runs the model with this name."),
+    _run("invoke", "/invocations",
+         "Runs the server's only model. If it has several, add `?model_name=NAME`.",
+         query=("model_name",), query_is_fields=True),
+    _run("invokeNamed", "/models/NAME/invoke",
+         "Runs a model, as SageMaker's multi-model endpoints do.", query_is_fields=True),
+    _page("ping", "/ping",
+          "Answers 200 once every model can answer, and otherwise 503 with the cause.",
+          "ping", "Health", methods=(*_READ, "POST")),
+    _ours("ready", "/v2/health/ready", "Answers as `/ping` does.", "ready", "Health", is_open=True),
+    _ours("live", "/v2/health/live", "Answers 200 while the server runs.",
+          "live", "Liveness", is_open=True),
+    _ours("home", "/", "Redirects to the playground.",
+          "redirect", replies={302: "Always."}, is_open=True),
+    Route("models", "/ui/models", "Lists the models' names.", "models", "Models"),
+    _ours("signatures", "/ui/signatures", "Lists what each model takes and gives.",
+          "signatures", "Signatures"),
+    _page("playground", "/ui[/FILE]", "Serves the playground.", "playground", "Page"),
+    _page("description", "/openapi.json", "Describes the API in OpenAPI 3.1.",
+          "openapi", "Description"),
+    _run("tfPredict", f"{_V1}:predict", "Runs a model for a client of TF Serving.", dialect="tf"),
+    _ours("tfMetadata", f"{_V1}/metadata",
+          "Describes a model's inputs and outputs, as TF Serving does.",
+          gives="TfMetadata", dialect="tf-metadata"),
+    _ours("tfStatus", _V1, "Gives a model's state, as TF Serving does.", "status", "TfStatus"),
+    _ours("serverMetadata", "/v2", "Describes the server to a client of Open Inference.",
+          "server", "ServerMetadata"),
+    _run("infer", f"{_V2}/infer", "Runs a model for a client of Open Inference.",
+         gives="InferResponse", takes="Infer", dialect="oip"),
+    _ours("modelReady", f"{_V2}/ready", "Says whether this model can answer.", "ready", "Health"),
+    _ours("modelMetadata", _V2, "Describes a model's inputs and outputs, as Open Inference does.",
+          gives="ModelMetadata", dialect="oip-metadata"),
+    _ours("jobResult", "/jobs/ID/result", "Gives a job's result.", "job-result", "Answer",
+          headers=("Range", "If-Range", "If-Match", "If-None-Match"),
+          replies={206: "`Range` asks for a part.", 304: "`If-None-Match` names the ETag."}),
+    _ours("jobEvents", "/jobs/ID/events", "Streams a job's state as server-sent events.",
+          "job-events", "Events", headers=("Last-Event-ID",),
+          replies={204: "`Last-Event-ID` names the job's last event."}),
+    _ours("cancelJob", "/jobs/ID/cancel", "Cancels a job unless it has ended.",
+          "job-cancel", "Job", methods=("POST",)),
+    _ours("job", "/jobs/ID", "Gives a job's state, or cancels or removes it.",
+          "job", "Job", methods=(*_READ, "DELETE")),
     # TorchServe's own, which archives with a handler of their own may rely on.
-    Route("/explanations/NAME[/VERSION[/REST]]", _SEND, _EXPLAINS, explains=True),
-    Route(f"{_V1}:explain", _SEND, _EXPLAINS, explains=True),
-    Route(f"{_V2}/explain", _SEND, _EXPLAINS, explains=True),
-    Route(
-        "/NAME[/VERSION]/predict",
-        _SEND,
-        "Runs a model, as older releases of TorchServe do.",
-        query_is_fields=True,
-    ),
-    Route("/api-description", _READ, "Gives the same as `/openapi.json`.", "openapi"),
+    _explain("explain", "/explanations/NAME[/VERSION[/REST]]", _EXPLAINS),
+    _explain("tfExplain", f"{_V1}:explain", _EXPLAINS),
+    _explain("inferExplain", f"{_V2}/explain", _EXPLAINS),
+    _run("predictOld", "/NAME[/VERSION]/predict",
+         "Runs a model, as older releases of TorchServe do.", query_is_fields=True),
+    _ours("apiDescription", "/api-description", "Gives the same as `/openapi.json`.",
+          "openapi", "Description"),
 )
+# fmt: on
 
 
 def find_route(path: str) -> tuple[Route | None, dict[str, str]]:

@@ -1,0 +1,115 @@
+"""What one request may choose about its reply.
+
+Each option is declared here once. Its validation, its part of openapi.json and its row in the
+manual all follow from that.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from . import values
+from .parameters import Parameter
+
+FORMATS = {
+    **{name: f"image/{name}" for name in ("png", "jpeg", "webp")},
+    "npy": "application/x-npy",
+    **{name: f"image/{name}" for name in ("gif", "apng", "avif", "tiff")},
+    "mp4": "video/mp4",
+    "mov": "video/quicktime",
+    "webm": "video/webm",
+    "mkv": "video/x-matroska",
+}
+"""The media type of each format that a result can have."""
+
+_SMOOTHING, _USUAL_SMOOTHING = Parameter(min=0, max=0.999), 0.9
+
+
+@dataclass(frozen=True)
+class Option:
+    meaning: str
+    schema: dict[str, Any]
+    parse: values.Parser
+
+
+def _option(default: Any, meaning: str, takes: Parameter, parse: values.Parser) -> Any:
+    schema = {key: fact for key, fact in takes.schema().items() if key != "examples"}
+    return field(default=default, metadata={"option": Option(meaning, schema, parse)})
+
+
+def _choice(default: Any, meaning: str, *names: str, **aliases: str) -> Any:
+    takes = Parameter("text", choices=names)
+    return _option(default, meaning, takes, values.one_of(*names, **aliases))
+
+
+def _whole(meaning: str, *bounds: int) -> Any:
+    return _option(None, meaning, Parameter("integer", None, *bounds), values.whole_number(*bounds))
+
+
+def _number(default: Any, meaning: str, least: float, most: float) -> Any:
+    takes = Parameter(min=least, max=most)
+    return _option(default, meaning, takes, takes.parse)
+
+
+def _smoothing(value: object) -> float:
+    try:
+        return _USUAL_SMOOTHING * values.boolean(value)
+    except ValueError:
+        return float(_SMOOTHING.parse(value))
+
+
+@dataclass(frozen=True)
+class Options:
+    format: str = _choice(
+        "png",
+        "The reply's format. `json` gives an object with `image` in base64, `content_type`, "
+        "`width` and `height`. Unless you name a format, a video, an animation or a TIFF of "
+        "several pages comes back in its own.",
+        *FORMATS,
+        "json",
+        jpg="jpeg",
+    )
+    quality: int | None = _whole(
+        "The quality of a lossy format. The default is 90, except that an animated WebP is "
+        "lossless unless you give this.",
+        1,
+        100,
+    )
+    max_side: int | None = _whole(
+        "Shrinks the input until its longest side is this, before the model runs.", 1
+    )
+    output_width: int | None = _whole(
+        "The result's width. If you give only one side, the other keeps the aspect ratio.", 1
+    )
+    output_height: int | None = _whole("The result's height.", 1)
+    output_scale: float | None = _number(
+        None, "The result's size, as a multiple of the size that the model was given.", 0.001, 1000
+    )
+    strength: float = _number(
+        1.0, "Below 1, the result is blended with the input, which is resized to match.", 0, 1
+    )
+    metadata: str = _choice(
+        "strip", "`keep` copies the photo's EXIF, XMP and DPI to the result.", "keep", "strip"
+    )
+    strict: bool = _option(
+        False,
+        "With `true`, a field that is not understood gets a 400 instead of a warning.",
+        Parameter("boolean"),
+        values.boolean,
+    )
+    frames: str | None = _choice(
+        None,
+        "Which frames or pages to run. The default is all, unless you ask for a still format.",
+        "all",
+        "first",
+    )
+    smoothing: float = _option(
+        0.0,
+        "Reduces a style network's flicker in a clip. You can also write `on`, which is 0.9.",
+        _SMOOTHING,
+        _smoothing,
+    )
+
+
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
