@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import os
 import sys
@@ -34,10 +33,10 @@ from ..samples import PORTRAIT
 from . import toolkit
 from .base import BatchedModel
 from .files import call_for, content_type_of, result_of
+from .script_request import ScriptRequest, answering
 
 logger = logging.getLogger("pixserve")
 
-_STEPS = ("input_fn", "predict_fn", "output_fn")
 _WHATEVER_THE_INPUT = (NameError, ImportError)
 """Errors that no payload can be blamed for."""
 
@@ -77,8 +76,14 @@ class ScriptModel(BatchedModel):
         os.chdir(source.script.parent)
         self._import(source.script, source.weights)
 
-    def __call__(self, image: ImageLike) -> Image.Image:
-        result = result_of(self, self.outcome(call_for(self, image)))
+    def __call__(self, image: ImageLike, frames: str | None = None) -> Image.Image:
+        call = call_for(self, image)
+        if frames != "first" and ScriptRequest(call.inputs["payload"].body).clip():
+            raise BadRequest(
+                "The file has several frames or pages, and only one fits here. "
+                "Give frames=first to use the first alone."
+            )
+        result = result_of(self, self.outcome(call))
         assert isinstance(result, Picture)
         return result.to_pil()
 
@@ -122,18 +127,18 @@ class ScriptModel(BatchedModel):
         return {"payload": result}
 
     def _import(self, path: Path, model: Path) -> None:
-        self._hooks = {k: v for k, v in vars(import_file(path)).items() if callable(v)}
-        has_pair = {"load_model", "predict"} <= self._hooks.keys()
-        self._plain = has_pair and "model_fn" not in self._hooks
-        steps = [step for step in _STEPS if step in self._hooks]
-        if not (self._plain or steps or {"model_fn", "transform_fn"} & self._hooks.keys()):
+        self._script = script = vars(import_file(path))
+        self._hooks = hooks = _Hooks(script, self._context, is_aws=False)
+        has_pair = callable(script.get("load_model")) and callable(script.get("predict"))
+        self._plain = has_pair and "model_fn" not in hooks.own
+        if not (self._plain or hooks.own):
             raise ModelError(
                 f"{path.name} has no hooks. Define `load_model(path)` and `predict(model, "
                 "payload)`, or SageMaker's `model_fn`, `input_fn`, `predict_fn` and `output_fn`."
             )
-        if steps and "transform_fn" in self._hooks:
+        if hooks.clash:
             raise ModelError(
-                f"{path.name} defines transform_fn and {steps[0]}. Keep only one kind."
+                f"{path.name} defines transform_fn and {hooks.clash}. Keep only one kind."
             )
         try:
             self._model = self._load(model)
@@ -150,46 +155,36 @@ class ScriptModel(BatchedModel):
             ) from error
 
     def _respond(self, given: Payload) -> Payload | Picture:
-        payload, headers = given.body, given.headers
+        with answering(given.body, given.headers) as request:
+            reply = self._reply(given.body, given.headers)
+            request.check(reply.body if isinstance(reply, Payload) else reply)
+        return reply
+
+    def _reply(self, payload: bytes, headers: Mapping[str, str]) -> Payload | Picture:
         content_type, accept = headers.get("content-type", ""), headers.get("accept", "")
         if self._plain:
-            return _as_output(self._hooks["predict"](self._model, payload), None, headers)
-        accept = toolkit.JSON if accept in {"", "*/*"} else accept
-        body = self._read(payload, content_type)
-        if "transform_fn" in self._hooks:
-            result = self._call("transform_fn", self._model, body, content_type, accept)
-        else:
-            prediction = self._call("predict_fn", body, self._model)
-            if "output_fn" not in self._hooks and isinstance(prediction, Image.Image | Picture):
-                return _as_output(prediction, None, headers)
-            result = self._call("output_fn", prediction, accept)
+            return self._as_output(self._script["predict"](self._model, payload), None, accept)
+        data = self._read(payload, content_type)
+        result = self._hooks.answer(self._model, data, content_type, accept)
         if isinstance(result, tuple):
-            return _as_output(result[0], result[1], headers)
-        return _as_output(result, accept if accept == headers.get("accept") else None, headers)
+            return self._as_output(result[0], result[1], accept)
+        return self._as_output(result, None if accept == "*/*" else accept, accept)
 
     def _load(self, model: Path) -> Any:
         folder = str(model if model.is_dir() else model.parent)
         if not self._plain:
-            if "pre_model_fn" in self._hooks:
-                self._call("pre_model_fn", folder)
-            loaded = self._call("model_fn", folder)
-            if "model_warmup_fn" in self._hooks:
-                self._call("model_warmup_fn", folder, loaded)
-            return loaded
+            return self._hooks.load(folder)
         try:
-            return self._hooks["load_model"](folder)
+            return self._script["load_model"](folder)
         except Exception as error:
             # Scripts differ on whether `path` is the model's folder or its file.
             if model.is_dir() or "is a directory" not in str(error).lower():
                 raise
-        return self._hooks["load_model"](str(model))
+        return self._script["load_model"](str(model))
 
     def _read(self, payload: bytes, content_type: str) -> Any:
         try:
-            is_text = content_type in {toolkit.JSON, toolkit.CSV}
-            body: Any = payload.decode("utf-8-sig") if is_text else payload
-            if "transform_fn" not in self._hooks:
-                body = self._call("input_fn", body, content_type)
+            data = self._hooks.read(payload, content_type)
         except (PixserveError, MemoryError, *_WHATEVER_THE_INPUT):
             raise
         except Exception as error:
@@ -197,30 +192,30 @@ class ScriptModel(BatchedModel):
                 f"{self._name} cannot read this request: {explain(error)}. "
                 "Check the body and its Content-Type."
             ) from error
-        self._understood = not isinstance(body, bytes | bytearray | str | None)
-        return body
+        self._understood = not isinstance(data, bytes | bytearray | str | None)
+        return data
 
-    def _call(self, name: str, *arguments: Any) -> Any:
-        hook = self._hooks.get(name) or getattr(toolkit, name)
-        wants_context = len(inspect.signature(hook).parameters) == len(arguments) + 1
-        return hook(*arguments, *[self._context] * wants_context)
+    def _as_output(self, result: Any, kind: str | None, accept: str) -> Payload | Picture:
+        """`kind` is the content type that the script gave its result, if it gave one."""
+        if isinstance(result, Image.Image | Picture):
+            return as_picture(result)
+        if not isinstance(result, bytes | bytearray | str):
+            result, kind = self._hooks.default_output_fn(result, accept or "*/*")
+        if isinstance(result, str):
+            guess = toolkit.JSON if result[:1] in {"{", "["} else "text/plain; charset=utf-8"
+            result, kind = result.encode("utf-8", "replace"), kind or guess
+        kind = kind or content_type_of(bytes(result[:4096]))
+        return Payload(bytes(result), {"content-type": kind})
+
+
+class _Hooks(toolkit.Hooks):
+    def default_output_fn(self, prediction: Any, accept: str) -> tuple[Any, str]:
+        """A picture is left for the worker to encode."""
+        is_picture = isinstance(prediction, Image.Image | Picture)
+        return (prediction, "") if is_picture else super().default_output_fn(prediction, accept)
 
 
 def _kind_of(reply: Payload | Picture) -> str:
     if isinstance(reply, Picture) or sniff.image_format(reply.body[:4096]) not in {None, "npy"}:
         return "pictures"
     return reply.headers["content-type"].partition(";")[0]
-
-
-def _as_output(result: Any, kind: str | None, headers: Mapping[str, str]) -> Payload | Picture:
-    """`kind` is the content type that the script gave its result, if it gave one."""
-    if isinstance(result, Image.Image | Picture):
-        return as_picture(result)
-    if isinstance(result, bytes | bytearray):
-        body, kind = bytes(result), kind or content_type_of(bytes(result[:4096]))
-    elif isinstance(result, str):
-        guess = toolkit.JSON if result[:1] in {"{", "["} else "text/plain; charset=utf-8"
-        body, kind = result.encode("utf-8", "replace"), kind or guess
-    else:
-        body, kind = toolkit.output_fn(result, headers.get("accept") or "*/*")
-    return Payload(body, {"content-type": kind})

@@ -6,45 +6,35 @@ The toolkit gives its context to a hook with a spare parameter, so these have no
 from __future__ import annotations
 
 import json
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import yaml
 
-from ..clips.formats import is_clip, moving_format
 from ..core.limits import Limits
 from ..core.model import Kind
 from ..core.settings import Settings
 from ..core.traits import Traits
 from ..errors import ModelError
-from ..images.decode import unwrapped
 from ..images.picture import Picture
-from ..images.reading import ImageLike, as_picture, check_one_frame, read_picture
+from ..images.reading import ImageLike, as_picture, read_picture
 from ..loading.source import MANIFEST, Source
 from ..models.base import BatchedModel
 from ..models.files import call_for
 from ..models.in_archive import only_weights_in
 from ..models.opening import open_model
+from ..models.script_request import CURRENT, ScriptRequest
 from ..wire.body import unwrap
 from ..wire.exchange import Exchange, ReplyLimit
 from ..wire.messages import Request, image_reply
 from ..wire.options import request_choices
+from . import transformer
 
 __all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]
 
-
-@dataclass
-class _Clip:
-    """A request's file of several frames. The hooks pass only its first to each other."""
-
-    file: bytes
-    first: Picture
-    model: BatchedModel | None = None
-    result: Picture | None = None
-
-
-_clip = ContextVar[_Clip | None]("clip", default=None)
+transformer.check_its_replies()
 
 
 def model_fn(model_dir: str) -> BatchedModel:
@@ -64,35 +54,40 @@ def model_fn(model_dir: str) -> BatchedModel:
 
 
 def input_fn(body: bytes | bytearray | str, content_type: str) -> Picture:
-    """Any image file, npy, or base64 in JSON. The format is told from the bytes."""
-    _clip.set(None)
-    file, beside = unwrap({"body": body})
-    picture = read_picture(file, Limits(Settings(), Traits("0..1")))
-    if picture.frames > 1 and beside.get("frames") != "first":
-        _clip.set(_Clip(bytes(unwrapped(file)), picture))
+    """Any image file, npy, or base64 in JSON. Of several frames, it gives the first."""
+    if not (request := CURRENT.get()) or request.headers is None:
+        CURRENT.set(request := ScriptRequest(body))
+    picture = read_picture(unwrap({"body": body})[0], Limits(Settings(), Traits("0..1")))
+    request.borrowed.append("input_fn")
+    if picture.frames > 1:
+        request.find_clip_in(body)
+        request.trail = deepcopy(picture), None
     return picture
 
 
 def predict_fn(image: ImageLike, model: BatchedModel) -> Picture:
     (result,) = model.complete(call_for(model, image)).values()
-    if (clip := _clip.get()) and image is clip.first:
-        clip.model, clip.result = model, result
+    if request := CURRENT.get():
+        request.borrowed.append("predict_fn")
+        is_first = request.trail and not request.trail[1] and _is_same(image, request.trail[0])
+        request.trail = (deepcopy(result), model) if is_first else None
     return result
 
 
 def output_fn(image: ImageLike, accept: str) -> tuple[bytes, str]:
     """Runs the other frames too, unless the script has changed the picture on its way."""
-    clip, headers = _clip.get(), {"accept": accept or ""}
-    _clip.set(None)
-    moving = moving_format(clip.file) if clip else None
-    options = request_choices({}, headers, moving=moving).options
-    if clip and (options.format == "json" or is_clip(moving, options)):
-        if not clip.model or image is not clip.result:
-            check_one_frame(clip.first, None, "It goes in a JSON body. Or accept only image/png.")
-        assert clip.model
-        limit = ReplyLimit(clip.model.settings.max_reply_bytes)
-        exchange = Exchange(Request({"body": clip.file}, headers), clip.model, limit)
-        reply = clip.model.run_frames(exchange.steps())
-    else:
-        reply = image_reply(as_picture(image), options, threads=1)
+    request, headers = CURRENT.get() or ScriptRequest(b""), {"accept": accept or ""}
+    if request.headers is None:
+        CURRENT.set(None)
+    made, model = request.trail or (None, None)
+    if made and model and (clip := request.clip(accept)) and _is_same(image, made):
+        limit = ReplyLimit(model.settings.max_reply_bytes)
+        reply = model.run_frames(Exchange(Request({"body": clip}, headers), model, limit).steps())
+        return reply.body, reply.content_type
+    request.check(picture := as_picture(image), accept)
+    reply = image_reply(picture, request_choices({}, headers).options, threads=1)
     return reply.body, reply.content_type
+
+
+def _is_same(image: ImageLike, picture: Picture) -> bool:
+    return isinstance(image, Picture) and np.array_equal(image.to_array(), picture.to_array())

@@ -121,10 +121,6 @@ def given_in(
     return given | known, unknown
 
 
-def request_options(in_body: Mapping[str, object], headers: Mapping[str, str]) -> Options:
-    return request_choices(in_body, headers).options
-
-
 def query_of(headers: Mapping[str, str]) -> dict[str, object]:
     return dict(parse_qsl(headers.get(QUERY, ""), keep_blank_values=True))
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import PurePosixPath, PureWindowsPath
 
+from ..handlers.models.toolkit import HOOK_ARGUMENTS
 from .child.paths import likely_file, wanted_path
 from .child.repairs import CUDA_ERROR, PIL_ERROR, usual_import
-from .child.toolkit import HOOK_ARGUMENTS
 from .contents import Contents
 from .findings import Explanation
 from .modules import explain_import

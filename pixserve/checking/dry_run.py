@@ -16,6 +16,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from .. import handlers
 from ..handlers.backends.formats import is_exported
 from ..handlers.core import telemetry
 from ..handlers.core.values import printable
@@ -49,7 +50,8 @@ def dry_run(
     contents: Contents, target: Target, probes: list[Probe], timeout: float | None, scratch: Path
 ) -> DryRun:
     # A copy under another name, so that the archive gets no help from an imported pixserve.
-    shutil.copytree(Path(child.__file__).parent, scratch / "path" / _CHILD)
+    shutil.copytree(Path(child.__file__).parent, scratch / "path" / _CHILD / "checking/child")
+    (scratch / "path" / _CHILD / "handlers").symlink_to(Path(handlers.__file__).parent)
     journal, output = scratch / "events.jsonl", scratch / "output.log"
     journal.touch()
     plan = {
@@ -69,7 +71,7 @@ def dry_run(
     limits = {step: timeout or min(limit, _LONGEST_WAIT_SECONDS) for step, limit in limits.items()}
     with output.open("wb") as file:
         process = subprocess.Popen(
-            [sys.executable, "-u", "-m", _CHILD, scratch / "plan"],
+            [sys.executable, "-u", "-m", f"{_CHILD}.checking.child", scratch / "plan"],
             cwd=contents.root,
             env=_environment(contents, target, scratch),
             stdin=subprocess.DEVNULL,

@@ -10,9 +10,9 @@ from pathlib import PureWindowsPath
 
 from pyflakes import checker, messages
 
+from ..handlers.models.toolkit import CONFLICT, HOOK_ARGUMENTS, REPLACED_BY_TRANSFORM
 from . import causes
 from .child.paths import likely_file
-from .child.toolkit import CONFLICT, HOOK_ARGUMENTS, REPLACED_BY_TRANSFORM
 from .contents import Contents
 from .findings import Finding
 from .served_code import unconditional

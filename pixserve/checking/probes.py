@@ -15,8 +15,8 @@ import numpy as np
 from PIL import Image
 
 from ..handlers.errors import FileError
+from ..handlers.models.toolkit import JSON, NPY
 from ..handlers.samples import PORTRAIT, sample
-from .child.toolkit import JSON, NPY
 
 SIDE = 256
 OTHER_SIZE = (224, 320)

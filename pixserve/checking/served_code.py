@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from .child.toolkit import HOOK_ARGUMENTS
+from ..handlers.models.toolkit import HOOK_ARGUMENTS
 from .contents import Contents
 from .findings import Finding
 

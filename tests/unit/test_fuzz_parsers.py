@@ -40,7 +40,7 @@ from pixserve.handlers.wire.body import unwrap
 from pixserve.handlers.wire.compression import inflated
 from pixserve.handlers.wire.forms import parts_of
 from pixserve.handlers.wire.messages import Request
-from pixserve.handlers.wire.options import request_choices, request_options
+from pixserve.handlers.wire.options import request_choices
 from pixserve.serving.gateway.routes import find_route
 from tests import bloated
 from tests.codec.files import cmyk_profile, exif, noise, npy, saved, with_chunks, with_profile
@@ -108,7 +108,7 @@ def latin(data):
 
 def options(data, _):
     accept, _, rest = latin(data).partition("|")
-    request_options({"quality": data[-3:]}, {"accept": accept, "x-pixserve-max-side": rest[:-3]})
+    request_choices({"quality": data[-3:]}, {"accept": accept, "x-pixserve-max-side": rest[:-3]})
 
 
 def setting(data, _):

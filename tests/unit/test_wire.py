@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pixserve.handlers.errors import BadRequest, NotAcceptable
 from pixserve.handlers.wire.body import unwrap
-from pixserve.handlers.wire.options import Options, request_options
+from pixserve.handlers.wire.options import Options, request_choices
 from tests.support import noise, saved
 
 PNG = saved(noise(9, 9))
@@ -70,7 +70,7 @@ JSON = st.recursive(
 def test_any_request_gives_bytes_or_a_4xx(body, accept):
     try:
         data, options = unwrap({"body": body})
-        request_options(options, {"accept": accept})
+        request_choices(options, {"accept": accept})
     except BadRequest as error:
         assert "\n" not in str(error)
     else:
@@ -93,12 +93,12 @@ def test_any_request_gives_bytes_or_a_4xx(body, accept):
     ],
 )
 def test_accept_picks_the_format(accept, format):
-    assert request_options({}, {"accept": accept}).format == format
+    assert request_choices({}, {"accept": accept}).options.format == format
 
 
 def test_an_impossible_accept_is_406():
     with pytest.raises(NotAcceptable, match="image/png"):
-        request_options({}, {"accept": "text/csv"})
+        request_choices({}, {"accept": "text/csv"})
 
 
 def test_options_come_from_every_place_in_order():
@@ -109,7 +109,7 @@ def test_options_come_from_every_place_in_order():
         "x-pixserve-format": "png",
     }
     _, in_body = unwrap({"file": PNG, "Format": b"JPG"})
-    assert request_options(in_body, headers) == Options("jpeg", 20, 7)
+    assert request_choices(in_body, headers).options == Options("jpeg", 20, 7)
 
 
 @pytest.mark.parametrize(
@@ -118,4 +118,4 @@ def test_options_come_from_every_place_in_order():
 )
 def test_a_bad_option_is_explained(headers, hint):
     with pytest.raises(BadRequest, match=hint):
-        request_options({}, headers)
+        request_choices({}, headers)

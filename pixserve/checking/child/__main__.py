@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import faults, toolkit
+from . import faults, stand_ins
 from .guard import Guard
 from .journal import Journal
 from .repairs import Repairs
@@ -32,8 +32,8 @@ class Worker:
         self._server = (ManifestServer if plan["handler"] else HookServer)(plan)
         self._refused = self._has_batched = False
         if plan["on_sagemaker"]:
-            toolkit.offer_helpers()
-            toolkit.offer_torchscript()
+            stand_ins.offer_helpers()
+            stand_ins.offer_torchscript()
 
     def run(self) -> None:
         if loaded := self._attempt(self._server.load, "load"):

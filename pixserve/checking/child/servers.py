@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from . import toolkit
+from ...handlers.models import toolkit
 
 
 class Failure(Exception):
@@ -23,13 +23,24 @@ class Failure(Exception):
         self.kind, self.status, self.culprit = kind, status, culprit
 
 
+class _CountedHooks(toolkit.Hooks):
+    """AWS's toolkit counts a hook's parameters, even those with defaults."""
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        if hook := self.own.get(name):
+            count = len(inspect.signature(hook).parameters)
+            if count - len(arguments) not in {0, 1}:
+                message = f"{name} takes {count} arguments but {len(arguments)} were given."
+                raise Failure("TypeError", message, culprit=hook)
+        return super().call(name, *arguments)
+
+
 class HookServer:
     def __init__(self, plan: dict[str, Any]) -> None:
         from ts.context import Context
 
         self._root, self._script = plan["root"], plan["script"]
         self._context = Context("model", str(self._root), None, 1, None, "0.12.0", True, None, {})
-        self._hooks: dict[str, Any] = {}
         self.loader: object = None
         self.replier: object = None
         if self._script:
@@ -37,17 +48,12 @@ class HookServer:
 
     def load(self) -> None:
         module = import_module(Path(self._script).stem) if self._script else None
-        hooks = {name: getattr(module, name, None) for name in toolkit.HOOK_ARGUMENTS}
-        self._hooks = {name: hook for name, hook in hooks.items() if hook}
-        self.loader, self.replier = hooks["model_fn"], hooks["transform_fn"] or hooks["output_fn"]
-        if hooks["transform_fn"] and self._hooks.keys() & toolkit.REPLACED_BY_TRANSFORM:
-            raise Failure("ValueError", toolkit.CONFLICT, culprit=hooks["transform_fn"])
-        folder = str(self._root)
-        if hooks["pre_model_fn"]:
-            self._call("pre_model_fn", folder)
-        self._model = self._call("model_fn", folder)
-        if hooks["model_warmup_fn"]:
-            self._call("model_warmup_fn", folder, self._model)
+        self._hooks = hooks = _CountedHooks(vars(module) if module else {}, self._context, True)
+        self.loader = hooks.own.get("model_fn")
+        self.replier = hooks.own.get("transform_fn") or hooks.own.get("output_fn")
+        if hooks.clash:
+            raise Failure("ValueError", toolkit.CONFLICT, culprit=self.replier)
+        self._model = hooks.load(str(self._root))
 
     def answer(self, field: str, body: bytes, content_type: str, accept: str) -> int:
         from ts.context import RequestProcessor
@@ -55,22 +61,9 @@ class HookServer:
         headers = {"Content-Type": content_type, "Accept": accept}
         self._context.request_ids = {0: "check"}
         self._context.request_processor = [RequestProcessor(headers)]
-        accept = toolkit.JSON if accept == "*/*" else accept
-        data = body.decode() if content_type in {toolkit.JSON, toolkit.CSV} else bytearray(body)
-        if "transform_fn" in self._hooks:
-            reply = self._call("transform_fn", self._model, data, content_type, accept)
-        else:
-            data = self._call("input_fn", data, content_type)
-            reply = self._call("output_fn", self._call("predict_fn", data, self._model), accept)
+        data = self._hooks.read(bytearray(body), content_type)
+        reply = self._hooks.answer(self._model, data, content_type, accept)
         return _size(reply[0] if isinstance(reply, tuple) else reply, self.replier)
-
-    def _call(self, name: str, *arguments: Any) -> Any:
-        hook = self._hooks.get(name) or getattr(toolkit.DefaultHooks(), f"default_{name}")
-        count = len(inspect.signature(hook).parameters)
-        if count - len(arguments) not in {0, 1}:
-            message = f"{name} takes {count} arguments but {len(arguments)} were given."
-            raise Failure("TypeError", message, culprit=hook)
-        return hook(*(*arguments, self._context)[:count])
 
 
 class ManifestServer:
