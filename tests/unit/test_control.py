@@ -23,7 +23,7 @@ from pixserve.serving.engine import Answer, Message
 from pixserve.serving.gateway.queue import Queue
 from pixserve.serving.gateway.steering import Steering
 from pixserve.serving.jobs.intake import _Digest
-from pixserve.serving.jobs.store import Job
+from pixserve.serving.jobs.store import JobRecord
 from tests.support import load_zoo, noise, photo, quickly, saved, write
 
 WAYS = ["layers", "bands", "kernels", "tiles", "chain"]
@@ -191,7 +191,9 @@ def test_a_message_comes_back_whole_or_not_at_all(head, blocks, share):
 )
 def test_a_forms_digest_depends_on_neither_its_boundary_nor_its_pieces(parts, first, second):
     def digest(boundary, step, parts):
-        total = _Digest(Job("m", {"Content-Type": f"multipart/form-data; boundary={boundary}"}))
+        total = _Digest(
+            JobRecord("m", {"Content-Type": f"multipart/form-data; boundary={boundary}"})
+        )
         body = f"\r\n--{boundary}\r\n".encode().join([b"", *parts, b""])
         for start in range(0, len(body), step):
             total.add(body[start : start + step])

@@ -34,7 +34,7 @@ from ...handlers.wire.headers import (
 from ..engine import Answer, Deployment, Engine, Message
 from ..hosting import Hosting
 from ..jobs import intake
-from ..jobs.record import Job
+from ..jobs.record import JobRecord
 from ..jobs.store import Store
 from . import openapi, pages
 from .access import Access, Cors, is_preflight
@@ -218,7 +218,7 @@ class Gateway:
             if not queue.deployment.has_been_ready:  # what the model takes is not known yet
                 raise errors.ModelUnavailable(queue.deployment.cause)
             self.accepted.add(visit)
-            return await self.jobs.submit(visit, Job(shipment.name, headers, fields))
+            return await self.jobs.submit(visit, JobRecord(shipment.name, headers, fields))
         reserve = partial(self._reserve, visit, shipment.settings.max_request_bytes, takes_videos)
         if not (says_video := takes_videos and kind.lower().startswith("video/")):
             reserve(0)
@@ -227,13 +227,13 @@ class Gateway:
         self.accepted.add(visit)
         if says_video:
             return await self.jobs.run_now(
-                visit, Job(shipment.name, headers), visit.pieces(), cleanup
+                visit, JobRecord(shipment.name, headers), visit.pieces(), cleanup
             )
         bodies = [await visit.body(reserve)]
         parts = [Part(name, "", text.encode()) for name, text in fields] + parts_of(bodies[0], kind)
         if takes_videos and any(sniff.video_format(part.content) for part in parts):
             del parts
-            job, pieces = Job(shipment.name, headers), self._handed_over(visit, bodies)
+            job, pieces = JobRecord(shipment.name, headers), self._handed_over(visit, bodies)
             return await self.jobs.run_now(visit, job, pieces, cleanup)
         del bodies  # a form's parts are copies
         ticket = {TICKET: visit.id} if shipment.is_ours else {}

@@ -17,7 +17,7 @@ from ...handlers import errors
 from ..engine import Answer
 from ..jobs import intake
 from ..jobs.failures import lost
-from ..jobs.record import Job
+from ..jobs.record import JobRecord
 from ..jobs.runner import Runner
 from ..jobs.store import Store
 from . import pages
@@ -41,7 +41,7 @@ class Jobs:
     def __init__(self, store: Store, queues: Mapping[str, Queue]) -> None:
         self.store, self.runner, self._queues = store, Runner(store, queues), queues
         self._opening: asyncio.Task[None] | None = None
-        self._storing: dict[Job, asyncio.Task[None]] = {}
+        self._storing: dict[JobRecord, asyncio.Task[None]] = {}
         self._held = 0
         """How many callers wait on their connections for a video."""
 
@@ -51,7 +51,7 @@ class Jobs:
             self._opening = self.runner.in_background(self.runner.open())
         await asyncio.shield(self._opening)
 
-    async def submit(self, visit: Visit, job: Job) -> Answer:
+    async def submit(self, visit: Visit, job: JobRecord) -> Answer:
         job.key = visit.headers.get("idempotency-key", "").strip() or None
         if len(job.key or "") > _LONGEST_KEY:
             raise errors.BadRequest(
@@ -64,7 +64,7 @@ class Jobs:
         return answer
 
     async def run_now(
-        self, visit: Visit, job: Job, pieces: AsyncIterator[bytes], cleanup: ExitStack
+        self, visit: Visit, job: JobRecord, pieces: AsyncIterator[bytes], cleanup: ExitStack
     ) -> Answer:
         """A video whose caller waits is run as a job too, which goes when its caller does."""
         job.is_durable, most = False, self._queues[job.model].deployment.max_queue
@@ -115,7 +115,9 @@ class Jobs:
         except errors.FileError:
             self.store.direct_folder = Path.cwd()
 
-    async def _accept(self, visit: Visit, job: Job, pieces: AsyncIterator[bytes]) -> Job:
+    async def _accept(
+        self, visit: Visit, job: JobRecord, pieces: AsyncIterator[bytes]
+    ) -> JobRecord:
         """Returns the job, or else the earlier one with its key."""
         job.owner = visit.caller
         store, deployment = self.store, self._queues[job.model].deployment
@@ -140,7 +142,7 @@ class Jobs:
         await asyncio.shield(storing)
         return job
 
-    async def _add(self, job: Job) -> None:
+    async def _add(self, job: JobRecord) -> None:
         try:
             await self.store.commit(job)
         except errors.StoreFull:
@@ -150,7 +152,7 @@ class Jobs:
             del self._storing[job]
         self.runner.add(job)
 
-    async def _repeated(self, earlier: Job, job: Job) -> Job:
+    async def _repeated(self, earlier: JobRecord, job: JobRecord) -> JobRecord:
         if earlier.digest != job.digest:
             raise errors.KeyReused(
                 "This Idempotency-Key belongs to a job with another model, body or options. "
@@ -160,7 +162,7 @@ class Jobs:
             await asyncio.shield(storing)
         return earlier
 
-    async def _describe(self, job: Job) -> dict[str, Any]:
+    async def _describe(self, job: JobRecord) -> dict[str, Any]:
         try:
             if job.reply and job.id in self.store.jobs:
                 await self.store.check(job)
@@ -177,7 +179,7 @@ class Jobs:
         state = {"status": "queued" if why else job.status, "progress": round(job.progress, 4)}
         return {"id": job.id, "model": job.model} | state | {k: v for k, v in facts.items() if v}
 
-    async def _events(self, job: Job) -> AsyncIterator[bytes]:
+    async def _events(self, job: JobRecord) -> AsyncIterator[bytes]:
         """One event for each change. The last is the job's end."""
         told, told_at = None, 0.0
         while job.id in self.store.jobs:
@@ -192,7 +194,7 @@ class Jobs:
                 return
             await asyncio.sleep(_EVENT_SECONDS)
 
-    async def _result(self, job: Job, visit: Visit, cleanup: ExitStack) -> Answer:
+    async def _result(self, job: JobRecord, visit: Visit, cleanup: ExitStack) -> Answer:
         if job.error and not job.reply:
             return pages.as_json(job.error, job.error["code"])
         if not job.reply:
@@ -231,7 +233,7 @@ class Jobs:
         return answer
 
 
-def _check_conditions(job: Job, visit: Visit) -> None:
+def _check_conditions(job: JobRecord, visit: Visit) -> None:
     """A job has one tag for all its life. It has no date, so conditions on dates are ignored."""
     wanted, unwanted = visit.headers.get("if-match", "*"), visit.headers.get("if-none-match", "")
     is_a_change = visit.method not in {"GET", "HEAD"}
@@ -242,7 +244,7 @@ def _check_conditions(job: Job, visit: Visit) -> None:
         )
 
 
-def _names(job: Job, tags: str, weakly: bool = False) -> bool:
+def _names(job: JobRecord, tags: str, weakly: bool = False) -> bool:
     listed = {tag.strip() for tag in tags.split(",")}
     return bool(listed & {"*", _tag(job)}) or (weakly and f"W/{_tag(job)}" in listed)
 
@@ -264,5 +266,5 @@ async def _read(file: IO[bytes], part: range) -> AsyncIterator[bytes]:
         yield piece
 
 
-def _tag(job: Job) -> str:
+def _tag(job: JobRecord) -> str:
     return f'"{job.id}"'

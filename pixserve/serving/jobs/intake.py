@@ -20,7 +20,7 @@ from ...handlers.wire.forms import is_form, spans_of
 from ...handlers.wire.headers import QUERY, ROUTE, header_in
 from ...handlers.wire.options import Names, request_choices
 from ..engine import Deployment
-from .record import Job
+from .record import JobRecord
 from .store import Store
 
 _PIECE_BYTES = 2**20
@@ -44,7 +44,7 @@ def check_size(size: int, settings: Settings, may_be_video: bool) -> None:
 
 
 async def receive(
-    job: Job, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment, store: Store
+    job: JobRecord, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment, store: Store
 ) -> None:
     """Writes the job's files, and sets its `digest`."""
     settings, size = deployment.shipment.settings, 0
@@ -64,7 +64,7 @@ async def receive(
 
 
 async def digest(
-    job: Job, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment
+    job: JobRecord, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment
 ) -> None:
     """Sets the `digest` of a job that may repeat an earlier one, and keeps nothing of its body."""
     check_size(stated, deployment.shipment.settings, _takes_clips(job, deployment))
@@ -73,7 +73,7 @@ async def digest(
 
 
 async def _digested(
-    job: Job, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment
+    job: JobRecord, pieces: AsyncIterator[bytes], stated: int, deployment: Deployment
 ) -> AsyncIterator[bytes]:
     """Passes the pieces on while they are within the limit, and then sets the job's `digest`."""
     so_far, may_be_video, head, size = _Digest(job), _takes_clips(job, deployment), b"", 0
@@ -89,7 +89,7 @@ async def _digested(
     job.digest, job.request_bytes = so_far.finish(), size
 
 
-def _takes_clips(job: Job, deployment: Deployment) -> bool:
+def _takes_clips(job: JobRecord, deployment: Deployment) -> bool:
     return deployment.takes_clips and not header_in(job.headers, ROUTE)
 
 
@@ -102,7 +102,7 @@ def _write(file: IO[bytes], piece: bytes, store: Store) -> None:
 class _Digest:
     """Of all that a result depends on. A client picks a new boundary for a form at every try."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobRecord) -> None:
         (parsed := Message())["content-type"] = header_in(job.headers, "content-type")
         self._boundary, self._tail = (parsed.get_boundary() or "").encode("latin-1", "replace"), b""
         named = {name.lower(): value for name, value in job.headers.items()}
@@ -146,7 +146,9 @@ class _OnDisk:
         return -1
 
 
-def _set_clip_apart(job: Job, store: Store, inputs: Collection[str], settings: Settings) -> None:
+def _set_clip_apart(
+    job: JobRecord, store: Store, inputs: Collection[str], settings: Settings
+) -> None:
     """If the request is for a clip, that gets its own file, which FFmpeg can then read."""
     request = store.path(job, "request")
     with store.writing(), request.open("rb") as file:

@@ -41,7 +41,7 @@ class Stamp(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class JobRecord:
     model: str
     headers: dict[str, str]
     """Those that may be stored, once the job has been redacted."""
@@ -91,14 +91,14 @@ class Job:
         return json.dumps({"version": FILE_VERSION} | stored).encode()
 
 
-def parse(text: bytes, key: str) -> Job | None:
+def parse(text: bytes, key: str) -> JobRecord | None:
     """Reads either form. None unless it is a sound record of the job with this id."""
     try:
         stored = json.loads(text)
         is_known = stored.pop("version", FILE_VERSION) == FILE_VERSION
         if not (is_known and all(isinstance(v, _IN_A_FILE[name]) for name, v in stored.items())):
             return None
-        job = Job(**stored)
+        job = JobRecord(**stored)
         job.fields = [(name, value) for name, value in job.fields]
         job.files = {name: Stamp(*stamp) for name, stamp in job.files.items()}
         return job if job.id == key and _is_sound(job) else None
@@ -106,7 +106,7 @@ def parse(text: bytes, key: str) -> Job | None:
         return None
 
 
-def _is_sound(job: Job) -> bool:
+def _is_sound(job: JobRecord) -> bool:
     reply, error = job.reply or {"status": 200, "headers": {}}, job.error or {"code": 500}
     pairs = [*job.headers.items(), *job.fields, *reply["headers"].items()]
     return (

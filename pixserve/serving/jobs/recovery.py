@@ -15,7 +15,7 @@ from ...handlers.clips.formats import ALL_TYPES
 from ...handlers.core import sniff
 from ...handlers.errors import ResultLost
 from .database import Database
-from .record import RECORD, Job, Stamp, parse
+from .record import RECORD, JobRecord, Stamp, parse
 
 logger = logging.getLogger("pixserve")
 
@@ -30,9 +30,9 @@ _HEAD_BYTES = 2**16
 _NO_RECORD = ResultLost("The job's record was lost before it had ended. Submit it again.")
 
 
-def recover(folder: Path, database: Database, rows: Mapping[str, bytes]) -> dict[Job, bool]:
+def recover(folder: Path, database: Database, rows: Mapping[str, bytes]) -> dict[JobRecord, bool]:
     """Every job, oldest first, and whether its own file is up to date."""
-    found, unlisted, orphans = dict[Job, bool](), 0, 0
+    found, unlisted, orphans = dict[JobRecord, bool](), 0, 0
     knows_all = not (database.is_damaged or database.is_new)
     for path in folder.iterdir():
         if not (_FOLDER.fullmatch(path.name) and path.is_dir()):
@@ -48,7 +48,7 @@ def recover(folder: Path, database: Database, rows: Mapping[str, bytes]) -> dict
             continue
         else:
             job, orphans = (
-                _from_files(Job("unknown", {}, id=key, owner=""), path, sizes),
+                _from_files(JobRecord("unknown", {}, id=key, owner=""), path, sizes),
                 orphans + 1,
             )
         found[job] = bool(in_file)
@@ -59,7 +59,7 @@ def recover(folder: Path, database: Database, rows: Mapping[str, bytes]) -> dict
     return dict(sorted(found.items(), key=lambda each: each[0].created))
 
 
-def _with_files(job: Job, path: Path, sizes: Mapping[str, int]) -> Job:
+def _with_files(job: JobRecord, path: Path, sizes: Mapping[str, int]) -> JobRecord:
     """Adds what a row does not say. It may also be older than the folder."""
     if job.finished:
         job.files = {name: Stamp(size) for name, size in sizes.items() if name == "result"}
@@ -73,7 +73,7 @@ def _with_files(job: Job, path: Path, sizes: Mapping[str, int]) -> Job:
     return job
 
 
-def _from_files(job: Job, path: Path, sizes: Mapping[str, int]) -> Job:
+def _from_files(job: JobRecord, path: Path, sizes: Mapping[str, int]) -> JobRecord:
     """Ends a job as its files suggest, and keeps them all for the usual time."""
     job.files = {name: Stamp(size) for name, size in sizes.items() if name != RECORD}
     job.status, job.finished, job.size = "failed", time.time(), sum(sizes.values())

@@ -13,7 +13,7 @@ from ...archiver.layout import BUNDLE
 from ...handlers.wire.headers import QUERY, REQUEST_ID, ROUTE
 from ...handlers.wire.options import HEADER_PREFIX, SAGEMAKER_HEADER, Names, custom_attributes
 from ..engine import Deployment
-from .record import Job
+from .record import JobRecord
 
 _ALWAYS_READ = {
     *("accept", "content-type", "content-encoding", "inference-header-content-length"),
@@ -26,7 +26,7 @@ _CREDENTIAL = re.compile(
 _QUOTED_NAME = re.compile(rb"""["']([\w-]{1,100})(?=["'])""")
 
 
-def redact(job: Job, deployment: Deployment | None) -> None:
+def redact(job: JobRecord, deployment: Deployment | None) -> None:
     """Sets `headers` and `fields` to what a later start needs to run the job.
 
     Until the model is known, any name that is not a credential's may be one that it reads.
@@ -69,7 +69,7 @@ def redact(job: Job, deployment: Deployment | None) -> None:
     job.withheld = [name for name in lost if _is_a_credential(name) and is_read(name)]
 
 
-def missing_credentials(job: Job, deployment: Deployment) -> list[str]:
+def missing_credentials(job: JobRecord, deployment: Deployment) -> list[str]:
     """Those that the model's code may read, and that went with an earlier server's memory."""
     named = () if job.sent else job.withheld
     return [name for name in named if name.lower() in _names_in_code(deployment)]

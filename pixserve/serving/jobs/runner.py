@@ -26,7 +26,7 @@ from ..engine import Answer, Deployment, Message
 from ..gateway.queue import Queue
 from .cutter_process import CutterProcess
 from .failures import cannot_write
-from .record import UNFINISHED, Job
+from .record import UNFINISHED, JobRecord
 from .redaction import missing_credentials, redact
 from .store import QUOTA_IS_FULL, Store
 
@@ -53,9 +53,9 @@ Lane = tuple[str, str]
 class Runner:
     def __init__(self, store: Store, queues: Mapping[str, Queue]) -> None:
         self._store, self._queues = store, queues
-        self._waiting: dict[Lane, dict[Job, None]] = defaultdict(dict)
-        self._active: dict[Lane, dict[Job, asyncio.Task[None]]] = defaultdict(dict)
-        self._ends: dict[Job, asyncio.Event] = {}
+        self._waiting: dict[Lane, dict[JobRecord, None]] = defaultdict(dict)
+        self._active: dict[Lane, dict[JobRecord, asyncio.Task[None]]] = defaultdict(dict)
+        self._ends: dict[JobRecord, asyncio.Event] = {}
         self._chores: set[asyncio.Task[Any]] = set()
         self._suspects = asyncio.Lock()
         """Jobs that were on a worker as it died run one at a time, so the blame finds its job."""
@@ -76,20 +76,20 @@ class Runner:
             if not job.finished:
                 self.add(job)
 
-    def redact(self, job: Job) -> None:
+    def redact(self, job: JobRecord) -> None:
         queue = self._queues.get(job.model)
         redact(job, queue.deployment if queue else None)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: JobRecord) -> None:
         self._ends[job] = asyncio.Event()
         self._waiting[_lane(job)][job] = None
         self._start_more()
 
-    async def wait(self, job: Job) -> None:
+    async def wait(self, job: JobRecord) -> None:
         if end := self._ends.get(job):
             await end.wait()
 
-    async def cancel(self, job: Job) -> None:
+    async def cancel(self, job: JobRecord) -> None:
         """Returns once the job has ended, which it may have just done by itself."""
         lane = _lane(job)
         if task := self._active[lane].pop(job, None):
@@ -99,7 +99,7 @@ class Runner:
             return await self.wait(job)
         return await asyncio.shield(self.in_background(self._end(job, status="cancelled")))
 
-    async def remove(self, job: Job) -> None:
+    async def remove(self, job: JobRecord) -> None:
         await self.cancel(job)
         if job.id in self._store.jobs:
             await self._store.remove(job)
@@ -117,7 +117,7 @@ class Runner:
                     await self._store.save(job)
         await self._store.catch_up()
 
-    def why_it_waits(self, job: Job) -> str | None:
+    def why_it_waits(self, job: JobRecord) -> str | None:
         if job.status != "queued":
             return None if job.finished else job.waits_for
         if job.model not in self._queues:
@@ -146,7 +146,7 @@ class Runner:
                 del waiting[job]
                 self._active[lane][job] = self.in_background(self._run(job, queue))
 
-    async def _run(self, job: Job, queue: Queue) -> None:
+    async def _run(self, job: JobRecord, queue: Queue) -> None:
         changes: dict[str, Any]
         try:
             _check_record(job)
@@ -162,7 +162,7 @@ class Runner:
         del self._active[_lane(job)][job]
         await self._end(job, **changes)
 
-    async def _try(self, job: Job, queue: Queue) -> dict[str, Any]:
+    async def _try(self, job: JobRecord, queue: Queue) -> dict[str, Any]:
         """Returns how the job's record changes."""
         await self._store.check(job)
         answer = await (self._run_clip if job.clip else self._run_whole)(job, queue)
@@ -174,7 +174,7 @@ class Runner:
             return {"status": "failed", "error": _error_in(answer), **changes}
         return {"status": "succeeded", "progress": 1.0, **changes}
 
-    async def _given_room(self, job: Job, write: Callable[[], Awaitable[T]]) -> T:
+    async def _given_room(self, job: JobRecord, write: Callable[[], Awaitable[T]]) -> T:
         """Tries until the disk and the quota have room. A caller's connection waits less long."""
         while True:
             began = time.monotonic()
@@ -190,10 +190,12 @@ class Runner:
             await asyncio.sleep(pause)
             job.waits_for, job.waited = None, job.waited + pause
 
-    async def _reserve(self, job: Job, least: int, most: int = 0, is_whole: bool = False) -> int:
+    async def _reserve(
+        self, job: JobRecord, least: int, most: int = 0, is_whole: bool = False
+    ) -> int:
         return await self._given_room(job, partial(self._store.reserve, job, least, most, is_whole))
 
-    async def _end(self, job: Job, **changes: Any) -> None:
+    async def _end(self, job: JobRecord, **changes: Any) -> None:
         await self._store.finish(job, **changes)
         if job.is_durable:
             cause = job.error and f": {json.dumps(job.error.get('message'))[:400]}"
@@ -204,7 +206,7 @@ class Runner:
         self._ends.pop(job).set()
         self._start_more()
 
-    async def _run_whole(self, job: Job, queue: Queue) -> Answer:
+    async def _run_whole(self, job: JobRecord, queue: Queue) -> Answer:
         store, (headers, fields) = self._store, job.sent or (job.headers, job.fields)
 
         def read() -> list[Part]:
@@ -232,7 +234,7 @@ class Runner:
                     size = await append(piece, size)
         return answer
 
-    async def _run_clip(self, job: Job, queue: Queue) -> Answer:
+    async def _run_clip(self, job: JobRecord, queue: Queue) -> Answer:
         while True:
             try:
                 return await self._cut_and_join(job, queue)
@@ -242,7 +244,7 @@ class Runner:
                 logger.warning("%s", error)
                 await self._blame(job)
 
-    async def _cut_and_join(self, job: Job, queue: Queue) -> Answer:
+    async def _cut_and_join(self, job: JobRecord, queue: Queue) -> Answer:
         assert job.clip
         store, deployment = self._store, queue.deployment
         request = await asyncio.to_thread(store.path(job, "request").read_bytes)
@@ -300,7 +302,7 @@ class Runner:
 
     async def _ask(
         self,
-        job: Job,
+        job: JobRecord,
         queue: Queue,
         parts: list[Part],
         headers: dict[str, str],
@@ -333,7 +335,7 @@ class Runner:
                     raise
                 await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _blame(self, job: Job) -> None:
+    async def _blame(self, job: JobRecord) -> None:
         """Counts a death, and raises if it is one too many."""
         await asyncio.sleep(_PAUSE_SECONDS)  # if the whole server is being killed, it is none
         job.worker_deaths += 1
@@ -381,12 +383,12 @@ async def _all(chores: list[Coroutine[Any, Any, None]]) -> None:
             task.cancel()
 
 
-def _lane(job: Job) -> Lane:
+def _lane(job: JobRecord) -> Lane:
     by_size = "large" if job.request_bytes > _SMALL_BYTES else "small"
     return job.model, "clip" if job.clip else by_size
 
 
-def _check_record(job: Job) -> None:
+def _check_record(job: JobRecord) -> None:
     if job.worker_deaths >= MOST_WORKER_DEATHS:
         raise errors.WorkerDied(
             f"The job's worker died {job.worker_deaths} times while running it, so it was given "
@@ -400,7 +402,7 @@ def _check_record(job: Job) -> None:
         )
 
 
-def _check_credentials(job: Job, deployment: Deployment) -> None:
+def _check_credentials(job: JobRecord, deployment: Deployment) -> None:
     if missing := missing_credentials(job, deployment):
         raise errors.ResultLost(
             f"The server was restarted, and the model's code reads the request's {missing[0]}. "

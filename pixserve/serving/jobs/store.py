@@ -32,7 +32,7 @@ from ...handlers.core.files import write_atomically
 from ...handlers.errors import FileError, StoreFull, TooLarge
 from .database import Database
 from .failures import cannot_write, lost
-from .record import RECORD, UNFINISHED, Job, Stamp, stamp_of
+from .record import RECORD, UNFINISHED, JobRecord, Stamp, stamp_of
 from .recovery import CANCELLED, DIRECT, recover
 from .redaction import redact
 
@@ -54,18 +54,18 @@ class Store:
         self.folder, self.most_bytes, self.keep_seconds = folder, most_bytes, keep_seconds
         self.direct_folder = folder
         """For videos whose callers wait."""
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, JobRecord] = {}
         """Oldest first."""
-        self._by_key: dict[tuple[str | None, str | None], Job] = {}
+        self._by_key: dict[tuple[str | None, str | None], JobRecord] = {}
         self.used = 0
-        self._overdrawn: Job | None = None
+        self._overdrawn: JobRecord | None = None
         """The one job that may take the total past `most_bytes`."""
-        self._unsaved: dict[Job, None] = {}
+        self._unsaved: dict[JobRecord, None] = {}
         self._thread, self._saving = ThreadPoolExecutor(1), asyncio.Lock()
         self._lock = filelock.FileLock(folder / "jobs.lock", _LOCK_SECONDS)
         self._database = Database(folder / "jobs.sqlite")
 
-    async def open(self, redacting: Callable[[Job], None]) -> None:
+    async def open(self, redacting: Callable[[JobRecord], None]) -> None:
         for job, is_saved in (await self._in_thread(self._open, redacting)).items():
             job.status = "queued" if job.status in UNFINISHED else job.status
             self.used += self.counts_for(job)
@@ -73,7 +73,7 @@ class Store:
             if not is_saved:
                 self._unsaved[job] = None
 
-    def path(self, job: Job, name: str = "") -> Path:
+    def path(self, job: JobRecord, name: str = "") -> Path:
         folder = self.folder / job.id if job.is_durable else self.direct_folder / (job.id + DIRECT)
         return folder / name
 
@@ -101,7 +101,7 @@ class Store:
         """Whether the quota is overdrawn, and results that will go have a part in that."""
         return self.used > self.most_bytes and any(job.finished for job in self.jobs.values())
 
-    async def reserve(self, job: Job, least: int, most: int, is_whole: bool) -> int:
+    async def reserve(self, job: JobRecord, least: int, most: int, is_whole: bool) -> int:
         """Counts bytes that a running job is about to write, and returns how many it may.
 
         Waiting uploads may fill the quota. So that they cannot block each other, one job at a time
@@ -123,38 +123,38 @@ class Store:
         self.resize(job, job.size + size)
         return size
 
-    def counts_for(self, job: Job) -> int:
+    def counts_for(self, job: JobRecord) -> int:
         return max(job.size, _LEAST_BYTES)
 
     def begin(self) -> None:
         """Counts a new job from its first byte on. `enlist` or `remove` must follow."""
         self.used += _LEAST_BYTES
 
-    def resize(self, job: Job, size: int) -> None:
+    def resize(self, job: JobRecord, size: int) -> None:
         self.used += max(size, _LEAST_BYTES) - self.counts_for(job)
         job.size = size
 
-    async def recount(self, job: Job) -> None:
+    async def recount(self, job: JobRecord) -> None:
         """Removes what an earlier try left unfinished. Nothing may be writing the job's files."""
         self.resize(job, await self._in_thread(self._tidy, job))
 
-    def enlist(self, job: Job) -> None:
+    def enlist(self, job: JobRecord) -> None:
         self.jobs[job.id] = job
         if job.key:
             self._by_key[job.owner, job.key] = job
 
-    def with_the_key_of(self, job: Job) -> Job | None:
+    def with_the_key_of(self, job: JobRecord) -> JobRecord | None:
         """Each token has idempotency keys of its own."""
         return self._by_key.get((job.owner, job.key))
 
-    async def commit(self, job: Job) -> None:
+    async def commit(self, job: JobRecord) -> None:
         """Returns once a new job and its files would outlive a power cut."""
         if job.is_durable:
             job.files = await self.seal(job, "request", *["clip"] * bool(job.clip))
             async with self._saving:
                 await self._in_thread(self._write, replace(job), True)
 
-    async def save(self, job: Job) -> None:
+    async def save(self, job: JobRecord) -> None:
         """If that cannot be done now, `catch_up` does it."""
         async with self._saving:
             await self._save(job, replace(job))
@@ -166,7 +166,7 @@ class Store:
             async with self._saving:
                 await self._in_thread(self._rewrite, list(self.jobs.values()))
 
-    async def finish(self, job: Job, **changes: Any) -> None:
+    async def finish(self, job: JobRecord, **changes: Any) -> None:
         """Stores a job's end if it can, and then shows it. Of its files, only the result stays."""
         async with self._saving:
             ended = replace(job, files=changes.pop("files", {}), finished=time.time(), **changes)
@@ -178,7 +178,7 @@ class Store:
             vars(job).update(vars(ended))
             self._overdrawn = None if self._overdrawn is job else self._overdrawn
 
-    async def remove(self, job: Job) -> None:
+    async def remove(self, job: JobRecord) -> None:
         """It needs no room on the disk."""
         self.used -= self.counts_for(job)
         if self.with_the_key_of(job) is job:
@@ -192,7 +192,7 @@ class Store:
             self.enlist(job)
             raise
 
-    async def append(self, job: Job, piece: bytes, start: int) -> None:
+    async def append(self, job: JobRecord, piece: bytes, start: int) -> None:
         """Writes a piece of the result, wholly or not at all."""
 
         def write() -> None:
@@ -213,7 +213,7 @@ class Store:
         finally:
             await asyncio.wait([writing])  # or a cancelled job's file could come back
 
-    async def seal(self, job: Job, *names: str) -> dict[str, Stamp]:
+    async def seal(self, job: JobRecord, *names: str) -> dict[str, Stamp]:
         """Flushes these files, and returns what tells later whether they are still whole."""
 
         def seal(path: Path) -> Stamp:
@@ -225,7 +225,7 @@ class Store:
 
         return {name: await asyncio.to_thread(seal, self.path(job, name)) for name in names}
 
-    async def check(self, job: Job) -> None:
+    async def check(self, job: JobRecord) -> None:
         """Raises if a file has changed. It is read only if it was written or copied since."""
         for name, due in (files := job.files).items():
             try:
@@ -241,7 +241,7 @@ class Store:
                 raise lost(name, "has been changed")
             files[name] = found
 
-    def expiry(self, job: Job) -> float | None:
+    def expiry(self, job: JobRecord) -> float | None:
         return job.finished and job.finished + self.keep_seconds
 
     @contextmanager
@@ -255,7 +255,7 @@ class Store:
         """A change that has been asked for is made, even if its caller is cancelled."""
         return await asyncio.shield(asyncio.wrap_future(self._thread.submit(action, *arguments)))
 
-    async def _save(self, job: Job, state: Job) -> bool:
+    async def _save(self, job: JobRecord, state: JobRecord) -> bool:
         try:
             if job.id in self.jobs:
                 await self._in_thread(self._write, state)
@@ -265,7 +265,7 @@ class Store:
         self._unsaved.pop(job, None)
         return True
 
-    def _write(self, job: Job, is_new: bool = False) -> None:
+    def _write(self, job: JobRecord, is_new: bool = False) -> None:
         if job.is_durable:
             with self.writing():
                 with write_atomically(self.path(job, RECORD)) as file:
@@ -276,14 +276,14 @@ class Store:
         if job.finished:
             self._tidy(job)
 
-    def _mark_cancelled(self, job: Job) -> None:
+    def _mark_cancelled(self, job: JobRecord) -> None:
         """A rename needs no room."""
         with suppress(OSError):
             os.truncate(self.path(job, "request").rename(self.path(job, CANCELLED)), 0)
             _flush(self.path(job))
             self._tidy(replace(job, files={CANCELLED: Stamp(0)}))
 
-    def _erase(self, job: Job, was_listed: bool) -> None:
+    def _erase(self, job: JobRecord, was_listed: bool) -> None:
         if not was_listed:
             return shutil.rmtree(self.path(job), ignore_errors=True)
         with self.writing(), suppress(FileNotFoundError):
@@ -291,10 +291,10 @@ class Store:
             _flush(self.folder)
         return self._database.put(job.id, None, flushes=bool(self._unsaved))
 
-    def _rewrite(self, jobs: list[Job]) -> None:
+    def _rewrite(self, jobs: list[JobRecord]) -> None:
         self._database.rewrite({job.id: job.as_row() for job in jobs if job.is_durable})
 
-    def _open(self, redacting: Callable[[Job], None]) -> dict[Job, bool]:
+    def _open(self, redacting: Callable[[JobRecord], None]) -> dict[JobRecord, bool]:
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self._lock.acquire()
@@ -315,7 +315,7 @@ class Store:
             return jobs
         raise FileError(f"Cannot keep jobs in {self.folder}: {cause}. Give another `--jobs-dir`.")
 
-    def _tidy(self, job: Job) -> int:
+    def _tidy(self, job: JobRecord) -> int:
         """Removes the files that it has no more use for. Returns the size of the others."""
         size = 0
         with suppress(OSError):
