@@ -17,7 +17,7 @@ from ..errors import ModelError
 logger = logging.getLogger("pixserve")
 
 
-def load(path: Path, device: torch.device | str, **options: Any) -> torch.jit.ScriptModule:
+def load(path: Path, device: torch.device | str) -> torch.jit.ScriptModule:
     try:
         own = resolve_name("torch.jit._serialization:load")
     except (ImportError, AttributeError):
@@ -27,7 +27,7 @@ def load(path: Path, device: torch.device | str, **options: Any) -> torch.jit.Sc
         ) from None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return own(str(path), map_location=device, **options)
+        return own(str(path), map_location=device)
 
 
 def unoptimised() -> AbstractContextManager[object]:

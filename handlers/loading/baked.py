@@ -1,13 +1,13 @@
 """Finds a size that tracing has turned into a constant, as it does with `int(x.shape[2])`.
 
-Other sizes stay live in a trace. So a number that fits the traced size, and is still the same when
-the picture is larger, stands for that size.
+Other sizes stay live in a trace. So a number that is still the same when the picture is larger must
+be one that networks usually have.
 """
 
 from __future__ import annotations
 
 import logging
-import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,19 +15,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core.dispatch import Watching
+from ..core.dispatch import LightDispatchMode, tensors_in
 from ..core.torchscript import unoptimised
 from ..core.traits import Traits
+from ..translation.constants import is_usual_scale, is_usual_window, is_wide_filter, unusual
 from .programs import Size
 
 logger = logging.getLogger("pixserve")
 
-_ARITHMETIC = {"mul", "div"}
 _PLACES = {"slice": 1, "select": 1, "split": 2, "split_with_sizes": 2, "roll": 2}
 """Operators that take a place along an axis, with the index of the argument that names the axis."""
-_POOLS = {"avg_pool2d", "max_pool2d_with_indices"}
-_LEAST_SIDE, _LEAST_AREA = 16, 1024
-"""Smaller numbers are as likely to be the network's own."""
+_FILLS = {"full": 1, "full_like": 1, "new_full": 2, "fill": 1, "masked_fill": 2}
+_FILLS |= {"scalar_tensor": 0, "constant_pad_nd": 2}
+"""Operators that put a number into a tensor, with its index."""
+_SUMS = {"sum", "bmm", "mm"}
+_ACTIVATIONS = {"leaky_relu", "hardtanh", "elu", "threshold", "softshrink", "hardshrink"}
+"""Older releases of torch do not tag these as pointwise."""
+_NEAR, _TO_THE_END = 2, 2**30
+_WIDEST_MARGIN, _FINEST_GRID = 4, 6
+"""What a 9×9 kernel uses up, and the finest pooling of a PSPNet."""
 
 
 class _Call(NamedTuple):
@@ -35,13 +41,20 @@ class _Call(NamedTuple):
     shape: tuple[int, ...]
     numbers: list[list[float]]
     """Those in each argument."""
+    is_pointwise: bool
+    literals: list[Tensor]
+    """The tensors that are neither learnt nor computed."""
 
 
 def keeping_baked_size(
     module: nn.Module, name: str, size: Size, traits: Traits, device: torch.device
 ) -> Traits:
     """`traits` are those of a module that runs at other sizes than the traced `size`."""
-    if not (number := _baked_number(module, size, traits, device)):
+    pairs: list[tuple[_Call, _Call]] = []
+    with suppress(Exception):  # then it is no plain trace
+        sizes = size, traits.padded(size[0] + 16, size[1] + 32)
+        pairs = list(zip(*(_calls(module, each, device) for each in sizes), strict=True))
+    if not (number := next(filter(None, _suspects(pairs, size)), 0)):
         return traits
     logger.info(
         "%s keeps its size of %dx%d, because its constant %g may stand for the size. To run each "
@@ -51,57 +64,83 @@ def keeping_baked_size(
     return replace(traits, multiple=1, min_side=1, fixed_size=size)
 
 
-def _baked_number(module: nn.Module, size: Size, traits: Traits, device: torch.device) -> float:
-    """0 if there is none."""
-    larger = traits.padded(size[0] + _LEAST_SIDE, size[1] + 2 * _LEAST_SIDE)
-    pairs: list[tuple[_Call, _Call]] = []
-    with suppress(Exception):  # then it is no plain trace
-        pairs = list(zip(*(_calls(module, each, device) for each in (size, larger)), strict=True))
-    areas = set[int]()
-    for call, other in pairs:
-        sides = {
-            a: n for a, (n, m) in enumerate(zip(call.shape, other.shape, strict=False)) if n != m
-        }
-        areas |= {math.prod(sides.values()), math.prod(call.shape)} if sides else set()
+def _suspects(pairs: list[tuple[_Call, _Call]], size: Size) -> Iterator[float]:
+    for index, (call, other) in enumerate(pairs):
+        earlier, following = pairs[index - 1][0], pairs[(index + 1) % len(pairs)][0]
+        name, rank = call.name, len(call.shape)
+        free = {a for a, (n, m) in enumerate(zip(call.shape, other.shape, strict=False)) if n != m}
         fixed = [
-            ours for ours, theirs in zip(call.numbers, other.numbers, strict=True) if ours == theirs
+            [n for n, m in zip(ours, theirs, strict=False) if n == m]
+            for ours, theirs in zip(call.numbers, other.numbers, strict=True)
         ]
-        numbers = [abs(n) for each in fixed for n in each if n]
-        if call.name in _ARITHMETIC:
-            counts: set[float] = {area for area in areas if area >= _LEAST_AREA}
-            # What has no sides left is a statistic, and may be a sum over a row.
-            counts |= set() if sides else {*size, *map(math.sqrt, counts)}
-            found = [
-                n for n in numbers for c in counts if math.isclose(max(n, 1 / n), c, rel_tol=1e-6)
-            ]
+        values = fixed if call.is_pointwise else fixed[_FILLS.get(name, len(fixed)) :][:1]
+        # A sum over channels is divided by their number, and attention by a head's width's root.
+        sides = zip(earlier.shape, pairs[index - 1][1].shape, strict=False)
+        counts = [n for n, m in sides if n == m and n not in size and earlier.name in _SUMS]
+        counts += [n for n in call.shape[-1:] if rank - 1 not in free and n not in size]
+        for each in [torch.tensor(n) for numbers in values for n in numbers]:
+            yield unusual(each, name, size, counts)
+        if name == "convolution":
+            yield from (each.shape[-1] for each in call.literals[:1] if is_wide_filter(each))
         else:
-            if call.name in _PLACES:
-                axes = [a for each in call.numbers[_PLACES[call.name] :][:1] for a in each] or [0]
-                sides = {a: n for a, n in sides.items() if a in axes or a - len(call.shape) in axes}
-            elif call.name not in _POOLS:
-                continue
-            parts = {side / count for side in sides.values() for count in (1, 2, 4)}
-            found = [n for n in numbers if n >= _LEAST_SIDE and n in parts]
-        if found:
-            return found[0]
-    return 0
+            yield from (unusual(each, name, size, ()) for each in call.literals if each.ndim)
+        if not free:
+            continue
+        if name in _PLACES:
+            axes = call.numbers[_PLACES[name] :][:1] or [[0]]
+            if any(axis % rank in free for axis in axes[0]):
+                places = (n for i, ns in enumerate(fixed) if i != _PLACES[name] for n in ns)
+                yield from (n for n in places if _NEAR < abs(n) < _TO_THE_END)
+        elif "adaptive" in name:
+            yield from (n for n in fixed[1] if n > _FINEST_GRID)
+        elif "pool" in name and fixed[1]:
+            kernel, strides = ([int(n) for n in ns] for ns in [*fixed, []][1:3])
+            yield 0 if is_usual_window(kernel, strides) else kernel[0]
+        elif "upsample" in name:
+            yield from fixed[1]
+            yield from (n for ns in fixed[2:] for n in ns if n and not is_usual_scale(n))
+        elif "pad" in name:
+            widest = _TO_THE_END if following.name == "convolution" else _WIDEST_MARGIN
+            yield from (n for n in fixed[1] if not -_NEAR <= n <= widest)
+
+
+class _Recorder(LightDispatchMode):
+    def __init__(self, known: list[Tensor]) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+        self._known = {each.untyped_storage().data_ptr() for each in known}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, tensors = func(*args, **(kwargs or {})), tensors_in(args)
+        # A live size is a tensor of integers, and arithmetic on it is no concern. Nor is the
+        # reshape that ends a product of matrices.
+        is_size = tensors and not any(t.ndim or t.dtype == torch.float32 for t in tensors)
+        if not is_size and func is not torch.ops.aten._unsafe_view.default:
+            literals = [t for t in tensors if t.untyped_storage().data_ptr() not in self._known]
+            numbers = [_numbers(each, literals) for each in args]
+            name, shape = (
+                func.overloadpacket.__name__.strip("_"),
+                tensors[0].shape if tensors else (),
+            )
+            floats = [each for each in literals if each.is_floating_point()]
+            is_pointwise = torch.Tag.pointwise in func.tags or name in _ACTIVATIONS
+            self.calls.append(_Call(name, tuple(shape), numbers, is_pointwise, floats))
+        if not func.is_view:
+            self._known.update(each.untyped_storage().data_ptr() for each in tensors_in(result))
+        return result
 
 
 def _calls(module: nn.Module, size: Size, device: torch.device) -> list[_Call]:
-    calls = []
-
-    def watch(name: str, arguments: tuple[Any, ...]) -> None:
-        # A live size is a tensor too, and arithmetic on it is no concern.
-        if tensors := [each for each in arguments if isinstance(each, Tensor) and each.ndim]:
-            calls.append(_Call(name, tuple(tensors[0].shape), list(map(_numbers, arguments))))
-
-    with torch.no_grad(), unoptimised(), Watching(watch):
-        module(torch.full((1, 3, *size), 0.5, device=device))
-    return calls
+    picture = torch.full((1, 3, *size), 0.5, device=device)
+    recorder = _Recorder([picture, *module.parameters(), *module.buffers()])
+    with torch.no_grad(), unoptimised(), recorder:
+        module(picture)
+    return recorder.calls
 
 
-def _numbers(argument: Any) -> list[float]:
+def _numbers(argument: Any, literals: list[Tensor]) -> list[float]:
     if isinstance(argument, Tensor):
-        return [] if argument.ndim else [argument.item()]
+        is_literal = not argument.ndim and any(argument is each for each in literals)
+        return [argument.item()] if is_literal else []
     items = argument if isinstance(argument, list) else [argument]
     return [each for each in items if isinstance(each, int | float)]

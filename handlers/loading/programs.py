@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 import warnings
+import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -38,14 +40,29 @@ def _torchscript(path: Path, device: torch.device) -> tuple[nn.Module, list[Tens
     module: Any = torchscript.load(path, device)
     inputs = []
     with suppress(Exception):  # only traced modules record their example, and not all of those
-        shaped: Any = torchscript.load(path, "cpu", _restore_shapes=True)
         names = [argument.name for argument in module.forward.schema.arguments[1:]]
-        types = [value.type() for value in list(shaped.graph.inputs())[1:]]
+        with zipfile.ZipFile(path) as archive:
+            folder = archive.namelist()[0].partition("/")[0]
+            examples = _Examples(archive.open(f"{folder}/traced_inputs.pkl")).load()["forward"]
         inputs = [
-            _spec(name, kind.dtype(), [None, *kind.sizes()[1:]])
-            for name, kind in zip(names, types, strict=True)
+            _spec(name, dtype, [None, *shape[1:]])
+            for name, (dtype, shape) in zip(names, examples, strict=True)
         ]
     return module.float().eval(), inputs
+
+
+class _Examples(pickle.Unpickler):
+    """Reads the type and shape of a trace's examples. torch loses them if it assigns to a slice."""
+
+    def persistent_load(self, storage: Any) -> Any:
+        return storage[1]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name.endswith("Storage"):
+            return getattr(torch, name).dtype
+        if name.startswith("_rebuild_tensor"):
+            return lambda dtype, offset, shape, *_: (dtype, shape)
+        return lambda contents=None, *_: contents
 
 
 def _exported(path: Path, device: torch.device) -> tuple[nn.Module, list[TensorSpec]]:

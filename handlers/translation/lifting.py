@@ -8,25 +8,27 @@ its constants hold at every size, or rewrites them. Whatever has no rule keeps t
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
+from .constants import is_usual_scale, is_usual_window, is_wide_filter, unusual
 from .operators import POINTWISE
 from .program import Node, Program, Run
 from .spatial import numbers
 
 _NEIGHBOUR = 1
 """A margin of one pixel reaches the neighbour. A wider one may be a share of the size."""
-_WIDEST_WINDOW, _ESA_WINDOW = 3, ([7, 7], [3, 3])
-"""The pooling of plain networks, and the kernel and stride in the gate of RFDN and its heirs."""
 _WIDE_KERNEL = 12
 _LEAST_COUNT = 16
 """Smaller whole numbers are everywhere, as in a halving or a hard sigmoid."""
 _TO_THE_END = 2**30
 _PICKING = {"Gather", "Slice", "Squeeze", "Unsqueeze", "Cast", "CastLike", "ReduceProd"}
+_MIXING = {*POINTWISE, "Concat", "Gemm", "MatMul"} - {"PRelu"}
+_PARAMETER = re.compile(r"(\w+\.)+[A-Za-z_]\w*")
+"""A name from a state dict, such as `body.0.gamma`, which shows that a number was learnt."""
 
 
 class Unproved(Exception):
@@ -53,18 +55,25 @@ def lifted(program: Program, run: Run, pictures: Mapping[str, Sequence[int]]) ->
     lifter = _Lifter(program, run)
     for name, axes in pictures.items():
         lifter.note(name, lifter.sides(name, axes))
-        lifter.counts |= lifter.counts_of(name)
+        lifter.picture_sides += [run.shapes[name][axis] for axis in axes]
     for node in program.nodes:
         lifter.add(node)
+    for node in program.nodes:
+        if node.outputs[0] not in lifter.values:
+            lifter.require_usual(node)
     return replace(program, nodes=lifter.nodes, constants=lifter.constants).pruned()
 
 
 class _Lifter:
     def __init__(self, program: Program, run: Run) -> None:
         self.nodes, self.constants = list[Node](), dict(program.constants)
-        self.counts = set[int]()
-        """The sides and numbers of pixels that a constant may have been worked out from."""
-        self._shapes, self._values = run.shapes, dict(run.values)
+        self.picture_sides: list[int] = []
+        self._sources = {
+            name: node for node in (*program.folded, *program.nodes) for name in node.outputs
+        }
+        self._counts: dict[str, int] = {}
+        """Sums over channels, with the number of those."""
+        self._shapes, self.values = run.shapes, dict(run.values)
         self._free: dict[str, Free] = {}
         self._live: set[str] = set()
         """What the graph works out from its tensors' shapes as it runs, and so follows them."""
@@ -81,9 +90,9 @@ class _Lifter:
                 self._last.update(node.inputs)
 
     def add(self, node: Node) -> None:
-        if node.operator == "CastLike" and node.inputs[0] in self._values:
-            self._values[node.outputs[0]] = self._values[node.inputs[0]]
-        if node.outputs[0] in self._values:
+        if node.operator == "CastLike" and node.inputs[0] in self.values:
+            self.values[node.outputs[0]] = self.values[node.inputs[0]]
+        if node.outputs[0] in self.values:
             self._live.update(node.outputs if self._follows_shapes(node) else ())
             return self.nodes.append(node)
         self._node, first = node, node.inputs[0]
@@ -109,10 +118,29 @@ class _Lifter:
     def sides(self, name: str, axes: Iterable[int]) -> Free:
         return {axis: (Side(name, axis, self._shapes[name][axis]),) for axis in axes}
 
-    def counts_of(self, name: str) -> set[int]:
-        shape = self._shapes[name]
-        sides = [shape[axis] for axis in self._free.get(name, ())]
-        return {*sides, math.prod(sides), math.prod(shape)} if sides else set()
+    def require_usual(
+        self, node: Node, name: str = "", user: str = "", counts: Sequence[int] = ()
+    ) -> None:
+        """Checks the numbers that the node computes with, and all that those were made from."""
+        operator = node.operator
+        counts = counts or [self._counts[each] for each in node.inputs if each in self._counts]
+        if operator in _MIXING or operator in {"Pad", "ScatterND"}:
+            operands, user = node.inputs if operator in _MIXING else node.inputs[2:3], operator
+            given = [torch.tensor(v) for v in node.attributes.values() if isinstance(v, float)]
+        elif operator.startswith("Constant"):
+            operands, given = [], [self.values[name]]
+        else:  # it only moves its first input about, unless it is one of pixels
+            operands, given = node.inputs[: bool(name)], []
+        for each in operands:
+            if each in self._live or each not in self.values or _PARAMETER.fullmatch(each):
+                continue
+            if each in self._sources:
+                self.require_usual(self._sources[each], each, user, counts)
+            else:
+                given.append(self.values[each])
+        for constant in given:
+            if number := unusual(constant, user, self.picture_sides, counts):
+                raise Unproved(f"its constant {number:g} may stand for the size")
 
     def _follows_shapes(self, node: Node) -> bool:
         others = [name for name in node.inputs if name and name not in self._live]
@@ -136,22 +164,21 @@ class _Lifter:
             raise Unproved("it cuts the picture into blocks")
 
     def pointwise(self) -> Free:
-        """Each pixel gets the same constants, and none of them looks like a size."""
+        """Each pixel gets the same constants."""
         inputs, rank = list(self._node.inputs), len(self._after)
         free = {
             axis + rank - len(self._shapes[name]): factors
             for name in reversed(inputs)
             for axis, factors in self._free.get(name, {}).items()
         }
-        counts = self.counts.union(*map(self.counts_of, inputs))
         for index, name in enumerate(inputs):
-            if name in self._values and name not in self._live:
-                _require_no_count(self._values[name], counts, is_statistic=not free)
             shape = self._shapes.get(name, ())
             axes = [a for axis in free if (a := axis - rank + len(shape)) >= 0 and shape[a] > 1]
             if self._free.get(name, {}).keys() >= set(axes):
                 continue
-            table = corner = self.constants.get(name, torch.tensor(math.nan).expand(shape))
+            is_filled = name in self._sources and self._sources[name].operator == "ConstantOfShape"
+            tables = self.values if is_filled else self.constants
+            table = corner = tables.get(name, torch.tensor(math.nan).expand(shape))
             for axis in axes:
                 corner = corner.narrow(axis, 0, 1)
             if not (table == corner).all():  # as those of `zeros_like` are
@@ -166,13 +193,12 @@ class _Lifter:
         if "Conv" in node.operator:
             if self._reach >= max(_WIDE_KERNEL, min(self._before[2:])) and max(self._kernel) > 7:
                 raise Unproved("it has a kernel as large as the picture")
+            if (kernel := self.values.get(node.inputs[1])) is not None and is_wide_filter(kernel):
+                raise Unproved(f"its filter's width of {self._kernel[-1]} may depend on the size")
         elif (
             node.attributes.get("adaptive")
             or self._after[2:] == (1, 1)
-            or not (
-                max(self._kernel) <= _WIDEST_WINDOW
-                or (self._kernel, numbers(node.attributes.get("strides"))) == _ESA_WINDOW
-            )
+            or not is_usual_window(self._kernel, numbers(node.attributes.get("strides")))
         ):
             raise Unproved(f"its pooling window of {self._kernel[-1]} may depend on the size")
         return self._resampled(stays)
@@ -200,11 +226,10 @@ class _Lifter:
         gone = {axis % rank for axis in axes or range(rank)}
         if node.attributes.get("noop_with_empty_axes") and not axes:
             return self._own
-        if gone & self._own.keys():
-            if node.operator in {"ReduceSum", "ReduceProd", "ReduceL2"}:
+        if node.operator in {"ReduceSum", "ReduceProd", "ReduceL2"}:
+            if gone & self._own.keys():
                 raise Unproved("it sums over the picture")
-            self.counts |= self.counts_of(node.inputs[0])
-            self.counts.add(math.prod(self._before[axis] for axis in gone))
+            self._counts[node.outputs[0]] = math.prod(self._before[axis] for axis in gone)
         left = [axis for axis in range(rank) if axis not in gone or len(self._after) == rank]
         return {left.index(axis): self._own[axis] for axis in self._own.keys() - gone}
 
@@ -275,9 +300,10 @@ class _Lifter:
         is_whole = all(self._after[axis] % self._before[axis] == 0 for axis in changed)
         is_free = self._own.keys() >= set(changed)
         if not self._given(3, "sizes"):
-            # The old operator had only factors, so exporters made them of sizes too.
             is_stated = all(name in self.constants for name in node.inputs[1:] if name)
-            if not is_stated or (node.operator == "Upsample" and not is_whole):
+            is_old = node.operator == "Upsample"  # exporters made its factors of sizes too
+            is_usual = is_whole if is_old else all(map(is_usual_scale, self._given(2, "scales")))
+            if not (is_stated and is_usual):
                 raise Unproved("it resizes by a factor that may stand for a size")
             return self._resampled(self._own)
         if is_free and sizes in self._live:
@@ -349,9 +375,9 @@ class _Lifter:
         """What the node has as an input or, in an older opset, as an attribute."""
         if not (name := "".join(self._node.inputs[index : index + 1])):
             return numbers(self._node.attributes.get(attribute))
-        if name not in self._values:
+        if name not in self.values:
             raise Unproved(f"the {attribute} of its {self._node.operator} depend on the picture")
-        return numbers(self._values[name])
+        return numbers(self.values[name])
 
     def _keeping(self, *fixed: int) -> Free:
         """The first input's free axes, if those are none of `fixed` and no other input has any."""
@@ -420,22 +446,8 @@ _RULES: dict[str, Callable[[_Lifter], Free]] = {
     }.items()
     for name in names.split()
 }
-_ALSO_ON_STATISTICS = {_Lifter.pointwise, _Lifter.resize, _Lifter.spread}
+_ALSO_ON_STATISTICS = {_Lifter.resize, _Lifter.spread}
 """These can bring the size into a tensor that has no free axis."""
-
-
-def _require_no_count(constant: Tensor, counts: set[int], is_statistic: bool) -> None:
-    """One or two numbers may be a height and a width. More that differ have been learnt."""
-    if len(values := constant.unique().abs().tolist()) > 2:
-        return
-    large: list[float] = [count for count in counts if count >= _LEAST_COUNT]
-    # An unbiased variance divides by one less.
-    large += [each for n in large for each in (n - 1, n / (n - 1))] if is_statistic else []
-    roots = [root for root in map(math.sqrt, large) if root >= _LEAST_COUNT or root % 1]
-    suspects = torch.tensor([each for n in large + roots for each in (n, 1 / n)])
-    for value in set(values) - {0, 1}:
-        if ((suspects / value - 1).abs() < 1e-6).any() or (suspects.half() == value).any():
-            raise Unproved(f"its constant {value:g} may stand for the size")
 
 
 def _regrouped(factors: list[Side | int], shape: Sequence[int]) -> tuple[list[Factors], bool]:

@@ -31,6 +31,8 @@ class Program:
     constants: Mapping[str, Tensor]
     inputs: Sequence[str]
     output: str
+    folded: Sequence[Node] = ()
+    """The nodes that some of its constants were worked out by."""
 
     def pruned(self) -> Program:
         """Without what the output does not need."""
@@ -46,15 +48,17 @@ class Program:
         """Pruned, and with constants worked out."""
         pruned = self.pruned()
         constants, nodes = {name: _plain(value) for name, value in pruned.constants.items()}, []
+        folded = []
         for node in pruned.nodes:
             if node.operator not in OPERATORS:
                 raise Untranslatable(f"it uses the operator {node.operator}")
             if all(name in constants for name in filter(None, node.inputs)):
                 results = _run(node, [constants.get(name) for name in node.inputs])
                 constants.update(zip(node.outputs, map(_plain, results), strict=False))
+                folded.append(node)
             else:
                 nodes.append(node)
-        return replace(self, nodes=nodes, constants=constants)
+        return replace(self, nodes=nodes, constants=constants, folded=folded)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """An export of one size runs at others only if it then gives what its torch original gives."""
 
 import logging
+import math
 import random
 
 import numpy as np
@@ -36,6 +37,8 @@ class Parts(nn.Module):
         self.up, self.linear = nn.ConvTranspose2d(WIDTH, WIDTH, 4, 2, 1), nn.Linear(WIDTH, WIDTH)
         self.group, self.layer = nn.GroupNorm(2, WIDTH), nn.LayerNorm(WIDTH)
         self.instance = nn.InstanceNorm2d(WIDTH, affine=True)
+        self.gain, self.slope = nn.Parameter(torch.tensor(0.64)), nn.PReLU(init=0.37)
+        self.embed = nn.Linear(2, WIDTH)
 
 
 def sized(x, h, w, mode="bilinear"):
@@ -61,6 +64,19 @@ def assigned(x, place):
     return x
 
 
+def box(x, side):
+    return F.conv2d(x, torch.full((WIDTH, 1, side, side), side**-2), None, 1, side // 2, 1, WIDTH)
+
+
+def with_sides(p, x, h, w):
+    means = torch.cat([x.mean((2, 3))[:, :2], torch.tensor([[h / 100, w / 100]])], 1)
+    return x + p.linear(means)[..., None, None]
+
+
+def by_factor(x, factor):
+    return F.interpolate(x, scale_factor=factor)
+
+
 def gram(x, h, w):
     flat = x.flatten(2)
     return (flat @ flat.transpose(1, 2) / (h * w) @ flat).reshape(1, WIDTH, h, w)
@@ -69,6 +85,13 @@ def gram(x, h, w):
 # A block gets its layers, a feature map, and its height and width as Python's integers.
 LIFTED = {
     "residual": lambda p, x, h, w: x + 0.2 * F.leaky_relu(p.conv(x), 0.1),
+    "ranges": lambda p, x, h, w: (((x * 2 - 1) * 127.5 + 127.5) / 255 - 0.485) / 0.229,
+    "fractions": lambda p, x, h, w: 0.7 * x + 0.3 * F.leaky_relu(p.conv(x), 0.05),
+    "activations": lambda p, x, h, w: (
+        F.gelu(x) + F.gelu(x, approximate="tanh") * F.relu6(x + 3) / 6
+    ),
+    "learnt numbers": lambda p, x, h, w: x + p.gain * p.slope(x),
+    "pixel norm": lambda p, x, h, w: x * (x.pow(2).mean(1, True) + 1e-8).rsqrt() / 2**0.5,
     "mirrored": lambda p, x, h, w: p.unpadded(F.pad(x, [3] * 4, "reflect")),
     "instance norm": lambda p, x, h, w: p.instance(x),
     "group norm": lambda p, x, h, w: p.group(x),
@@ -99,6 +122,23 @@ BAKED = {
     "length": lambda p, x, h, w: x + x.norm(dim=(2, 3), keepdim=True) / (h * w) ** 0.5,
     "count": lambda p, x, h, w: x + (x.mean((2, 3), True) * (h * w)).abs().log1p(),
     "side": lambda p, x, h, w: x + (x * w).sin(),
+    "hundredths": lambda p, x, h, w: p.conv(x) * (h / 100),
+    "quarter": lambda p, x, h, w: p.conv(x) * (h / 256),
+    "offset": lambda p, x, h, w: x + (h + w) / 1000,
+    "logarithm": lambda p, x, h, w: x * math.log2(h),
+    "exponent": lambda p, x, h, w: x.abs() ** (w / 50),
+    "bound": lambda p, x, h, w: x.clamp(max=h / 500),
+    "slope": lambda p, x, h, w: F.leaky_relu(x, h / 100),
+    "threshold": lambda p, x, h, w: torch.where(x > h / 1000, x, 0),
+    "level": lambda p, x, h, w: x + torch.full_like(x, w / 100),
+    "fill": lambda p, x, h, w: F.avg_pool2d(F.pad(x, [1] * 4, value=h / 100), 3, 1),
+    "of a statistic": lambda p, x, h, w: x + x.mean() * (w / 90),
+    "embedded": lambda p, x, h, w: x + p.embed(torch.tensor([[h, w]]) / 100)[..., None, None],
+    "beside statistics": with_sides,
+    "box filter": lambda p, x, h, w: box(x, h // 16 * 2 + 1),
+    "factor": lambda p, x, h, w: x + p.conv(by_factor(x, 40 / h)).amax((2, 3), True),
+    "third": lambda p, x, h, w: x + x[:, :, : h // 3].mean((2, 3), True),
+    "small roll": lambda p, x, h, w: x + x.roll(w // 10, 3),
     "gram": lambda p, x, h, w: gram(x, h, w),
     "pyramid": lambda p, x, h, w: x + sized(F.adaptive_avg_pool2d(x, 4), h, w),
     "fine pyramid": lambda p, x, h, w: x + sized(F.adaptive_max_pool2d(x, 32), h, w),
@@ -124,9 +164,11 @@ BAKED = {
 
 
 class Stack(nn.Module):
-    def __init__(self, names):
+    def __init__(self, names, live=False):
+        """With `live`, a trace follows the height and the width."""
         super().__init__()
         torch.manual_seed(0)
+        self.live = live
         self.blocks = [(LIFTED | BAKED)[name] for name in names]
         self.parts = nn.ModuleList(Parts() for _ in names)
         self.first, self.last = conv(3, WIDTH), conv(WIDTH, 3)
@@ -134,7 +176,7 @@ class Stack(nn.Module):
     def forward(self, image):
         x = self.first(image)
         for block, parts in zip(self.blocks, self.parts, strict=True):
-            x = block(parts, x, *map(int, x.shape[2:]))
+            x = block(parts, x, *(x.shape[2:] if self.live else map(int, x.shape[2:])))
         return self.last(x) * 0.5 + 0.5
 
 
@@ -165,6 +207,11 @@ def is_lifted_and_right(names, size, folder):
 @pytest.mark.parametrize("name", [*LIFTED, *BAKED])
 def test_each_block(name, tmp_path):
     assert is_lifted_and_right([name], (64, 64), tmp_path) == (name in LIFTED)
+
+
+def test_a_round_number_is_no_proof_beside_a_round_side(tmp_path):
+    assert not is_lifted_and_right(["hundredths"], (80, 80), tmp_path)
+    assert is_lifted_and_right(["residual", "ranges", "pixel norm"], (100, 200), tmp_path)
 
 
 def test_stacks_of_blocks_at_any_exported_size(tmp_path):

@@ -6,18 +6,21 @@ from torch import nn
 from torch.nn import functional
 
 import pixserve
-from tests.formats.test_lifting import PLAIN, Stack
+from tests.formats.test_lifting import BAKED, LIFTED, PLAIN, Stack
 from tests.support import by_hand, decibels, photo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("name", ["divisor", "two sums", "length", "split", "roll", "group norm"])
-def test_a_trace_with_a_baked_size_keeps_it(name, tmp_path):
-    original = Stack([name]).eval()
+@pytest.mark.parametrize("name", [*LIFTED, *BAKED])
+@torch.no_grad()
+def test_a_trace_keeps_its_size_or_is_right_at_others(name, tmp_path):
+    original = Stack([name], live=name in LIFTED).eval()
     torch.jit.trace(original, torch.rand(1, 3, 64, 64)).save(tmp_path / "m.pt")
     model = pixserve.load(tmp_path / "m.pt", **PLAIN)
-    assert model.network.traits.fixed_size == (None if name == "group norm" else (64, 64))
+    assert model.network.traits.fixed_size == (None if name in LIFTED else (64, 64))
+    if name in LIFTED:
+        assert decibels(model(photo(96, 160)), by_hand(original, photo(96, 160))) > 60
 
 
 class Shrinking(nn.Module):
