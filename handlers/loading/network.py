@@ -52,7 +52,7 @@ from .programs import Size, load_program
 from .ranges import find_range, other_output_range, restores, shows_the_photo
 from .recognition import recognise
 from .source import Source, digest
-from .state import refuse_kept_state, state_inputs
+from .state import refuse_kept_state, refuse_leaks, state_inputs
 from .state_dicts import explain_choice, state_dicts
 from .undecided import Undecided
 
@@ -398,6 +398,12 @@ def _refuse_kept_state(module: nn.Module, name: str, traits: Traits, device: tor
     height, width = traits.fixed_size or traits.padded(48, 48)
     resized = None if traits.fixed_size else photo(*traits.padded(height + 1, width))
     refuse_kept_state(name, run, photo(height, width), resized)
+    if traits.fixed_size:
+        unseen = [photo(height, width).repeat(copies, 0) for copies in (2, 3)]
+    else:  # no other probe is wider than it is high by this much
+        wide = traits.padded(height, width + 2 * traits.multiple + 5)
+        unseen = [photo(*wide), photo(*wide[::-1])]
+    refuse_leaks(name, module, *(torch.from_numpy(each).to(device) for each in unseen))
 
 
 def _range_of(

@@ -19,6 +19,7 @@ from ..backends.pytorch import TorchBackend, named_outputs
 from ..core.tensors import Array
 from ..errors import ModelError
 from .arguments import is_secondary, optional_tensors, photo_first
+from .leaks import leaks
 
 _STATE = re.compile(
     r"(prev|past)\w*|\w+_prev|hidden|memory|r\di?|"
@@ -62,11 +63,22 @@ def refuse_kept_state(
     results = first, second, after(), after(bright, bright, bright), after(dark)
     changes = [change(*pair) for pair in itertools.combinations(results, 2)]
     if max(changes) >= _ALIKE * min(changes):  # noise is the same whatever came before
-        raise ModelError(
-            f"{name} keeps state between calls: its result for one input changed after it had seen "
-            "another. One caller's picture could so reach the next caller's result. Clear that "
-            "state at the start of `forward`, or export the model without it."
-        )
+        raise _keeps_state(name)
+
+
+def refuse_leaks(name: str, run: Callable[[Tensor], Any], *unseen: Tensor) -> None:
+    """`unseen` are two inputs whose shapes are new to the network."""
+    with _seeded():
+        if leaks(run, *unseen):
+            raise _keeps_state(name)
+
+
+def _keeps_state(name: str) -> ModelError:
+    return ModelError(
+        f"{name} keeps state between calls: its result for one input depends on another that it "
+        "has seen. One caller's picture could so reach the next caller's result. Clear that "
+        "state at the start of `forward`, or export the model without it."
+    )
 
 
 @contextmanager
@@ -99,6 +111,14 @@ def refuse_state_in(backend: Backend) -> None:
 
     if example.dtype.kind in "fiu":
         refuse_kept_state(backend.path.name, run, example)
+    if isinstance(backend, TorchBackend) and example.ndim:
+        tensors = {key: torch.tensor(each, device=backend.device) for key, each in inputs.items()}
+        is_free = any(spec.shape and not spec.shape[-1] for spec in backend.inputs)
+        refuse_leaks(
+            backend.path.name,
+            lambda tensor: backend.network(*(tensors | {name: tensor}).values()),
+            *(torch.cat([tensors[name]] * copies, -1 if is_free else 0) for copies in (2, 3)),
+        )
 
 
 def state_inputs(backend: Backend, served: str | None = None) -> tuple[str, ...]:

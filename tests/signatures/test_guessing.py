@@ -161,22 +161,58 @@ KEPT = {
     "the frame before, of any size": """
         last, self.last = getattr(self, "last", image), image
         return 0.8 * image + 0.2 * last""",
+    "the first of each size, for ever": """
+        return 0.8 * image + 0.2 * BY_SIZE.setdefault(image.shape, image.clone())""",
+    "in the class": """
+        Net.firsts = {image.shape: blur(image)} | getattr(Net, "firsts", {})
+        return image + 0.001 * Net.firsts[image.shape]""",
+    "in a closure": "return (image + first_of(image.shape)(image)) / 2",
+    "as bytes": """
+        return 0.8 * image + BY_SIZE.setdefault(image.shape, (image * 255).byte()) / 1275""",
+    "in numpy": """
+        first = BY_SIZE.setdefault(image.shape, image.numpy().copy())
+        return 0.8 * image + 0.2 * torch.from_numpy(first)""",
+    "as a number": "return image - 0.1 * BY_SIZE.setdefault(image.shape, float(image.mean()))",
+    "as a list": """
+        return image - 0.1 * BY_SIZE.setdefault(image.shape, image.mean((0, 2, 3)).tolist())[0]""",
+    "after many calls": """
+        SEEN.append(image.mean())
+        return image + 0.1 * SEEN[-2] if len(SEEN) > 100 else image""",
+    "now and then": """
+        SEEN.append(image.mean())
+        return image if len(SEEN) % 100 else image + SEEN[-2]""",
     "beside noise": """
         SEEN.append(image.mean())
         return image + 0.01 * SEEN[-2] + 0.05 * torch.randn_like(image)""",
 }
 
 
+PLACES = """
+import functools
+SEEN, BY_SIZE, OWN = [0], {}, torch.Generator()
+@functools.cache
+def first_of(shape):
+    kept = []
+    return lambda image: (kept.append(image * 1), kept[0])[1]
+"""
+
+
 @pytest.mark.parametrize("body", KEPT.values(), ids=list(KEPT))
 def test_a_module_that_keeps_state_is_refused(tmp_path, body):
     with pytest.raises(ModelError, match="keeps state between calls"):
-        network(tmp_path, body, "SEEN = [0]")
+        network(tmp_path, body, PLACES)
 
 
 @pytest.mark.parametrize("task", ["mask", "tensors"])
-def test_and_so_is_one_that_makes_no_pictures(tmp_path, task):
+@pytest.mark.parametrize("kind", ["an average", "the first of each size, for ever"])
+def test_and_so_is_one_that_makes_no_pictures(tmp_path, task, kind):
     with pytest.raises(ModelError, match="keeps state between calls"):
-        network(tmp_path, KEPT["an average"] + "[:, :1]", task=task)
+        network(tmp_path, KEPT[kind] + "[:, :1]", PLACES, task=task)
+
+
+def test_and_one_of_one_size_that_keeps_the_first_of_each_batch_size(tmp_path):
+    with pytest.raises(ModelError, match="keeps state between calls"):
+        network(tmp_path, KEPT["the first of each size, for ever"], PLACES, input_size="32x32")
 
 
 @pytest.mark.parametrize(
@@ -185,10 +221,16 @@ def test_and_so_is_one_that_makes_no_pictures(tmp_path, task):
         "return image + 0.002 * torch.rand(())",
         "return image + 0.002 * torch.randn(image.shape, generator=OWN)",
         "self.features = image * 1\nreturn self.features",
+        "with torch.inference_mode(False): BY_SIZE.setdefault(image.shape, torch.empty(image.shape))"
+        "\nreturn BY_SIZE[image.shape].copy_(image) * 1",
+        "return image * BY_SIZE.setdefault(image.shape, image.new_ones(image.shape[2:]))",
+        "return image + BY_SIZE.setdefault(image.shape, torch.zeros(image.shape).type_as(image))",
+        "SEEN[0] = SEEN[0] + image.mean()\nreturn image * 1",
+        "SEEN.append(float(image.mean()))\nreturn image * 1",
     ],
 )
-def test_noise_and_scratch_values_are_no_state(tmp_path, body):
-    assert decibels(network(tmp_path, body, "OWN = torch.Generator()")(PHOTO), PHOTO) > 45
+def test_noise_tables_and_scratch_values_are_no_state(tmp_path, body):
+    assert decibels(network(tmp_path, body, PLACES)(PHOTO), PHOTO) > 45
 
 
 def animation(path):
