@@ -57,13 +57,12 @@ class MatteTrials:
         return overlap
 
     def _of_colour_key(self) -> Scaling | None:
-        """For a model that goes by colour alone: the scaling in which it can be sure both ways.
+        """For a model that goes by colour alone: the only scaling in which it is sure both ways.
 
-        A wider scaling only hardens a key, so one that is complete within 0..1 was made for that.
+        Where several fit, it is as good a key in each, only for other colours.
         """
-        fitting = (each for each in self._photo.possible(COMMON) if self._keys(each))
-        first = next(fitting, None)
-        return first if first == UNIT or not next(fitting, None) else None
+        fitting = [each for each in self._photo.possible(COMMON) if self._keys(each)]
+        return fitting[0] if len(fitting) == 1 else None
 
     def _keys(self, scaling: Scaling) -> bool:
         def cells(order: Array, light: float = 1) -> Array:
@@ -80,7 +79,10 @@ class MatteTrials:
             and np.abs(cells(np.random.default_rng(0).permutation(_IN_ORDER)) - answer).max()
             < _SURE
             # Driven far beyond its range, any network goes by colour, but then ignores the light.
-            and (scaling == UNIT or np.abs(cells(_IN_ORDER, 0.5) - answer).mean() > 2 * _SURE)
+            and (
+                scaling.range != "0..255"
+                or np.abs(cells(_IN_ORDER, 0.5) - answer).mean() > 2 * _SURE
+            )
         )
 
     def _chart(self, order: Array) -> Array:

@@ -8,8 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
+from ..architectures.channels import to_linear
 from ..backends.interface import Backend
 from ..core.settings import Settings
 from ..core.tensors import Array, Tensors
@@ -95,7 +97,7 @@ class PhotoInput:
 
     def feeds(self, values: Array, scaling: Scaling) -> Tensors:
         if self._recorded.is_linear:
-            values = np.where(values > 0.04045, ((values + 0.055) / 1.055) ** 2.4, values / 12.92)
+            values = to_linear(torch.from_numpy(values)).numpy()
         if self.image.channels == 1:
             values = values @ LUMA[:, None]
         elif self._order == "bgr":

@@ -43,7 +43,7 @@ def test_a_matte_feeds_a_mask_and_a_file_is_a_default(tmp_path):
     second = (
         f"{MIXER}, from: {{image: request.image, mask: red}}, params: {{guide: grey.png, level: 1}}"
     )
-    model = chain(tmp_path, "model: red.onnx, task: mask", second)
+    model = chain(tmp_path, "model: red.onnx, task: mask, range: 0..1", second)
     assert decibels(model(SCENE), np.where(SHAPE[..., None], SCENE, 99)) > 30
     archive = pixserve.build(tmp_path / "chain.yaml", tmp_path / "chain.mar")
     for name in ("red.onnx", "grey.png", "net.pt", "chain.yaml"):

@@ -11,7 +11,7 @@ import pixserve
 from pixserve.handlers.errors import InferenceError, ModelError, SettingsError
 from pixserve.handlers.images.picture import Picture
 from tests.signatures.networks import exported
-from tests.support import decibels, pixels_of
+from tests.support import decibels, pixels_of, result_for
 from tests.viewer import CASES, needs_cases
 
 SIDE = 64
@@ -45,7 +45,8 @@ class Key(nn.Module):
 
 def load(folder, finish, name="m.onnx", **settings):
     path = exported(Key(finish), {"x": torch.rand(1, 3, SIDE, SIDE)}, folder / name)
-    return pixserve.load(path, task="mask", input_size=f"{SIDE}x{SIDE}", **settings)
+    settings = {"input_size": f"{SIDE}x{SIDE}", "range": "0..1"} | settings
+    return pixserve.load(path, task="mask", **settings)
 
 
 def matte_of(model, scene=SCENE):
@@ -173,7 +174,7 @@ def test_each_stretch_of_an_edge_has_the_colour_beside_it_in_16_bits_too(key):
     alpha, slope = disc(), np.linspace(0, 255, SIDE)
     front = np.stack(np.broadcast_arrays(200, slope[:, None], slope), 2)
     back = np.stack(np.broadcast_arrays(30, 255 - slope, slope[::-1, None]), 2)
-    cut = key.process(Picture(mixed(alpha, front, back).astype(np.uint16) * 257))
+    cut = result_for(key, Picture(mixed(alpha, front, back).astype(np.uint16) * 257))
     assert (np.abs(cut.rgb / 257 - front) * alpha[..., None]).max() < 10
 
 

@@ -105,20 +105,21 @@ def segmenter(path, kind):
     return path
 
 
+MASK = {"task": "mask", "range": "0..1"}
 SHAPE = blob(300, 500)
 SCENE = np.dstack([SHAPE, SHAPE * 0, 255 - SHAPE])
 
 
 @pytest.mark.parametrize("kind", ["shares", "logits", "classes"])
 def test_a_matte_cuts_the_photo_out_at_its_own_size(tmp_path, kind):
-    result = pixels_of(pixserve.load(segmenter(tmp_path / "m.onnx", kind), task="mask")(SCENE))
+    result = pixels_of(pixserve.load(segmenter(tmp_path / "m.onnx", kind), **MASK)(SCENE))
     whole = np.isin(result[..., 3], (0, 255))
     assert np.array_equal(result[whole, :3], SCENE[whole])
     assert np.mean((result[..., 3] > 127) == (SHAPE > 127)) > 0.9995
 
 
 def test_the_matte_alone_and_the_subject_over_a_colour(tmp_path):
-    model = pixserve.load(segmenter(tmp_path / "m.onnx", "shares"), task="mask")
+    model = pixserve.load(segmenter(tmp_path / "m.onnx", "shares"), **MASK)
     cut = pixels_of(model(SCENE))
     alpha = cut[..., 3:]
     assert np.array_equal(model(SCENE, matte=True), alpha.repeat(3, 2))
@@ -150,7 +151,7 @@ def test_a_matte_follows_edges_that_are_finer_than_its_pixels():
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 900), (700, 2)])
 def test_a_matte_of_any_size_keeps_16_bits_and_what_was_transparent(tmp_path, size):
-    model = pixserve.load(segmenter(tmp_path / "m.onnx", "shares"), task="mask")
+    model = pixserve.load(segmenter(tmp_path / "m.onnx", "shares"), **MASK)
     rgb = np.full((*size, 3), (65535, 12345, 0), np.uint16)
     result = result_for(model, Picture(rgb, np.full(size, 30000, np.uint16)))
     assert np.array_equal(result.rgb, rgb) and (result.alpha == 30000).all()

@@ -154,14 +154,16 @@ def test_a_colour_key_gets_the_one_scaling_in_which_it_is_sure_both_ways(tmp_pat
     assert np.abs(matte_of(model) - MATTE).max() < 2
 
 
-def test_a_segmenter_asks_if_several_scalings_suit_it(tmp_path):
+@pytest.mark.parametrize(("gain", "offset"), [(2, -1), (1, 0), (0.5, 0.3)])
+def test_a_segmenter_asks_if_several_scalings_suit_it(tmp_path, gain, offset):
+    """The last is a key for brighter subjects in -1..1, and as good a key in 0..1."""
     with pytest.raises(SettingsError, match=ASKS):
-        pixserve.load(keyed(tmp_path, 2, -1), task="mask", input_size="64x64")
+        pixserve.load(keyed(tmp_path, gain, offset), task="mask", input_size="64x64")
 
 
 def test_a_segmenter_of_bgr(tmp_path):
     path = keyed(tmp_path, 1, 0, flipped=True)
-    model = pixserve.load(path, task="mask", input_size="64x64", channels="bgr")
+    model = pixserve.load(path, task="mask", input_size="64x64", channels="bgr", range="0..1")
     assert np.abs(matte_of(model) - MATTE).max() < 2
 
 
