@@ -18,6 +18,7 @@ from typing import Any
 
 from ..errors import BadRequest, Cancelled
 from .limits import Limits
+from .options import Options as Options
 from .parameters import Parameter
 from .settings import Settings
 from .smoothing import Smoothing
@@ -122,41 +123,6 @@ class Payload:
     """Its request's place in the server's batch, by which a script's context finds it."""
 
 
-@dataclass(frozen=True)
-class Options:
-    """What a request may choose about its reply."""
-
-    format: str = "png"
-    """The reply's format. `json` gives an object with `image` in base64, `content_type`, `width`
-    and `height`. Unless you name a format, a video, an animation or a TIFF of several pages comes
-    back in its own.
-    """
-    quality: int | None = None
-    """The quality of a lossy format. The default is 90, except that an animated WebP is lossless
-    unless you give this.
-    """
-    max_side: int | None = None
-    """Shrinks the input until its longest side is this, before the model runs."""
-    output_width: int | None = None
-    """The result's width. If you give only one side, the other keeps the aspect ratio."""
-    output_height: int | None = None
-    """The result's height."""
-    output_scale: float | None = None
-    """The result's size, as a multiple of the size that the model was given."""
-    strength: float = 1.0
-    """Below 1, the result is blended with the input, which is resized to match."""
-    metadata: str = "strip"
-    """`keep` copies the photo's EXIF, XMP and DPI to the result."""
-    strict: bool = False
-    """With `true`, a field that is not understood gets a 400 instead of a warning."""
-    frames: str | None = None
-    """Which frames or pages to run. The default is all, unless you ask for a
-    [still format](clips.md#which-frames-and-which-format).
-    """
-    smoothing: float = 0.0
-    """Reduces a style network's flicker in a clip. You can also write `on`, which is 0.9."""
-
-
 @dataclass
 class Usage:
     """What answering one request took."""
@@ -197,7 +163,7 @@ class Call:
     """One run of a model. A request that holds several images becomes a call for each."""
 
     inputs: Values
-    options: Options = Options()
+    options: Options = Options()  # noqa: RUF009
     usage: Usage = field(default_factory=Usage)
     loose: bool = False
     """Whether its tensors may lack their batch axis, as they may in CSV and npy."""
@@ -255,8 +221,9 @@ class Control:
     def checkpoint(self, done: float | None = None) -> None:
         """Long loops call this with the share of their part that is done. Raises `Cancelled`."""
         if done is not None:
-            done = self._in_run(min(done, 1))
-            self._progress.done = max(self._progress.done, done)
+            done = self._in_run(done) if done < 1 else self.span[1]
+            if done > self._progress.done:
+                self._progress.done = done
             for ticket in self.tickets:
                 ticket.done = max(ticket.done, done)
         self.on_progress()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -11,9 +10,8 @@ from torch.nn import functional
 from ..core.model import Control
 from ..core.steps import Steps
 from ..core.tensors import Array
-from . import resample
-from .decode.raster import row_blocks
-from .picture import Picture, Pixels
+from .frames import Frames, bits, blocks, computed, empty
+from .resizing import resize
 
 _GUIDE_SIDE = 512
 _RADIUS = 2
@@ -30,22 +28,22 @@ _ALIKE = 0.01
 """Two colours whose squared distance is less than this cannot be told apart in a mixture."""
 
 
-def along_edges(matte: Array, picture: Picture, control: Control) -> Steps[Pixels]:
-    """Enlarges a matte to the picture with a fast guided filter (He and Sun, 2015).
+def along_edges(matte: Array, photo: Frames, control: Control) -> Steps[Tensor]:
+    """Enlarges a matte to the photo with a fast guided filter (He and Sun, 2015).
 
     In each small window the matte is fitted as a linear function of the photo's colour. Those
     functions are smooth, so they can be enlarged, and then applied to the photo's own pixels.
     """
-    peak = float(np.iinfo(picture.rgb.dtype).max)
-    if picture.height <= matte.shape[0] and picture.width <= matte.shape[1]:  # it lacks no detail
-        fitted = _resized(torch.from_numpy(matte)[None], (picture.height, picture.width))[0]
-        return (fitted * peak + 0.5).clamp_(0, peak).numpy().astype(picture.rgb.dtype)
-    longer = max(picture.height, picture.width)
-    share = min(1, max(_GUIDE_SIDE, *matte.shape) / longer)
-    size = (max(1, round(picture.height * share)), max(1, round(picture.width * share)))
-    small = resample.resize(Picture(picture.rgb), *size, Image.Resampling.BOX)
-    guide = torch.from_numpy(small.rgb.astype(np.float32) / peak).permute(2, 0, 1)
-    target = _resized(torch.from_numpy(matte)[None], size)
+    peak, device, (height, width) = photo.peak, photo.device, (photo.height, photo.width)
+    coarse = torch.from_numpy(matte)[None].to(device)
+    alpha = empty((1, height, width, 1), photo.rgb.dtype, device)
+    if height <= matte.shape[0] and width <= matte.shape[1]:  # it lacks no detail
+        fitted = _resized(coarse, (height, width))[..., None]
+        return alpha.copy_((fitted * peak + 0.5).clamp_(0, peak))
+    share = min(1, max(_GUIDE_SIDE, *matte.shape) / max(height, width))
+    size = (max(1, round(height * share)), max(1, round(width * share)))
+    guide = resize(Frames(photo.rgb), *size, Image.Resampling.BOX).rgb[0].permute(2, 0, 1)
+    guide, target = guide.float() / peak, _resized(coarse, size)
     radius = max(1, round(_RADIUS * max(size) / max(matte.shape)))
 
     def mean(planes: Tensor) -> Tensor:
@@ -60,23 +58,22 @@ def along_edges(matte: Array, picture: Picture, control: Control) -> Steps[Pixel
     spread = mean(guide[:, None] * guide) - colour[:, None] * colour
     shared = mean(guide * target) - colour * level
     # Cramer's rule, since a solver takes far longer over so many 3×3 systems.
-    rows = spread + _FLAT * torch.eye(3)[..., None, None]
+    rows = spread + _FLAT * torch.eye(3, device=device)[..., None, None]
     minors = torch.linalg.cross(rows.roll(-1, 0), rows.roll(-2, 0), dim=1)
     slopes = (minors * shared).sum(1) / (minors[0] * rows[0]).sum(0)
     offset = (level - (slopes * colour).sum(0)) * peak + 0.5
-    lines = _resized(mean(torch.cat([slopes, offset])), (size[0], picture.width))
+    lines = _resized(mean(torch.cat([slopes, offset])), (size[0], width))
 
-    alpha = np.empty(picture.rgb.shape[:2], picture.rgb.dtype)
-    places = ((torch.arange(picture.height) + 0.5) * (size[0] / picture.height) - 0.5).clamp(min=0)
-    for block in row_blocks(picture.height, picture.width):
+    places = ((torch.arange(height, device=device) + 0.5) * (size[0] / height) - 0.5).clamp(min=0)
+    for block in blocks(alpha):
         above = places[block].long()
         below = (above + 1).clamp(max=size[0] - 1)
         line = lines[:, above].lerp_(lines[:, below], places[block].frac()[:, None])
-        rgb = torch.from_numpy(picture.rgb[block].astype(np.float32))
+        rgb = photo.rgb[0, block].float()
         for channel in range(3):
             line[3].addcmul_(line[channel], rgb[..., channel])
-        alpha[block] = line[3].clamp_(0, peak).numpy()
-        control.checkpoint(block.stop / picture.height)
+        alpha[0, block, :, 0] = line[3].clamp_(0, peak)
+        control.checkpoint(block.stop / height)
         yield
     return alpha
 
@@ -86,42 +83,39 @@ def _resized(planes: Tensor, size: tuple[int, int]) -> Tensor:
     return functional.interpolate(planes[None], size, mode="bilinear", antialias=shrinks)[0]
 
 
-def foreground(picture: Picture, alpha: Pixels, control: Control) -> Steps[Pixels]:
-    """The picture's colours, without the old background's share where `alpha` is partial.
+def foreground(photo: Frames, matte: Tensor, control: Control) -> Steps[Tensor]:
+    """The photo's colours, without the old background's share where `matte` is partial.
 
     The subject's and the background's colours are carried in from where each is pure. What their
     mixture leaves unexplained at a pixel is detail, and is added back (Forte and Pitié, 2021).
     """
-    peak, (height, width) = float(np.iinfo(alpha.dtype).max), alpha.shape
-    opaque = alpha.dtype.type(_OPAQUE * peak)
-    step = -(-max(height, width) // _GUIDE_SIDE)
+    peak, width, rgb, alpha = photo.peak, photo.width, photo.rgb[0], matte[0, ..., 0]
+    own_alpha = None if photo.alpha is None else bits(photo.alpha)[0, ..., 0]
+    step = -(-max(alpha.shape) // _GUIDE_SIDE)
     # Single pixels are taken, since an average over an edge would be a mixture again.
-    colours, cover = (
-        torch.from_numpy(each[::step, ::step] / np.float32(peak)) for each in (picture.rgb, alpha)
-    )
+    colours, cover = (each[::step, ::step].float() / peak for each in (rgb, alpha))
     weights = torch.stack([cover, 1 - cover]).clamp_(min=0.3) ** _PURITY
-    if picture.alpha is not None:  # what is hidden may have any colour
-        weights *= torch.from_numpy(picture.alpha[::step, ::step] > 0) + 1e-6
+    if own_alpha is not None:  # what is hidden may have any colour
+        weights *= (own_alpha[::step, ::step] != 0) + 1e-6
     pure = _spread(colours.permute(2, 0, 1) * weights[:, None], weights[:, None])
+    to_grid = 2 / cover.new_tensor(cover.shape[::-1])
 
-    result = picture.rgb.copy()
-    flat = result.reshape(-1, 3)
-    for block in row_blocks(height, width):
-        is_soft = (alpha[block] > 0) & (alpha[block] <= opaque)
-        if picture.alpha is not None:  # its own soft edges have their own colours already
-            is_soft &= picture.alpha[block] == peak
-        if len(places := np.flatnonzero(is_soft)):
-            share = torch.from_numpy(alpha[block].take(places) / np.float32(peak))
-            places += block.start * width
-            rows, columns = np.divmod(places, width)
-            points = np.stack([columns, rows], 1, dtype=np.float32) / step + 0.5
-            grid = torch.from_numpy(points) * (2 / torch.tensor(cover.shape[::-1])) - 1
+    result = empty(photo.rgb.shape, rgb.dtype, rgb.device).copy_(photo.rgb)
+    for block in blocks(result):
+        levels = alpha[block] if peak == 255 else alpha[block].int()
+        is_soft = (levels > 0) & (levels <= int(_OPAQUE * peak))
+        if own_alpha is not None:  # its own soft edges have their own colours already
+            is_soft &= ~own_alpha[block] == 0
+        if len(places := is_soft.flatten().nonzero()[:, 0]):
+            share, flat = levels.take(places) / peak, bits(result)[0, block].view(-1, 3)
+            points = torch.stack([places % width, places // width + block.start], 1)
+            grid = (points / step + 0.5) * to_grid - 1
             near = functional.grid_sample(
                 pure.flatten(0, 1)[None], grid[None, None], "bilinear", "border", False
             )
-            seen = torch.from_numpy(flat.take(places, 0).T.astype(np.float32, order="C")) / peak
-            own = _unmixed(seen, share, *near.view(2, 3, -1))
-            flat[places] = own.mul_(peak).add_(0.5).clamp_(0, peak).numpy().T
+            seen = flat.index_select(0, places).view(rgb.dtype).float().T.contiguous() / peak
+            own = _unmixed(seen, share, *near.view(2, 3, -1)).mul_(peak).add_(0.5).clamp_(0, peak)
+            flat.index_copy_(0, places, bits(own.T.to(rgb.dtype)))
         control.checkpoint()
         yield
     return result
@@ -146,11 +140,8 @@ def _spread(sums: Tensor, weights: Tensor) -> Tensor:
     return sums.add(coarse, alpha=_FROM_AFAR).div_(weights + _FROM_AFAR)
 
 
-def over(rgb: Pixels, alpha: Pixels, colour: tuple[int, ...]) -> Pixels:
-    peak, result = np.iinfo(rgb.dtype).max, np.empty_like(rgb)
-    behind = torch.tensor(colour).clamp(0, 255) * (peak / 255)
-    for rows in row_blocks(*alpha.shape):
-        cover = torch.from_numpy(alpha[rows, :, None] / np.float32(peak))
-        front = torch.from_numpy(rgb[rows].astype(np.float32))
-        result[rows] = torch.lerp(behind, front, cover).add_(0.5).numpy()
-    return result
+def over(frames: Frames, colour: tuple[int, ...]) -> Tensor:
+    assert frames.alpha is not None
+    peak = frames.peak
+    behind = torch.tensor(colour, device=frames.device).clamp(0, 255) * (peak / 255)
+    return computed(lambda rgb, cover: behind.lerp(rgb, cover.div_(peak)), frames.rgb, frames.alpha)

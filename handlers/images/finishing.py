@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
+from torch import Tensor
 
 from ..core.limits import Limits
 from ..core.model import Options
-from . import metadata, resample
-from .decode.raster import row_blocks
-from .picture import Picture, Pixels
+from . import metadata
+from .frames import Frames, computed
+from .resizing import resize
 
 
-def asked_size(options: Options, original: Picture, result: Picture) -> tuple[int, int] | None:
+def asked_size(options: Options, original: Frames, result: Frames) -> tuple[int, int] | None:
     """The width and height that the options ask for. A scale is a multiple of the input's size."""
     wide, tall, width, height = (
         options.output_width,
@@ -30,12 +30,12 @@ def asked_size(options: Options, original: Picture, result: Picture) -> tuple[in
     return wide or max(1, round(width * scale)), tall or max(1, round(height * scale))
 
 
-def finished(result: Picture, original: Picture, options: Options, limits: Limits) -> Picture:
+def finished(result: Frames, original: Frames, options: Options, limits: Limits) -> Frames:
     if size := asked_size(options, original, result):
         limits.admit_result(*size)
-        result = resample.resize(result, size[1], size[0])
+        result = resize(result, size[1], size[0])
     if options.strength < 1:
-        original = resample.resize(original, result.height, result.width)
+        original = resize(original.to(result.device), result.height, result.width)
         result = _mixed(result, original.with_depth(result.rgb.dtype), options.strength)
     if options.metadata != "keep" or not original.metadata:
         return result
@@ -47,15 +47,14 @@ def finished(result: Picture, original: Picture, options: Options, limits: Limit
     return replace(result, metadata=kept)
 
 
-def _mixed(result: Picture, original: Picture, strength: float) -> Picture:
-    def mix(ours: Pixels | None, theirs: Pixels | None, shape: tuple[int, ...]) -> Pixels:
-        dtype = result.rgb.dtype
-        opaque, mixed = np.float32(np.iinfo(dtype).max), np.empty(shape, dtype)
-        for rows in row_blocks(*shape[:2]):
-            new, old = (opaque if p is None else p[rows].astype(np.float32) for p in (ours, theirs))
-            mixed[rows] = np.rint(old + (new - old) * np.float32(strength))
-        return mixed
+def _mixed(result: Frames, original: Frames, strength: float) -> Frames:
+    def towards(ours: Tensor, theirs: Tensor) -> Tensor:
+        return theirs.lerp_(ours, strength)
 
-    shape, is_opaque = result.rgb.shape, result.alpha is None and original.alpha is None
-    alpha = None if is_opaque else mix(result.alpha, original.alpha, shape[:2])
-    return replace(result, rgb=mix(result.rgb, original.rgb, shape), alpha=alpha)
+    rgb, ours, theirs = computed(towards, result.rgb, original.rgb), result.alpha, original.alpha
+    if ours is not None and theirs is not None:
+        return replace(result, rgb=rgb, alpha=computed(towards, ours, theirs))
+    if (only := theirs if ours is None else ours) is None:
+        return replace(result, rgb=rgb)
+    share, peak = (strength if only is ours else 1 - strength), result.peak
+    return replace(result, rgb=rgb, alpha=computed(lambda v: (v - peak) * share + peak, only))

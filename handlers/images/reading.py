@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -41,8 +42,14 @@ def read_picture(
     small = resample.shrink(picture, max_side) if max_side else picture
     if small is picture:
         return picture
-    sizes = f"{picture.width}x{picture.height} to {small.width}x{small.height}"
-    return small.noting({"Resized": f"{sizes} by max_side={max_side}"})
+    return small.noting(resized_note(picture.rgb.shape, small.rgb.shape, max_side))
+
+
+def resized_note(
+    before: Sequence[int], after: Sequence[int], max_side: int | None
+) -> dict[str, str]:
+    """Each size starts with a height and a width."""
+    return {"Resized": f"{before[1]}x{before[0]} to {after[1]}x{after[0]} by max_side={max_side}"}
 
 
 def check_one_frame(decoded: object, frames: str | None, remedy: str = "") -> None:

@@ -15,12 +15,13 @@ _LANCZOS = Image.Resampling.LANCZOS
 
 def shrink(picture: Picture, max_side: int) -> Picture:
     """The picture with its longer side at most `max_side`."""
-    longer = max(picture.height, picture.width)
-    if longer <= max_side:
-        return picture
-    height = max(1, round(picture.height * max_side / longer))
-    width = max(1, round(picture.width * max_side / longer))
-    return resize(picture, height, width)
+    return resize(picture, *size_within(picture.height, picture.width, max_side))
+
+
+def size_within(height: int, width: int, max_side: int) -> tuple[int, int]:
+    if (longer := max(height, width)) <= max_side:
+        return height, width
+    return max(1, round(height * max_side / longer)), max(1, round(width * max_side / longer))
 
 
 def resize(

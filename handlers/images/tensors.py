@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.traits import RANGES
 from ..errors import InferenceError
+from .frames import as_levels, peak_of
 from .picture import Pixels
 
 
@@ -22,33 +22,30 @@ class NotFinite(InferenceError):
         super().__init__(message)
 
 
-def to_tensor(pixels: Pixels, value_range: str, device: torch.device) -> Tensor:
-    """H×W×3 integers to 1×3×H×W floats, channels last."""
+def to_tensor(pixels: Pixels | Tensor, value_range: str, device: torch.device) -> Tensor:
+    """H×W×C levels on any device to 1×C×H×W floats, channels last."""
     low, high = RANGES[value_range]
-    if pixels.dtype == np.uint8:
-        # Bytes cross to a GPU four times faster than floats.
-        tensor = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
-        tensor = tensor.pin_memory() if device.type == "cuda" else tensor
-        tensor = tensor.to(device, non_blocking=device.type == "cuda").float()
-    else:
-        tensor = torch.from_numpy(pixels.astype(np.float32, order="C")).to(device)
-    tensor.mul_((high - low) / np.iinfo(pixels.dtype).max).add_(low)
-    return tensor.unsqueeze(0).permute(0, 3, 1, 2)
+    levels = pixels[None] if isinstance(pixels, Tensor) else as_levels(pixels)
+    if device.type == "cuda" and levels.is_cpu:  # levels cross to a GPU faster than floats
+        levels = levels.pin_memory().to(device, non_blocking=True)
+    # Apple's GPUs take no uint16 in torch 2.6.
+    floats = levels.to(device).float() if levels.dtype == torch.uint8 else levels.float().to(device)
+    return floats.mul_((high - low) / peak_of(levels)).add_(low).permute(0, 3, 1, 2)
 
 
-def write_pixels(tensor: Tensor, value_range: str, target: Pixels) -> None:
-    """Rounds the top left of a 1×3×H×W output into `target`, H'×W'×3."""
+def write_pixels(tensor: Tensor, value_range: str, target: Pixels | Tensor) -> None:
+    """Rounds the top left of a 1×C×H×W output into `target`, H'×W'×C on any device."""
     low, high = RANGES[value_range]
-    peak = np.iinfo(target.dtype).max
+    target = target if isinstance(target, Tensor) else torch.from_numpy(target)
+    peak = peak_of(target)
     levels = tensor[0, :, : target.shape[0], : target.shape[1]].permute(1, 2, 0).float()
     levels = levels * (peak / (high - low))
     if not math.isfinite(levels.sum()):
         raise NotFinite
     levels.add_(0.5 - low * peak / (high - low)).clamp_(0, peak)
-    if target.dtype == np.uint8:
-        torch.from_numpy(target).copy_(levels if levels.is_cpu else levels.byte())
-    else:
-        target[...] = levels.cpu().numpy()
+    if levels.device != target.device:
+        levels = levels.byte() if target.dtype == torch.uint8 else levels.to(target.device)
+    target.copy_(levels)
 
 
 IDENTICAL_DB = 99.0

@@ -1,4 +1,4 @@
-"""Runs several models in turn. Between them, pictures stay in memory at 16 bits."""
+"""Runs several models in turn. Between them, pictures stay on their device, at 16 bits."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
+import torch
 from PIL import Image
 
 from ..core.limits import Limits
@@ -17,10 +17,11 @@ from ..core.steps import Steps
 from ..core.traits import Traits
 from ..core.values import nearest, quoted
 from ..errors import BadRequest, ModelError, SettingsError
-from ..images import resample
+from ..images.frames import Frames, inverted, joined
 from ..images.layout import ImageSpec
-from ..images.picture import Picture
-from ..images.reading import read_picture
+from ..images.reading import resized_note
+from ..images.resample import size_within
+from ..images.resizing import resize
 from ..loading.source import Source, Step
 from ..wire.inputs import read_input
 from ..wire.options import OPTION_NAMES, parse_options
@@ -103,6 +104,10 @@ class Chain(PictureModel):
         ]
         return {"task": "pictures", "architecture": "chain", "steps": steps, "warnings": warnings}
 
+    def device_for(self, photo: Frames) -> torch.device | None:
+        models = (link.model for link in self._links if isinstance(link.model, PictureModel))
+        return next(filter(None, (model.device_for(photo) for model in models)), None)
+
     def _add(self, step: Step, model: BatchedModel) -> None:
         fields = {each.name: each for each in model.signature.inputs}
         first = model.signature.inputs[0]
@@ -177,11 +182,11 @@ class Chain(PictureModel):
             )
         self._requested[name] = replace(earlier, required=earlier.required or own.required)
 
-    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]:
+    def _make(self, call: Call, photo: Frames, control: Control) -> Steps[Frames]:
         values: dict[Origin, Any] = {(REQUEST, name): v for name, v in call.inputs.items()}
-        depth = np.dtype(np.uint16) if len(self._links) > 1 else picture.rgb.dtype
-        values[_PHOTO] = replace(picture, metadata=None).with_depth(depth)
-        notes = {name: [text] for name, text in picture.notes.items()}
+        depth = torch.uint16 if len(self._links) > 1 else photo.rgb.dtype
+        values[_PHOTO] = replace(photo, metadata=None).with_depth(depth)
+        notes = {name: [text] for name, text in photo.notes.items()}
         for index, link in enumerate(self._links):
             step = Call(self._inputs_of(link, values), link.options)
             later = {o for other in self._links[index + 1 :] for o in other.origins.values()}
@@ -190,10 +195,10 @@ class Chain(PictureModel):
             outputs = yield from link.model.outputs_of(step, part)
             for name, value in outputs.items():
                 values[link.name, name] = value
-                for key, text in value.notes.items() if isinstance(value, Picture) else ():
+                for key, text in value.notes.items() if isinstance(value, Frames) else ():
                     notes.setdefault(key, []).append(text)
         merged = {key: "; ".join(dict.fromkeys(texts)) for key, texts in notes.items()}
-        return replace(values[self._latest], notes=merged).with_depth(picture.rgb.dtype)
+        return replace(values[self._latest], notes=merged).with_depth(photo.rgb.dtype)
 
     def _inputs_of(self, link: _Link, values: Mapping[Origin, Any]) -> Values:
         inputs, model = {}, link.model
@@ -206,18 +211,29 @@ class Chain(PictureModel):
             inputs[each.name] = read_input(each, value, model.limits) if each.parameter else value
         first = model.signature.inputs[0]
         if first.kind is Kind.PICTURE:
-            photo = replace(inputs[first.name], notes={})
-            photo = read_picture(photo, model.limits, link.options.max_side)
-            image = first.spec and ImageSpec.of(first.spec)
-            if image and image.size and not model.signature.gives(Kind.PICTURE):
-                # As any reference is. The bilinear filter would soften a style's texture.
-                photo = resample.resize(photo, *image.size, Image.Resampling.BICUBIC)
+            photo = replace(Frames.of(inputs[first.name]), notes={})
+            photo = _admitted(photo, model.limits, link.options.max_side)
+            if not model.signature.gives(Kind.PICTURE):
+                image = first.spec and ImageSpec.of(first.spec)
+                if image and image.size:
+                    # As any reference is. The bilinear filter would soften a style's texture.
+                    photo = resize(photo, *image.size, Image.Resampling.BICUBIC)
+                return inputs | {first.name: photo.picture()}
             inputs[first.name] = photo
         return inputs
 
 
-def _as_mask(result: Picture, fill: str) -> Picture:
+def _admitted(frames: Frames, limits: Limits, max_side: int | None) -> Frames:
+    """A step's picture meets its model's limits as a request's would."""
+    size, max_side = (frames.height, frames.width), limits.max_side(max_side)
+    limits.admit(frames.width, frames.height, max_side)
+    if not max_side or (small := size_within(*size, max_side)) == size:
+        return frames
+    return resize(frames, *small).noting(resized_note(size, small, max_side))
+
+
+def _as_mask(result: Frames, fill: str) -> Frames:
     """A step's result marks what is opaque in it or, if it has no alpha, what is white."""
-    levels = result.rgb[..., 1] if result.alpha is None else result.alpha
-    rgb = np.dstack([~levels if fill == "black" else levels] * 3)
-    return Picture(rgb, ~levels if fill == "transparent" else None)
+    levels = result.rgb[..., 1:2] if result.alpha is None else result.alpha
+    rgb = joined(*[inverted(levels) if fill == "black" else levels] * 3)
+    return Frames(rgb, inverted(levels) if fill == "transparent" else None)

@@ -14,17 +14,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..core.limits import Limits
-from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
+from ..core.model import Call, Control, Field, Kind, Options, Signature
 from ..core.parameters import Parameter
 from ..core.steps import Steps
 from ..core.tensors import Array
 from ..core.traits import Traits
 from ..errors import BadRequest, ModelError
-from ..images import resample
-from ..images.decode.raster import row_blocks
-from ..images.picture import Picture, Pixels
+from ..images.frames import Frames, blocks, empty, joined, peak_of
+from ..images.resizing import resize
 from .face_detector import FaceDetector
-from .pictures import PictureModel
+from .pictures import PictureModel, Work
 from .yunet import Face
 
 SIDE = 512
@@ -97,61 +96,64 @@ class Faces(PictureModel):
     def describe(self) -> dict[str, Any]:
         return self.inner.describe() | {"region": "faces"}
 
-    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]:
+    def device_for(self, photo: Frames) -> torch.device | None:
+        return self.inner.device_for(photo)
+
+    def _make(self, call: Call, photo: Frames, control: Control) -> Steps[Frames]:
+        given = self._photo_of(call)  # the detector runs on the host
         with control.computing():
-            faces = self._detect(picture)
+            faces = self._detect(given.picture() if isinstance(given, Frames) else given)
         notes = _notes_on(faces)
         if call.inputs.get(_AVATAR.name):
             if not faces:
                 raise BadRequest(
                     "The photo shows no face to make an avatar of. Send one that does."
                 )
-            crop = replace(
-                aligned(picture, Alignment.of(faces[0].points)), metadata=picture.metadata
-            )
+            crop = replace(aligned(photo, Alignment.of(faces[0].points)), metadata=photo.metadata)
             avatar = yield from self._on_face(call, crop, call.options, control)
-            return avatar.noting({**picture.notes, **notes})
-        rgb = picture.rgb.copy() if faces else picture.rgb
+            return avatar.noting({**photo.notes, **notes})
+        rgb = photo.rgb
+        rgb = empty(rgb.shape, rgb.dtype, rgb.device).copy_(rgb) if faces else rgb
         faces = faces[:MOST_FACES][::-1]  # a larger face is nearer, and so lies on top
         for index, face in enumerate(faces):
             alignment = Alignment.of(face.points)
             part = control.part(index / len(faces), (index + 1) / len(faces))
-            result = yield from self._on_face(call, aligned(picture, alignment), Options(), part)
-            blend(result.with_depth(rgb.dtype), rgb, alignment)
+            result = yield from self._on_face(call, aligned(photo, alignment), Options(), part)
+            blend(result.to(rgb.device).with_depth(rgb.dtype), rgb, alignment)
             notes = {**result.notes, **notes}
-        return Picture(rgb, picture.alpha, {**picture.notes, **notes})
+        return Frames(rgb, photo.alpha, {**photo.notes, **notes})
 
     def _on_face(
-        self, call: Call, crop: Picture, options: Options, control: Control
-    ) -> Steps[Picture]:
+        self, call: Call, crop: Frames, options: Options, control: Control
+    ) -> Steps[Frames]:
         inputs = {name: value for name, value in call.inputs.items() if name != _AVATAR.name}
         inputs[self.signature.inputs[0].name] = crop
         (result,) = (yield from self.inner.outputs_of(Call(inputs, options), control)).values()
         return result
 
-    def _after(self, call: Call, result: Picture, control: Control) -> Values:
-        if call.inputs.get(_AVATAR.name):  # the options have been applied to the crop
-            return {self.signature.outputs[0].name: result}
-        return super()._after(call, result, control)
+    def _finished(self, work: Work) -> Frames:
+        is_avatar = work.call.inputs.get(_AVATAR.name)  # then the options were applied to the crop
+        return work.frames if is_avatar else super()._finished(work)
 
 
-def aligned(picture: Picture, alignment: Alignment) -> Picture:
+def aligned(photo: Frames, alignment: Alignment) -> Frames:
     """The crop. Where it reaches past the photo's edge, the photo is mirrored."""
-    rows, columns = alignment.bounds(picture.height, picture.width)
-    sampler = _Sampler(picture.rgb[rows, columns], abs(alignment.step))
+    rows, columns = alignment.bounds(photo.height, photo.width)
+    sampler = _Sampler(Frames(photo.rgb[:, rows, columns]), abs(alignment.step))
     origin = alignment.origin - complex(columns.start, rows.start)
-    levels = sampler(origin + alignment.step * _places(slice(0, SIDE), slice(0, SIDE)))
-    return Picture(_rounded(levels, picture.rgb))
+    places = origin + alignment.step * _places(slice(0, SIDE), slice(0, SIDE), photo.device)
+    levels = sampler(places).round_().clamp_(0, photo.peak)
+    return Frames(levels.to(photo.rgb.dtype, memory_format=torch.contiguous_format))
 
 
-def blend(crop: Picture, rgb: Pixels, alignment: Alignment) -> None:
+def blend(crop: Frames, rgb: Tensor, alignment: Alignment) -> None:
     """Lays the oval of a crop, which may have been enlarged, over `rgb` in place."""
-    rows, columns = alignment.bounds(*rgb.shape[:2])
-    zoom, peak = complex(crop.width / SIDE, crop.height / SIDE), np.iinfo(rgb.dtype).max
-    sampler = _Sampler(crop.to_array(), zoom.real / abs(alignment.step))
-    for block in row_blocks(rows.stop - rows.start, columns.stop - columns.start):
+    rows, columns = alignment.bounds(*rgb.shape[1:3])
+    zoom, peak = complex(crop.width / SIDE, crop.height / SIDE), peak_of(rgb)
+    sampler = _Sampler(crop, zoom.real / abs(alignment.step))
+    for block in blocks(rgb[:, rows, columns]):
         part = slice(rows.start + block.start, rows.start + block.stop)
-        places = (_places(part, columns) - alignment.origin) / alignment.step
+        places = (_places(part, columns, rgb.device) - alignment.origin) / alignment.step
         x, y = places.real, places.imag
         radius = torch.hypot((x - _CENTRE.real) / _RADII[0], (y - _CENTRE.imag) / _RADII[1])
         share = ((1 - radius) / _FEATHER).clamp_(0, 1)
@@ -160,38 +162,32 @@ def blend(crop: Picture, rgb: Pixels, alignment: Alignment) -> None:
         new = sampler(torch.complex((x + 0.5) * zoom.real - 0.5, (y + 0.5) * zoom.imag - 0.5))
         share = (share * share * (3 - 2 * share))[..., None]
         if crop.alpha is not None:
-            share *= (new[..., 3:] / peak).clamp_(0, 1)
-        old = torch.from_numpy(rgb[part, columns].astype(np.float32))
-        rgb[part, columns] = _rounded(old.lerp_(new[..., :3], share), rgb)
+            share *= (new[0, ..., 3:] / peak).clamp_(0, 1)
+        old = rgb[:, part, columns]
+        old.copy_(old.float().lerp_(new[..., :3], share).round_().clamp_(0, peak))
 
 
 class _Sampler:
     """Reads a picture between its pixels. `step` is how far apart the places will be."""
 
-    def __init__(self, pixels: Pixels, step: float) -> None:
-        self._height, self._width = pixels.shape[:2]
+    def __init__(self, frames: Frames, step: float) -> None:
+        self._size = torch.tensor([frames.width, frames.height], device=frames.device)
         if step > _ALIASES_ABOVE:
-            size = (max(1, round(side / step)) for side in pixels.shape[:2])
-            alpha = pixels[..., 3] if pixels.shape[2] == 4 else None
-            pixels = resample.resize(Picture(pixels[..., :3], alpha), *size).to_array()  # type: ignore[arg-type]
-        self._planes = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
+            height, width = (max(1, round(side / step)) for side in (frames.height, frames.width))
+            frames = resize(frames, height, width)
+        levels = frames.rgb if frames.alpha is None else joined(frames.rgb, frames.alpha)
+        self._planes = levels.float().permute(0, 3, 1, 2)
 
     def __call__(self, places: Tensor) -> Tensor:
-        """H×W places give H×W×C levels."""
-        grid = (2 * torch.view_as_real(places) + 1) / torch.tensor([self._width, self._height]) - 1
+        """H×W places give 1×H×W×C levels."""
+        grid = (2 * torch.view_as_real(places) + 1) / self._size - 1
         found = functional.grid_sample(self._planes, grid[None], "bilinear", "reflection", False)
-        return found[0].permute(1, 2, 0)
+        return found.permute(0, 2, 3, 1)
 
 
-def _places(rows: slice, columns: slice) -> Tensor:
-    return (
-        torch.arange(columns.start, columns.stop)
-        + 1j * torch.arange(rows.start, rows.stop)[:, None]
-    )
-
-
-def _rounded(levels: Tensor, like: Pixels) -> Pixels:
-    return levels.round().clamp_(0, np.iinfo(like.dtype).max).numpy().astype(like.dtype, order="C")
+def _places(rows: slice, columns: slice, device: torch.device) -> Tensor:
+    down, across = (torch.arange(span.start, span.stop, device=device) for span in (rows, columns))
+    return across + 1j * down[:, None]
 
 
 def _notes_on(faces: list[Face]) -> dict[str, str]:

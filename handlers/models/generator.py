@@ -10,21 +10,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..core import machine
-from ..core.device import lost_gpu, worker_memory
+from ..core.device import CPU, lost_gpu, worker_memory
 from ..core.failures import as_our_error, explain, is_ours
 from ..core.limits import Limits
 from ..core.memory import reuse_freed_memory
 from ..core.model import Call, Control, Field, Kind, Run, Signature, Values
 from ..core.settings import Settings
 from ..core.steps import Steps, finish, within
+from ..core.tensors import TensorSpec, conform
 from ..core.values import nearest, quoted
 from ..errors import BadRequest, InferenceError, SettingsError, TooLarge
-from ..images import resample
-from ..images.picture import Picture, Pixels
-from ..loading.arguments import RESERVED, parameter_field
-from ..loading.binding import bind
+from ..images.frames import Frames, joined, least
+from ..images.picture import Picture
+from ..images.resample import size_within
+from ..images.resizing import resize, scale_plane
+from ..images.transparency import fill_transparent
+from ..loading.arguments import RESERVED, Form, parameter_field
+from ..loading.binding import Binding
 from ..loading.exported import ExportedNetwork
 from ..loading.network import Network, load_network
 from ..loading.source import Source
@@ -34,13 +39,15 @@ from ..runtimes.placement import place
 from ..samples import PORTRAIT, sample
 from ..tiling.tiler import Batcher, Tiler
 from ..tiling.tiles import Footprint
-from . import hooks
+from . import hooks, planes
 from .base import attempt
-from .pictures import PictureModel
+from .pictures import PictureModel, Work
 
 logger = logging.getLogger("pixserve")
 
 _PACE_SIDE = 320
+_PICTURES_SHARE = 0.25
+"""Of a GPU's memory, the most that a photo and its result may take."""
 _CPU_BAND_BUDGET = 2200 * 2**20
 """Exact bands are as fast as a whole run, so by default a CPU worker takes no more than this."""
 
@@ -63,6 +70,7 @@ class Generator(PictureModel):
         """`loaded` is a network that is in memory already, and why it is not on the GPU."""
         super().__init__(source, settings)
         self._handler: Any = None
+        self._own_hooks: set[str] = set()
         reuse_freed_memory()
         torch.set_num_threads(settings.threads or machine.threads_per_worker(workers))
         self.network: Network
@@ -84,7 +92,9 @@ class Generator(PictureModel):
     def run(self, calls: Sequence[Call], control: Control) -> Run:
         raw = [call for call in calls if isinstance(next(iter(call.inputs.values())), np.ndarray)]
         photos = [call for call in calls if call not in raw]
-        if not (own := self._own_hooks):
+        # Read anew, since a handler's `initialize` may set a hook after the model has loaded.
+        own = self._own_hooks = self._handler.own_hooks if self._handler else set()
+        if not own:
             yield from super().run(photos, control)
         # A hook may leave a picture's state in the network, or in the handler for the next hook.
         for call in photos if own else ():
@@ -96,10 +106,6 @@ class Generator(PictureModel):
     def attach(self, handler: Any) -> None:
         self._handler, handler.pipeline = handler, self
         handler.model, handler.device = self.network.module, self.network.device
-
-    @property
-    def _own_hooks(self) -> set[str]:
-        return self._handler.own_hooks if self._handler else set()
 
     def share_machine(self, workers: int) -> None:
         settings, device = self.settings, self.network.device
@@ -123,18 +129,24 @@ class Generator(PictureModel):
         elif device.type == "cpu" and not self.tiler.inexact_because:
             self.memory_bytes = min(self.memory_bytes, _CPU_BAND_BUDGET)
 
+    def device_for(self, photo: Frames) -> torch.device:
+        """A hook works on the host. So does a picture that would crowd out the feature maps."""
+        network = self.network
+        if network.device.type != "cuda" or self._own_hooks:
+            return CPU
+        levels = photo.rgb.nbytes * (1 + network.traits.scale**2)
+        return network.device if levels <= _PICTURES_SHARE * self.memory_bytes else CPU
+
     def inference(self, picture: Picture) -> Picture:
         """For a hook, which cannot be put aside."""
         parameters = hooks.parameters() if self.network.further else {}
-        return finish(self._infer(picture, parameters, hooks.control()))
+        return finish(self._infer(Frames.of(picture), parameters, hooks.control())).picture()
 
-    def _infer(self, picture: Picture, parameters: Values, control: Control) -> Steps[Picture]:
+    def _infer(self, frames: Frames, parameters: Values, control: Control) -> Steps[Frames]:
         network = self.network
-        given = {name: value for name, value in parameters.items() if value is not None}
-        pixels, binding, notes = bind(picture, given, network.further, network.channels[0] == 4)
+        pixels, binding, notes = self._bind(frames, parameters)
         try:
-            steps = self.tiler.run(pixels, control, self.memory_bytes)
-            result, how = yield from within(lambda: network.slot.holding(binding), steps)
+            result, how = yield from self._execute(pixels, binding, control)
         except Exception as error:
             numbers = {k: v for k, v in binding.values.items() if not isinstance(v, np.ndarray)}
             if not numbers or is_ours(error) or as_our_error(error).status != InferenceError.status:
@@ -145,17 +157,49 @@ class Generator(PictureModel):
             raise BadRequest(
                 f"The model failed with {chosen} ({explain(error).rstrip('.')}). Try other values."
             ) from error
-        return self._as_picture(picture, result, notes | how)
+        return self._as_frames(frames, result, notes | how)
+
+    def _bind(self, photo: Frames, inputs: Values) -> tuple[Tensor, Binding, dict[str, str]]:
+        """Returns the pixels with their planes, the binding for them, and notes for the caller."""
+        has_alpha = self.network.channels[0] == 4 and photo.alpha is not None
+        over, values, notes = [], {}, dict[str, str]()
+        for each in self.network.further:
+            if (value := inputs.get(each.name)) is None:
+                continue
+            if each.form is Form.PLANE:
+                over.append(each)
+            elif each.form is Form.REFERENCE:
+                values[each.name] = planes.reference(each, value, notes)
+            elif not each.field.parameter:
+                spec = each.spec or TensorSpec(each.name, value.dtype)
+                values |= conform({each.name: value}, [spec.dequantised()], False, loose=True)
+            elif value != each.field.parameter.default:
+                values[each.name] = value
+        # An array is told apart by an object of its own, since calls seldom share one.
+        facts = [(k, object() if isinstance(v, np.ndarray) else v) for k, v in values.items()]
+        key = (*facts, *(each.name for each in over), *["alpha"] * has_alpha)
+        pixels = planes.stacked(photo, has_alpha, [(p, inputs[p.name]) for p in over], notes)
+        return pixels, Binding(has_alpha, tuple(over), values, key), notes
+
+    def _execute(
+        self, pixels: Tensor, binding: Binding, control: Control
+    ) -> Steps[tuple[Tensor, dict[str, str]]]:
+        """Takes N×H×W×C levels, and gives such levels on the same device."""
+        if len(pixels) > 1:
+            return self._batcher.run(pixels, control)
+        steps = self.tiler.run(pixels, control, self.memory_bytes)
+        return (yield from within(lambda: self.network.slot.holding(binding), steps))
 
     def seconds_a_pixel(self) -> float:
         size = self.network.traits.fixed_size or (_PACE_SIDE, _PACE_SIDE)
-        picture = Picture(sample(PORTRAIT, *size))
+        frames = Frames.of(Picture(sample(PORTRAIT, *size)))
         try:
-            finish(self._infer(picture, {}, Control()))
+            finish(self._infer(frames, {}, Control()))
         except TooLarge as error:
-            picture = resample.shrink(picture, int((error.fitting_share or 1) * _PACE_SIDE))
-        seconds = timeit.timeit(lambda: finish(self._infer(picture, {}, Control())), number=1)
-        return seconds / (picture.width * picture.height)
+            side = int((error.fitting_share or 1) * _PACE_SIDE)
+            frames = resize(frames, *size_within(*size, side))
+        seconds = timeit.timeit(lambda: finish(self._infer(frames, {}, Control())), number=1)
+        return seconds / (frames.width * frames.height)
 
     def benchmark(self, side: int) -> dict[str, Any]:
         return time_runtimes(self.network, self.choice, self.threads, side)
@@ -193,55 +237,57 @@ class Generator(PictureModel):
             "trials": [asdict(each) for each in self.choice.measurements],
         }
 
-    def _before(self, call: Call, control: Control) -> tuple[Call, Picture]:
-        return call, self._through("preprocess", *super()._before(call, control), control)
+    def _before(self, call: Call, control: Control) -> Work:
+        return self._through("preprocess", super()._before(call, control), control)
 
-    def _shape(self, work: tuple[Call, Picture]) -> Hashable:
+    def _shape(self, work: Work) -> Hashable:
         """A call runs alone if it brings the network further inputs, or is a frame to smooth."""
-        call, picture = work
+        call, rgb = work.call, work.frames.rgb
         is_alone = call.smoothing or any(each.name in call.inputs for each in self.network.further)
-        return call if is_alone else (picture.rgb.shape, picture.alpha is None)
+        return call if is_alone else (rgb.shape, rgb.dtype, work.frames.alpha is None)
 
-    def _most_together(self, work: tuple[Call, Picture]) -> int:
-        picture = work[1]
-        if self.network.channels[0] == 4 and picture.alpha is not None:
+    def _most_together(self, work: Work) -> int:
+        if self.network.channels[0] == 4 and work.frames.alpha is not None:
             return 1
-        return self._batcher.most_together(picture.rgb, self.memory_bytes)
+        return self._batcher.most_together(work.frames.rgb[0], self.memory_bytes)
 
-    def _compute(self, batch: list[tuple[Call, Picture]], control: Control) -> Steps[list[Picture]]:
+    def _compute(self, batch: list[Work], control: Control) -> Steps[list[Work]]:
         if len(batch) == 1:
             return (yield from super()._compute(batch, control))
-        pictures = [picture for _, picture in batch]
-        results, notes = self._batcher.run(list(map(resample.fill_transparent, pictures)), control)
-        return [self._as_picture(*pair, notes) for pair in zip(pictures, results, strict=True)]
+        pixels = torch.cat([fill_transparent(work.frames) for work in batch])
+        results, notes = yield from self._execute(pixels, Binding(), control)
+        return [
+            replace(work, frames=self._as_frames(work.frames, result, notes))
+            for work, result in zip(batch, results.split(1), strict=True)
+        ]
 
-    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]:
+    def _make(self, call: Call, frames: Frames, control: Control) -> Steps[Frames]:
         run = hooks.HookRun(self.parameters_of(call), control)
         if "inference" in self._own_hooks:
-            return hooks.call_hook(self._handler.inference, picture, run)
-        return (yield from self._infer(picture, run.parameters, control))
+            return hooks.call_hook(self._handler.inference, frames, run)
+        return (yield from self._infer(frames, run.parameters, control))
 
-    def _after(self, call: Call, result: Picture, control: Control) -> Values:
-        return super()._after(call, self._through("postprocess", call, result, control), control)
+    def _after(self, call: Call, work: Work, control: Control) -> Values:
+        return super()._after(call, self._through("postprocess", work, control), control)
 
-    def _through(self, hook: str, call: Call, picture: Picture, control: Control) -> Picture:
+    def _through(self, hook: str, work: Work, control: Control) -> Work:
         if hook not in self._own_hooks:
-            return picture
-        run = hooks.HookRun(self.parameters_of(call), control.of([call]).part(0, 0))
-        return hooks.call_hook(getattr(self._handler, hook), picture, run)
+            return work
+        run = hooks.HookRun(self.parameters_of(work.call), control.of([work.call]).part(0, 0))
+        return replace(work, frames=hooks.call_hook(getattr(self._handler, hook), work.frames, run))
 
-    def _as_picture(self, source: Picture, pixels: Pixels, notes: dict[str, str]) -> Picture:
+    def _as_frames(self, source: Frames, pixels: Tensor, notes: dict[str, str]) -> Frames:
         """A network that is not shown the alpha leaves it to be scaled."""
         alpha, sees_alpha = source.alpha, self.network.channels[0] == 4
         if alpha is not None:
-            alpha = resample.scale_alpha(alpha, *pixels.shape[:2])
-        if pixels.shape[2] == 4:
-            made, pixels = pixels[..., 3].copy(), pixels[..., :3].copy()
+            alpha = scale_plane(alpha, *pixels.shape[1:3])
+        if pixels.shape[3] == 4:
+            made, pixels = pixels[..., 3:].contiguous(), joined(*pixels.split(1, 3)[:3])
             if sees_alpha:
                 alpha = None if alpha is None else made
             else:
-                alpha = made if alpha is None else np.minimum(made, alpha)
-        return Picture(pixels, alpha, {**source.notes, **notes})
+                alpha = made if alpha is None else least(made, alpha)
+        return Frames(pixels, alpha, {**source.notes, **notes})
 
     def _run_own_tensors(self, call: Call, control: Control) -> Values:
         """Runs an exported model whole, for a caller who knows its own inputs and outputs."""

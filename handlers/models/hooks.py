@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from ..core.model import Control, Values
 from ..errors import InferenceError
+from ..images.frames import Frames
 from ..images.picture import Picture
 from ..images.reading import as_picture
 
@@ -25,13 +26,13 @@ _running = ContextVar[HookRun | None]("hook", default=None)
 """Set only while a hook runs, which is never put aside."""
 
 
-def call_hook(hook: Callable[[Picture], object], picture: Picture, run: HookRun) -> Picture:
+def call_hook(hook: Callable[[Picture], object], frames: Frames, run: HookRun) -> Frames:
     token = _running.set(run)
     try:
-        result = as_picture(hook(picture))
+        result = as_picture(hook(frames.picture()))
     finally:
         _running.reset(token)
-    return result if result is picture else replace(result, notes={**picture.notes, **result.notes})
+    return replace(Frames.of(result), notes={**frames.notes, **result.notes})
 
 
 def parameters() -> Values:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import ImageColor
+from PIL import Image, ImageColor
 
 from ..backends.interface import Backend
 from ..core import machine
@@ -18,8 +17,9 @@ from ..core.steps import Steps
 from ..core.values import quoted
 from ..errors import BadRequest, ModelError, SettingsError
 from ..images.edges import along_edges, foreground, over
+from ..images.frames import Frames, joined, least
 from ..images.layout import ImageSpec
-from ..images.picture import Picture
+from ..images.resizing import resize
 from ..loading.source import Source
 from ..runtimes.benchmark import time_backends
 from .matte_trials import MatteTrials
@@ -85,23 +85,27 @@ class Matting(PictureModel):
             "warnings": self._warnings,
         }
 
-    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]:
+    def device_for(self, photo: Frames) -> torch.device | None:
+        """Another backend may have a GPU that torch cannot use."""
+        is_torchs = self.backend.name == "torch" and self.backend.device.startswith("cuda")
+        return torch.device(self.backend.device) if is_torchs else None
+
+    def _make(self, call: Call, photo: Frames, control: Control) -> Steps[Frames]:
         chosen = self.parameters_of(call)
         colour = _colour(chosen["background"])
         if colour and chosen["matte"]:
             raise BadRequest("A matte has no background. Give `matte` or `background`, not both.")
-        feeds = self._photo.feeds(self._photo.values(picture), self._scaling)
+        small = resize(photo, *self._photo.size, Image.Resampling.BILINEAR).picture()
+        feeds = self._photo.feeds(self._photo.values(small), self._scaling)
         with control.computing():
             outputs = self.backend(feeds)
-        matte = yield from along_edges(self._read(outputs), picture, control)
-        alpha = matte if picture.alpha is None else np.minimum(matte, picture.alpha)
-        notes = {**picture.notes, "Runtime": self.backend.label}
+        matte = yield from along_edges(self._read(outputs), photo, control)
+        alpha = matte if photo.alpha is None else least(matte, photo.alpha)
+        notes = {**photo.notes, "Runtime": self.backend.label}
         if chosen["matte"]:
-            return Picture(np.dstack([alpha] * 3), None, notes)
-        rgb = yield from foreground(picture, matte, control)
-        return (
-            Picture(over(rgb, alpha, colour), None, notes) if colour else Picture(rgb, alpha, notes)
-        )
+            return Frames(joined(alpha, alpha, alpha), None, notes)
+        cut = Frames((yield from foreground(photo, matte, control)), alpha, notes)
+        return Frames(over(cut, colour), None, notes) if colour else cut
 
 
 def _colour(text: str) -> tuple[int, ...] | None:

@@ -6,10 +6,11 @@ import hashlib
 import os
 import pickle
 from abc import abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 
 from ..clips.conversion import admit_file, converting, folder_beside
@@ -19,6 +20,7 @@ from ..core.model import Call, Control, Kind, Values
 from ..core.steps import Steps
 from ..errors import BadRequest, FileError, TooLarge
 from ..images.finishing import asked_size, finished
+from ..images.frames import Frames
 from ..images.picture import Picture
 from ..images.reading import ImageLike, check_one_frame
 from ..wire.options import parse_options
@@ -26,8 +28,22 @@ from .base import BatchedModel
 from .files import call_for
 
 
+@dataclass(frozen=True)
+class Work:
+    """A call on its way through a model."""
+
+    call: Call
+    photo: Frames
+    frames: Frames
+    """What the photo has become so far."""
+
+
 class PictureModel(BatchedModel):
-    """A subclass writes `_make`. To batch, it also overrides `_compute`."""
+    """A subclass writes `_make`. To batch, it also overrides `_compute`.
+
+    A call that brings `Frames` gets `Frames`, on whichever device they were made. One that brings
+    a `Picture` gets a `Picture`.
+    """
 
     def __call__(
         self, image: ImageLike, max_side: int | None = None, **keywords: Any
@@ -84,27 +100,36 @@ class PictureModel(BatchedModel):
         defaults = {name: f.parameter.default for name, f in further.items() if f.parameter}
         return defaults | {name: call.inputs[name] for name in further if name in call.inputs}
 
-    def _photo_of(self, call: Call) -> Picture:
+    def device_for(self, photo: Frames) -> torch.device | None:
+        """Where the model wants to work on this photo, or None if any device will do."""
+        return None
+
+    def _photo_of(self, call: Call) -> Picture | Frames:
         return call.inputs[self.signature.inputs[0].name]
 
-    def _before(self, call: Call, control: Control) -> tuple[Call, Picture]:
-        photo = self._photo_of(call)
+    def _before(self, call: Call, control: Control) -> Work:
+        photo = Frames.of(self._photo_of(call))
         if size := asked_size(call.options, photo, photo):  # refused before any work is done
             self.limits.admit_result(*size)
-        return call, photo
+        photo = photo.to(self.device_for(photo) or photo.device)
+        return Work(call, photo, photo)
 
-    def _compute(self, batch: list[tuple[Call, Picture]], control: Control) -> Steps[list[Picture]]:
-        ((call, picture),) = batch
+    def _compute(self, batch: list[Work], control: Control) -> Steps[list[Work]]:
+        (work,) = batch
         try:
-            return [(yield from self._make(call, picture, control))]
-        except TooLarge as error:
-            photo = self._photo_of(call)  # a hook or an earlier step may have resized it
-            error.longer_side = max(photo.height, photo.width)
+            result = yield from self._make(work.call, work.frames, control)
+        except TooLarge as error:  # a hook or an earlier step may have resized the photo
+            error.longer_side = max(work.photo.height, work.photo.width)
             raise
+        return [Work(work.call, work.photo, result)]
 
     @abstractmethod
-    def _make(self, call: Call, picture: Picture, control: Control) -> Steps[Picture]: ...
+    def _make(self, call: Call, frames: Frames, control: Control) -> Steps[Frames]: ...
 
-    def _after(self, call: Call, result: Picture, control: Control) -> Values:
+    def _after(self, call: Call, work: Work, control: Control) -> Values:
         name = next(each.name for each in self.signature.outputs if each.kind is Kind.PICTURE)
-        return {name: finished(result, self._photo_of(call), call.options, self.limits)}
+        result = self._finished(work)
+        return {name: result if isinstance(self._photo_of(call), Frames) else result.picture()}
+
+    def _finished(self, work: Work) -> Frames:
+        return finished(work.frames, work.photo, work.call.options, self.limits)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import bisect
 import logging
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from ..graph.capture import capture
 from ..graph.geometry import before_final_shuffle
 from ..graph.nodes import Graph, Opaque
 from ..graph.packer import Packer
-from ..images.picture import Pixels
+from ..images.frames import bits, empty
 from ..images.tensors import psnr, to_tensor, write_pixels
 from ..loading.network import Network
 from ..runtimes.cuda_operators import operators_for
@@ -45,6 +46,8 @@ _SMALLEST_TILE = 32
 _ESTIMATE_MARGIN, _ROUNDING_MARGIN = 2, 0.95
 _LARGEST_GPU_TENSOR_BYTES = 4 * 2**31 - 1
 _RELEASE_ABOVE_PIXELS = 2_200_000
+Pixels = Any
+"""H×W×C levels: an array on the host, and a tensor on any other device."""
 Strips = Iterable[tuple[int, Tensor] | None]
 
 
@@ -62,15 +65,16 @@ class Tiler:
         self._replay = lru_cache(4)(lambda runtime, plan: runtime.replay(plan))
 
     def run(
-        self, pixels: Pixels, control: Control, budget: int
-    ) -> Steps[tuple[Pixels, dict[str, str]]]:
-        """Returns the result, in the type of `pixels`, with notes on how it was made.
+        self, levels: Tensor, control: Control, budget: int
+    ) -> Steps[tuple[Tensor, dict[str, str]]]:
+        """Returns 1×H×W×C levels on the device of `levels`, with notes on how they were made.
 
-        `pixels` has the channels that the binding in the network's slot says.
+        `levels` has the channels that the binding in the network's slot says.
         """
-        scale, (height, width) = self.network.traits.scale, pixels.shape[:2]
-        channels = self.network.output_channels
-        output = np.empty((height * scale, width * scale, channels), pixels.dtype)
+        scale, (height, width) = self.network.traits.scale, levels.shape[1:3]
+        shape = (1, height * scale, width * scale, self.network.output_channels)
+        result = empty(shape, levels.dtype, levels.device)
+        pixels, output = _rows_of(levels), _rows_of(result)
         budget = max(budget - pixels.nbytes - output.nbytes, budget // 4)
         padded, runtimes = self.padded(pixels), (self.runtime, self.band_runtime)
         if self._inputs and not self.runtime.follows_inputs:
@@ -84,7 +88,7 @@ class Tiler:
                         steps = within(torch.inference_mode, within(flushing_denormals, steps))
                         notes = yield from steps
                     assert notes
-                    return output, notes
+                    return result, notes
                 except (Cancelled, TooLarge):
                     raise
                 except Exception as error:
@@ -190,8 +194,8 @@ class Tiler:
                 elif fit == "bands" or not control.holds_network:
                     yield
 
-        device = self.network.device if fit == "bands" else CPU
-        yield from within(partial(operators_for, device), write())
+        operators = partial(operators_for, self.network.device)
+        yield from within(operators, write()) if fit == "bands" else write()
         control.checkpoint(1)
         return {"Runtime": runtime.label, "Fit": fit}
 
@@ -207,7 +211,9 @@ class Tiler:
         """Raises TooLarge if they would change the picture. Else it returns the end of a note."""
         traits, (height, width) = self.network.traits, pixels.shape[:2]
         run = partial(self.forward, runtime, control.part(0, 0))
-        decibels = decibels_of_tiles(pixels, tile, traits, run)
+        decibels = decibels_of_tiles(
+            pixels.cpu().numpy() if isinstance(pixels, Tensor) else pixels, tile, traits, run
+        )
         if decibels >= LEAST_TILED_DB:
             return f"; {decibels:.0f} dB from a whole run in a trial"
         longer = max(height, width)
@@ -270,7 +276,13 @@ class Tiler:
         missing = ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0))
         if not np.any(missing):
             return pixels
-        return np.pad(pixels, missing, "edge" if self.network.margin else "reflect")
+        mode: Any = "edge" if self.network.margin else "reflect"
+        if not isinstance(pixels, Tensor):
+            return np.pad(pixels, missing, mode)
+        rows, columns = (
+            np.pad(np.arange(pixels.shape[i]), missing[i], mode).tolist() for i in (0, 1)
+        )
+        return bits(pixels)[rows][:, columns].view(pixels.dtype)
 
     def _obstacle(self, height: int, width: int) -> str | None:
         """Why a picture of this size cannot run in bands."""
@@ -326,6 +338,10 @@ class Tiler:
         return min(height, size[0]), min(width, size[1])
 
 
+def _rows_of(levels: Tensor) -> Pixels:
+    return levels.numpy()[0] if levels.is_cpu else levels[0]
+
+
 _UNMIXED_DB = 50.0
 
 
@@ -344,11 +360,11 @@ class Batcher:
             1, tiler.at_once(budget) // tiler.whole_bytes(tiler.padded(pixels), tiler.runtime)
         )
 
-    def run(self, batch: Sequence[Pixels], control: Control) -> tuple[list[Pixels], dict[str, str]]:
+    def run(self, batch: Tensor, control: Control) -> tuple[Tensor, dict[str, str]]:
         tiler, traits = self._tiler, self._tiler.network.traits
-        height, width = (side * traits.scale for side in batch[0].shape[:2])
-        shape = (height, width, tiler.network.output_channels)
-        outputs = [np.empty(shape, pixels.dtype) for pixels in batch]
+        height, width = (side * traits.scale for side in batch.shape[1:3])
+        shape = (len(batch), height, width, tiler.network.output_channels)
+        outputs = empty(shape, batch.dtype, batch.device)
         with torch.inference_mode(), flushing_denormals():
             results = tiler.forward(tiler.runtime, control, *map(tiler.padded, batch))
             for result, output in zip(results.split(1), outputs, strict=True):

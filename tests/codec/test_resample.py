@@ -3,17 +3,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pixserve.handlers.images import transparency
+from pixserve.handlers.images.frames import Frames
 from pixserve.handlers.images.picture import Picture
-from pixserve.handlers.images.resample import fill_transparent, scale_alpha, shrink
+from pixserve.handlers.images.resample import scale_alpha, shrink
 from tests.codec.files import distance, noise
 
 both_depths = pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 
 
+def fill_transparent(picture):
+    return transparency.fill_transparent(Frames.of(picture)).numpy()[0]
+
+
 def test_a_picture_that_fits_is_returned_itself():
     picture = Picture(noise(4, 9, 3))
     assert shrink(picture, 9) is picture
-    assert fill_transparent(picture) is picture.rgb
+    assert np.shares_memory(fill_transparent(picture), picture.rgb)
 
 
 @both_depths

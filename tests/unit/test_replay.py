@@ -17,6 +17,7 @@ from pixserve.handlers.graph.bands import BandRun, Plan
 from pixserve.handlers.graph.capture import capture
 from pixserve.handlers.graph.nodes import Input
 from pixserve.handlers.graph.schedule import Schedule
+from pixserve.handlers.images.frames import as_levels
 from pixserve.handlers.native.engine import Engine
 from pixserve.handlers.native.fusion import fuse
 from pixserve.handlers.native.library import Kernels, load_library
@@ -111,7 +112,10 @@ def test_a_picture_is_replayed_if_its_bands_fit_in_memory(replayed, memory_mb, h
 
 def test_a_picture_that_runs_while_a_replay_is_paused_spoils_neither(replayed, monkeypatch):
     monkeypatch.setattr("pixserve.handlers.core.steps.SLICE_SECONDS", 0)
-    tiler, photos = pixserve.load(**NATIVE).tiler, (photo(80, 90), 255 - photo(80, 90))
+    tiler, photos = (
+        pixserve.load(**NATIVE).tiler,
+        (as_levels(photo(80, 90)), 255 - as_levels(photo(80, 90))),
+    )
     expected = [finish(tiler.run(pixels, Control(), BUDGET))[0] for pixels in photos]
     paused, other = (tiler.run(pixels, Control(), BUDGET) for pixels in photos)
     next(paused)
@@ -123,7 +127,7 @@ def test_a_replay_can_be_cancelled_and_then_used_again(replayed):
     model, control = pixserve.load(**NATIVE), Control()
     control.cancelled.set()
     with pytest.raises(Cancelled):
-        finish(model.tiler.run(photo(80, 90), control, BUDGET))
+        finish(model.tiler.run(as_levels(photo(80, 90)), control, BUDGET))
     assert control.done < 0.5
     assert decibels(model(photo(80, 90)), quickly()(photo(80, 90))) > 60
     assert replayed == [160]

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ...core.options import FORMATS
 from ...errors import BadRequest
 from ..picture import Picture
 from . import lossy, npy, png
 
 __all__ = ["MEDIA_TYPES", "encode"]
 
-MEDIA_TYPES = {
-    "png": "image/png",
-    "jpeg": "image/jpeg",
-    "webp": "image/webp",
-    "npy": "application/x-npy",
-}
+MEDIA_TYPES = {name: FORMATS[name] for name in ("png", "jpeg", "webp", "npy")}
 
 
 def encode(

@@ -1,10 +1,13 @@
 import io
 import json
+import os
 import struct
+import sys
 import tracemalloc
 import zlib
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -158,6 +161,20 @@ def test_networks_without_parameters(tmp_path, runtime):
 def test_a_fifty_megapixel_photo_is_within_the_limits(identity):
     picture = read_picture(saved(np.zeros((6144, 8160), np.uint8), "JPEG"), identity.limits)
     assert (picture.width, picture.height) == (8160, 6144)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the bytes that are read")
+@pytest.mark.parametrize(
+    ("head", "limit"), [(b"GIF89a", "max_bytes"), (b"\0\0\0\x18ftypisom", "max_video_bytes")]
+)
+def test_convert_refuses_a_large_file_before_it_reads_it(tmp_path, head, limit):
+    model, source = quickly(**{limit: 2**20}), tmp_path / "in"
+    source.write_bytes(head)
+    os.truncate(source, 2**26)
+    before = psutil.Process().io_counters().read_chars
+    with pytest.raises(TooLarge, match=limit):
+        model.convert(source, tmp_path / "out.gif")
+    assert psutil.Process().io_counters().read_chars - before < 2**25
 
 
 def test_byte_limits():
