@@ -18,7 +18,7 @@ groups:
 
       - alert: PixserveModelFailing
         expr: |
-          sum by (instance, ModelName) (rate(PixserveErrors{job="pixserve", Type=~"InferenceError|OutOfMemory"}[5m]))
+          sum by (instance, ModelName) (rate(PixserveErrors{job="pixserve", Type=~"InferenceError|InternalError|OutOfMemory"}[5m]))
             > 0.05 * sum by (instance, ModelName) (
               rate(PixserveImages{job="pixserve"}[5m]) or rate(PixserveErrors{job="pixserve"}[5m])
             )
