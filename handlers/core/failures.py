@@ -9,12 +9,20 @@ import sysconfig
 import traceback
 from pathlib import Path
 
+from .. import errors
 from ..errors import InferenceError, InternalError, OutOfMemory, PixserveError, summarise
 
 logger = logging.getLogger("pixserve")
 
 user_files: set[str] = set()
 """The paths of the user's Python files that this process has imported."""
+
+ERRORS_BY_NAME = {
+    name: kind
+    for name, kind in vars(errors).items()
+    if isinstance(kind, type) and issubclass(kind, PixserveError)
+}
+"""For an error that has come from another process as JSON."""
 
 _OURS = Path(__file__).parents[1]
 _RUN_THE_MODEL = re.compile(

@@ -43,8 +43,9 @@ def _choice(default: Any, meaning: str, *names: str, **aliases: str) -> Any:
     return _option(default, meaning, takes, values.one_of(*names, **aliases))
 
 
-def _whole(meaning: str, *bounds: int) -> Any:
-    return _option(None, meaning, Parameter("integer", None, *bounds), values.whole_number(*bounds))
+def _whole(meaning: str, least: int, most: int | None = None) -> Any:
+    takes = Parameter("integer", min=least, max=most)
+    return _option(None, meaning, takes, values.whole_number(least, most or 2**53))
 
 
 def _number(default: Any, meaning: str, least: float, most: float) -> Any:

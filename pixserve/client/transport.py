@@ -19,6 +19,7 @@ import urllib3
 from urllib3 import exceptions
 
 from ..handlers import errors
+from ..handlers.core.failures import ERRORS_BY_NAME
 from ..handlers.errors import FileError, PixserveError, ServerError, SettingsError, WorkerDied
 
 logger = logging.getLogger("pixserve.client")
@@ -30,13 +31,8 @@ _RETRIED = (429, 502, 503)  # 502 is how a proxy reports a dropped connection
 _MOST_DEATHS = 3
 """A request that is on this many workers as they die is probably what kills them."""
 
-_BY_NAME = {
-    name: kind
-    for name, kind in vars(errors).items()
-    if isinstance(kind, type) and issubclass(kind, PixserveError)
-}
 # For errors that a proxy or plain TorchServe made. The first class with a status stands for it.
-_BY_STATUS = {kind.status: kind for kind in reversed(_BY_NAME.values()) if kind.status < 504}
+_BY_STATUS = {kind.status: kind for kind in reversed(ERRORS_BY_NAME.values()) if kind.status < 504}
 Upload = Callable[[], Iterator[bytes]]
 """Gives a body in pieces, from its start at every try."""
 
@@ -183,7 +179,7 @@ def _asked(reply: urllib3.BaseHTTPResponse) -> float:
 def error_in(said: Any, status: int) -> PixserveError:
     """The error that a server's JSON describes."""
     general = errors.BadRequest if 400 <= status < 500 else ServerError
-    kind = _BY_NAME.get(str(said.get("type"))) or _BY_STATUS.get(status, general)
+    kind = ERRORS_BY_NAME.get(str(said.get("type"))) or _BY_STATUS.get(status, general)
     return kind(str(said.get("message")))
 
 

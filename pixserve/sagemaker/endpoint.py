@@ -8,15 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..handlers import errors
+from ..handlers.core.failures import ERRORS_BY_NAME
 from ..handlers.errors import BadRequest, InferenceError, ModelUnavailable, PixserveError, TooLarge
 from .hosting import LARGEST_BODY
 
-_OUR_ERRORS = {
-    name: kind
-    for name, kind in vars(errors).items()
-    if isinstance(kind, type) and issubclass(kind, PixserveError)
-}
 _KIND_NAMES = {"realtime": "a real-time", "serverless": "a serverless", "async": "an async"}
 _LONGEST_QUOTE = 1000
 
@@ -58,7 +53,7 @@ def error_from(status: int | None, text: str) -> PixserveError:
     for start in re.finditer(r'\{\s*"code"', text):
         with suppress(ValueError, KeyError, TypeError):
             reply = json.JSONDecoder().raw_decode(text, start.start())[0]
-            return _OUR_ERRORS[reply["type"]](reply["message"])
+            return ERRORS_BY_NAME[reply["type"]](reply["message"])
     said = text.strip()[:_LONGEST_QUOTE]
     if status is None and (stated := re.search(r"error \((\d+)\)", text)):
         status = int(stated[1])

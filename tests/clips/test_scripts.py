@@ -55,7 +55,7 @@ MIXES = """
     OUTPUTS = {
         "ours": hooks.output_fn,
         "file": lambda image, accept: (file_of(pil(image)), "image/png"),
-        "base64": lambda image, accept: json.dumps([base64.b64encode(file_of(pil(image))).decode()]),
+        "base64": lambda image, _: json.dumps([base64.b64encode(file_of(pil(image))).decode()]),
         "numbers": lambda image, accept: json.dumps(pil(image).getpixel((0, 0))),
         "all": lambda images, accept: (file_of(*images), "image/png"),
         "count": lambda images, accept: json.dumps(len(images)),

@@ -47,12 +47,16 @@ def _saying(description: str, schema: Schema = TEXT) -> Schema:
     return schema | {"description": description}
 
 
-_MODEL = {
+_MODEL: Schema = {
     "name": TEXT,
     "gives": {"enum": [*(kind.value for kind in Kind), None]},
     "inputs": {"type": "object", "additionalProperties": _MAPPING},
 }
-_TENSOR = {"name": TEXT, "datatype": {"enum": list(BY_OPEN_INFERENCE_NAME)}, "shape": _list(WHOLE)}
+_TENSOR: Schema = {
+    "name": TEXT,
+    "datatype": {"enum": list(BY_OPEN_INFERENCE_NAME)},
+    "shape": _list(WHOLE),
+}
 _TENSORS = _list(ref("Tensor"))
 NAMED: dict[str, Schema] = {
     "Error": record(
