@@ -1,6 +1,6 @@
 """Sees a script's replies where AWS's toolkit calls its hooks, and no handler of ours does.
 
-The toolkit has no place for that. Its last release is 2.0.25, so its insides will not change.
+The toolkit has no place for that. AWS's last image has its 2.0.25, so its insides will not change.
 """
 
 from __future__ import annotations
