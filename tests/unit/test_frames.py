@@ -116,7 +116,7 @@ def test_a_chain_uploads_once_and_downloads_once(tmp_path, dtype, has_alpha):
 @pytest.mark.parametrize("params", ["", "background: teal", "matte: true"])
 def test_only_the_segmenters_small_picture_and_matte_cross_for_a_cut_out(tmp_path, params):
     segmenter(tmp_path / "red.onnx", "shares")
-    steps = f"{KNOBS}, params: {{level: 1}}", f"model: red.onnx, task: mask, params: {{{params}}}"
+    steps = f"{KNOBS}, params: {{level: 1}}", "model: red.onnx, task: mask, range: 0..1"
     wishes = dict([params.split(": ")]) if params else {}
     due, made, gpu = on_both(chain(tmp_path, *steps), SCENE, **wishes)
     assert gpu.uploads == [(1, 300, 500, 3), (1, 64, 64)]
