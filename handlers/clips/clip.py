@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import errno
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
@@ -14,7 +12,7 @@ from typing import IO, Protocol
 
 import numpy as np
 
-from ..errors import CorruptImage, InternalError, PixserveError, summarise
+from ..errors import CorruptImage
 from ..images.encode import encode
 from ..images.picture import Picture, Pixels
 
@@ -118,24 +116,6 @@ def damaged(kind: str, cause: str) -> CorruptImage:
     return CorruptImage(
         f"The file is {kind}, but {cause}. Send the whole file again, or export it anew."
     )
-
-
-@contextmanager
-def owning_up(step: str) -> Iterator[None]:
-    """Readers name a file's faults, and no model runs in here. So any other error is ours."""
-    try:
-        yield
-    except (PixserveError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in NO_ROOM:
-            raise
-        logging.getLogger("pixserve").debug("The traceback of a failed clip:", exc_info=True)
-        raise InternalError(
-            f"pixserve failed while it was {step} the clip: {summarise(error)}. Neither the model "
-            "nor the file is known to be at fault. Upgrade pixserve, PyAV and Pillow, and if it "
-            "fails again, report the traceback from `pixserve run --verbose`."
-        ) from error
 
 
 def boxes(file: IO[bytes], start: int, end: int) -> Iterator[tuple[bytes, int, int]]:

@@ -12,7 +12,7 @@ import io
 import os
 import shutil
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -23,9 +23,10 @@ from ..core import framing, sniff
 from ..core.files import cache_folder, write_atomically, writing
 from ..core.framing import Head
 from ..core.limits import Limits
-from ..core.model import Call, Model, Options, Usage, Values
+from ..core.model import Model, Options, Usage, Values
 from ..errors import BadRequest, FileError, PixserveError, TooLarge
 from ..images.encode import MEDIA_TYPES
+from ..scheduling.work import Work
 from . import animation_writer
 from .animation_reader import Animation
 from .clip import NO_ROOM, Clip, damaged
@@ -164,8 +165,8 @@ class Conversion:
                 raise error.__cause__ or error from None
             self._record(head, blocks)
 
-    def run(self, model: Model, inputs: Values, usage: Usage) -> Generator[Call, Values, None]:
-        """Does every segment in this process. It yields a call for each frame, as `render` does."""
+    def run(self, model: Model, inputs: Values, usage: Usage) -> Work[None]:
+        """Does every segment in this process."""
         while segment := self.take():
             span = self.done, self.done + segment.share
             self.keep((yield from render(segment.content, model, inputs, usage, span)))

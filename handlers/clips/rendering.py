@@ -8,12 +8,9 @@ the next, and the others are the frames.
 from __future__ import annotations
 
 import io
-import os
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator
 from fractions import Fraction
-from functools import cache
 
 import numpy as np
 from PIL import Image
@@ -26,8 +23,9 @@ from ..errors import InferenceError
 from ..images import decode, resample
 from ..images.picture import Picture, Pixels
 from ..images.reading import read_picture
+from ..scheduling.work import Room, Stream, Work
 from .animation_writer import StillWriter
-from .clip import Look, SegmentWriter, owning_up
+from .clip import Look, SegmentWriter
 from .formats import VIDEO_TYPES, need_pyav
 
 _FRAMES_BETWEEN_TRIMS = 30
@@ -37,13 +35,6 @@ _NO_SMOOTHING = "no effect, because the model does not run in exact bands or has
 _OF_ONE_FRAME = {"Faces", "Face-Points", "Batch"}
 
 
-@dataclass(frozen=True)
-class _Frame:
-    number: int
-    picture: Picture | None
-    """None if it repeats the frame before it."""
-
-
 def render(
     segment: bytes,
     model: Model,
@@ -51,68 +42,68 @@ def render(
     usage: Usage,
     span: tuple[float, float] = (0, 1),
     fingerprint: str = "",
-) -> Generator[Call, Values, bytes]:
-    """Yields a call for each frame, is sent its outputs, and returns the finished segment."""
+) -> Work[bytes]:
+    """Streams a call for each new frame, and returns the finished segment."""
     head, (carried, *content) = framing.unpack(segment)
     if head["is_in_time"]:
         model.signature.require_no_state()
     look, numbers = Look(**head["look"]), range(*head["range"])
     options = Options(**head["options"] | {"metadata": "strip"})
     smoothing = Smoothing(options.smoothing, _arrays(carried)) if options.smoothing else None
-    with owning_up("encoding"):
-        writer = _writer(head, look, options, model.threads)
-    frames, made = _frames(head, content, look, model, options), _Made()
+    yield Room(look.width * look.height * (1 + model.limits.traits.scale**2))
+    writer, made = _writer(head, look, options, model.threads), _Made()
+    name, unwritten = model.signature.inputs[0].name, deque[tuple[int, bool]]()
+    thumbnails, last = deque[Pixels](), deque[Picture](maxlen=1)
 
-    def write(result: Picture) -> None:
-        with usage.timing("encode"), owning_up("encoding"):
-            writer.add(result)
-
-    def read() -> _Frame | None:
-        with usage.timing("decode"), owning_up("decoding"):
-            return next(frames, None)
-
-    decoder, encoder = _codec_threads(os.getpid())
-    upcoming, writing = decoder.submit(read), Future[None]()
-    writing.set_result(None)
-    try:
-        while frame := upcoming.result():
-            if len(made.frames) % _FRAMES_BETWEEN_TRIMS == 0:
+    def calls() -> Iterator[Call]:
+        frames = _frames(head, content, look, model, options)
+        while True:
+            with usage.timing("decode"):
+                number, picture = next(frames, (None, None))
+            if number is None:
+                return
+            unwritten.append((number, picture is not None))
+            if (done := number - numbers.start) % _FRAMES_BETWEEN_TRIMS == 0:
                 memory.release_freed_memory()
-            upcoming = decoder.submit(read)
-            if frame.picture:
-                if smoothing:
-                    smoothing.begin_frame(_thumbnail(frame.picture))
-                done = frame.number - numbers.start
+            if picture:
                 start, end = (np.interp(n, (0, len(numbers)), span) for n in (done, done + 1))
-                call = Call(
-                    {model.signature.inputs[0].name: frame.picture, **inputs}, options, usage
-                )
+                call = Call({name: picture, **inputs}, options, usage)
                 call.span, call.smoothing = (float(start), float(end)), smoothing
-                usage.input_pixels += frame.picture.width * frame.picture.height
-                (result,) = (yield call).values()
-                usage.output_pixels += result.width * result.height
-                result = _with_square_pixels(result, look, options.format)
-                made.note(result, options.format)
-                made.is_smoothed |= bool(smoothing and smoothing.statistics)
-            made.frames.append(frame.number)
-            writing.result()
-            writing = encoder.submit(write, result)
-        writing.result()
-    finally:
-        wait([upcoming, writing])  # type: ignore[arg-type]
-    with usage.timing("encode"), owning_up("encoding"):
-        content = encoder.submit(writer.finish).result()
+                usage.input_pixels += picture.width * picture.height
+                thumbnails.extend([_thumbnail(picture)] if smoothing else [])
+                yield call
+
+    def begin(_: Call) -> None:
+        if smoothing:
+            smoothing.begin_frame(thumbnails.popleft())
+
+    def write_repeats() -> None:
+        while unwritten and not unwritten[0][1]:
+            write_frame()
+
+    def write_frame() -> None:
+        made.frames.append(unwritten.popleft()[0])
+        with usage.timing("encode"):
+            writer.add(last[0])
+
+    def write(outputs: Values) -> None:
+        write_repeats()
+        (result,) = outputs.values()
+        usage.output_pixels += result.width * result.height
+        last.append(_with_square_pixels(result, look, options.format))
+        made.note(last[0], options.format)
+        write_frame()
+
+    yield Stream(calls(), write, begin)
+    write_repeats()
+    with usage.timing("encode"):
+        content = writer.finish()
+    made.is_smoothed = bool(smoothing and made.computed and smoothing.statistics)
     made.notes |= writer.notes
     made.notes |= {"Smoothing": _NO_SMOOTHING} if smoothing and not made.is_smoothed else {}
     facts = {key: head[key] for key in ("version", "recipe", "range")} | vars(made)
     np.savez(file := io.BytesIO(), *smoothing.state if smoothing else ())
     return framing.pack(facts | {"model": fingerprint}, [file.getvalue(), *content])
-
-
-@cache
-def _codec_threads(process: int) -> tuple[ThreadPoolExecutor, ThreadPoolExecutor]:
-    """The same two serve every segment. glibc gives each new thread another heap to fill."""
-    return ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
 
 class _Made:
@@ -153,7 +144,8 @@ def _writer(head: Head, look: Look, options: Options, threads: int) -> SegmentWr
 
 def _frames(
     head: Head, content: list[bytes], look: Look, model: Model, options: Options
-) -> Iterator[_Frame]:
+) -> Iterator[tuple[int, Picture | None]]:
+    """Each with its number. None stands for a repeat of the frame before."""
     numbers = range(*head["range"])
     pictures: Iterator[tuple[int, Picture]]
     if head["is_video"]:
@@ -170,9 +162,7 @@ def _frames(
     before = None
     for number, picture in pictures:
         is_new, before = not before or not _is_equal(picture, before), picture
-        yield _Frame(
-            number, read_picture(picture, model.limits, options.max_side) if is_new else None
-        )
+        yield number, read_picture(picture, model.limits, options.max_side) if is_new else None
 
 
 def _is_equal(picture: Picture, other: Picture) -> bool:

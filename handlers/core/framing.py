@@ -13,10 +13,14 @@ LENGTH_BYTES = 8
 
 
 def pack(head: Head, blocks: Sequence[bytes] = ()) -> bytes:
+    return b"".join(pieces(head, blocks))
+
+
+def pieces(head: Head, blocks: Sequence[bytes]) -> list[bytes]:
     parts = [json.dumps(head).encode(), *blocks]
     lengths = [len(part).to_bytes(LENGTH_BYTES, "big") for part in parts]
     total = sum(map(len, [*lengths, *parts])).to_bytes(LENGTH_BYTES, "big")
-    return b"".join([total, *(each for pair in zip(lengths, parts, strict=True) for each in pair)])
+    return [total, *(each for pair in zip(lengths, parts, strict=True) for each in pair)]
 
 
 def unpack(message: bytes) -> tuple[Head, list[bytes]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import TooLarge
@@ -23,17 +24,13 @@ class Pace:
     remedy: str
 
 
-class NotShort(TooLarge):
-    """A request that was let in ahead of long work is long itself, and must wait for its turn."""
-
-
 @dataclass
 class Limits:
     settings: Settings
     traits: Traits
     pace: Pace | None = None
-    short_pixels: int | None = None
-    """For a request that other work has paused for: how many more pixels it may have computed."""
+    on_admit: Callable[[int, int], None] = lambda *_: None
+    """Gets the pixels that an admitted picture will take with its result, and those to compute."""
 
     def max_side(self, asked: int | None) -> int | None:
         return min(filter(None, (asked, self.settings.max_side)), default=None)
@@ -89,8 +86,6 @@ class Limits:
         shrink = min(1, (max_side or max(width, height)) / max(width, height, 1))
         # Padding counts: a strip one pixel high may be run hundreds of pixels high.
         tall, wide = self.traits.padded(round(height * shrink), round(width * shrink))
-        if self.short_pixels is not None and tall * wide > self.short_pixels:
-            raise NotShort
 
         def side_for(share: float) -> int:
             return max(1, int(max(tall, wide) * share**0.5) - self.traits.multiple)
@@ -110,3 +105,4 @@ class Limits:
                 f"max_side={side_for(_SAFE_SHARE * self.pace.most_seconds / needed)} or less, or "
                 f"{self.pace.remedy}."
             )
+        self.on_admit(width * height + made, tall * wide)

@@ -119,8 +119,6 @@ class Payload:
     body: bytes
     headers: Mapping[str, str]
     """With lower-case names."""
-    position: int = 0
-    """Its request's place in the server's batch, by which a script's context finds it."""
 
 
 @dataclass
@@ -154,8 +152,6 @@ class Ticket:
     id: str
     done: float = 0.0
     is_cancelled: bool = False
-    is_running: bool = False
-    """Whether a call of it is being computed, or has been put aside halfway."""
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,8 @@ from ..core.steps import Steps, finish, within
 from ..core.traits import Traits
 from ..errors import BadRequest, SettingsError
 from ..loading.source import Source
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.work import Work
 from ..wire.inputs import read_keywords
 
 T = TypeVar("T")
@@ -97,21 +99,13 @@ class BatchedModel(Model):
             ((_, outcome),) = filter(None, self.run([call], control or Control()))
         return outcome
 
-    def run_frames(self, steps: Generator[Call, Values, T], control: Control | None = None) -> T:
-        """Runs each call that a clip yields, and sends it the outputs."""
-        with self._one_at_a_time, closing(steps):
-            outputs: Any = None
-            while True:
-                try:
-                    call = steps.send(outputs)
-                except StopIteration as finished:
-                    return finished.value
-                outputs = self.complete(call, control)
+    def run_frames(self, work: Work[T]) -> T:
+        """Does a clip's work, with this thread computing."""
+        with self._one_at_a_time:
+            return Scheduler(self).run(work)
 
-    def run_segments(
-        self, conversion: Conversion, inputs: Values, control: Control | None = None
-    ) -> None:
-        self.run_frames(conversion.run(self, inputs, Usage()), control)
+    def run_segments(self, conversion: Conversion, inputs: Values) -> None:
+        self.run_frames(conversion.run(self, inputs, Usage()))
 
     @abstractmethod
     def _before(self, call: Call, control: Control) -> Any: ...
@@ -143,16 +137,11 @@ class BatchedModel(Model):
     ) -> Steps[list[Any]]:
         """Each call is charged its share of the time, and none while the work is put aside."""
         control, spent, stage = control.of(group), Usage(), self._stages[1]
-        tickets = [call.ticket for call in group if call.ticket]
-        for ticket in tickets:
-            ticket.is_running = True
         try:
             control.checkpoint(0)
             steps = self._compute([values[call] for call in group], control)
             return (yield from within(partial(spent.timing, stage), steps))
         finally:
-            for ticket in tickets:
-                ticket.is_running = False
             for call in group:
                 call.usage.add(stage, spent.milliseconds.get(stage, 0) / 1000 / len(group))
 

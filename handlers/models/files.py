@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mimetypes
 import os
+from functools import partial
 from typing import Any
 
 from ..core import sniff
@@ -14,9 +15,29 @@ from ..images import decode
 from ..images.encode import encode
 from ..images.picture import Picture
 from ..images.reading import ImageLike, as_picture, check_one_frame, read_file, read_picture
+from ..scheduling.work import Work, decoded
 from ..wire.dialects.tf_serving import predictions
 
 _HEAD = 4096
+
+
+def file_work(
+    model: Model,
+    content: bytes,
+    inputs: Values,
+    options: Options,
+    is_format_open: bool,
+    must_be_still: bool = False,
+) -> Work[Picture | bytes | dict[str, Any]]:
+    """One file of `pixserve run`, for the pipeline."""
+    call = yield from decoded(partial(call_for, model, content, inputs, options), model.limits)
+    if must_be_still:
+        check_one_frame(next(iter(call.inputs.values())), options.frames, "Or give it as a file.")
+    try:
+        outcome = yield call
+    except NotAcceptable as error:
+        outcome = error
+    return result_of(model, outcome, options, is_format_open)
 
 
 def call_for(

@@ -114,14 +114,9 @@ class ScriptModel(BatchedModel):
 
     def _compute(self, payloads: list[Payload], control: Control) -> Steps[list[Payload | Picture]]:
         yield from ()  # a script cannot be put aside
-        (payload,), everyones = payloads, self._context.request_processor
-        # Hooks read the context's first request, so each is made the first in turn.
-        self._context.request_processor = everyones[payload.position :][:1]
-        try:
-            with control.computing():
-                return [self._respond(payload)]
-        finally:
-            self._context.request_processor = everyones
+        (payload,) = payloads
+        with control.computing():
+            return [self._respond(payload)]
 
     def _after(self, call: Call, result: Payload | Picture, control: Control) -> Values:
         return {"payload": result}

@@ -9,7 +9,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -18,17 +19,16 @@ from typing import Any
 import psutil
 
 from ..core.machine import usable_cores
+from ..core.model import Ticket
 from ..core.settings import Settings
 from ..errors import ModelUnavailable
-from ..wire.messages import Request
+from ..wire.headers import TICKET, header_in
+from ..wire.messages import Reply
 from ..worker import log
 from ..worker.context import NEIGHBOURS, Context, RequestContext, Setup
 from ..worker.startup import start_handler
 
 ARCHIVE = Path(__file__).absolute().parents[2]
-
-Message = tuple[dict[str, Any], dict[str, str]]
-"""A request's form fields, or its `body`, and its headers."""
 
 SEE_EVERY_GPU = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 """For workers that share out a machine's GPUs by their rank, instead of reserving one."""
@@ -38,7 +38,7 @@ class ArchiveWorker:
     def __init__(self, rank: int = 0, batch_size: int = 1) -> None:
         """Raises `ModelUnavailable` with the cause if the model does not load."""
         cpu_seconds = _without_rays_threads()
-        self._context = context = Context.of_archive(
+        context = Context.of_archive(
             ARCHIVE, gpu_id=_gpu_for(rank), batch_size=batch_size, server_name="Ray"
         )
         if threads := Settings.for_worker(context.model_yaml_config).threads:
@@ -51,19 +51,11 @@ class ArchiveWorker:
             raise started
         self.handler = started
 
-    def answer(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        """The first reply has what the worker logged meanwhile, as `said`."""
-        contexts = self._context.request_processor = [RequestContext(h) for _, h in messages]
-        requests = [Request(f, {k.lower(): v for k, v in h.items()}) for f, h in messages]
-        with self.handler.watchdog() as watchdog, _overhearing() as said:
-            replies = self.handler.respond(requests, watchdog)
-        for reply, context in zip(replies, contexts, strict=True):
-            reply.headers = context.reply_headers | reply.headers
-        first, *others = (
-            {"status": r.status, "headers": r.http_headers(), "body": bytes(r.body), **r.account()}
-            for r in replies
-        )
-        return [first | {"said": said}, *others]
+    def submit(self, fields: dict[str, Any], headers: dict[str, str]) -> Future[Reply]:
+        """For a request that comes through Ray. Any thread may call it."""
+        key = header_in(headers, TICKET)
+        request = RequestContext(headers).request(fields, key, Ticket(key) if key else None)
+        return self.handler.worker.submit(request)
 
 
 @contextmanager

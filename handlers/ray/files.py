@@ -9,10 +9,10 @@ from typing import Any
 
 from ..clips.rendering import render
 from ..core.failures import as_our_error
-from ..core.model import Control, Options, Usage
+from ..core.model import Options, Usage
 from ..errors import FileError, PixserveError, summarise
 from ..models.base import read_params
-from ..models.files import call_for, result_of
+from ..models.files import file_work
 from ..wire.messages import check_file_format, file_content, notes_of
 from .archive import ArchiveWorker
 
@@ -58,11 +58,8 @@ class Convert:
         if "error" in json.loads(row["outcome"]):
             return row
         try:
-            model = self._handler.served
-            with self._handler.watchdog() as watchdog:
-                call = call_for(model, row["content"], self._inputs, self._options)
-                outcome = model.outcome(call, Control(watchdog.progress, watchdog.while_computing))
-                result = result_of(model, outcome, self._options, self._is_format_open)
+            given = row["content"], self._inputs, self._options, self._is_format_open
+            result = self._handler.worker.scheduler.run(file_work(self._handler.served, *given))
             return _row(row, file_content(result, self._options), notes=notes_of(result))
         except (Exception, SystemExit) as error:
             return _failed(row, as_our_error(error))
@@ -78,11 +75,8 @@ class Convert:
         if self._broken:
             return _row(row, b"", broken=self._broken)
         try:
-            model = self._handler.served
-            with self._handler.watchdog() as watchdog:
-                control = Control(watchdog.progress, watchdog.while_computing)
-                frames = render(segment, model, self._inputs, Usage())
-                return _row(row, model.run_frames(frames, control))
+            work = render(segment, self._handler.served, self._inputs, Usage())
+            return _row(row, self._handler.worker.scheduler.run(work))
         except (Exception, SystemExit) as error:
             return _failed(row, as_our_error(error))
 

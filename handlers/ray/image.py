@@ -51,4 +51,4 @@ def build(arguments: dict[str, Any]) -> Any:
     workers = settings.workers or gpus or 1
     variables = {NEIGHBOURS: str(workers), **SEE_EVERY_GPU}
     actor = {"num_cpus": 0, "runtime_env": {"env_vars": variables}}
-    return application(ImageReplica, settings, bool(gpus), workers, workers, **actor)
+    return application(ImageReplica, settings, bool(gpus), workers, **actor)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import json
-from concurrent.futures import ThreadPoolExecutor
+import logging
+import os
+import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -13,28 +16,39 @@ from ray.serve._private import replica as serve_replica
 
 from ..core.settings import GPU_BATCH, Settings
 from ..errors import ModelUnavailable, ServerError
-from .archive import ArchiveWorker, Message
+from ..scheduling.scheduler import DEPTH, Scheduler
+from ..worker.channel import Channel
+from .archive import ArchiveWorker
 
 FAILURE_MARK = "pixserve-failure="
 _LOAD_ATTEMPTS = 3  # the one after a crash says where it was
 
 
 class Replica:
+    _channel: Channel | None = None
+
     def __init__(self, batch_size: int, batch_delay_ms: int) -> None:
         if ray.util.get_node_ip_address().startswith("127."):
             _listen_on_loopback()
-        rank: Any = serve.get_replica_context().rank  # a plain number in older releases
         # The model keeps to one thread, as its GPU and thread pools expect, and the event loop
         # stays free for Ray's health checks.
-        self._thread = ThreadPoolExecutor(1)
-        loading = self._thread.submit(ArchiveWorker, getattr(rank, "rank", rank) or 0, batch_size)
+        thread, rank = ThreadPoolExecutor(1), serve.get_replica_context().rank.rank
         try:
-            self._worker = loading.result()
+            self._worker = thread.submit(ArchiveWorker, rank, batch_size).result()
         except ModelUnavailable as failure:
             self.give_up(failure)
-        self._batched = batch_size > 1
-        self._together.set_max_batch_size(batch_size)  # type: ignore[attr-defined]
-        self._together.set_batch_wait_timeout_s(batch_delay_ms / 1000)  # type: ignore[attr-defined]
+            return
+        handler = self._worker.handler
+        handler.worker.batch(batch_size, batch_delay_ms)
+        if channel := handler.join_gateway():
+            logging.getLogger("pixserve").addHandler(channel)
+        self._channel = channel
+        thread.submit(_compute, handler.worker.scheduler)
+
+    async def __del__(self) -> None:
+        """Serve waits for this, and knows nothing of the requests that came over the channel."""
+        if self._channel:
+            await asyncio.to_thread(self._channel.leave)
 
     def give_up(self, failure: ModelUnavailable) -> None:
         """Serve passes on only the text of a constructor's error, so the cause is marked in it."""
@@ -48,16 +62,18 @@ class Replica:
 
     async def answer(self, fields: dict[str, Any], headers: dict[str, str]) -> dict[str, Any]:
         fields = {name: bytes(content) for name, content in fields.items()}  # or a shared buffer
-        if self._batched:
-            return await self._together((fields, headers))  # type: ignore[arg-type,return-value]
-        return (await self._run([(fields, headers)]))[0]
+        reply = await asyncio.wrap_future(self._worker.submit(fields, headers))
+        facts = {"status": reply.status, "headers": reply.http_headers(), "body": bytes(reply.body)}
+        return facts | reply.account()
 
-    @serve.batch
-    async def _together(self, messages: list[Message]) -> list[dict[str, Any]]:
-        return await self._run(messages)
 
-    async def _run(self, messages: list[Message]) -> list[dict[str, Any]]:
-        return await asyncio.wrap_future(self._thread.submit(self._worker.answer, messages))
+def _compute(scheduler: Scheduler) -> None:
+    """If this thread ends, so must the replica, or it would look healthy and answer nothing."""
+    try:
+        scheduler.run_until(Future())
+    finally:
+        traceback.print_exc()
+        os._exit(1)
 
 
 def _listen_on_loopback() -> None:
@@ -76,25 +92,14 @@ def batch_size_for(settings: Settings, on_gpu: bool) -> int:
 
 
 def application(
-    replica: type[Replica], settings: Settings, on_gpu: bool, least: int, most: int, **actor: Any
+    replica: type[Replica], settings: Settings, on_gpu: bool, replicas: int, **actor: Any
 ) -> Any:
     """`actor` is what each replica asks of Ray."""
     batch_size = batch_size_for(settings, on_gpu)
-    options: dict[str, Any] = {"num_replicas": least}
-    if most > least:
-        scaling = {
-            "min_replicas": least,
-            "max_replicas": most,
-            "target_ongoing_requests": batch_size,
-            "look_back_period_s": 15,
-            "upscale_delay_s": 3,
-            "downscale_delay_s": 120,
-        }
-        options = {"autoscaling_config": scaling}
     deployment = serve.deployment(
         ray_actor_options=actor,
         # The rest wait in Ray's queue, where they outlive a replica and go to the first free one.
-        max_ongoing_requests=batch_size,
+        max_ongoing_requests=DEPTH * batch_size,
         max_queued_requests=settings.max_queue,
         max_constructor_retry_count=_LOAD_ATTEMPTS,
         health_check_period_s=1,
@@ -103,6 +108,6 @@ def application(
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=settings.stall_seconds,
         logging_config={"enable_access_log": False},
-        **options,
+        num_replicas=replicas,
     )(replica)
     return deployment.bind(batch_size, settings.batch_delay_ms)

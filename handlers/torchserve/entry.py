@@ -39,6 +39,8 @@ def _load(context: Any) -> Any:
     os.environ["TS_DECODE_INPUT_REQUEST"] = "false"
     started = start_handler(context, _image_handler, health.report)
     _notice_replaced_hooks(Path(context.system_properties["model_dir"], "code", "inference.py"))
+    if not isinstance(started, ModelUnavailable):
+        started.serve_gateway()
     return started
 
 

@@ -15,12 +15,13 @@ from ts.utils.util import PredictionException
 
 from ..core import telemetry
 from ..core.files import write_atomically
+from ..core.model import Ticket
 from ..errors import FileError, ModelUnavailable
-from ..wire.headers import FACTS_FILE, SPOOLED
+from ..wire.headers import FACTS_FILE, TICKET
 from ..wire.messages import Request, error_reply
 from ..worker.context import Context, Setup
 from ..worker.handler import Handler
-from . import frontend, health, overhead, replies
+from . import frontend, health, idling, replies
 from .backlog import Backlog
 
 # BaseHandler's module imports ONNX Runtime, and makes fp32 less exact on newer GPUs.
@@ -44,7 +45,6 @@ class ImageHandler(Handler, BaseHandler):
     _backlog: Backlog | None = None
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[Any]:
-        self.context = context
         if self.failure:
             return health.refuse(data, context, self.failure)
         # The management API asks with a header, which a client's photo might carry too.
@@ -52,12 +52,10 @@ class ImageHandler(Handler, BaseHandler):
             return [self.describe_handle()]
         started = time.monotonic()
         requests = [_request(context, index, fields) for index, fields in enumerate(data)]
-        with self.watchdog() as watchdog:
-            self._follow_scaling()
-            if late := self._backlog and self._backlog.take(len(requests)):
-                answers = [error_reply(late) for _ in requests]
-            else:
-                answers = self.respond(requests, watchdog)
+        if late := self._backlog and self._backlog.take(len(requests)):
+            answers = [error_reply(late) for _ in requests]
+        else:
+            answers = self.worker.answer(requests)
         context.metrics.add_time("HandlerTime", round(1000 * (time.monotonic() - started), 2))
         bodies = replies.deliver(context, requests, answers)
         if len(data) == 1 and answers[0].error and _came_by_grpc(requests[0]):
@@ -74,10 +72,16 @@ class ImageHandler(Handler, BaseHandler):
         if self.endpoint and frontend.is_present() and not frontend.has_our_launcher():
             self._backlog = Backlog(self.context.model_name, self.endpoint.seconds)
         if frontend.has_our_launcher():
-            overhead.trim()
             folder = Path(self.context.system_properties["model_dir"])
             with suppress(FileError), write_atomically(folder / FACTS_FILE) as file:
                 file.write(json.dumps(self.facts()).encode())
+
+    def serve_gateway(self) -> None:
+        """A `handle` of the user's must see every request, so those stay on TorchServe's path."""
+        if frontend.has_our_launcher():
+            is_ours = getattr(self.handle, "__func__", None) is ImageHandler.handle
+            if self.join_gateway(takes_requests=is_ours) and is_ours:
+                idling.compute_between_commands(self.worker.scheduler)
 
     def find_setup(self, context: Any) -> Setup:
         if isinstance(context, Context):  # a user's subclass, on Ray or in Python
@@ -93,9 +97,9 @@ class ImageHandler(Handler, BaseHandler):
     def report_failure(self, failure: ModelUnavailable) -> None:
         health.report(failure)
 
-    def _follow_scaling(self) -> None:
+    def between_runs(self) -> None:
         """Workers come and go through the management API, and each then takes its new share."""
-        if time.monotonic() - self._counted_at > _RECOUNT_SECONDS:
+        if self._counted_at and time.monotonic() - self._counted_at > _RECOUNT_SECONDS:
             self._counted_at = time.monotonic()
             # A neighbour that is only being restarted is missing from one count, not from two.
             workers = frontend.worker_count()
@@ -111,9 +115,6 @@ def _request(context: Any, index: int, fields: dict[str, Any]) -> Request:
     # TorchServe mixes each form field's own headers in, as dicts.
     given = context.get_all_request_header(index).items()
     headers = {name.lower(): value for name, value in given if isinstance(value, str)}
-    if SPOOLED in headers and frontend.has_our_launcher():  # elsewhere a client wrote the header
-        folder = Path(context.system_properties["model_dir"])
-        for name, file in json.loads(headers.pop(SPOOLED)).items():
-            with suppress(FileNotFoundError):  # the gateway has given the request up
-                fields[name] = (folder / file).read_bytes()
-    return Request(fields, headers)
+    key = headers.get(TICKET) if frontend.has_our_launcher() else None  # or a client wrote it
+    ticket, processor = Ticket(key) if key else None, context.request_processor[index]
+    return Request(fields, headers, ticket=ticket, id=context.request_ids[index], context=processor)

@@ -20,7 +20,9 @@ _SEND_APART_BYTES = 2**20
 
 
 def deliver(context: Any, requests: list[Request], replies: list[Reply]) -> list[bytes]:
-    bodies = []
+    """TorchServe reads the batch's statuses and headers from the context."""
+    context.request_processor = [request.context for request in requests]
+    context.request_ids, bodies = {index: each.id for index, each in enumerate(requests)}, []
     for index, (request, reply) in enumerate(zip(requests, replies, strict=True)):
         context.set_response_status(reply.status, HTTPStatus(reply.status).phrase, index)
         headers = reply.http_headers()

@@ -1,7 +1,7 @@
 """Turns a request into calls that fit a model's signature, and their outputs into the reply.
 
 An exchange is a generator. It yields a `Call`, is sent that call's outputs, and finally returns
-the `Reply`. So each way to ask reads from top to bottom here, while the worker decides when the
+the `Reply`. So each way to ask reads from top to bottom here, while the scheduler decides when the
 calls run and which of them share a batch.
 """
 
@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 import tempfile
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from ..clips.conversion import Conversion, naming_a_full_disk
 from ..clips.formats import ALL_TYPES, in_own_format, is_clip, moving_format
 from ..clips.rendering import render
 from ..core import sniff
-from ..core.limits import NotShort
+from ..core.limits import Limits
 from ..core.model import Call, Field, Kind, Model, Options, Payload, Usage, Values
 from ..core.parameters import TYPES
 from ..core.tensors import (
@@ -43,6 +44,7 @@ from ..images.encode import MEDIA_TYPES, encode
 from ..images.layout import rearranged
 from ..images.picture import Picture, to_8_bits
 from ..images.reading import ImageLike, check_one_frame, read_picture
+from ..scheduling.work import Room, Work, decoded
 from .body import MOST_IMAGES, files_in, unwrap
 from .compression import inflated
 from .dialects import open_inference, tf_serving
@@ -61,8 +63,6 @@ from .options import (
     query_of,
     request_choices,
 )
-
-Steps = Generator[Call, Values, Reply]
 
 _OF_A_CLASSIFIER = Names(options=("frames",))
 _FILES = TensorSpec("image_bytes", BYTES, (None,))
@@ -91,9 +91,9 @@ class ReplyLimit:
 
 class Exchange:
     def __init__(
-        self, request: Request, model: Model, limit: ReplyLimit, short_pixels: int | None = None
+        self, request: Request, model: Model, limit: ReplyLimit, short_pixels: float = math.inf
     ) -> None:
-        """With `short_pixels`, a request that needs more work than that raises `NotShort`."""
+        """A request is short while it has had no more than `short_pixels` computed."""
         self.request, self.usage, self._short_pixels = request, Usage(), short_pixels
         self._model, self._signature, self._limit = model, model.signature, limit
         self.pause: Callable[[], None] = lambda: None
@@ -103,11 +103,11 @@ class Exchange:
         self._accept = request.headers.get("accept", "")
         self._ignored = name_ignored(_OF_A_CLASSIFIER.sort(query_of(request.headers))[1])
 
-    def steps(self) -> Steps:
+    def steps(self) -> Work[Reply]:
         reply = yield from self._answer()
         return reply.note({"Ignored": self._ignored} if self._ignored else {})
 
-    def _answer(self) -> Steps:
+    def _answer(self) -> Work[Reply]:
         """Tells what kind of request it is from its route, its bytes and the signature."""
         signature = self._signature
         if describe := _METADATA.get(self.request.headers.get(ROUTE, "")):
@@ -136,7 +136,7 @@ class Exchange:
             return (yield from self._photo())
         return self._limit.check(reply, "Send less at a time, use a binary dialect")
 
-    def _photo(self) -> Steps:
+    def _photo(self) -> Work[Reply]:
         """The common case: one image file in, and one out."""
         with self.usage.timing("decode"):
             file, in_body = unwrap(self.request.fields, self._signature.further)
@@ -149,7 +149,8 @@ class Exchange:
                 bytes(file), in_own_format(options, moving), further, True
             )
             return self._limit.check(reply, "Ask for the file itself, with `Accept: */*`")
-        picture = self._picture_in((yield self._call_for(file, options, further)))
+        call = yield from self._call_for(file, options, further)
+        picture = self._picture_in((yield call))
         with self.usage.timing("encode"):
             reply = image_reply(picture, options, self.threads, self.pause)
         advice = "Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`"
@@ -157,11 +158,10 @@ class Exchange:
 
     def _clip(
         self, file: bytes, options: Options, further: Mapping[str, object], as_json: bool = False
-    ) -> Steps:
+    ) -> Work[Reply]:
         """A whole animation or video in this worker. The gateway cuts up what should resume."""
         model, media_type = self._model, ALL_TYPES[options.format]
-        if self._short_pixels is not None:
-            raise NotShort
+        yield Room(0)  # it is not short
         inputs = read_inputs(self._signature, further, model.limits)
         with (
             naming_a_full_disk(Path(tempfile.gettempdir()), StoreFull),
@@ -179,7 +179,7 @@ class Exchange:
         envelope = {"content_type": media_type, "width": width, "height": height, "image": image}
         return json_reply(envelope).note(notes)
 
-    def _segment(self) -> Steps:
+    def _segment(self) -> Work[Reply]:
         """One segment of a clip. The other fields are the model's further inputs."""
         model, further = self._model, dict(self.request.fields)
         segment: Any = further.pop(self.request.headers[SEGMENT])
@@ -190,7 +190,7 @@ class Exchange:
         reply = Reply(made, "application/octet-stream")
         return self._limit.check(reply, "Lower the setting `segment_frames`", "A segment")
 
-    def _pictures_in_tensors(self, given: TensorRequest) -> Steps:
+    def _pictures_in_tensors(self, given: TensorRequest) -> Work[Reply]:
         """In a tensor dialect, a generator gives files for files and pixels for pixels."""
         accept, threads, signature = self._accept, self.threads, self._signature
         names = Names(signature.further, options=())
@@ -229,7 +229,7 @@ class Exchange:
             rows = {
                 k: _row(signature.further[k], v, index, len(form.images)) for k, v in named.items()
             }
-            call = self._call_for(image, options, further | rows)
+            call = yield from self._call_for(image, options, further | rows)
             check_one_frame(call.inputs[signature.inputs[0].name], frames, _SEND_IT_ALONE)
             call.span = index / len(images), (index + 1) / len(images)
             picture = self._picture_in((yield call))
@@ -244,7 +244,7 @@ class Exchange:
         with self.usage.timing("encode"):
             return write(form.outputs()).note(picture.notes)
 
-    def _tensors(self, given: TensorRequest) -> Steps:
+    def _tensors(self, given: TensorRequest) -> Work[Reply]:
         """Bytes for an input of pixels are image files, as in OpenVINO Model Server."""
         write, signature = choose_writer(given.writers, self._accept), self._signature
         files, notes = None, dict[str, str]()
@@ -262,7 +262,7 @@ class Exchange:
         with self.usage.timing("encode"):
             return write(outputs).note(notes)
 
-    def _photo_to_json(self) -> Steps:
+    def _photo_to_json(self) -> Work[Reply]:
         """One file goes to a model that makes no pictures, such as a classifier."""
         signature, payload, notes = self._signature, self.request.payload, dict[str, str]()
 
@@ -290,16 +290,16 @@ class Exchange:
 
     def _classified(
         self, file: ImageLike, in_body: Mapping[str, object]
-    ) -> Generator[Call, Values, tuple[Values, dict[str, str]]]:
+    ) -> Work[tuple[Values, dict[str, str]]]:
         """The model's outputs, and the notes on how the file was read."""
-        call = self._call_for(file, Options())
+        call = yield from self._call_for(file, Options())
         (picture,) = call.inputs.values()
         if picture.frames > 1:
             frames = given_in(in_body, self.request.headers, _OF_A_CLASSIFIER)[0].get("frames")
             check_one_frame(picture, parse_options({"frames": frames}).frames)
         return (yield call), dict(picture.notes)
 
-    def _payload(self) -> Steps:
+    def _payload(self) -> Work[Reply]:
         """A script gets the body as it came."""
         request, most = self.request, self._model.settings.max_bytes
         if "body" not in request.fields and len(request.fields.keys() - {"model_name"}) != 1:
@@ -311,7 +311,7 @@ class Exchange:
                 f"The request has {len(body):,} bytes, over the limit of {most:,}. "
                 "Send less, or raise the setting `max_bytes`."
             )
-        inputs = {self._signature.inputs[0].name: Payload(body, request.headers, request.position)}
+        inputs = {self._signature.inputs[0].name: Payload(body, request.headers)}
         (result,) = (yield Call(inputs, usage=self.usage)).values()
         if isinstance(result, Payload):
             reply = Reply(result.body, result.headers["content-type"])
@@ -337,15 +337,16 @@ class Exchange:
 
     def _call_for(
         self, image: ImageLike, options: Options, further: Mapping[str, object] | None = None
-    ) -> Call:
-        limits = self._model.limits
-        with self.usage.timing("decode"):
-            inputs = read_inputs(self._signature, further or {}, limits)
-            if self._short_pixels is not None:
-                limits = replace(limits, short_pixels=self._short_pixels - self.usage.input_pixels)
-            picture = read_picture(image, limits, options.max_side, options.metadata == "keep")
+    ) -> Work[Call]:
+        def read(limits: Limits) -> tuple[Values, Picture]:
+            with self.usage.timing("decode"):
+                inputs, keeps = read_inputs(signature, further or {}, limits), options.metadata
+                return inputs, read_picture(image, limits, options.max_side, keeps == "keep")
+
+        signature, short_pixels = self._signature, self._short_pixels - self.usage.input_pixels
+        inputs, picture = yield from decoded(read, self._model.limits, short_pixels)
         self.usage.input_pixels += picture.width * picture.height
-        return Call({self._signature.inputs[0].name: picture, **inputs}, options, self.usage)
+        return Call({signature.inputs[0].name: picture, **inputs}, options, self.usage)
 
     def _picture_in(self, outputs: Values) -> Picture:
         (picture,) = outputs.values()

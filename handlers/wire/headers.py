@@ -9,17 +9,15 @@ ROUTE = "pixserve-route"
 """Tells the worker which family of routes a request came by."""
 QUERY = "pixserve-query"
 """The URL's query string, as it came."""
-SPOOLED = "pixserve-spooled"
-"""Names the fields that the gateway left in the model's folder, each with its file, as JSON."""
 TICKET = "pixserve-ticket"
-"""The id by which a worker speaks of this request when it checks in with the gateway."""
+"""The gateway's id for a request that goes through the engine, for progress and cancelling."""
 SEGMENT = "pixserve-segment"
 """Names the field that holds one segment of a clip, which the gateway has cut."""
 REQUEST_ID = "x-request-id"
 """Names the request in replies and in logs. A client may choose it, so it need not be unique."""
-ONLY_FROM_THE_GATEWAY = (SPOOLED, TICKET, SEGMENT)
-STEERING_VARIABLE = "PIXSERVE_STEERING"
-"""Tells a worker where to check in, as JSON with an `address` and a `secret`."""
+ONLY_FROM_THE_GATEWAY = (TICKET, SEGMENT)
+OF_THE_CONNECTION = {"content-length", "transfer-encoding", "connection"}
+NOT_FROM_HOOKS = {"content-type", *OF_THE_CONNECTION}
 ACCOUNT = "pixserve-account"
 """Carries `Reply.account` from a TorchServe worker to the gateway."""
 FACTS_FILE = ".pixserve-facts.json"

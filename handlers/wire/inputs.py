@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ def read_input(field: Field, value: Any, limits: Limits) -> Any:
         if field.kind is Kind.TENSOR:
             return _tensor(value, field.name, limits)
         # It is never enlarged by the model, so only the limits on an input apply.
-        picture = read_picture(value, Limits(limits.settings, Traits("0..1")))
+        picture = read_picture(value, replace(limits, traits=Traits("0..1"), pace=None))
     if picture.frames > 1:
         raise BadRequest(
             f"The input {field.name} has {picture.frames:,} frames or pages, but must be one still "

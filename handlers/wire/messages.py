@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,9 @@ from ..images.encode import MEDIA_TYPES, encode
 from ..images.picture import Picture
 from .headers import cleaned
 
+SHORT_BYTES = 2**22
+"""Long work pauses for no request that is larger."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -23,10 +26,15 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     """With lower-case names."""
     model: str = "model"
-    position: int = 0
-    """Its place in the server's batch."""
     ticket: Ticket | None = None
     """Set only if it came through the gateway."""
+    id: str = ""
+    context: Any = None
+    """What hooks and scripts read its headers from, as TorchServe's `RequestProcessor`."""
+
+    @property
+    def size(self) -> int:
+        return sum(len(part) for part in self.fields.values() if isinstance(part, Sized))
 
     @property
     def payload(self) -> bytes | bytearray:

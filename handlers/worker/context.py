@@ -12,8 +12,10 @@ from typing import Any
 
 import yaml
 
+from ..core.model import Ticket
 from ..core.settings import Settings
 from ..loading.source import MANIFEST, Source
+from ..wire.messages import Request
 
 NEIGHBOURS = "PIXSERVE_NEIGHBOURS"
 """How many workers share the machine, where there is no TorchServe to count them."""
@@ -46,13 +48,26 @@ class RequestContext:
     """One request's headers, and those that a hook or a script has set on its reply."""
 
     def __init__(self, headers: Mapping[str, str]) -> None:
-        self._headers, self.reply_headers = headers, dict[str, str]()
+        self._headers, self._reply_headers = headers, dict[str, str]()
+
+    def request(self, fields: Mapping[str, object], id: str, ticket: Ticket | None) -> Request:
+        lowered = {name.lower(): value for name, value in self._headers.items()}
+        return Request(fields, lowered, ticket=ticket, id=id, context=self)
 
     def get_request_property(self, name: str) -> str | None:
         return next((v for k, v in self._headers.items() if k.lower() == name.lower()), None)
 
     def get_request_properties(self) -> dict[str, str]:
         return dict(self._headers)
+
+    def add_response_property(self, name: str, value: str) -> None:
+        self._reply_headers[name] = value
+
+    def get_response_headers(self) -> dict[str, str]:
+        return self._reply_headers
+
+    def report_status(self, code: int, reason_phrase: str | None = None) -> None:
+        """Has no effect: a reply's status comes from what the hook or the script raises."""
 
 
 class Context:
@@ -75,15 +90,6 @@ class Context:
         config = yaml.safe_load((folder / manifest["model"]["configFile"]).read_bytes())
         return cls(manifest["model"]["modelName"], folder, config, manifest, **properties)
 
-    @classmethod
-    def beside(cls, other: Any, request: RequestContext) -> Context:
-        """A context like `other`, which may be TorchServe's, for one further request."""
-        folder = Path(other.system_properties["model_dir"])
-        context = cls(other.model_name, folder, other.model_yaml_config, other.manifest)
-        context.system_properties, context.metrics = other.system_properties, other.metrics
-        context.request_processor = [request]
-        return context
-
     def get_request_header(self, index: int, name: str) -> str | None:
         return self.request_processor[index].get_request_property(name)
 
@@ -91,7 +97,7 @@ class Context:
         return self.request_processor[index].get_request_properties()
 
     def set_response_header(self, index: int, name: str, value: str) -> None:
-        self.request_processor[index].reply_headers[name] = value
+        self.request_processor[index].add_response_property(name, value)
 
     def set_response_content_type(self, index: int, value: str) -> None:
         """Has no effect, as on TorchServe: a reply's type comes from what the script returns."""

@@ -7,8 +7,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +15,7 @@ from PIL import Image
 
 from ..core.device import lost_gpu
 from ..core.endpoint import current_endpoint
-from ..core.limits import NotShort
-from ..core.model import Control, Kind, Ticket
+from ..core.model import Kind
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable
 from ..images.picture import Picture
@@ -28,13 +26,15 @@ from ..models.base import BatchedModel
 from ..models.generator import Generator
 from ..models.interface import interface_of
 from ..models.opening import open_model
+from ..scheduling.scheduler import DEPTH
+from ..wire.channel import Hello
 from ..wire.exchange import ReplyLimit
-from ..wire.headers import TICKET
 from ..wire.inputs import describe_inputs
-from ..wire.messages import Reply, Request
+from ..wire.messages import Reply
 from . import heartbeat, log, startup
-from .context import Context, RequestContext, Setup
-from .steering import Steering
+from .channel import Channel, invitation
+from .context import Setup
+from .supervisor import Supervisor
 from .watchdog import Watchdog
 from .worker import Worker
 
@@ -119,9 +119,11 @@ class Handler:
         gpu_id = context.system_properties.get("gpu_id")
         self.served = open_model(setup.source, self.settings, gpu_id, self.workers, context)
         self.served.attach(self)
-        self.worker = Worker(self.served, self._reply_limit())
-        self._watchdog = Watchdog(self.settings.stall_seconds, setup.cpu_seconds)
-        self._steering = Steering.find(self._answer_short)
+        watchdog = Watchdog(self.settings.stall_seconds, setup.cpu_seconds)
+        self._supervisor = Supervisor(context, watchdog, self.between_runs)
+        self.worker = Worker(self.served, self._reply_limit(), self._supervisor, context.model_name)
+        self.worker.can_batch &= not self.own_hooks
+        self.worker.on_reply = self._end_if_the_gpu_is_lost
         self.initialized = True
 
     def warm_up(self) -> None:
@@ -144,25 +146,26 @@ class Handler:
     def describe_handle(self) -> str:
         return json.dumps(self.describe())
 
-    def respond(self, requests: list[Request], watchdog: Watchdog) -> list[Reply]:
-        """Returns one reply for each request. It never raises."""
-        named = [replace(request, model=self.context.model_name) for request in requests]
-        self._control = control = Control(watchdog.progress, watchdog.while_computing)
-        for index, request in enumerate(named if self._steering else ()):
-            if ticket := request.headers.get(TICKET):
-                named[index] = replace(request, ticket=Ticket(ticket))
-        with (
-            self._steering.steering(named, control) if self._steering else nullcontext() as give_way
-        ):
-            replies = self.worker.answer(named, control, give_way=give_way)
-        self._end_if_the_gpu_is_lost(replies)
-        return replies
+    def join_gateway(self, takes_requests: bool = True) -> Channel | None:
+        """Connects to the gateway, if there is one, which then sends its requests straight here."""
+        if invited := invitation():
+            facts = self.context.system_properties
+            self.worker.batch(facts["batch_size"] or 1, self.settings.batch_delay_ms)
+            # A script decodes for itself, so nothing is gained by holding further requests.
+            depth = 1 if self.served.signature.takes(Kind.PAYLOAD) else DEPTH
+            folder = invited.folder or Path(facts["model_dir"]).resolve().name
+            hello = Hello(folder, os.getpid(), depth if takes_requests else 0)
+            self._supervisor.channel = Channel(invited, hello, self.worker)
+        return self._supervisor.channel
 
-    def _end_if_the_gpu_is_lost(self, replies: list[Reply]) -> None:
+    def between_runs(self) -> None:
+        """Lets an adapter change the model, on its own thread and while it runs nothing."""
+
+    def _end_if_the_gpu_is_lost(self, reply: Reply) -> None:
         """Some CUDA errors spoil a process for good, and only a new one can serve again."""
         # Such an error may be blamed on the request. A mere 400 must not start CUDA, though.
         suspect = {400, 500, 507} if torch.cuda.is_initialized() else {500, 507}
-        if any(reply.status in suspect for reply in replies):
+        if reply.status in suspect:
             gpu_id = self.context.system_properties.get("gpu_id")
             cause = lost_gpu(self.settings.device, gpu_id)
             if cause and self.will_be_restarted(self.context):
@@ -170,27 +173,6 @@ class Handler:
                     "The worker ends, as its GPU is lost: %s.", cause
                 )
                 os._exit(1)
-
-    def _answer_short(
-        self, fields: dict[str, bytes], headers: dict[str, str], ticket: Ticket
-    ) -> Reply | None:
-        """Answers a request while another is paused. Its hooks see a context of its own."""
-        paused, own = self.context, RequestContext(headers)
-        self.context = Context.beside(paused, own)
-        lowered = {name.lower(): value for name, value in headers.items()}
-        request = Request(fields, lowered, paused.model_name, ticket=ticket)
-        control = Control(self._control.on_progress, self._control.computing)
-        try:
-            with torch.inference_mode(False):
-                (reply,) = self.worker.answer([request], control, if_short=True)
-        finally:
-            self.context = paused
-        self._end_if_the_gpu_is_lost([reply])
-        reply.headers = own.reply_headers | reply.headers
-        return None if isinstance(reply.error, NotShort) else reply
-
-    def watchdog(self) -> Watchdog:
-        return self._watchdog
 
     def find_setup(self, context: Any) -> Setup:
         return context.setup

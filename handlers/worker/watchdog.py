@@ -17,7 +17,7 @@ _REARM_SECONDS = 0.25
 
 
 class Watchdog:
-    """Enter it for each batch. Arming starts a thread, so it stays armed between quick batches."""
+    """Enter it while there is work. Arming starts a thread, so it stays armed in short gaps."""
 
     def __init__(
         self, timeout: float, cpu_seconds: Callable[[], float] = time.process_time
@@ -26,6 +26,8 @@ class Watchdog:
         self._armed_at, self._is_busy = float("-inf"), False
         self._lock = threading.Lock()
         self._disarmer: threading.Thread | None = None
+        self._pass: object = None
+        self._watcher: threading.Thread | None = None
 
     def __enter__(self) -> Watchdog:
         with self._lock:
@@ -44,9 +46,12 @@ class Watchdog:
                 self._disarmer.start()
 
     def progress(self) -> None:
+        """Any thread may call it."""
         if time.monotonic() - self._armed_at > _REARM_SECONDS:
-            self._armed_at = time.monotonic()
-            faulthandler.dump_traceback_later(self._timeout, file=_STDERR, exit=True)
+            with self._lock:
+                if self._is_busy:
+                    self._armed_at = time.monotonic()
+                    faulthandler.dump_traceback_later(self._timeout, file=_STDERR, exit=True)
 
     def _disarm_if_idle(self) -> None:
         with self._lock:
@@ -61,20 +66,21 @@ class Watchdog:
     @contextmanager
     def while_computing(self) -> Iterator[None]:
         """One forward pass cannot report its progress, so using the CPU counts as progress."""
-        finished, interval = threading.Event(), self._timeout / 4
-
-        def watch() -> None:
-            used = None  # reading the clock may be slow, so a short pass never does
-            while not finished.wait(interval):
-                before, used = used, self._cpu_seconds()
-                if before is not None and used - before > _BUSY_SHARE * interval:
-                    self.progress()
-
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
+        if not self._watcher:
+            self._watcher = threading.Thread(target=self._watch, daemon=True)
+            self._watcher.start()
+        outer, self._pass = self._pass, self._pass or object()
         try:
             yield
         finally:
-            finished.set()
-            watcher.join()
-        self.progress()
+            self._pass = outer
+
+    def _watch(self) -> None:
+        """Reading the clock may be slow, so it is read here, and seldom."""
+        interval, seen, used = self._timeout / 5, None, None
+        while True:
+            time.sleep(interval)
+            last, seen, before = seen, self._pass, used
+            used = self._cpu_seconds() if seen else None
+            if seen is last and used and before and used - before > _BUSY_SHARE * interval:
+                self.progress()

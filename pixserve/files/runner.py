@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from ..handlers.core.model import Control, Options, Values
-from ..handlers.images.reading import check_one_frame
+from ..handlers.clips.conversion import Conversion
+from ..handlers.core.model import Options, Ticket, Usage, Values
+from ..handlers.images.reading import read_file
 from ..handlers.models.base import BatchedModel, read_params
-from ..handlers.models.files import call_for, result_of
+from ..handlers.models.files import file_work
+from ..handlers.scheduling.scheduler import DEPTH, Observer, Scheduler
+from ..handlers.scheduling.work import Task, Work
 from ..handlers.wire.messages import file_content, notes_of
 from .clips import run_clip
 from .jobs import Job, JobPlan
@@ -20,46 +27,73 @@ from .ledger import Ledger, Report
 def run_jobs(model: BatchedModel, plan: JobPlan, progress: bool) -> Report:
     inputs, options = read_params(model, plan.params, plan.options)
     with Ledger(plan, model.source, replace(model.settings, workers=1), progress) as ledger:
-        _run_stills(model, inputs, options, plan, ledger)
+        runner = _Runner(model, inputs, options, plan, ledger)
+        runner.run_stills()
         for job in (job for job in ledger.waiting if job.is_clip and not ledger.has_stopped):
-            drive = partial(model.run_segments, inputs=inputs, control=_following(job, ledger))
+            drive = partial(runner.run_segments, job)
             run_clip(job, replace(options, format=job.format), model.limits, ledger, drive)
     return ledger.report
 
 
-def _run_stills(
-    model: BatchedModel, inputs: Values, options: Options, plan: JobPlan, ledger: Ledger
-) -> None:
-    jobs = [job for job in ledger.waiting if not job.is_clip]
-    with ThreadPoolExecutor(1) as decoder, ThreadPoolExecutor(1) as encoder:
-        decodings = (
-            decoder.submit(call_for, model, str(job.source), inputs, options) for job in jobs
-        )
-        upcoming, saving = next(decodings, None), Future[None]()
-        saving.set_result(None)
-        for job in jobs:
-            decoding, upcoming = upcoming, next(decodings, None)
-            assert decoding
-            try:
-                call = decoding.result()
-                if plan.is_format_open and not Path(str(job.source)).is_file():
-                    # A pipe could not be looked at beforehand.
-                    photo = next(iter(call.inputs.values()))
-                    check_one_frame(photo, options.frames, "Or give it as a file.")
-                outcome = model.outcome(call, _following(job, ledger))
-                result = result_of(model, outcome, options, plan.is_format_open)
-            except (Exception, SystemExit) as error:
-                ledger.fail(job, error)
-                continue
-            saving.result()  # so that a slow disk cannot pile up results in memory
-            if ledger.has_stopped:
-                break
-            encoding = partial(file_content, result, options)
-            saving = encoder.submit(ledger.save, job, encoding, notes_of(result))
-            del call, outcome, result, encoding
+class _Runner(Observer):
+    def __init__(
+        self, model: BatchedModel, inputs: Values, options: Options, plan: JobPlan, ledger: Ledger
+    ) -> None:
+        self._model, self._inputs, self._options = model, inputs, options
+        self._plan, self._ledger, self._scheduler = plan, ledger, Scheduler(model, self)
+        self._in_flight: dict[Job, Ticket] = {}
+
+    def progress(self) -> None:
+        for job, ticket in self._in_flight.copy().items():
+            self._ledger.advance(job, ticket.done)
+
+    def stepping(self, tasks: Sequence[Task[Any]]) -> AbstractContextManager[object]:
+        _settle(*(task.request for task in tasks if task.request))
+        return nullcontext()
+
+    def run_stills(self) -> None:
+        """Each is decoded once the one before has begun, so they run in order."""
+        ends = deque[Future[None]]()
+        try:
+            for job in (job for job in self._ledger.waiting if not job.is_clip):
+                if len(ends) == DEPTH:  # so that a slow disk cannot pile up results in memory
+                    self._scheduler.run_until(ends.popleft())
+                if self._ledger.has_stopped:
+                    return
+                work, begun, end = self._still(job, [*ends]), Future[None](), Future[None]()
+                self._in_flight[job] = ticket = Ticket("")
+                ends.append(end)
+                self._scheduler.submit(Task(work, partial(self._end, job, end), ticket, begun))
+                self._scheduler.run_until(begun)
+            for end in ends:
+                self._scheduler.run_until(end)
+        finally:
+            self._in_flight.clear()
+            self._scheduler.abandon()
+
+    def run_segments(self, job: Job, conversion: Conversion) -> None:
+        self._in_flight = {job: (ticket := Ticket(""))}
+        self._scheduler.run(conversion.run(self._model, self._inputs, Usage()), ticket)
+
+    def _still(self, job: Job, earlier: list[Future[None]]) -> Work[None]:
+        model, options, is_open = self._model, self._options, self._plan.is_format_open
+        # A pipe could not be looked at beforehand.
+        is_unseen = is_open and not Path(str(job.source)).is_file()
+        content = read_file(str(job.source), model.limits)
+        result = yield from file_work(model, content, self._inputs, options, is_open, is_unseen)
+        content = file_content(result, options)
+        wait(earlier)
+        self._ledger.save(job, lambda: content, notes_of(result))
+
+    def _end(self, job: Job, end: Future[None], task: Task[None], error: Any) -> None:
+        try:
+            if self._in_flight.pop(job, None) and error:
+                self._ledger.fail(job, error)
+        finally:
+            _settle(task.request, end)
 
 
-def _following(job: Job, ledger: Ledger) -> Control:
-    control = Control()
-    control.on_progress = lambda: ledger.advance(job, control.done)
-    return control
+def _settle(*futures: Future[None]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

@@ -11,6 +11,7 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
+from ..handlers.wire.channel import Invitation
 from ..handlers.wire.forms import Part
 from .shipment import Shipment
 
@@ -18,6 +19,7 @@ WORKER_DIED = (
     "The worker ended while it held this request, and is being restarted. Try again. If the same "
     "request ends it again, see the log: memory may have run out."
 )
+PIECE_BYTES = 2**20
 LARGE_BYTES = 2**22
 """Copying more than this on the event loop would delay other requests."""
 
@@ -26,6 +28,11 @@ async def joined(pieces: list[bytes]) -> bytes:
     """Joining lets go of the interpreter's lock, so a large body is joined in another thread."""
     is_large = sum(map(len, pieces)) > LARGE_BYTES
     return await asyncio.to_thread(b"".join, pieces) if is_large else b"".join(pieces)
+
+
+async def read_exactly(reader: asyncio.StreamReader, size: int) -> bytes:
+    sizes = (min(PIECE_BYTES, size - start) for start in range(0, size, PIECE_BYTES))
+    return await joined([await reader.readexactly(each) for each in sizes])
 
 
 class State(enum.IntEnum):
@@ -93,18 +100,29 @@ class Deployment(ABC):
         self.batch_size, self.max_queue = 1, shipment.settings.max_queue
         self.calls: set[asyncio.Task[Answer]] = set()
         """The requests that the engine holds."""
+        self.direct_pids: set[int] = set()
+        """Its workers that take requests over a channel, or did until they died."""
+        self.demand = 0
+        """How many requests wait for it or are with its workers. Its queue keeps this current."""
         self.on_change: Callable[[], object] = lambda: None
         """The engine calls this, from any thread, once it has changed the attributes above."""
 
     @property
     def slots(self) -> int:
-        """How many requests the engine may hold at once. The rest wait in the gateway."""
+        """How many requests its workers can compute at once."""
         return len(self.pids) * self.batch_size
 
     @property
-    def spare_slots(self) -> int:
-        """How many more it may hold while requests are quick, so that no worker waits for one."""
-        return 0
+    def engine_slots(self) -> int:
+        """How many the engine may hold, for workers without a channel. The rest wait."""
+        without = len({*self.pids} - self.direct_pids)
+        return without * self.batch_size if self.direct_pids else self.slots
+
+    def count_request(self, waited: float) -> None:  # noqa: B027
+        """Tells the engine's own metrics of a request that goes over a channel."""
+
+    def count_reply(self, seconds: float) -> None:  # noqa: B027
+        """Tells them how long its worker had it."""
 
     def learn(self, facts: dict[str, Any]) -> None:
         """Takes what one of its workers says of the model."""
@@ -120,9 +138,9 @@ class Deployment(ABC):
         """Whether its workers are ready. Raises `ModelUnavailable` if they never will be."""
 
 
-OpenSteering = Callable[[str | None], dict[str, str]]
-"""Takes the address at which workers on other machines reach this one, if there are any. Returns
-the variables that tell a worker where to check in. An engine is given this, and calls it once."""
+OpenChannels = Callable[[str | None], Invitation]
+"""Takes the address at which workers on other machines reach this one, if there are any. An engine
+is given this, calls it once, and passes what it returns to its workers."""
 
 
 class Engine(ABC):

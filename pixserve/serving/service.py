@@ -17,8 +17,8 @@ from ..handlers.errors import ModelError, ServerError
 from .compatibility import breaking_changes
 from .engine import Deployment, Engine
 from .gateway.app import Gateway
+from .gateway.channels import Channel, Channels
 from .gateway.listener import Listener
-from .gateway.steering import Steering
 from .hosting import Hosting
 from .jobs.store import Store
 from .shipment import Shipment
@@ -34,20 +34,20 @@ class Service:
         """`engine` is the dotted name of a class, so that only the one in use is imported."""
         self._listener, self._is_listening = Listener(), threading.Event()
         loop = self._listener.loop
-        self._steering = Steering(loop)
-        self._engine: Engine = resolve_name(engine)(loop, self._steering.open, *options)
+        self._channels, self._deployed = Channels(loop), dict[str, Deployment]()
+        self._engine: Engine = resolve_name(engine)(loop, self._channels.open, *options)
 
     def start(self, shipments: Sequence[Shipment], hosting: Hosting) -> tuple[int, int, int]:
         """Returns its port, its metrics' port and the engine's process id, once all is ready."""
         tokens = hosting.tokens
         for port, app in (self._engine.guard(tokens[0].secret) if tokens else {}).items():
             self._listener.serve(app, "127.0.0.1", port)
-        deployments = [self._engine.deploy(shipment) for shipment in shipments]
+        deployments = [self._deploy(shipment) for shipment in shipments]
         folder = hosting.jobs_dir or hosting.default_jobs_dir or Path.cwd() / "jobs"
         store = Store(folder, hosting.jobs_max_mb * 2**20, hosting.jobs_keep_seconds)
         self._gateway = Gateway(self._listener.loop, deployments, hosting, self._engine, store)
+        self._channels.on_open = self._attach
         self._open_jobs(is_needed=bool(hosting.jobs_dir))
-        self._steering.queues = self._gateway.queues
         ports = self._listener.listen(self._gateway, hosting)
         self._is_listening.set()
         self._wait_for(deployments, is_replacement=False)
@@ -69,7 +69,7 @@ class Service:
         return self._gateway.queues[name].deployment.pids
 
     def replace(self, shipment: Shipment, force: bool) -> None:
-        new = self._engine.deploy(shipment)
+        new = self._deploy(shipment)
         try:
             self._wait_for([new], is_replacement=True)
             current = self._gateway.queues[new.name].deployment
@@ -79,13 +79,14 @@ class Service:
                     "Serve it under another name, or add `--force` (in Python, `force=True`)."
                 )
         except BaseException:
-            self._engine.retire(new)
+            self._retire(new)
             raise
         self._engine.promote(new)
-        old = self._listener.between_requests(lambda: self._gateway.queues[new.name].swap(new))
-        while old.calls:
+        queue = self._gateway.queues[new.name]
+        old = self._listener.between_requests(lambda: queue.swap(new))
+        while self._listener.between_requests(lambda: queue.holds_requests(old)):
             time.sleep(_POLL_SECONDS)
-        self._engine.retire(old)
+        self._retire(old)
 
     def wait(self) -> None:
         while True:
@@ -109,6 +110,19 @@ class Service:
             if self._gateway.tracer:
                 self._gateway.tracer.close()
         self._engine.leave()
+
+    def _deploy(self, shipment: Shipment) -> Deployment:
+        self._deployed[shipment.folder.name] = deployment = self._engine.deploy(shipment)
+        return deployment
+
+    def _retire(self, deployment: Deployment) -> None:
+        self._engine.retire(deployment)
+        del self._deployed[deployment.shipment.folder.name]
+
+    def _attach(self, channel: Channel) -> bool:
+        if deployment := self._deployed.get(channel.hello.folder):
+            self._gateway.queues[deployment.name].attach(channel, deployment)
+        return bool(deployment)
 
     def _open_jobs(self, is_needed: bool) -> None:
         """A server that may never get a job writes no folder for them, and starts without one."""

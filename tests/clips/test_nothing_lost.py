@@ -269,4 +269,4 @@ def test_a_library_that_has_changed_is_blamed_on_neither_the_model_nor_the_file(
     clip = (video if source == "in.mp4" else animation)(tmp_path / source, panning(3))
     monkeypatch.delattr(library, name)
     reply = ask(same, clip, 2**30, "frames=all")
-    assert reply.status == 500 and str(reply.error).startswith("pixserve failed while")
+    assert reply.status == 500 and str(reply.error).startswith("pixserve itself failed")

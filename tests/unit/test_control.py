@@ -1,6 +1,5 @@
 """Progress, cancelling and pausing, in each way that a picture can run."""
 
-import asyncio
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -16,12 +15,8 @@ from pixserve.handlers.core import framing
 from pixserve.handlers.core.model import Call, Control, Ticket
 from pixserve.handlers.core.smoothing import Smoothing
 from pixserve.handlers.errors import Cancelled
-from pixserve.handlers.wire.forms import Part
 from pixserve.handlers.wire.messages import Request
 from pixserve.handlers.worker.worker import Worker
-from pixserve.serving.engine import Answer, Message
-from pixserve.serving.gateway.queue import Queue
-from pixserve.serving.gateway.steering import Steering
 from pixserve.serving.jobs.intake import _Digest
 from pixserve.serving.jobs.store import JobRecord
 from tests.support import load_zoo, noise, photo, quickly, saved, write
@@ -123,48 +118,6 @@ def test_a_frame_to_smooth_does_not_join_a_batch():
     notes = {call: got["image"].notes for call, got in filter(None, model.run(calls, Control()))}
     assert [notes[call].get("Batch") for call in calls] == [None, "2", "2"]
     assert notes[calls[0]]["Fit"] == "bands"
-
-
-def test_a_short_request_that_has_run_in_a_long_batch_need_not_wait_for_its_end():
-    async def scenario():
-        deployment = SimpleNamespace(
-            accepts=True, takes_clips=True, calls=set(), slots=2, max_queue=9
-        )
-        deployment.answer = lambda message: asyncio.Event().wait()
-        loop = asyncio.get_running_loop()
-        steering, queue = Steering(loop), Queue(loop, deployment, print)
-        steering.queues = {"m": queue}
-        for name, size in ("short", 9), ("long", 2**23):
-            queue.submit(Message(name, [Part("body", "", bytes(size))], {}, 0))
-
-        def someone_waits(batch, running):
-            report = {"progress": dict.fromkeys(batch, 0), "running": running}
-            return steering._check_in(report)["someone_waits"]
-
-        assert not someone_waits(["short"], [])
-        assert not someone_waits(["short", "long"], ["short"])
-        assert someone_waits(["short", "long"], ["long"])
-
-    asyncio.run(scenario())
-
-
-@pytest.mark.parametrize(("milliseconds", "size", "held"), [(2, 9, 2), (200, 9, 1), (2, 2**20, 1)])
-def test_only_a_small_request_after_a_quick_one_goes_ahead_to_the_engine(milliseconds, size, held):
-    async def scenario():
-        deployment = SimpleNamespace(
-            name="m", accepts=True, calls=set(), slots=1, spare_slots=1, max_queue=9
-        )
-        replies = asyncio.Queue()
-        deployment.answer = lambda message: replies.get()
-        queue = Queue(asyncio.get_running_loop(), deployment, print)
-        messages = (Message(str(n), [Part("body", "", bytes(size))], {}, 0) for n in range(5))
-        first, *_ = map(queue.submit, messages)
-        assert len(queue.sent) == 1
-        replies.put_nowait(Answer(200, {}, account={"milliseconds": {"inference": milliseconds}}))
-        await first
-        assert len(queue.sent) == held
-
-    asyncio.run(scenario())
 
 
 def test_a_batch_goes_on_for_those_who_still_wait():

@@ -11,7 +11,16 @@ from tests.support import ROOT
 ADAPTERS = ["torchserve", "ray", "sagemaker", "metrics"]
 # Lowest first. The packages of one layer do not import each other.
 HANDLERS = [
-    *(["errors"], ["core"], ["images"], ["samples"], ["clips"], ["wire"], ["backends"]),
+    *(
+        ["errors"],
+        ["core"],
+        ["scheduling"],
+        ["images"],
+        ["samples"],
+        ["clips"],
+        ["wire"],
+        ["backends"],
+    ),
     ["architectures", "translation"],
     *(["loading"], ["graph"], ["native"], ["runtimes"], ["tiling"], ["models"], ["worker"]),
     ADAPTERS,

@@ -1,22 +1,29 @@
-"""The requests that wait for one model. They reach its engine only as workers become free."""
+"""The requests that wait for one model, and which of its workers gets each.
+
+A worker of ours gets them over its channel, a few ahead, so that it can decode one while it
+computes another. Any other worker gets them through its engine, as it becomes free.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...handlers.errors import ModelUnavailable, Overloaded, PixserveError, WorkerDied
+from ...handlers.errors import ModelUnavailable, Overloaded, WorkerDied
+from ...handlers.scheduling.turns import UNDISTURBED_SECONDS
+from ...handlers.wire import channel as messages
 from ...handlers.wire.headers import SEGMENT
-from ..engine import LARGE_BYTES, Answer, Deployment, Message
+from ...handlers.wire.messages import SHORT_BYTES
+from ..engine import WORKER_DIED, Answer, Deployment, Message
+from .channels import Channel
 
 _LARGE_BYTES, _TIMES_SMALLER, _MOST_PASSING = 2**18, 16, 8
-_AHEAD_BYTES, _QUICK_MILLISECONDS = 2**16, 15
-_STUCK_SECONDS = 0.5
-"""A request that the engine has held for so long, and that no worker reports, has not begun."""
+_MOST_PREEMPTING = 4
+_SILENT_SECONDS, _DECODING_SECONDS = 10, 5
 
 
 @dataclass(eq=False)
@@ -28,19 +35,44 @@ class Entry:
     on_progress: Callable[[float], None] | None = None
     """Only a job has it. It is first called when the work begins."""
     may_be_short: bool = True
-    is_a_guest: bool = False
-    """Whether a worker has paused its long work for it."""
-    hosts: Sequence[Entry] = ()
-    """That work."""
-    is_paused: bool = False
-    """Whether it is the long work, and its worker is busy with a guest."""
-    sent_to: Deployment | None = None
-    seen_at: float = 0.0
-    """When it went to the engine, or was last reported by the worker that has it."""
+    is_preempting: bool = False
+    """Whether a busy worker has it on the condition that it is short."""
+    has_begun: bool = False
+    is_being_recalled: bool = False
+    was_recalled: bool = False
+    """It then waits for a worker that is free, so that it does not go to and fro."""
+    is_suspect: bool = False
+    """Whether a worker died while holding it. It then runs alone, so that the blame is clear."""
+    sent_at: float = 0.0
 
     def report(self, done: float) -> None:
         if self.on_progress and not self.answer.done():
             self.on_progress(done)
+
+
+@dataclass(eq=False)
+class _Worker:
+    channel: Channel
+    deployment: Deployment
+    held: dict[str, Entry] = field(default_factory=dict)
+    computing: list[str] = field(default_factory=list)
+    moved_at: float = 0.0
+    """Since when its oldest request has been the oldest."""
+    is_leaving: bool = False
+
+    @property
+    def is_on_long_work(self) -> bool:
+        return bool(self.held) and time.monotonic() - self.moved_at > UNDISTURBED_SECONDS
+
+    @property
+    def is_free(self) -> bool:
+        return len(self.held) < self.deployment.batch_size
+
+    @property
+    def rank(self) -> tuple[bool, bool, int]:
+        """The lowest gets the next request. A batch is filled before another is begun."""
+        is_filling = self.held and self.is_free and not any(e.has_begun for e in self.held.values())
+        return not is_filling, self.is_on_long_work, len(self.held)
 
 
 class Queue:
@@ -54,8 +86,9 @@ class Queue:
     ) -> None:
         self._loop, self._count, self.deployment = loop, count, deployment
         self._waiting: dict[str, Entry] = {}
-        self.sent: dict[str, Entry] = {}
-        """Those that an engine holds, by their ids."""
+        self._workers: list[_Worker] = []
+        """Those with a channel, of every version of the model."""
+        self._in_engine: dict[str, Entry] = {}
         self._passed = 0
         """How many requests have gone ahead of the oldest."""
         self._a_job_was_last = False
@@ -63,17 +96,20 @@ class Queue:
 
     @property
     def length(self) -> int:
-        """Jobs wait on disk, and are not counted."""
-        deployment = self.deployment
+        """Those that a worker holds ahead of their turn wait too. Jobs wait on disk, uncounted."""
+        deployment, entries = self.deployment, list(self._waiting.values())
         free = len(deployment.pids) * deployment.batch_size - len(deployment.calls)
-        return max(0, sum(not each.on_progress for each in self._waiting.values()) - free)
+        for worker in self._current():
+            held = list(worker.held.values())
+            free -= min(len(held), deployment.batch_size)
+            entries += [entry for entry in held[deployment.batch_size :] if not entry.has_begun]
+        return max(0, sum(not (e.on_progress or e.answer.done()) for e in entries) - free)
 
     def check_room(self) -> None:
         deployment = self.deployment
         if not deployment.accepts:
             raise ModelUnavailable(deployment.cause)
-        could_be_full = len(self._waiting) + len(deployment.calls) >= deployment.max_queue
-        if could_be_full and self.length >= deployment.max_queue:
+        if deployment.demand >= deployment.max_queue and self.length >= deployment.max_queue:
             raise Overloaded(
                 f"The server is overloaded: {deployment.max_queue} requests already wait for "
                 f"{deployment.name}. Try again shortly, add workers, or raise `max_queue`."
@@ -85,7 +121,7 @@ class Queue:
         """Cancelling what this returns gives up the request's place, or stops its work."""
         if not on_progress:
             self.check_room()
-        may_be_short = message.size <= LARGE_BYTES and SEGMENT not in message.headers
+        may_be_short = message.size <= SHORT_BYTES and SEGMENT not in message.headers
         entry = Entry(message, self._loop.create_future(), on_progress, may_be_short)
         self._waiting[message.id] = entry
         entry.answer.add_done_callback(partial(self._forget, message.id))
@@ -99,74 +135,76 @@ class Queue:
         new.on_change()
         return old
 
-    def guest_for(self, batch: Collection[str], running: Collection[str]) -> Entry | None:
-        """A request that the worker with this batch should pause for, if it proves to be short.
+    def holds_requests(self, deployment: Deployment) -> bool:
+        workers = (worker for worker in self._workers if worker.deployment is deployment)
+        return bool(deployment.calls) or any(worker.held for worker in workers)
 
-        One that the engine holds qualifies too, if it is stuck in or behind such a batch.
-        """
-        deployment, now = self.deployment, time.monotonic()
-        is_current = any(self.sent[key].sent_to is deployment for key in batch if key in self.sent)
-        if not (is_current and deployment.takes_clips):
-            return None
-        running = running if len(batch) > 1 else batch  # a request that is alone waits for no one
-        stuck = (
-            entry
-            for key, entry in self.sent.items()
-            if (key not in running if key in batch else now - entry.seen_at > _STUCK_SECONDS)
-        )
-        fitting = (
-            entry
-            for entry in (*stuck, *self._waiting.values())
-            if entry.may_be_short and not (entry.is_a_guest or entry.answer.done())
-        )
-        return min(fitting, key=_size_class, default=None)
-
-    def begin_visit(self, guest: Entry, batch: Collection[str]) -> None:
-        guest.is_a_guest = True
-        guest.hosts = [self.sent[key] for key in batch if key in self.sent]
-        for host in guest.hosts:
-            host.is_paused = host is not guest
-
-    def end_visit(self, guest: Entry, outcome: Answer | PixserveError | None) -> None:
-        """With no outcome the request was not short, and it keeps its place."""
-        for host in () if isinstance(outcome, WorkerDied) else guest.hosts:
-            host.is_paused = False
-        guest.hosts = ()
-        guest.is_a_guest = guest.may_be_short = False
-        if outcome:
-            self._settle(guest, outcome)
+    def attach(self, channel: Channel, deployment: Deployment) -> None:
+        """Takes a worker that has just connected."""
+        self._workers.append(worker := _Worker(channel, deployment))
+        channel.on_message = partial(self._hear, worker)
+        channel.on_close = partial(self._lose, worker)
+        if channel.hello.depth:
+            deployment.direct_pids.add(channel.hello.pid)
         self._dispatch()
 
     def _forget(self, key: str, _: object) -> None:
-        self._waiting.pop(key, None)
+        if self._waiting.pop(key, None):
+            self._dispatch()
 
     def _changed(self, deployment: Deployment) -> None:
         for call in () if deployment.accepts else deployment.calls:
             call.cancel()
+        for worker in self._workers:  # a machine that is lost closes no connection
+            silence = time.monotonic() - max(worker.channel.heard_at, worker.moved_at)
+            is_gone = worker.channel.hello.pid not in worker.deployment.pids
+            if is_gone and worker.held and silence > _SILENT_SECONDS:
+                worker.channel.close()
         self._dispatch()
 
-    def _dispatch(self, ahead: bool = False) -> None:
-        """With `ahead`, each worker's next small request goes to the engine before it is free."""
-        deployment = self.deployment
-        while len(deployment.calls) < self._slots(ahead) or not deployment.accepts:
+    def _current(self) -> list[_Worker]:
+        """The workers that take requests over their channels."""
+        return [
+            worker
+            for worker in self._workers
+            if worker.deployment is self.deployment and not worker.is_leaving
+            if worker.channel.hello.depth and worker.channel.hello.pid in self.deployment.pids
+        ]
+
+    def _dispatch(self) -> None:
+        deployment, workers = self.deployment, self._current()
+        while self._waiting:
+            worker = min(self._with_room(workers), key=lambda each: each.rank, default=None)
+            has_slot = len(deployment.calls) < deployment.engine_slots
+            if not (worker or has_slot or not deployment.accepts):
+                break
             if not (entry := self._next_in_turn()):
-                return
+                break
             del self._waiting[entry.message.id]
             if not deployment.accepts:
                 entry.answer.set_exception(ModelUnavailable(deployment.cause))
-                continue
-            # It keeps its slot even if its client leaves, until the worker has let go of it.
-            self.sent[entry.message.id] = entry
-            entry.sent_to, entry.seen_at = deployment, time.monotonic()
-            call = self._loop.create_task(deployment.answer(entry.message))
-            deployment.calls.add(call)
-            call.add_done_callback(partial(self._finish, deployment, entry))
-            entry.report(0)
+            elif worker and (worker.is_free or not has_slot):
+                self._hand_over(entry, worker)
+            else:
+                self._ask_engine(entry)
+        if self._waiting and deployment.takes_clips and all(w.is_on_long_work for w in workers):
+            for worker in workers:
+                self._preempt(worker)
+        held = sum(len(worker.held) for worker in self._workers if worker.deployment is deployment)
+        deployment.demand = len(self._waiting) + len(deployment.calls) + held
 
-    def _slots(self, ahead: bool) -> int:
-        deployment, oldest = self.deployment, next(iter(self._waiting.values()), None)
-        is_small = oldest and not oldest.on_progress and oldest.message.size <= _AHEAD_BYTES
-        return deployment.slots + (deployment.spare_slots if ahead and is_small else 0)
+    def _with_room(self, workers: list[_Worker]) -> Iterator[_Worker]:
+        oldest = next(iter(self._waiting.values()))
+        all_are_on_long_work = all(worker.is_on_long_work for worker in workers)
+        for worker in workers:
+            if oldest.is_suspect or any(entry.is_suspect for entry in worker.held.values()):
+                most = 1
+            elif oldest.was_recalled or (worker.is_on_long_work and not all_are_on_long_work):
+                most = self.deployment.batch_size
+            else:
+                most = self.deployment.batch_size * worker.channel.hello.depth
+            if len(worker.held) < most:
+                yield worker
 
     def _next_in_turn(self) -> Entry | None:
         """The oldest. But a few far smaller ones may pass each large one, at little cost to it.
@@ -176,9 +214,7 @@ class Queue:
 
         def ready(jobs_too: bool) -> Iterator[Entry]:
             for entry in self._waiting.values():
-                if not (entry.is_a_guest or entry.answer.done()) and (
-                    jobs_too or not entry.on_progress
-                ):
+                if not entry.answer.done() and (jobs_too or not entry.on_progress):
                     yield entry
 
         jobs_too = not (self._a_job_was_last and any(ready(jobs_too=False)))
@@ -192,20 +228,111 @@ class Queue:
         self._a_job_was_last = bool(chosen.on_progress)
         return chosen
 
-    def _finish(self, deployment: Deployment, entry: Entry, call: asyncio.Task[Answer]) -> None:
-        deployment.calls.discard(call)
-        del self.sent[entry.message.id]
-        error = ModelUnavailable(deployment.cause) if call.cancelled() else call.exception()
-        if isinstance(error, WorkerDied) and entry.is_paused and not entry.answer.done():
-            entry.is_paused = False  # its guest was to blame, so it runs again
-            self._waiting = {entry.message.id: entry, **self._waiting}
-        else:
+    def _preempt(self, worker: _Worker) -> None:
+        """Only the worker can tell whether a request is short. Small files are tried first."""
+        room = _MOST_PREEMPTING - sum(entry.is_preempting for entry in worker.held.values())
+        fitting = [e for e in self._waiting.values() if e.may_be_short and not e.answer.done()]
+        fitting.sort(key=lambda entry: entry.message.size > _LARGE_BYTES)
+        for entry in [entry for entry in fitting if not entry.is_suspect][:room]:
+            del self._waiting[entry.message.id]
+            self._hand_over(entry, worker, is_preempting=True)
+
+    def _hand_over(self, entry: Entry, worker: _Worker, is_preempting: bool = False) -> None:
+        """It keeps its place there even if its client leaves, until the worker lets go of it."""
+        message, is_new, entry.sent_at = entry.message, not entry.sent_at, time.monotonic()
+        if is_new:
+            worker.deployment.count_request(entry.sent_at - message.arrived)
+        if not worker.held:
+            worker.moved_at = entry.sent_at
+            entry.report(0)
+        worker.held[message.id], entry.is_preempting = entry, is_preempting
+        names, contents = [p.name for p in message.parts], [p.content for p in message.parts]
+        worker.channel.send(
+            messages.Submit(message.id, message.headers, is_preempting, names, contents)
+        )
+
+    def _ask_engine(self, entry: Entry) -> None:
+        def finish(call: asyncio.Task[Answer]) -> None:
+            deployment.calls.discard(call)
+            del self._in_engine[entry.message.id]
+            error = ModelUnavailable(deployment.cause) if call.cancelled() else call.exception()
             self._settle(entry, error or call.result())
-        self._dispatch(ahead=not error and _was_quick(call.result()))
+            self._dispatch()
+
+        deployment, self._in_engine[entry.message.id] = self.deployment, entry
+        deployment.calls.add(call := self._loop.create_task(deployment.answer(entry.message)))
+        call.add_done_callback(finish)
+        entry.report(0)
+
+    def _hear(self, worker: _Worker, message: messages.FromWorker) -> None:
+        match message:
+            case messages.Computing(ids):
+                worker.computing = ids
+                for entry in filter(None, map(worker.held.get, ids)):
+                    entry.has_begun = True
+                    entry.report(0)
+                return
+            case messages.Progress(done):
+                self._follow(worker, done)
+            case messages.Answered(key, status, headers, account, (body,)):
+                entry = self._take_back(worker, key)
+                worker.deployment.count_reply(time.monotonic() - entry.sent_at)
+                self._settle(entry, Answer(status, headers, body, account))
+            case messages.Returned(key):
+                entry = self._take_back(worker, key)
+                entry.may_be_short &= not entry.is_preempting or entry.is_being_recalled
+                self._put_back(entry)
+            case messages.Leaving():
+                worker.is_leaving = True
+        if worker.is_leaving and not worker.held:
+            worker.channel.close()
+        self._dispatch()
+
+    def _follow(self, worker: _Worker, done: dict[str, float]) -> None:
+        """Passes progress on, cancels what nobody waits for, and recalls what would wait long."""
+        others = (other for other in self._current() if other is not worker)
+        is_taken = worker.is_on_long_work and any(e.has_begun for e in worker.held.values())
+        should_recall = is_taken and not all(other.is_on_long_work for other in others)
+        for key, share in done.items():
+            entry = worker.held.get(key) or self._in_engine.get(key)
+            if not entry or entry.answer.done():
+                worker.channel.send(messages.Cancel(key))
+            elif entry.has_begun or key in self._in_engine:
+                entry.report(share)
+            elif should_recall and not entry.is_being_recalled:
+                entry.is_being_recalled = entry.was_recalled = True
+                worker.channel.send(messages.Recall(key))
+
+    def _take_back(self, worker: _Worker, key: str) -> Entry:
+        if key == next(iter(worker.held)):
+            worker.moved_at = time.monotonic()
+        return worker.held.pop(key)
+
+    def _put_back(self, *entries: Entry) -> None:
+        wanted = (entry for entry in (*entries, *self._waiting.values()) if not entry.answer.done())
+        in_order = sorted(wanted, key=_place)
+        self._waiting = {entry.message.id: entry for entry in in_order}
+        for entry in entries:
+            entry.has_begun = entry.is_being_recalled = False
+
+    def _lose(self, worker: _Worker) -> None:
+        """What the model was computing fails. The rest may be innocent, and run again.
+
+        Long work gets a second try too, if a newcomer's decoding may have been to blame.
+        """
+        self._workers.remove(worker)
+        since = time.monotonic() - _DECODING_SECONDS
+        newcomers = [e for e in worker.held.values() if not e.has_begun and e.sent_at > since]
+        for key, entry in worker.held.items():
+            is_spared = newcomers and worker.is_on_long_work and not entry.is_suspect
+            if (key in worker.computing and not is_spared) or len(worker.held) == 1:
+                self._settle(entry, WorkerDied(WORKER_DIED))
+            entry.is_suspect = True
+        self._put_back(*worker.held.values())
+        self._dispatch()
 
     def _settle(self, entry: Entry, outcome: Answer | BaseException) -> None:
-        is_answered = entry.answer.done() and not entry.answer.cancelled()
-        if isinstance(outcome, Answer) and outcome.account and not is_answered:
+        if isinstance(outcome, Answer) and outcome.account:
             self._count(self.deployment.name, outcome.account)
         if entry.answer.done():
             return
@@ -215,13 +342,6 @@ class Queue:
             entry.answer.set_exception(outcome)
 
 
-def _was_quick(answer: Answer) -> bool:
-    """Whether the way to the worker and back is a large part of such a request's time."""
-    if answer.status != 200 or not answer.account:
-        return False
-    return bool(sum(answer.account["milliseconds"].values()) < _QUICK_MILLISECONDS)
-
-
-def _size_class(entry: Entry) -> bool:
-    """Small files go first, and otherwise the oldest does."""
-    return entry.message.size > _LARGE_BYTES
+def _place(entry: Entry) -> tuple[bool, float]:
+    """Suspects go first, and run one by one, so the smallest of them leads."""
+    return not entry.is_suspect, entry.message.size if entry.is_suspect else entry.message.arrived

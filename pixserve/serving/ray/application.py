@@ -14,6 +14,8 @@ from typing import Any
 
 from ray import serve
 from ray.exceptions import RayActorError, RayError
+from ray.serve._private.common import DeploymentID
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException, ReplicaUnavailableError
 
 from ...handlers.errors import InferenceError, ModelUnavailable, WorkerDied, summarise
@@ -21,6 +23,7 @@ from ...handlers.wire.forms import fields_of
 from ..engine import LARGE_BYTES, WORKER_DIED, Answer, Deployment, Message, State
 from ..shipment import Shipment
 from .cluster import Cluster, bundled
+from .scaling import Scaler
 
 logger = logging.getLogger("pixserve")
 
@@ -41,17 +44,15 @@ class Application(Deployment):
         self.batch_size = self._module.batch_size_for(shipment.settings, on_gpu)
         # The gateway bounds the queue. Serve would count requests on their way to a replica too.
         unbounded = replace(shipment.settings, max_queue=-1)
-        bound = self._module.application(
-            self._module.Replica, unbounded, on_gpu, least, most, **actor
-        )
-        target = serve.RunTarget(bound, self.key, route_prefix=None)
+        bound = self._module.application(self._module.Replica, unbounded, on_gpu, least, **actor)
+        target = serve.RunTarget(bound, self.key, route_prefix=None, external_scaler_enabled=True)
+        self._scaler = Scaler(self._least, self._most)
         (self._handle,) = serve.run_many([target], wait_for_applications_running=False)
         self._answering: Any = self._handle.answer
 
     @property
     def slots(self) -> int:
-        # Serve polls the replicas for each request that waits in it, which costs a quarter of a
-        # core. So it gets only as many as the most replicas can take: enough to scale up to them.
+        """Jobs are started for as many replicas as there may be, or none would be added."""
         return self._most * self.batch_size
 
     def update(self, details: dict[str, Any] | None) -> None:
@@ -76,6 +77,11 @@ class Application(Deployment):
             self.state = State.Restarting
             self.cause = f"The model {self.name} lost its worker. Ray is replacing it."
         self.on_change()
+        wanted = self._scaler.replicas_for(self.demand / self.batch_size, time.monotonic())
+        if self.has_been_ready and deployment.get("target_num_replicas", wanted) != wanted:
+            client: Any = _get_global_client()
+            target = DeploymentID(deployment["name"], self.key)
+            client._controller.update_deployment_replicas.remote(target, wanted)
 
     def has_started(self, is_replacement: bool) -> bool:
         settings = self.shipment.settings
@@ -98,6 +104,7 @@ class Application(Deployment):
         return False
 
     async def answer(self, message: Message) -> Answer:
+        """Only for replicas that cannot reach the gateway."""
         # Ray copies plain bytes while it holds the interpreter's lock, which delays every client.
         fields = {
             name: PickleBuffer(content) if len(content) > LARGE_BYTES else content
@@ -114,8 +121,6 @@ class Application(Deployment):
             raise InferenceError(
                 f"Ray lost this request ({type(error).__name__}). Try again."
             ) from None
-        for level, text in reply.pop("said", ()):
-            logger.log(level, "%s", text)
         return Answer(reply.pop("status"), reply.pop("headers"), reply.pop("body"), reply)
 
     async def _run_once(self, fields: dict[str, Any], headers: dict[str, str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -17,7 +18,7 @@ from ...handlers.core.machine import usable_cores
 from ...handlers.errors import ServerError, summarise
 from ...handlers.ray.archive import SEE_EVERY_GPU
 from ...handlers.worker.context import NEIGHBOURS
-from ..engine import Deployment, Engine, OpenSteering
+from ..engine import Deployment, Engine, OpenChannels
 from ..shipment import Shipment
 from .application import Application
 from .cluster import Cluster
@@ -33,14 +34,14 @@ class RayEngine(Engine):
     def __init__(
         self,
         _: object,
-        open_steering: OpenSteering,
+        open_channels: OpenChannels,
         address: str | None,
         max_workers: int | None,
         shipments: list[Shipment],
     ) -> None:
         self._cluster, self._max_workers, self.pid = Cluster(address), max_workers or 0, os.getpid()
         is_local = self._cluster.is_ours
-        self._steering = open_steering(None if is_local else ray.util.get_node_ip_address())
+        self._invitation = open_channels(None if is_local else ray.util.get_node_ip_address())
         self._deployed: dict[Deployment, Application] = {}
         self._lock = threading.Lock()
         """Held while asking Ray, so that no answer predates a deployment."""
@@ -58,7 +59,8 @@ class RayEngine(Engine):
         threading.Thread(target=self._follow, daemon=True).start()
 
     def deploy(self, shipment: Shipment) -> Deployment:
-        shipment.variables.update(self._steering)
+        invitation = replace(self._invitation, folder=shipment.folder.name)
+        shipment.variables.update(invitation.as_variables())
         if self._cluster.is_ours:
             shipment.variables.update({NEIGHBOURS: str(self._neighbours), **SEE_EVERY_GPU})
         with self._lock:

@@ -8,29 +8,27 @@ import logging
 import shutil
 import threading
 import time
-import uuid
 from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 from starlette.types import ASGIApp
 
 from ...handlers import errors
-from ...handlers.wire.headers import ACCOUNT, FACTS_FILE, SEGMENT, SPOOLED, cleaned
+from ...handlers.wire.headers import ACCOUNT, FACTS_FILE, OF_THE_CONNECTION, cleaned
 from ..engine import (
-    LARGE_BYTES,
     WORKER_DIED,
     Answer,
     Deployment,
     Engine,
     Message,
-    OpenSteering,
+    OpenChannels,
     State,
 )
 from ..gateway.log import log_request
 from ..shipment import Shipment
+from .counters import Counters
 from .link import Head, Link
 from .management import ManagementPort
 
@@ -39,14 +37,14 @@ logger = logging.getLogger("pixserve")
 _DEATHS_BEFORE_GIVING_UP = 3
 _STOPPED_SECONDS = 10
 _MORE_TO_COME = "ts_stream_next"
-_THE_GATEWAYS_OWN = {"content-length", "transfer-encoding", "connection", ACCOUNT}
+_THE_GATEWAYS_OWN = {*OF_THE_CONNECTION, ACCOUNT}
 
 
 class TorchServeEngine(Engine):
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        open_steering: OpenSteering,
+        open_channels: OpenChannels,
         java: Path,
         variables: Mapping[str, str],
         management_ports: tuple[int, int],
@@ -55,7 +53,8 @@ class TorchServeEngine(Engine):
         self._management_port, inner = management_ports
         self._management = ManagementPort(inner)
         self._deployed: dict[str, _Version] = {}
-        self._link = Link(loop, java, {**variables, **open_steering(None)}, self._hear)
+        variables, self._counters = {**variables, **open_channels(None).as_variables()}, Counters()
+        self._link = Link(loop, java, variables, self._hear)
         self.pid = self._link.process.pid
         threading.Thread(target=self._end_stopped_workers, daemon=True).start()
 
@@ -65,7 +64,8 @@ class TorchServeEngine(Engine):
         return {self._management_port: self._management}
 
     def deploy(self, shipment: Shipment) -> Deployment:
-        version = self._deployed[shipment.folder.name] = _Version(shipment, self._link)
+        version = _Version(shipment, self._link, self._counters)
+        self._deployed[shipment.folder.name] = version
         self._link.output.lines.clear()  # so that no earlier error is taken for this one's
         try:
             self._link.call("load", shipment.folder.name)
@@ -92,7 +92,7 @@ class TorchServeEngine(Engine):
         return any(version.has_grpc_jobs for version in list(self._deployed.values()))
 
     def metrics(self) -> bytes:
-        return self._link.call("metrics")
+        return self._counters.added_to(self._link.call("metrics"))
 
     def _forget(self, deployment: Deployment) -> None:
         del self._deployed[deployment.shipment.folder.name]
@@ -136,8 +136,9 @@ class TorchServeEngine(Engine):
 class _Version(Deployment):
     """A folder of the model store, which TorchServe knows as one version of its model."""
 
-    def __init__(self, shipment: Shipment, link: Link) -> None:
+    def __init__(self, shipment: Shipment, link: Link, counters: Counters) -> None:
         super().__init__(shipment)
+        self._counters = counters
         self._link, self._has_loaded, self.has_grpc_jobs = link, False, False
         self._state_of_all, self._deaths = State.Loading, 0
         self._holds_jobs, self._timeout = False, 0.0
@@ -147,9 +148,11 @@ class _Version(Deployment):
         # Sequences and asynchronous workers take requests in an order that only TorchServe knows.
         return super().slots + self.max_queue * self._holds_jobs
 
-    @property
-    def spare_slots(self) -> int:
-        return len(self.pids)
+    def count_request(self, waited: float) -> None:
+        self._counters.count_request(self.name, waited)
+
+    def count_reply(self, seconds: float) -> None:
+        self._counters.count_reply(self.name, seconds)
 
     def update(self, facts: Head) -> None:
         state_of_all = State[facts["state_of_all"]]
@@ -185,25 +188,6 @@ class _Version(Deployment):
         return True
 
     async def answer(self, message: Message) -> Answer:
-        """Java would copy a large part many times, so our own handler gets it as a file."""
-        large = [part for part in message.parts if len(part.content) > LARGE_BYTES]
-        if not (large and (self.shipment.decodes_pictures or SEGMENT in message.headers)):
-            return await self._ask(message)
-        with ExitStack() as cleanup:
-            files = {part.name: f"{uuid.uuid4()}.part" for part in large}
-            try:
-                for part in large:
-                    path = self.shipment.folder / files[part.name]
-                    cleanup.callback(path.unlink, missing_ok=True)
-                    await asyncio.to_thread(path.write_bytes, part.content)
-            except OSError:  # the disk is full, and the link needs none
-                cleanup.close()
-                return await self._ask(message)
-            parts = [p._replace(content=b"") if p.name in files else p for p in message.parts]
-            headers = message.headers | {SPOOLED: json.dumps(files)}
-            return await self._ask(replace(message, parts=parts, headers=headers))
-
-    async def _ask(self, message: Message) -> Answer:
         frames = asyncio.Queue[tuple[Head, bytes]]()
 
         def receive(head: Head, body: bytes) -> None:

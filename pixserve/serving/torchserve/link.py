@@ -24,11 +24,10 @@ from typing import Any
 
 from ...handlers.core.machine import brief_spin, describe_exit
 from ...handlers.errors import ServerError
-from ..engine import joined
+from ..engine import PIECE_BYTES, read_exactly
 from .output import ServerOutput
 from .properties import PLUGIN_FOLDER
 
-_PIECE_BYTES = 2**20
 _JAVA_FLAGS = (
     "-XX:+UseSerialGC",
     "-Xms32m",
@@ -68,7 +67,7 @@ class Link:
         self.receivers: dict[str, Receiver] = {}
         """Who gets the answers to each open call."""
         self._loop, self._on_news = loop, on_news
-        connecting = asyncio.open_unix_connection(sock=ours, limit=_PIECE_BYTES)
+        connecting = asyncio.open_unix_connection(sock=ours, limit=PIECE_BYTES)
         reader, self._writer = asyncio.run_coroutine_threadsafe(connecting, loop).result()
         self._reading = asyncio.run_coroutine_threadsafe(self._read(reader), loop)
 
@@ -108,8 +107,7 @@ class Link:
     async def _read(self, reader: asyncio.StreamReader) -> None:
         async def block() -> bytes:
             size = int.from_bytes(await reader.readexactly(4), "big")
-            sizes = (min(_PIECE_BYTES, size - start) for start in range(0, size, _PIECE_BYTES))
-            return await joined([await reader.readexactly(each) for each in sizes])
+            return await read_exactly(reader, size)
 
         try:
             with suppress(EOFError, OSError):

@@ -1,0 +1,1 @@
+"""The one pipeline of decoding, computing and encoding, for requests, clips and files."""
