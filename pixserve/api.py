@@ -67,9 +67,9 @@ def run(
     `engine="ray"` spreads the work over a local Ray or the cluster at `address`, and takes s3://.
     The model's further inputs, and options such as `strength`, are keywords or go into `params`.
     """
-    from .files.jobs import plan_jobs
     from .files.on_ray import run_on_ray
-    from .files.runner import run_jobs
+    from .files.plan import plan_run
+    from .files.runner import run_locally
     from .files.s3 import SCHEME
 
     on_s3 = any(os.fspath(path).startswith(SCHEME) for path in [*listed(inputs), output])
@@ -77,23 +77,23 @@ def run(
         raise SettingsError("`--address` and s3:// are for Ray. Add `--engine ray`.")
     params = dict(params or {}) | {key: options.pop(key) for key in _not_settings(options)}
     format, quality = params.pop("format", format), params.pop("quality", quality)
-    replan = partial(plan_jobs, listed(inputs), os.fspath(output))
+    replan = partial(plan_run, listed(inputs), os.fspath(output))
     plan = replan(format, quality, params, takes_clips=format != "json")
     if engine == "local":
         from .handlers.wire.messages import check_file_format
 
         loaded = load(model, **options)
-        if loaded.signature.gives_tensors and any(job.is_clip for job in plan.jobs):
+        if loaded.signature.gives_tensors and any(item.is_clip for item in plan.items):
             loaded.signature.require_no_state()
         if loaded.signature.gives_tensors and plan.journal and not format:
             plan = replan("json", quality, params, takes_clips=False)
-        elif not loaded.signature.takes_clips and any(job.is_clip for job in plan.jobs):
+        elif not loaded.signature.takes_clips and any(item.is_clip for item in plan.items):
             plan = replan(format, quality, params, takes_clips=False)
         check_file_format(plan.options.format, loaded.signature)
-        return run_jobs(loaded, plan, progress)
+        return run_locally(loaded, plan, progress)
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         found = resolve_ours(model, Path(scratch), **sorted_out(options))
-        if found.source.script and any(job.is_clip for job in plan.jobs):
+        if found.source.script and any(item.is_clip for item in plan.items):
             plan = replan(format, quality, params, takes_clips=False)
         return run_on_ray(found, plan, address, progress)
 

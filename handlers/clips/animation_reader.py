@@ -24,7 +24,7 @@ from ..images.decode.raster import CutShort, Damaged
 from ..images.encode.png import SIGNATURE, chunk
 from ..images.picture import Picture, Pixels
 from . import avif_timing
-from .clip import Look, PictureClip
+from .clip import PictureClip, StreamInfo
 from .formats import moving_format
 
 _TIME_BASE = Fraction(1, 90_000)
@@ -68,7 +68,7 @@ class Animation(PictureClip):
             delays = [delay if delay > _TOO_SHORT else _USUAL_DELAY for delay in delays]
         marks = list(accumulate(delays, initial=Fraction(0)))
         self.times = [round(mark / _TIME_BASE) for mark in marks]
-        self.look = Look(
+        self.info = StreamInfo(
             self._first.width,
             self._first.height,
             float(len(delays) / (marks[-1] or _USUAL_DELAY)),

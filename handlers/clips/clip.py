@@ -24,7 +24,7 @@ _WEIGHED_FRAMES = 32
 
 
 @dataclass(frozen=True)
-class Look:
+class StreamInfo:
     """How a clip's frames are stored. It travels with each segment, so it holds plain values."""
 
     width: int
@@ -48,7 +48,7 @@ class Look:
 
 
 class Clip(ABC):
-    look: Look
+    info: StreamInfo
     time_base: Fraction
     times: Sequence[int]
     """When each frame is shown, and then when the last one ends."""

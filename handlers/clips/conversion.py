@@ -75,11 +75,11 @@ class Conversion:
                 "tiff or frames=first, or give output_width and output_height."
             )
         limits.admit(
-            clip.look.width, clip.look.height, limits.max_side(options.max_side), self._count
+            clip.info.width, clip.info.height, limits.max_side(options.max_side), self._count
         )
         self._is_animated = options.format not in MEDIA_TYPES or self._count > 1
         pixels = _SEGMENT_PIXELS[clip.is_video and options.format in VIDEO_TYPES]
-        most = min(limits.settings.segment_frames, pixels // (clip.look.width * clip.look.height))
+        most = min(limits.settings.segment_frames, pixels // (clip.info.width * clip.info.height))
         ranges = clip.split(max(most, 1)) if self._count > 1 else [range(1)]
         self._recipe = hashlib.sha256(ascii((recipe, options, ranges)).encode()).hexdigest()
         self._ranges = {frames.start: frames for frames in ranges}
@@ -94,7 +94,7 @@ class Conversion:
                 head, blocks = framing.read(saved)
                 if head.get("version") in (1, FORMAT_VERSION) and head["recipe"] == self._recipe:
                     if head["version"] == 1 and "Alpha" in head["notes"]:
-                        clip.look = replace(clip.look, is_transparent=False)  # as it was begun
+                        clip.info = replace(clip.info, is_transparent=False)  # as it was begun
                     is_bulkier = head["version"] == 1 and options.format == "avif"
                     self._record(head, [] if is_bulkier else blocks)
         self._resumed = self._finished_frames
@@ -140,7 +140,7 @@ class Conversion:
             "version": FORMAT_VERSION,
             "recipe": self._recipe,
             "range": (frames.start, frames.stop),
-            "look": asdict(self._clip.look),
+            "info": asdict(self._clip.info),
             "is_video": self._clip.is_video,
             "options": asdict(self._options),
             "is_animated": self._is_animated,

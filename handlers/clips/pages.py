@@ -17,7 +17,7 @@ from ..images.decode.develop import develop
 from ..images.decode.tiff_tags import Tag
 from ..images.encode import deflate, rows
 from ..images.picture import Picture
-from .clip import Look, PictureClip
+from .clip import PictureClip, StreamInfo
 
 _SHORT, _LONG = 3, 4
 _DEFLATE, _RGB, _DIFFERENCES, _STRAIGHT_ALPHA, _PAGE = 8, 2, 2, 2, 2
@@ -39,7 +39,7 @@ class Pages(PictureClip):
         self.has_one_size = len(sizes) == 1
         self.times = range(len(self._pages) + 1)
         largest = max(sizes, key=lambda size: size[0] * size[1])
-        self.look = Look(*largest, float(1 / self.time_base), is_deep, may_have_alpha=True)
+        self.info = StreamInfo(*largest, float(1 / self.time_base), is_deep, may_have_alpha=True)
 
     def pictures(self, frames: Iterable[int]) -> Iterator[Picture]:
         for number in frames:

@@ -25,7 +25,7 @@ from ..images.picture import Picture, Pixels
 from ..images.reading import read_picture
 from ..scheduling.work import Room, Stream, Work
 from .animation_writer import StillWriter
-from .clip import Look, SegmentWriter
+from .clip import SegmentWriter, StreamInfo
 from .formats import VIDEO_TYPES, need_pyav
 
 _FRAMES_BETWEEN_TRIMS = 30
@@ -47,16 +47,16 @@ def render(
     head, (carried, *content) = framing.unpack(segment)
     if head["is_in_time"]:
         model.signature.require_no_state()
-    look, numbers = Look(**head["look"]), range(*head["range"])
+    info, numbers = StreamInfo(**head["info"]), range(*head["range"])
     options = Options(**head["options"] | {"metadata": "strip"})
     smoothing = Smoothing(options.smoothing, _arrays(carried)) if options.smoothing else None
-    yield Room(look.width * look.height * (1 + model.limits.traits.scale**2))
-    writer, made = _writer(head, look, options, model.threads), _Made()
+    yield Room(info.width * info.height * (1 + model.limits.traits.scale**2))
+    writer, made = _writer(head, info, options, model.threads), _Made()
     name, unwritten = model.signature.inputs[0].name, deque[tuple[int, bool]]()
     thumbnails, last = deque[Pixels](), deque[Picture](maxlen=1)
 
     def calls() -> Iterator[Call]:
-        frames = _frames(head, content, look, model, options)
+        frames = _frames(head, content, info, model, options)
         while True:
             with usage.timing("decode"):
                 number, picture = next(frames, (None, None))
@@ -90,7 +90,7 @@ def render(
         write_repeats()
         (result,) = outputs.values()
         usage.output_pixels += result.width * result.height
-        last.append(_with_square_pixels(result, look, options.format))
+        last.append(_with_square_pixels(result, info, options.format))
         made.note(last[0], options.format)
         write_frame()
 
@@ -133,17 +133,17 @@ def check_size(first: tuple[int, int], size: tuple[int, int], format: str) -> No
         )
 
 
-def _writer(head: Head, look: Look, options: Options, threads: int) -> SegmentWriter:
+def _writer(head: Head, info: StreamInfo, options: Options, threads: int) -> SegmentWriter:
     if options.format not in VIDEO_TYPES:
         return StillWriter(options.format, options.quality, head["is_animated"])
     need_pyav()
     from .video_writer import VideoWriter
 
-    return VideoWriter(options.format, look, options.quality, threads)
+    return VideoWriter(options.format, info, options.quality, threads)
 
 
 def _frames(
-    head: Head, content: list[bytes], look: Look, model: Model, options: Options
+    head: Head, content: list[bytes], info: StreamInfo, model: Model, options: Options
 ) -> Iterator[tuple[int, Picture | None]]:
     """Each with its number. None stands for a repeat of the frame before."""
     numbers = range(*head["range"])
@@ -154,7 +154,7 @@ def _frames(
 
         most, threads = model.settings.max_pixels, max(1, model.threads // 4)
         pictures = frames_in(
-            content[0], numbers, look, most, threads, options.format not in VIDEO_TYPES
+            content[0], numbers, info, most, threads, options.format not in VIDEO_TYPES
         )
     else:
         stills = (decode.decode(still, lambda *_: None) for still in content)
@@ -179,9 +179,9 @@ def _thumbnail(picture: Picture) -> Pixels:
     return np.asarray(Picture(picture.rgb).to_pil().resize(_THUMBNAIL, Image.Resampling.BOX), float)
 
 
-def _with_square_pixels(result: Picture, look: Look, format: str) -> Picture:
+def _with_square_pixels(result: Picture, info: StreamInfo, format: str) -> Picture:
     """For the formats in which we cannot state a pixel's shape."""
-    aspect = Fraction(*look.pixel_aspect[:: -1 if look.orientation > 4 else 1])
+    aspect = Fraction(*info.pixel_aspect[:: -1 if info.orientation > 4 else 1])
     if aspect == 1 or (format in VIDEO_TYPES and format != "webm"):
         return result
     size = round(result.height / min(float(aspect), 1)), round(result.width * max(float(aspect), 1))

@@ -32,7 +32,7 @@ from ..images.decode import hdr
 from ..images.decode.develop import develop
 from ..images.decode.raster import Raster
 from ..images.picture import Picture, Pixels
-from .clip import BT709, Clip, Look, boxes, damaged
+from .clip import BT709, Clip, StreamInfo, boxes, damaged
 
 _EXACTLY = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 ORIENTATIONS = {
@@ -125,7 +125,7 @@ class Video(Clip):
             has_alpha = _has_webm_alpha(stream)
         limits.admit_clip(len(self), float((self.times[-1] - self.times[0]) * self.time_base))
         self._packets, self._held = self._demux(), deque[tuple[int, Any]]()
-        self.look = self._look(aspect if 1 / 8 <= aspect <= 8 else Fraction(1), has_alpha)
+        self.info = self._info(aspect if 1 / 8 <= aspect <= 8 else Fraction(1), has_alpha)
 
     def split(self, most: int) -> list[range]:
         """A segment ends at a keyframe if one is near, since the next then decodes none in vain."""
@@ -250,7 +250,7 @@ class Video(Clip):
                 cut.mux(packet)
         return file.getvalue()
 
-    def _look(self, aspect: Fraction, has_alpha: bool) -> Look:
+    def _info(self, aspect: Fraction, has_alpha: bool) -> StreamInfo:
         # Only a frame that comes straight from the file shows its display matrix.
         with _explaining(), opened(self.file, self._max_pixels) as container:
             frame: Any = next(container.decode(container.streams[self.stream_index]), None)
@@ -260,7 +260,7 @@ class Video(Clip):
         is_yuv = frame.format.name.startswith("yuv")
         is_full_range = frame.color_range == ColorRange.JPEG or "yuvj" in frame.format.name
         seconds = (self.times[-1] - self.times[0]) * self.time_base
-        look = Look(
+        info = StreamInfo(
             frame.width,
             frame.height,
             float(len(self) / seconds),
@@ -278,18 +278,18 @@ class Video(Clip):
             primaries=BT709 if frame.color_primaries in _UNSTATED else frame.color_primaries,
             transfer=BT709 if frame.color_trc in _UNSTATED else frame.color_trc,
         )
-        if look.may_have_alpha:
+        if info.may_have_alpha:
             first = next(_decoded(self.cut(range(1))[0], range(1), self._max_pixels, 1), frame)
-            alpha = _samples(first, look, VideoReformatter())[..., 3]
-            look = replace(
-                look, is_transparent=bool(alpha.min() < 0.99 * np.iinfo(alpha.dtype).max)
+            alpha = _samples(first, info, VideoReformatter())[..., 3]
+            info = replace(
+                info, is_transparent=bool(alpha.min() < 0.99 * np.iinfo(alpha.dtype).max)
             )
         if frame.interlaced_frame:
             self.notes["Interlaced"] = (
                 "run as whole frames; deinterlace it first for a clean result"
             )
-        if look.transfer not in hdr.CURVES:
-            return look
+        if info.transfer not in hdr.CURVES:
+            return info
         keys = self._key_frames[self._key_frames < len(self)]
         keys = keys[:: -(-len(keys) // _SAMPLES_OF_HDR)]
         spans = [range(n, n + 1) for n in keys]
@@ -298,9 +298,9 @@ class Video(Clip):
             spans.append(range(0, length, -(-length // _SAMPLES_OF_HDR)))
         decoded = (_decoded(self.cut(span)[0], span, self._max_pixels, 1) for span in spans)
         frames = chain([frame], chain.from_iterable(decoded))
-        samples = (_samples(each, look, VideoReformatter())[..., :3] for each in frames)
-        peak = max(hdr.peak_of(each, look.primaries, look.transfer) for each in samples)
-        return replace(look, hdr_peak=peak)
+        samples = (_samples(each, info, VideoReformatter())[..., :3] for each in frames)
+        peak = max(hdr.peak_of(each, info.primaries, info.transfer) for each in samples)
+        return replace(info, hdr_peak=peak)
 
 
 def _fraction(ratio: Any) -> Fraction:
@@ -317,16 +317,16 @@ def _orientation(frame: Any) -> int:
 
 
 def frames_in(
-    cut: bytes, frames: range, look: Look, max_pixels: int, threads: int, as_srgb: bool
+    cut: bytes, frames: range, info: StreamInfo, max_pixels: int, threads: int, as_srgb: bool
 ) -> Iterator[tuple[int, Picture]]:
     """Upright pictures, each with its number. Unless `as_srgb`, a wide gamut is left as it is."""
     scaler = VideoReformatter()
     for frame in _decoded(cut, frames, 2 * max_pixels, threads):
-        raster = Raster.interleaved(_samples(frame, look, scaler))
-        raster.orientation, raster.hdr_peak = look.orientation, look.hdr_peak
-        if as_srgb or look.hdr_peak is not None:
-            raster.cicp = look.primaries, look.transfer
-        if (frame.width, frame.height) != (look.width, look.height):
+        raster = Raster.interleaved(_samples(frame, info, scaler))
+        raster.orientation, raster.hdr_peak = info.orientation, info.hdr_peak
+        if as_srgb or info.hdr_peak is not None:
+            raster.cicp = info.primaries, info.transfer
+        if (frame.width, frame.height) != (info.width, info.height):
             raster.notes["Resized"] = "the frames change their size, and all got the first one's"
         yield (frame.pts or 0) - 1, develop(raster)
 
@@ -350,11 +350,11 @@ def _decoded(cut: bytes, frames: range, max_pixels: int, threads: int) -> Iterat
                     yield frame
 
 
-def _samples(frame: av.VideoFrame, look: Look, scaler: VideoReformatter) -> Pixels:
+def _samples(frame: av.VideoFrame, info: StreamInfo, scaler: VideoReformatter) -> Pixels:
     if not frame.format.is_rgb:
-        frame.colorspace = look.matrix
-    layouts = ("rgb48le", "rgba64le") if look.is_deep else ("rgb24", "rgba")
-    size, layout = (look.width, look.height), layouts[look.may_have_alpha]
+        frame.colorspace = info.matrix
+    layouts = ("rgb48le", "rgba64le") if info.is_deep else ("rgb24", "rgba")
+    size, layout = (info.width, info.height), layouts[info.may_have_alpha]
     rgb = scaler.reformat(
         frame, *size, layout, interpolation=_EXACTLY, dst_color_range=ColorRange.JPEG, threads=1
     )

@@ -23,7 +23,7 @@ from ..errors import InferenceError, TooLarge
 from ..images.decode.orientation import upright
 from ..images.encode.lossy import DEFAULT_QUALITY
 from ..images.picture import Picture, Pixels
-from .clip import BT709, Clip, Look, damaged
+from .clip import BT709, Clip, StreamInfo, damaged
 from .tracks import Tracks
 from .video_reader import ORIENTATIONS, Video, opened
 
@@ -36,36 +36,36 @@ _LONGEST_SIDE = 16_384
 _LEAST_HEVC_SIDE = 64
 
 
-def needs_prores(format: str, look: Look) -> bool:
+def needs_prores(format: str, info: StreamInfo) -> bool:
     """H.264 and HEVC would lose the transparency."""
-    return look.is_transparent and format in {"mov", "mkv"}
+    return info.is_transparent and format in {"mov", "mkv"}
 
 
 class VideoWriter:
     """A segment is a Matroska file. Its frames are never reordered, so any can get any time."""
 
-    def __init__(self, format: str, look: Look, quality: int | None, threads: int) -> None:
-        self._format, self._look, self._threads = format, look, threads
+    def __init__(self, format: str, info: StreamInfo, quality: int | None, threads: int) -> None:
+        self._format, self._info, self._threads = format, info, threads
         self._loss = (100 - (quality or DEFAULT_QUALITY)) / 100
         self._file, self._count = io.BytesIO(), 0
         self._container = av.open(self._file, "w", "matroska")
         self._stream: Any = None
         self._to_yuv: Any = None
-        self._is_prores = needs_prores(format, look)
+        self._is_prores = needs_prores(format, info)
         self.notes: dict[str, str] = {}
 
     def add(self, picture: Picture) -> None:
         if not self._stream and self._format == "webm" and picture.alpha is not None:
-            self._look = replace(self._look, may_have_alpha=True)
-        if self._format == "webm" and self._look.may_have_alpha and self._look.is_deep:
-            self._look = replace(self._look, is_deep=False)
+            self._info = replace(self._info, may_have_alpha=True)
+        if self._format == "webm" and self._info.may_have_alpha and self._info.is_deep:
+            self._info = replace(self._info, is_deep=False)
             self.notes["Depth"] = "8 bits, since only those can have transparency"
-        look = self._look
-        samples = self._samples(picture.with_depth(np.dtype("u2" if look.is_deep else "u1")))
+        info = self._info
+        samples = self._samples(picture.with_depth(np.dtype("u2" if info.is_deep else "u1")))
         if self._format in KEEPS_ROTATION:
-            samples = upright(samples, _UNDONE_BY.get(look.orientation, look.orientation))
+            samples = upright(samples, _UNDONE_BY.get(info.orientation, info.orientation))
         self._stream = stream = self._stream or self._start(samples)
-        layouts = ("rgb48le", "rgba64le") if look.is_deep else ("rgb24", "rgba")
+        layouts = ("rgb48le", "rgba64le") if info.is_deep else ("rgb24", "rgba")
         rgb = av.VideoFrame.from_numpy_buffer(
             np.ascontiguousarray(samples), layouts[samples.shape[2] - 3]
         )
@@ -85,7 +85,7 @@ class VideoWriter:
 
     def _samples(self, picture: Picture) -> Pixels:
         peak, alpha = np.iinfo(picture.rgb.dtype).max, picture.alpha
-        if self._is_prores or (self._format == "webm" and self._look.may_have_alpha):
+        if self._is_prores or (self._format == "webm" and self._info.may_have_alpha):
             opaque = np.full(picture.rgb.shape[:2], peak, picture.rgb.dtype)
             return np.dstack([picture.rgb, opaque if alpha is None else alpha])
         if alpha is None:
@@ -95,34 +95,34 @@ class VideoWriter:
         return np.rint(peak - (peak - picture.rgb) * cover).astype(picture.rgb.dtype)
 
     def _start(self, samples: Pixels) -> Any:
-        look, (height, width, channels) = self._look, samples.shape
+        info, (height, width, channels) = self._info, samples.shape
         if max(height, width) > _LONGEST_SIDE:
             raise TooLarge(
                 f"The frames would be {width}x{height}, and a video may have {_LONGEST_SIDE:,} "
                 "pixels a side. Ask for a smaller `max_side`."
             )
         codec, options = self._encoder(min(height, width))
-        chroma, is_deep = "444" if self._is_prores else "420", look.is_deep or self._is_prores
+        chroma, is_deep = "444" if self._is_prores else "420", info.is_deep or self._is_prores
         if (height % 2 or width % 2) and self._format != "webm" and not self._is_prores:
             chroma = "444"
             self.notes["Chroma"] = (
                 "4:4:4, because a side is odd; some players need even sides, or webm"
             )
-        rate = Fraction(min(max(look.rate, 1), 240)).limit_denominator(1001)
+        rate = Fraction(min(max(info.rate, 1), 240)).limit_denominator(1001)
         stream: Any = self._container.add_stream(
             codec, rate, options, time_base=1 / rate, width=width, height=height
         )
         coder = stream.codec_context
         coder.pix_fmt = f"yuv{'a' * (channels == 4)}{chroma}p{'10le' * is_deep}"
         coder.thread_type, coder.thread_count, coder.max_b_frames = "FRAME", self._threads, 0
-        is_tone_mapped = look.hdr_peak is not None
+        is_tone_mapped = info.hdr_peak is not None
         coder.colorspace, coder.color_primaries, coder.color_trc = (
-            (BT709,) * 3 if is_tone_mapped else (look.matrix, look.primaries, look.transfer)
+            (BT709,) * 3 if is_tone_mapped else (info.matrix, info.primaries, info.transfer)
         )
-        coder.color_range = ColorRange.JPEG if look.is_full_range else ColorRange.MPEG
+        coder.color_range = ColorRange.JPEG if info.is_full_range else ColorRange.MPEG
         if self._format != "webm":
-            is_turned = look.orientation > 4 and self._format not in KEEPS_ROTATION
-            aspect = Fraction(*look.pixel_aspect)
+            is_turned = info.orientation > 4 and self._format not in KEEPS_ROTATION
+            aspect = Fraction(*info.pixel_aspect)
             coder.sample_aspect_ratio = 1 / aspect if is_turned else aspect
         with keeping_priority():  # as root, SVT-AV1 takes the highest there is
             coder.open()
@@ -135,7 +135,7 @@ class VideoWriter:
         scaling = {
             "flags": "lanczos+accurate_rnd+full_chroma_inp",
             "out_color_matrix": str(int(coder.colorspace)),
-            "out_range": "full" if self._look.is_full_range else "limited",
+            "out_range": "full" if self._info.is_full_range else "limited",
             "out_chroma_loc": "center" if self._format == "webm" else "left",
         }
         graph.link_nodes(
@@ -152,7 +152,7 @@ class VideoWriter:
         """Every segment must have the same headers, so nothing here may follow the content."""
         if self._is_prores:
             return "prores_ks", {"profile": "4444"}
-        if self._format == "webm" and self._look.is_deep:  # PyAV's libvpx has only 8 bits
+        if self._format == "webm" and self._info.is_deep:  # PyAV's libvpx has only 8 bits
             os.environ.setdefault("SVT_LOG", "1")
             options = {"preset": "10", "svtav1-params": f"lp={min(self._threads, 4)}"}
             return "libsvtav1", options | {"crf": f"{min(63, 1 + 80 * self._loss):.0f}"}
@@ -164,7 +164,7 @@ class VideoWriter:
             }
         options = {"preset": "veryfast", "crf": f"{min(51, max(1, 80 * self._loss)):.1f}"}
         # Little hardware plays 10-bit H.264, and most plays 10-bit HEVC.
-        if self._look.is_deep and shorter_side >= _LEAST_HEVC_SIDE:
+        if self._info.is_deep and shorter_side >= _LEAST_HEVC_SIDE:
             own = f"log-level=none:info=0:bframes=0:pools={self._threads}"
             return "libx265", options | {"x265-params": own}
         return "libx264", options | {"x264-params": "stitchable=1"}
@@ -197,8 +197,8 @@ def join(
             {k.lower(): v for k, v in template.metadata.items() if k.lower() == "alpha_mode"}
         )
         if format in KEEPS_ROTATION:
-            _orient(stream, clip.look.orientation)
-            if needs_prores(format, clip.look):
+            _orient(stream, clip.info.orientation)
+            if needs_prores(format, clip.info):
                 stream.codec_context.codec_tag = "ap4h"
             if template.codec_context.name == "hevc":
                 stream.codec_context.codec_tag = "hvc1"  # Apple's players take no other

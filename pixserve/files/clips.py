@@ -14,8 +14,8 @@ from ..handlers.core import framing
 from ..handlers.core.files import cache_folder
 from ..handlers.core.limits import Limits
 from ..handlers.core.model import Options
-from .jobs import Job
 from .ledger import Ledger
+from .plan import RunItem
 from .recipes import is_tiled
 from .s3 import S3Object
 
@@ -24,33 +24,39 @@ _ROOM = "room"
 
 
 def run_clip(
-    job: Job, options: Options, limits: Limits, ledger: Ledger, drive: Callable[[Conversion], None]
+    item: RunItem,
+    options: Options,
+    limits: Limits,
+    ledger: Ledger,
+    drive: Callable[[Conversion], None],
 ) -> None:
     """`drive` has every segment made. The outcome goes into the ledger."""
-    if isinstance(job.target, Path):
-        folder = folder_beside(job.target)
+    if isinstance(item.target, Path):
+        folder = folder_beside(item.target)
     else:
-        folder = cache_folder() / "clips" / hashlib.sha256(os.fsencode(str(job.target))).hexdigest()
+        folder = (
+            cache_folder() / "clips" / hashlib.sha256(os.fsencode(str(item.target))).hexdigest()
+        )
     try:
-        limits.admit_video_bytes(job.size)  # before it is fetched, or read for its digest
-        source = job.source
+        limits.admit_video_bytes(item.size)  # before it is fetched, or read for its digest
+        source = item.source
         if isinstance(source, S3Object):
             source = source.download_to(folder / "source")
         with suppress(OSError, ValueError):
             if ledger.recipes.may_be_exact_now(json.loads((folder / _ROOM).read_bytes())):
                 for segment, _ in _tiled_segments(folder):
                     segment.unlink()
-        recipe = ledger.recipes.record(job).recipe
+        recipe = ledger.recipes.record(item).recipe
         with converting(source, folder, options, limits, recipe) as conversion:
             (folder / _ROOM).write_text(json.dumps(ledger.recipes.room))
-            ledger.advance(job, conversion.done, took_no_time=True)
+            ledger.advance(item, conversion.done, took_no_time=True)
             drive(conversion)
             notes = conversion.join(result := folder / "result")
             for _, fit in _tiled_segments(folder):  # a resumed clip may have both kinds
                 notes["Fit"] = fit
-            ledger.write(job, result, notes)
+            ledger.write(item, result, notes)
     except (Exception, SystemExit) as error:
-        ledger.fail(job, error)
+        ledger.fail(item, error)
 
 
 def _tiled_segments(folder: Path) -> Iterator[tuple[Path, str]]:

@@ -1,4 +1,4 @@
-"""Knows which jobs an earlier run left done, writes results, and keeps the report."""
+"""Knows which items an earlier run left done, writes results, and keeps the report."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from ..handlers.core.files import put, remove_leftovers, write_atomically
 from ..handlers.core.settings import Settings
 from ..handlers.errors import FileError, PixserveError
 from ..handlers.loading.source import Source
-from .jobs import Job, JobPlan, Place
 from .journal import Journal
+from .plan import Place, RunItem, RunPlan
 from .recipes import Recipes, is_tiled
 
 logger = logging.getLogger("pixserve")
@@ -56,34 +56,34 @@ class Report:
 
 
 class Ledger:
-    def __init__(self, plan: JobPlan, source: Source, settings: Settings, progress: bool) -> None:
+    def __init__(self, plan: RunPlan, source: Source, settings: Settings, progress: bool) -> None:
         self.report, self._journal = Report(), plan.journal
-        self._plan, self._settled, self._lock = plan, set[Job](), threading.RLock()
+        self._plan, self._settled, self._lock = plan, set[RunItem](), threading.RLock()
         self.has_stopped = False
         """Whether a write has failed in a way that every later one would."""
         self.recipes = Recipes(plan, source, settings)
-        folders = {job.target.parent for job in plan.jobs if isinstance(job.target, Path)}
+        folders = {item.target.parent for item in plan.items if isinstance(item.target, Path)}
         for folder in folders | (
             plan.journal.folders if isinstance(plan.journal, Journal) else set()
         ):
             remove_leftovers(folder)
         with ThreadPoolExecutor(_READERS) as readers:
             results = dict(
-                zip(plan.jobs, readers.map(self._earlier_result, plan.jobs), strict=True)
+                zip(plan.items, readers.map(self._earlier_result, plan.items), strict=True)
             )
         self.report.skipped = [result for result in results.values() if result]
-        self.waiting = [job for job, result in results.items() if not result]
+        self.waiting = [item for item, result in results.items() if not result]
         self._bar = tqdm(
-            total=len(plan.jobs),
+            total=len(plan.items),
             initial=len(self.report.skipped),
             bar_format=_BAR if self._journal else _BAR.replace("{desc} ", ""),
-            desc=f"{len(self.report.skipped)}/{len(plan.jobs)}",
+            desc=f"{len(self.report.skipped)}/{len(plan.items)}",
             delay=0 if self._journal else _QUIET_SECONDS,
             miniters=0,
             smoothing=0,
             disable=not progress,
         )
-        self._shares: dict[Job, float] = {}
+        self._shares: dict[RunItem, float] = {}
 
     def __enter__(self) -> Ledger:
         return self
@@ -93,79 +93,79 @@ class Ledger:
         if self.has_stopped:
             self.report.unfinished = [j.source for j in self.waiting if j not in self._settled]
 
-    def advance(self, job: Job, done: float, took_no_time: bool = False) -> None:
-        """Shows that this share of a job is done."""
+    def advance(self, item: RunItem, done: float, took_no_time: bool = False) -> None:
+        """Shows that this share of an item is done."""
         with self._lock:
-            step = max(0, done - self._shares.get(job, 0))
-            self._shares[job] = self._shares.get(job, 0) + step
+            step = max(0, done - self._shares.get(item, 0))
+            self._shares[item] = self._shares.get(item, 0) + step
             if not self._bar.disable:
                 self._bar.initial += step * took_no_time  # type: ignore[attr-defined]
-                settled = len(self._settled) + len(self._plan.jobs) - len(self.waiting)
-                self._bar.desc = f"{settled}/{len(self._plan.jobs)}"
-                self._bar.update(min(step, len(self._plan.jobs) - self._bar.n))
+                settled = len(self._settled) + len(self._plan.items) - len(self.waiting)
+                self._bar.desc = f"{settled}/{len(self._plan.items)}"
+                self._bar.update(min(step, len(self._plan.items) - self._bar.n))
 
-    def save(self, job: Job, encode: Callable[[], bytes], notes: Mapping[str, str]) -> None:
+    def save(self, item: RunItem, encode: Callable[[], bytes], notes: Mapping[str, str]) -> None:
         try:
             if not self.has_stopped:
-                self.write(job, encode(), notes)
+                self.write(item, encode(), notes)
         except Exception as error:
-            self.fail(job, error)
+            self.fail(item, error)
 
-    def write(self, job: Job, content: bytes | Path, notes: Mapping[str, str]) -> None:
+    def write(self, item: RunItem, content: bytes | Path, notes: Mapping[str, str]) -> None:
         """As `save`, but it raises. The caller gives that error to `fail`."""
-        target = job.target
+        target = item.target
         if self.recipes.follows_script and self._journal and isinstance(content, bytes):
-            format = sniff.image_format(content[:4096]) or job.format
+            format = sniff.image_format(content[:4096]) or item.format
             self._plan.protect_inputs(target := _as_format(target, format))
         try:
-            is_new = self._write(job, target, content, is_tiled(notes))
+            is_new = self._write(item, target, content, is_tiled(notes))
         except FileError as error:
             with self._lock:  # on Ray, several threads write
-                self.fail(job, error)
+                self.fail(item, error)
                 self.has_stopped |= _spoils_all(error)
             raise
-        self._settled.add(job)
+        self._settled.add(item)
         (self.report.written if is_new else self.report.skipped).append(target)
-        self.advance(job, 1)
+        self.advance(item, 1)
         for name, text in notes.items():
             if text not in {"whole", "bands", notes.get("Runtime")}:
                 if not self._bar.disable and self._bar.format_dict["elapsed"] > _QUIET_SECONDS:
                     self._bar.clear()  # it comes back at its next step
-                logger.info("%r: %s: %s", job.source.name, name, text)
+                logger.info("%r: %s: %s", item.source.name, name, text)
 
-    def fail(self, job: Job, error: BaseException) -> None:
+    def fail(self, item: RunItem, error: BaseException) -> None:
         from ..handlers.core.failures import as_our_error
 
         with self._lock:
-            if job in self._settled or self.has_stopped:
+            if item in self._settled or self.has_stopped:
                 return
             failure = as_our_error(error)
             # A fresh error, since the old one's traceback holds the whole image.
-            self.report.failed[job.source] = type(failure)(str(failure))
-            self._settled.add(job)
-            self.advance(job, 1)
+            self.report.failed[item.source] = type(failure)(str(failure))
+            self._settled.add(item)
+            self.advance(item, 1)
 
-    def _earlier_result(self, job: Job) -> Place | None:
+    def _earlier_result(self, item: RunItem) -> Place | None:
         formats = _FORMATS_OF_SCRIPTS if self.recipes.follows_script else ()
-        for target in job.target, *(_as_format(job.target, format) for format in formats):
-            if self._journal and self.recipes.holds(self._journal.record_of(target), job):
+        for target in item.target, *(_as_format(item.target, format) for format in formats):
+            if self._journal and self.recipes.holds(self._journal.record_of(target), item):
                 return target
         return None
 
-    def _write(self, job: Job, target: Any, content: bytes | Path, is_tiled: bool) -> bool:
+    def _write(self, item: RunItem, target: Any, content: bytes | Path, is_tiled: bool) -> bool:
         """Returns False if the result lay there already. `target` is of the journal's own kind."""
         if not self._journal:  # the user named this very file
             with write_atomically(target) as file:
                 put(content, file)
             return True
-        record = self.recipes.record(job, is_tiled)
+        record = self.recipes.record(item, is_tiled)
         if isinstance(self._journal, Journal) and self._journal.adopt(target, content, record):
             return False
         if kept := self._journal.write(target, content, record, self._plan.other_names(target)):
             self.report.moved[target] = kept
             logger.warning(
                 "%r was in the way of the result of %r, and is now %r.",
-                *map(str, (target, job.source, kept)),
+                *map(str, (target, item.source, kept)),
             )
         return True
 

@@ -18,38 +18,40 @@ from ..handlers.core.traits import Traits
 from ..serving.process import Child
 from ..serving.shipment import Shipment, prepare
 from .clips import run_clip
-from .jobs import Job, JobPlan
 from .ledger import Ledger, Report
+from .plan import RunItem, RunPlan
 
 _WRITERS = 8
 _SPREADER = "pixserve.serving.ray.spreading:Spreader"
 
 
-def run_on_ray(model: ModelSpec, plan: JobPlan, address: str | None, progress: bool) -> Report:
+def run_on_ray(model: ModelSpec, plan: RunPlan, address: str | None, progress: bool) -> Report:
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         shipment = prepare(model, Path(scratch), for_cluster=address is not None)
         with Ledger(plan, model.source, shipment.settings, progress) as ledger:
-            stills = (job for job in ledger.waiting if not job.is_clip)
-            if jobs := [job for job in stills if _admitted(job, model, ledger)]:
-                _spread(shipment, jobs, ledger, address, plan)
-            if clips := [job for job in ledger.waiting if job.is_clip and not ledger.has_stopped]:
+            stills = (item for item in ledger.waiting if not item.is_clip)
+            if items := [item for item in stills if _admitted(item, model, ledger)]:
+                _spread(shipment, items, ledger, address, plan)
+            if clips := [
+                item for item in ledger.waiting if item.is_clip and not ledger.has_stopped
+            ]:
                 _spread_segments(shipment, clips, ledger, address, plan)
     return ledger.report
 
 
 def _spread_segments(
-    shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | None, plan: JobPlan
+    shipment: Shipment, items: list[RunItem], ledger: Ledger, address: str | None, plan: RunPlan
 ) -> None:
     """This process cuts and joins each clip, and the workers get only its segments."""
     limits = Limits(shipment.settings, Traits("0..1"))
 
-    def drive(job: Job, conversion: Conversion) -> None:
+    def drive(item: RunItem, conversion: Conversion) -> None:
         has_failed = threading.Event()
 
         def work() -> None:
             while not has_failed.is_set() and (segment := conversion.take()):
                 conversion.keep(driver.call("render", segment.content))
-                ledger.advance(job, conversion.done)
+                ledger.advance(item, conversion.done)
 
         while conversion.done < 1:
             running = [threads.submit(work) for _ in range(workers)]
@@ -65,37 +67,39 @@ def _spread_segments(
         driver.create(_SPREADER, address)
         workers, options = driver.call("start_renderers", shipment, plan.options, dict(plan.params))
         threads = ThreadPoolExecutor(workers)
-        for job in (job for job in jobs if not ledger.has_stopped):
-            run_clip(job, replace(options, format=job.format), limits, ledger, partial(drive, job))
+        for item in (item for item in items if not ledger.has_stopped):
+            run_clip(
+                item, replace(options, format=item.format), limits, ledger, partial(drive, item)
+            )
         threads.shutdown()
     finally:
         driver.close()
 
 
 def _spread(
-    shipment: Shipment, jobs: list[Job], ledger: Ledger, address: str | None, plan: JobPlan
+    shipment: Shipment, items: list[RunItem], ledger: Ledger, address: str | None, plan: RunPlan
 ) -> None:
-    unanswered, room = dict(enumerate(jobs)), threading.Semaphore(_WRITERS)
+    unanswered, room = dict(enumerate(items)), threading.Semaphore(_WRITERS)
 
     def take(index: int, outcome: dict[str, Any], content: bytes) -> None:
         if ledger.has_stopped:
             driver.hang_up()
             return
-        job = unanswered.pop(index)
+        item = unanswered.pop(index)
         if error := outcome.get("error"):
             ledger.fail(
-                job, getattr(errors, error["type"], errors.InferenceError)(error["message"])
+                item, getattr(errors, error["type"], errors.InferenceError)(error["message"])
             )
             return
         room.acquire()  # so that a slow disk cannot pile up results in memory
-        saving = writers.submit(ledger.save, job, lambda: content, outcome["notes"])
+        saving = writers.submit(ledger.save, item, lambda: content, outcome["notes"])
         saving.add_done_callback(lambda _: room.release())
 
     with ThreadPoolExecutor(_WRITERS) as writers:
         driver = Child(on_ray=True, address=address, on_event=take)
         try:
             driver.create(_SPREADER, address)
-            sources = [str(job.source.absolute()) for job in jobs]
+            sources = [str(item.source.absolute()) for item in items]
             driver.call(
                 "run", shipment, sources, plan.options, dict(plan.params), plan.is_format_open
             )
@@ -104,17 +108,17 @@ def _spread(
                 raise
         finally:
             driver.close()
-    for job in () if ledger.has_stopped else unanswered.values():
+    for item in () if ledger.has_stopped else unanswered.values():
         cause = "Its worker died on every try. Run it again, with `max_side` if it is large."
-        ledger.fail(job, errors.WorkerDied(cause))
+        ledger.fail(item, errors.WorkerDied(cause))
 
 
-def _admitted(job: Job, model: ModelSpec, ledger: Ledger) -> bool:
+def _admitted(item: RunItem, model: ModelSpec, ledger: Ledger) -> bool:
     """Refuses a file that is too large before it is read and sent anywhere."""
     try:
         if not model.source.script:
-            Limits(model.settings, Traits("0..1")).admit_bytes(job.size)
+            Limits(model.settings, Traits("0..1")).admit_bytes(item.size)
     except errors.TooLarge as error:
-        ledger.fail(job, error)
+        ledger.fail(item, error)
         return False
     return True

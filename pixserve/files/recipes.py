@@ -13,14 +13,14 @@ from ..handlers.core.files import content_digest
 from ..handlers.core.machine import host_memory
 from ..handlers.core.settings import Settings
 from ..handlers.loading.source import Source
-from .jobs import Job, JobPlan
 from .journal import Record
+from .plan import RunItem, RunPlan
 
 
 class Recipes:
     """An input is known by its content. Its path, size and time may all be another file's."""
 
-    def __init__(self, plan: JobPlan, source: Source, settings: Settings) -> None:
+    def __init__(self, plan: RunPlan, source: Source, settings: Settings) -> None:
         # A parameter may be the path of a file whose name does not say so.
         paths = (Path(value) for value in plan.params.values() if isinstance(value, str))
         given = sorted(plan.params.items()), list(map(content_digest, paths))
@@ -28,21 +28,21 @@ class Recipes:
         """Whether each result has the format that a script gives it."""
         fingerprint = source.fingerprint(settings)
         self._setup = _digest(fingerprint, plan.options, self.follows_script, given)
-        self._as_found = {job: _status(job.source) for job in plan.jobs}
-        self._contents: dict[Job, str] = {}
+        self._as_found = {item: _status(item.source) for item in plan.items}
+        self._contents: dict[RunItem, str] = {}
         share = f"{host_memory() / 2**30:.0f} GiB for {settings.workers or 'all'} workers"
         self.room = {"memory_mb": settings.memory_mb or share, "tiles": settings.tiles}
         """What decides whether a picture runs in tiles."""
 
-    def record(self, job: Job, is_tiled: bool = False) -> Record:
-        content = self._content(job)
-        recipe = _digest(self._setup, job.format, job.is_clip, content)
+    def record(self, item: RunItem, is_tiled: bool = False) -> Record:
+        content = self._content(item)
+        recipe = _digest(self._setup, item.format, item.is_clip, content)
         return Record(recipe, content, self.room if is_tiled else None)
 
-    def holds(self, earlier: Record | None, job: Job) -> bool:
+    def holds(self, earlier: Record | None, item: RunItem) -> bool:
         if not (earlier and earlier.content) or self.may_be_exact_now(earlier.tiled_in):
             return False
-        return earlier.recipe == self.record(job).recipe
+        return earlier.recipe == self.record(item).recipe
 
     def may_be_exact_now(self, room: Mapping[str, Any] | None) -> bool:
         """Whether what ran in tiles with that room must run again."""
@@ -52,16 +52,16 @@ class Recipes:
         has_more = now > then if isinstance(now, int) and isinstance(then, int) else now != then
         return has_more or bool(room.get("tiles") and not self.room["tiles"])
 
-    def _content(self, job: Job) -> str:
+    def _content(self, item: RunItem) -> str:
         """It is read when it is first needed, so a first run starts at once."""
-        if not isinstance(job.source, Path):
-            return job.source.etag.strip('"')
-        if job not in self._contents:
-            digest = content_digest(job.source)
-            is_sure = digest and _status(job.source) == self._as_found[job]
+        if not isinstance(item.source, Path):
+            return item.source.etag.strip('"')
+        if item not in self._contents:
+            digest = content_digest(item.source)
+            is_sure = digest and _status(item.source) == self._as_found[item]
             # A pipe, or a file that changed during the run, must equal no later input.
-            self._contents[job] = digest if digest and is_sure else secrets.token_hex(16)
-        return self._contents[job]
+            self._contents[item] = digest if digest and is_sure else secrets.token_hex(16)
+        return self._contents[item]
 
 
 def is_tiled(notes: Mapping[str, str]) -> bool:

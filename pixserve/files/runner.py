@@ -1,4 +1,4 @@
-"""Works through the jobs: while one runs, the next is decoded and the one before is encoded."""
+"""Works through the items: while one runs, the next is decoded and the one before is encoded."""
 
 from __future__ import annotations
 
@@ -20,32 +20,32 @@ from ..handlers.scheduling.scheduler import DEPTH, Observer, Scheduler
 from ..handlers.scheduling.work import Task, Work
 from ..handlers.wire.messages import file_content, notes_of
 from .clips import run_clip
-from .jobs import Job, JobPlan
 from .ledger import Ledger, Report
+from .plan import RunItem, RunPlan
 
 
-def run_jobs(model: BatchedModel, plan: JobPlan, progress: bool) -> Report:
+def run_locally(model: BatchedModel, plan: RunPlan, progress: bool) -> Report:
     inputs, options = read_params(model, plan.params, plan.options)
     with Ledger(plan, model.source, replace(model.settings, workers=1), progress) as ledger:
         runner = _Runner(model, inputs, options, plan, ledger)
         runner.run_stills()
-        for job in (job for job in ledger.waiting if job.is_clip and not ledger.has_stopped):
-            drive = partial(runner.run_segments, job)
-            run_clip(job, replace(options, format=job.format), model.limits, ledger, drive)
+        for item in (item for item in ledger.waiting if item.is_clip and not ledger.has_stopped):
+            drive = partial(runner.run_segments, item)
+            run_clip(item, replace(options, format=item.format), model.limits, ledger, drive)
     return ledger.report
 
 
 class _Runner(Observer):
     def __init__(
-        self, model: BatchedModel, inputs: Values, options: Options, plan: JobPlan, ledger: Ledger
+        self, model: BatchedModel, inputs: Values, options: Options, plan: RunPlan, ledger: Ledger
     ) -> None:
         self._model, self._inputs, self._options = model, inputs, options
         self._plan, self._ledger, self._scheduler = plan, ledger, Scheduler(model, self)
-        self._in_flight: dict[Job, Ticket] = {}
+        self._in_flight: dict[RunItem, Ticket] = {}
 
     def progress(self) -> None:
-        for job, ticket in self._in_flight.copy().items():
-            self._ledger.advance(job, ticket.done)
+        for item, ticket in self._in_flight.copy().items():
+            self._ledger.advance(item, ticket.done)
 
     def stepping(self, tasks: Sequence[Task[Any]]) -> AbstractContextManager[object]:
         _settle(*(task.request for task in tasks if task.request))
@@ -55,15 +55,15 @@ class _Runner(Observer):
         """Each is decoded once the one before has begun, so they run in order."""
         ends = deque[Future[None]]()
         try:
-            for job in (job for job in self._ledger.waiting if not job.is_clip):
+            for item in (item for item in self._ledger.waiting if not item.is_clip):
                 if len(ends) == DEPTH:  # so that a slow disk cannot pile up results in memory
                     self._scheduler.run_until(ends.popleft())
                 if self._ledger.has_stopped:
                     return
-                work, begun, end = self._still(job, [*ends]), Future[None](), Future[None]()
-                self._in_flight[job] = ticket = Ticket("")
+                work, begun, end = self._still(item, [*ends]), Future[None](), Future[None]()
+                self._in_flight[item] = ticket = Ticket("")
                 ends.append(end)
-                self._scheduler.submit(Task(work, partial(self._end, job, end), ticket, begun))
+                self._scheduler.submit(Task(work, partial(self._end, item, end), ticket, begun))
                 self._scheduler.run_until(begun)
             for end in ends:
                 self._scheduler.run_until(end)
@@ -71,24 +71,24 @@ class _Runner(Observer):
             self._in_flight.clear()
             self._scheduler.abandon()
 
-    def run_segments(self, job: Job, conversion: Conversion) -> None:
-        self._in_flight = {job: (ticket := Ticket(""))}
+    def run_segments(self, item: RunItem, conversion: Conversion) -> None:
+        self._in_flight = {item: (ticket := Ticket(""))}
         self._scheduler.run(conversion.run(self._model, self._inputs, Usage()), ticket)
 
-    def _still(self, job: Job, earlier: list[Future[None]]) -> Work[None]:
+    def _still(self, item: RunItem, earlier: list[Future[None]]) -> Work[None]:
         model, options, is_open = self._model, self._options, self._plan.is_format_open
         # A pipe could not be looked at beforehand.
-        is_unseen = is_open and not Path(str(job.source)).is_file()
-        content = read_file(str(job.source), model.limits)
+        is_unseen = is_open and not Path(str(item.source)).is_file()
+        content = read_file(str(item.source), model.limits)
         result = yield from file_work(model, content, self._inputs, options, is_open, is_unseen)
         content = file_content(result, options)
         wait(earlier)
-        self._ledger.save(job, lambda: content, notes_of(result))
+        self._ledger.save(item, lambda: content, notes_of(result))
 
-    def _end(self, job: Job, end: Future[None], task: Task[None], error: Any) -> None:
+    def _end(self, item: RunItem, end: Future[None], task: Task[None], error: Any) -> None:
         try:
-            if self._in_flight.pop(job, None) and error:
-                self._ledger.fail(job, error)
+            if self._in_flight.pop(item, None) and error:
+                self._ledger.fail(item, error)
         finally:
             _settle(task.request, end)
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import pixserve
 from pixserve.handlers import Picture, errors
-from pixserve.handlers.clips.clip import Look
+from pixserve.handlers.clips.clip import StreamInfo
 from pixserve.handlers.clips.video_reader import ORIENTATIONS
 from pixserve.handlers.clips.video_writer import VideoWriter
 from pixserve.handlers.images.decode.develop import develop
@@ -130,7 +130,7 @@ def test_other_codecs(codec, pixels, suffix, in_short_segments, tmp_path):
 @pytest.mark.parametrize("is_deep", [False, True])
 @pytest.mark.parametrize("format", ["webm", "mp4"])
 def test_no_encoder_makes_a_thread_real_time(format, is_deep):
-    writer = VideoWriter(format, Look(96, 64, 25, is_deep), quality=None, threads=2)
+    writer = VideoWriter(format, StreamInfo(96, 64, 25, is_deep), quality=None, threads=2)
     for frame in panning(3, 64, 96):
         writer.add(Picture(frame))
     policies = {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}

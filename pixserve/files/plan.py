@@ -36,7 +36,7 @@ _HEAD_BYTES, _LARGEST_PICTURE = 4096, 2**30
 
 
 @dataclass(frozen=True)
-class Job:
+class RunItem:
     source: Place
     target: Place
     format: str = "png"
@@ -50,8 +50,8 @@ class Job:
 
 
 @dataclass(frozen=True)
-class JobPlan:
-    jobs: list[Job]
+class RunPlan:
+    items: list[RunItem]
     options: Options
     journal: Journal | S3Journal | None = None
     """Only a folder of results has one."""
@@ -72,33 +72,33 @@ class JobPlan:
 
     @cached_property
     def _inputs(self) -> set[object]:
-        return {_id(job.source) for job in self.jobs} - {None}
+        return {_id(item.source) for item in self.items} - {None}
 
     @cached_property
     def _result_names(self) -> set[str]:
-        return {_folded(Path(job.target.name)) for job in self.jobs}
+        return {_folded(Path(item.target.name)) for item in self.items}
 
 
-def plan_jobs(
+def plan_run(
     inputs: Sequence[PathLike],
     output: str,
     format: str | None,
     quality: int | None,
     params: Mapping[str, object] | None = None,
     takes_clips: bool = True,
-) -> JobPlan:
+) -> RunPlan:
     """Without `takes_clips`, every file goes to the model as it is."""
     frames = Names().sort(params or {})[0].get("frames")
     frames = frames if str(frames).lower() in {"all", "first"} else None  # else a model's own input
 
-    def job_for(source: Place, target: Place, by_suffix: str | None = None) -> Job:
+    def item_for(source: Place, target: Place, by_suffix: str | None = None) -> RunItem:
         options = parse_options({"format": format or by_suffix, "frames": frames})
         if not takes_clips or options.format == "json":
-            return Job(source, target, options.format)
+            return RunItem(source, target, options.format)
         moving = _moving_format(source)
         if not format and by_suffix in {None, moving}:  # an APNG's suffix is .png too
             options = formats.in_own_format(options, moving)
-        return Job(source, target, options.format, formats.is_clip(moving, options))
+        return RunItem(source, target, options.format, formats.is_clip(moving, options))
 
     is_open = not format and quality is None
     sources, out = [_place(os.fspath(path)) for path in inputs], _place(output)
@@ -110,9 +110,9 @@ def plan_jobs(
         by_suffix = BY_SUFFIX.get(out.suffix.lower())
         if not (format or by_suffix or not out.suffix):
             raise FileError(f"Cannot write a {out.suffix} file. Use one of {', '.join(BY_SUFFIX)}.")
-        job = job_for(only, out, by_suffix)
+        item = item_for(only, out, by_suffix)
         is_open &= not by_suffix
-        plan = JobPlan([job], _options(job.format, quality))
+        plan = RunPlan([item], _options(item.format, quality))
     else:
         if _is_file(out):
             raise FileError(f"These inputs need a folder for their results, not the file {out}.")
@@ -124,15 +124,15 @@ def plan_jobs(
         videos = {path for path, _ in found if _suffix(path) in VIDEO_SUFFIXES}
         unwanted = set() if wants_videos else videos - set(sources)
         advice = f"To run the {len(unwanted)} videos too, add `--param frames=all`."
-        images = [(job_for(path, out), name) for path, name in found if path not in unwanted]
+        images = [(item_for(path, out), name) for path, name in found if path not in unwanted]
         if not images:
             places = ", ".join(map(str, sources))
             raise FileError(f"There are no images in {places}. {advice * bool(unwanted)}".strip())
         if unwanted and takes_clips:
             logger.warning("%s", advice)
-        plan = JobPlan(_named(images, out), options, journal)
-    for job in plan.jobs:
-        plan.protect_inputs(job.target)
+        plan = RunPlan(_named(images, out), options, journal)
+    for item in plan.items:
+        plan.protect_inputs(item.target)
     params = {name: portable(value) for name, value in (params or {}).items()}
     return replace(plan, params=params, is_format_open=is_open)
 
@@ -152,7 +152,7 @@ def _suffix(place: Place) -> str:
 
 
 def _moving_format(source: Place) -> str | None:
-    """None also for a file that cannot be read, which then fails as a job."""
+    """None also for a file that cannot be read, which then fails as an item."""
     if isinstance(source, Path):
         with suppress(OSError):  # a pipe could be read only once
             return formats.moving_format_at(source) if source.is_file() else None
@@ -186,7 +186,7 @@ def _images(
                     yield path, path.relative_to(source)
             elif not os.path.exists(path):  # noqa: PTH110
                 logger.warning("%r is left out, because it is a link to nothing.", str(path))
-        # As jobs they fail, and so are listed instead of silently left out.
+        # As items they fail, and so are listed instead of silently left out.
         yield from ((Path(error.filename), Path(Path(error.filename).name)) for error in unreadable)
 
 
@@ -212,29 +212,29 @@ def _is_image(path: Path) -> bool:
     return False
 
 
-def _named(images: list[tuple[Job, Path]], out: Place) -> list[Job]:
+def _named(images: list[tuple[RunItem, Path]], out: Place) -> list[RunItem]:
     """a.jpg becomes a.png; with an a.png beside it, they become a.jpg.png and a.png.png."""
 
-    def suffix_of(job: Job) -> str:
+    def suffix_of(item: RunItem) -> str:
         return (
             ".tif"
-            if job.format == "tiff" and _suffix(job.source) == ".tif"
-            else SUFFIXES[job.format]
+            if item.format == "tiff" and _suffix(item.source) == ".tif"
+            else SUFFIXES[item.format]
         )
 
-    wanted = Counter(_folded(name.with_suffix(suffix_of(job))) for job, name in images)
+    wanted = Counter(_folded(name.with_suffix(suffix_of(item))) for item, name in images)
     taken = {name for name, times in wanted.items() if times == 1}
-    jobs = []
-    for job, name in images:
-        target = name.with_suffix(suffix := suffix_of(job))
+    items = []
+    for item, name in images:
+        target = name.with_suffix(suffix := suffix_of(item))
         if wanted[_folded(target)] > 1:
             target, serial = name.with_name(name.name + suffix), 1
             while _folded(target) in taken:
                 serial += 1
                 target = name.with_name(f"{name.name}-{serial}{suffix}")
             taken.add(_folded(target))
-        jobs.append(replace(job, target=out / target))
-    return jobs
+        items.append(replace(item, target=out / target))
+    return items
 
 
 def _folded(name: Path) -> str:
