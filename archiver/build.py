@@ -22,8 +22,9 @@ from ..handlers.loading.source import Source
 from ..handlers.wire.inputs import sample_request
 from ..handlers.worker.startup import explain_deaths
 from . import dry_run
+from .finding import ModelSpec
 from .layout import ENTRY, SAMPLE_REQUEST, add_ray_files, lay_out, note_task
-from .model import ModelSpec, PathLike, resolve_ours, sorted_out
+from .model import PathLike, resolve_ours, sorted_out
 from .packing import is_for_sagemaker, pack
 from .requirements import TRANSLATION, with_requirements, with_runtimes
 

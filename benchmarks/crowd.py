@@ -46,7 +46,7 @@ async def client(port, query, body, unsent, connections):
         with suppress(ConnectionError):  # a refusal may come before the body's end
             await loop.sock_sendall(connection, memoryview(body)[: len(body) - unsent])
         status = await asyncio.wait_for(loop.sock_recv(connection, 12), 30 if unsent else 600)
-    except (ConnectionError, asyncio.TimeoutError) as error:
+    except (TimeoutError, ConnectionError) as error:
         return type(error).__name__
     return status[-3:].decode() or "closed"
 

@@ -11,16 +11,14 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .core.settings import Settings
     from .images.picture import Picture
     from .torchserve.handler import ImageHandler
 
-__all__ = ["ImageHandler", "Picture", "Settings"]
+__all__ = ["ImageHandler", "Picture"]
 
 _HOMES = {
     "ImageHandler": ".torchserve.handler",
     "Picture": ".images.picture",
-    "Settings": ".core.settings",
     # Inside an archive, this package also stands in for `pixserve` itself.
     "load": ".models.in_archive",
     "PixserveError": ".errors",

@@ -23,15 +23,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 from .archiver.build import build_model
 from .archiver.catalogue import DEFAULT_MODEL
-from .archiver.model import (
-    FILE_OPTIONS,
-    ModelSpec,
-    PathLike,
-    listed,
-    resolve,
-    resolve_ours,
-    sorted_out,
-)
+from .archiver.finding import ModelSpec
+from .archiver.model import FILE_OPTIONS, PathLike, listed, resolve, resolve_ours, sorted_out
 from .archiver.requirements import install_missing
 from .handlers.core.memory import seldom_collecting
 from .handlers.core.settings import SECTION, Settings

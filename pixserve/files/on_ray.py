@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..archiver.model import ModelSpec
+from ..archiver.finding import ModelSpec
 from ..handlers import errors
 from ..handlers.clips.conversion import Conversion
 from ..handlers.core.limits import Limits

@@ -152,7 +152,7 @@ def _suffix(place: Place) -> str:
 
 
 def _moving_format(source: Place) -> str | None:
-    """None also for a file that cannot be read, which then fails as an item."""
+    """None also for a file that cannot be read, which then fails in its turn."""
     if isinstance(source, Path):
         with suppress(OSError):  # a pipe could be read only once
             return formats.moving_format_at(source) if source.is_file() else None
@@ -186,7 +186,7 @@ def _images(
                     yield path, path.relative_to(source)
             elif not os.path.exists(path):  # noqa: PTH110
                 logger.warning("%r is left out, because it is a link to nothing.", str(path))
-        # As items they fail, and so are listed instead of silently left out.
+        # They fail in their turn, and so are listed instead of silently left out.
         yield from ((Path(error.filename), Path(Path(error.filename).name)) for error in unreadable)
 
 

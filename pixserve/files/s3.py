@@ -26,7 +26,7 @@ _LOOK_UPS_AT_ONCE = 10
 
 @dataclass(frozen=True)
 class S3Object:
-    """Or a prefix. It has as much of a `Path` as items need."""
+    """Or a prefix. It has as much of a `Path` as a run needs."""
 
     bucket: str
     key: str

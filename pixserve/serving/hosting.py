@@ -12,7 +12,8 @@ from pathlib import Path
 
 from urllib3.util import parse_url
 
-from ..archiver.model import ForeignArchive, ModelSpec, PathLike
+from ..archiver.finding import ForeignArchive, ModelSpec
+from ..archiver.model import PathLike
 from ..handlers.core.values import quoted
 from ..handlers.errors import SettingsError
 from .ports import ipv4_address, reserve

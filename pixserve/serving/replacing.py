@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..archiver.model import ForeignArchive, ModelSpec
+from ..archiver.finding import ForeignArchive, ModelSpec
 from ..handlers.core.failures import is_ours, own_fault
 from ..handlers.errors import PixserveError, ServerError, SettingsError, summarise
 from .server import Server

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..archiver.model import ForeignArchive, ModelSpec, PathLike, resolve
+from ..archiver.finding import ForeignArchive, ModelSpec
+from ..archiver.model import PathLike, resolve
 from ..handlers.core.values import quoted
 from ..handlers.errors import NotFound, ServerError
 from . import ports

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..archiver.finding import ForeignArchive, ModelSpec
 from ..archiver.layout import lay_out
-from ..archiver.model import ForeignArchive, ModelSpec
 from ..archiver.requirements import with_requirements
 from ..handlers.core.settings import OVERRIDES, Settings
 from ..handlers.errors import ModelError, SettingsError

@@ -44,7 +44,7 @@ def chain_for(key):
     """PEM certificates: the server's, the one that signed it, and the root."""
     keys, now = (
         [key, KEYS["P-256"](), KEYS["P-256"]()],
-        datetime.datetime.now(datetime.timezone.utc),
+        datetime.datetime.now(datetime.UTC),
     )
     names, day = [x509.Name.from_rfc4514_string(f"CN={n}") for n in "abc"], datetime.timedelta(1)
     loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
