@@ -50,6 +50,11 @@ SCRIPT = """
 """
 
 
+@pytest.fixture(scope="module", params=["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+def engine(request):
+    return request.param
+
+
 @pytest.fixture
 def model(tmp_path):
     model = Holding(tmp_path)
@@ -95,14 +100,14 @@ def colours(reply):
     return [frame[..., :3] for frame in shown(reply.content).pixels]
 
 
-def test_a_folder_of_format_1_opens_whole_and_loses_its_credentials(model, tmp_path):
+def test_a_folder_of_format_1_opens_whole_and_loses_its_credentials(model, engine, tmp_path):
     with tarfile.open(ROOT / "tests/compat/jobs-1.tar.xz") as tar:
         tar.extractall(tmp_path, filter="data")
     ids, folder = json.loads((tmp_path / "ids.json").read_bytes()), tmp_path / "jobs"
     assert b"SECRET" in all_bytes(folder)
     model.open()
     with pixserve.serve(
-        model.archive, port=0, jobs_dir=folder, jobs_keep_seconds=FOREVER
+        model.archive, engine=engine, port=0, jobs_dir=folder, jobs_keep_seconds=FOREVER
     ) as server:
         assert ask(server, ids.pop("deleted")).status_code == 404
         made = {name: result(server, job) for name, job in ids.items()}
@@ -118,12 +123,14 @@ def test_a_folder_of_format_1_opens_whole_and_loses_its_credentials(model, tmp_p
     assert rows_without_a_log(folder) == set(ids.values())
 
 
-def test_a_record_holds_what_the_job_needs_and_outlives_its_database(model, tmp_path, monkeypatch):
+def test_a_record_holds_what_the_job_needs_and_outlives_its_database(
+    model, engine, tmp_path, monkeypatch
+):
     script = archive(tmp_path / "shop.mar", script=write(tmp_path / "shop.py", SCRIPT))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     (port,), gate = reserve("127.0.0.1", 0, 0), tmp_path / "gate"
     folder, pictures = tmp_path / f"pixserve/jobs/{port}", [noise(30, 30, n) for n in range(5)]
-    with pixserve.serve([model.archive, script], port=port) as server:
+    with pixserve.serve([model.archive, script], engine=engine, port=port) as server:
         done = [submit(server, saved(each), headers={"Cookie": "SECRET"}) for each in pictures]
         assert all(result(server, job).ok for job in done)
         styled, keyed = SECRETS | {"X-Style": "ink"}, {"X-Style": "oil", "X-Shop-Key": "SECRET"}
@@ -143,7 +150,7 @@ def test_a_record_holds_what_the_job_needs_and_outlives_its_database(model, tmp_
     (folder / changed / "result").write_bytes(bytes((folder / changed / "result").stat().st_size))
     model.open()
     gate.touch()
-    with pixserve.serve([model.archive, script], port=port) as server:
+    with pixserve.serve([model.archive, script], engine=engine, port=port) as server:
         assert ping(server).ok and result(server, submit(server, saved(pictures[0]))).ok
         assert np.array_equal(pixels_of(result(server, whole).content), pictures[0])
         resized = result(server, held)
@@ -163,19 +170,19 @@ def test_a_record_holds_what_the_job_needs_and_outlives_its_database(model, tmp_
 
 
 def test_a_video_needs_no_jobs_folder_but_an_unusable_one_stops_the_start(
-    model, tmp_path, monkeypatch
+    model, engine, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("XDG_STATE_HOME", str(state := write(tmp_path / "state", "not a folder")))
     (port,), (frames, clip) = reserve("127.0.0.1", 0, 0), held_clip(tmp_path)
     model.open()
-    with pixserve.serve(model.archive, port=port) as server:
+    with pixserve.serve(model.archive, engine=engine, port=port) as server:
         assert len(played(requests.post(server.prediction_url(), clip).content).pixels) == len(
             frames
         )
     state.unlink()
     (state / f"pixserve/jobs/{port}/jobs.sqlite").mkdir(parents=True)
     with pytest.raises(errors.FileError, match="Cannot keep jobs"):
-        pixserve.serve(model.archive, port=port)
+        pixserve.serve(model.archive, engine=engine, port=port)
 
 
 @pytest.fixture
@@ -187,9 +194,9 @@ def disk(tmp_path):
         pytest.skip(str(reason))
 
 
-def test_jobs_wait_through_a_full_disk_and_deleting_lasts(model, disk, tmp_path):
+def test_jobs_wait_through_a_full_disk_and_deleting_lasts(model, engine, disk, tmp_path):
     def serving():
-        jobs = ["--jobs-dir", disk.folder / "jobs"]
+        jobs = ["--jobs-dir", disk.folder / "jobs", "--engine", engine]
         return serve_command(model.archive, *jobs, program=[*disk.prefix, *PIXSERVE])
 
     def waits(job):
@@ -228,11 +235,13 @@ def test_jobs_wait_through_a_full_disk_and_deleting_lasts(model, disk, tmp_path)
 
 
 @pytest.fixture(scope="module")
-def small(tmp_path_factory):
+def small(engine, tmp_path_factory):
     model = Holding(folder := tmp_path_factory.mktemp("small"))
     own = model.settings | {"segment_frames": 2}
     packed = archive(folder / "same.mar", model.weights, own, model_file=model.code)
-    with pixserve.serve(packed, port=0, jobs_dir=folder / "jobs", jobs_max_mb=1) as server:
+    with pixserve.serve(
+        packed, engine=engine, port=0, jobs_dir=folder / "jobs", jobs_max_mb=1
+    ) as server:
         server.model, server.jobs = model, folder / "jobs"
         yield server
 

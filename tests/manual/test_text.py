@@ -4,6 +4,7 @@ import ast
 import re
 import shlex
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,14 @@ def test_links_lead_somewhere_and_commands_parse(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"({name_of(page)})" not in readme] == []
+
+
+def test_the_readme_and_the_limits_name_the_same_gpus_as_tested():
+    readme, limits = (
+        set(re.findall(r"\b[ABHLT]\d{1,3}\b", " ".join(re.findall(r".*GPU.* run .*", text))))
+        for text in map(Path.read_text, (ROOT / "README.md", ROOT / "docs/reference/limits.md"))
+    )
+    assert readme and readme == limits
 
 
 def test_the_generated_tables_are_what_the_code_says():

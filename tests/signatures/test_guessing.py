@@ -221,8 +221,8 @@ def test_and_one_of_one_size_that_keeps_the_first_of_each_batch_size(tmp_path):
         "return image + 0.002 * torch.rand(())",
         "return image + 0.002 * torch.randn(image.shape, generator=OWN)",
         "self.features = image * 1\nreturn self.features",
-        "with torch.inference_mode(False): BY_SIZE.setdefault(image.shape, torch.empty(image.shape))"
-        "\nreturn BY_SIZE[image.shape].copy_(image) * 1",
+        "with torch.inference_mode(False): fresh = torch.empty(image.shape)\n"
+        "return BY_SIZE.setdefault(image.shape, fresh).copy_(image) * 1",
         "return image * BY_SIZE.setdefault(image.shape, image.new_ones(image.shape[2:]))",
         "return image + BY_SIZE.setdefault(image.shape, torch.zeros(image.shape).type_as(image))",
         "SEEN[0] = SEEN[0] + image.mean()\nreturn image * 1",
