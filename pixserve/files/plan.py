@@ -181,7 +181,10 @@ def _images(
             continue
         unreadable: list[OSError] = []
         for path in walk(source, lambda folder: _id(folder) == _id(out), unreadable.append):
-            if _is_image(path):
+            if os.path.exists(path) and not path.is_file():  # noqa: PTH110
+                # A pipe would wait for ever for a writer, and a device may never end.
+                logger.warning("%r is left out, because it is not a regular file.", str(path))
+            elif _is_image(path):
                 if not journal.record_of(path):
                     yield path, path.relative_to(source)
             elif not os.path.exists(path):  # noqa: PTH110

@@ -9,8 +9,9 @@ import pixserve
 from pixserve.handlers.core.model import Control
 from pixserve.handlers.core.steps import finish
 from pixserve.handlers.errors import BadRequest, ModelError, SettingsError
+from pixserve.handlers.images.edges import along_edges
+from pixserve.handlers.images.frames import Frames
 from pixserve.handlers.images.picture import Picture
-from pixserve.handlers.models.matting import along_edges
 from tests.formats import graphs
 from tests.signatures import networks
 from tests.signatures.networks import PLAIN, as_class, blob, exported
@@ -142,8 +143,9 @@ def test_a_matte_follows_edges_that_are_finer_than_its_pixels():
     shape = blob(1500, 2000)
     coarse = Image.fromarray(shape).resize((64, 64), Image.Resampling.BOX)
     plain = np.asarray(coarse.resize((2000, 1500), Image.Resampling.BILINEAR))
-    scene = Picture(np.dstack([shape, shape // 2, 255 - shape]))
+    scene = Frames.of(Picture(np.dstack([shape, shape // 2, 255 - shape])))
     guided = finish(along_edges(np.asarray(coarse, np.float32) / 255, scene, Control()))
+    guided = guided.numpy()[0, ..., 0]
     steps = [np.abs(np.diff(matte[750].astype(int))).max() for matte in (guided, plain)]
     assert steps[0] > 180 and steps[1] < 20
     assert np.array_equal(guided > 127, shape > 127)

@@ -10,6 +10,7 @@ import pytest
 
 import pixserve
 from pixserve.cli import main
+from pixserve.files.plan import plan_run
 from tests.support import noise, pixels_of, saved
 
 QUICK = {"runtime": "torch", "precision": "fp32"}
@@ -36,6 +37,15 @@ def test_an_original_in_a_results_place_is_moved_aside(tmp_path, capsys):
     assert pixels_of(original).shape == (16, 16, 3)
     printed = capsys.readouterr()
     assert "cat.kept-1.png" in printed.err and "1 moved aside" in printed.out
+
+
+def test_a_pipe_or_a_device_in_a_folder_is_named_and_left_out(tmp_path, caplog):
+    folder = put(tmp_path / "in/cat.jpg", 0).parent
+    os.mkfifo(folder / "pipe.png")
+    (folder / "null.png").symlink_to(os.devnull)
+    plan = plan_run([folder], str(tmp_path / "out"), None, None)
+    assert [item.source.name for item in plan.items] == ["cat.jpg"]
+    assert "pipe.png' is left out" in caplog.text
 
 
 def test_namesakes_from_two_runs_both_survive_and_do_not_pile_up(tmp_path):
