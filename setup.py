@@ -82,9 +82,9 @@ class Build(build_py):
         package = ROOT if self.editable_mode else Path(self.build_lib, "pixserve")
         if not self.editable_mode:
             self.copy_file("config.properties", str(package))
-        compiler = runpy.run_path(str(ROOT / "handlers/native/compiler.py"))
+        compiler = runpy.run_path(str(ROOT / "handlers/targets/cpu/build.py"))
         try:
-            compiler["compile_library"](package / "handlers/native" / compiler["LIBRARY_NAME"])
+            compiler["compile_library"](package / "handlers/targets/cpu" / compiler["LIBRARY_NAME"])
         except (OSError, subprocess.SubprocessError) as error:
             self.warn(f"pixserve will be slower, because its kernels did not compile: {error}")
 
@@ -119,7 +119,7 @@ setup(
         "pixserve": ["py.typed"],
         "pixserve.serving.torchserve": ["*.xml"],
         "pixserve.handlers": ["samples/*"],
-        "pixserve.handlers.native": ["*.c", "*.h"],
+        "pixserve.handlers.targets.cpu": ["*.c", "*.h"],
         "pixserve.archiver": ["weights/*", "licences/*"],
         "pixserve.plugin": ["*.jar", "ui/*"],
     },

@@ -32,8 +32,8 @@ from benchmarks.harness import (
 from benchmarks.networks import SEEDED, files_of
 from pixserve.handlers.core.machine import cpu_name
 from pixserve.handlers.core.memory import release_freed_memory
-from pixserve.handlers.native.library import Kernels, load_library
-from pixserve.handlers.runtimes.fidelity import Measurement
+from pixserve.handlers.targets.cpu.library import Library, load_library
+from pixserve.handlers.tuning.fidelity import Measurement
 from tests.support import by_hand, decibels
 
 SIZES = {
@@ -49,7 +49,7 @@ HANDLER = Path(__file__).with_name("handwritten_handler.py")
 
 def peak_gigaflops():
     """It shows how much of the CPU the machine's neighbours leave."""
-    peak = Kernels(load_library(), THREADS).function("peak")
+    peak = Library(load_library()).function("peak")
     peak.restype = ctypes.c_double
 
     def one_core(_):

@@ -75,8 +75,10 @@ def main():
         trees.append(ROOT)
         # As installing does, so that no start has to compile the kernels or Python's files.
         for tree in trees:
-            build = "import compiler as c; c.compile_library(c.FOLDER / c.LIBRARY_NAME)"
-            subprocess.run([sys.executable, "-c", build], cwd=f"{tree}/handlers/native", check=True)
+            kernels = next(Path(tree, "handlers").rglob("kernels.h")).parent
+            module = "build" if (kernels / "build.py").exists() else "compiler"
+            build = f"import {module} as c; c.compile_library(c.FOLDER / c.LIBRARY_NAME)"
+            subprocess.run([sys.executable, "-c", build], cwd=kernels, check=True)
             subprocess.run(
                 [sys.executable, "-m", "compileall", "-q", f"{tree}/handlers"], check=True
             )

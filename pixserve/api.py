@@ -109,11 +109,17 @@ def build(model: PathLike, output: PathLike, *, engine: str = "torchserve", **op
     return build_model(model, Path(output), is_ray(engine, "torchserve"), options)
 
 
-def bench(model: PathLike = DEFAULT_MODEL, *, size: int = 512, **options: Any) -> dict[str, Any]:
-    """Times every runtime on a `size`×`size` image, as `pixserve bench --json` prints it."""
+def bench(
+    model: PathLike = DEFAULT_MODEL, *, size: int = 512, explain: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Times every runtime on a `size`×`size` image, as `pixserve bench --json` prints it.
+
+    With `explain`, it times each of the network's kernels instead.
+    """
     if not 1 <= size <= _LARGEST_BENCH_SIDE:
         raise SettingsError(f"The size is {size}, but must be from 1 to {_LARGEST_BENCH_SIDE}.")
-    return load(model, **options).benchmark(size)
+    loaded = load(model, **options)
+    return loaded.explain(size) if explain else loaded.benchmark(size)
 
 
 def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Any:

@@ -58,7 +58,7 @@ def is_ours(error: BaseException) -> bool:
     users = [index for index, file in enumerate(files) if _is_the_users(file)]
     below = files[users[-1] + 1 :] if users else files
     # A hook may misuse what it calls, but cannot be blamed for what happens around the network.
-    is_past_hooks = not users or any(_is_own(file) and "/tiling/" in file for file in below)
+    is_past_hooks = not users or any(_is_own(file) and "/execute/" in file for file in below)
     is_in_the_model = any(map(_RUN_THE_MODEL.search, below))
     return is_past_hooks and not is_in_the_model and any(map(_is_own, below))
 

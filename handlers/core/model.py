@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..errors import BadRequest, Cancelled
+from ..errors import BadRequest, Cancelled, SettingsError
 from .limits import Limits
 from .options import Options as Options
 from .parameters import Parameter
@@ -295,6 +295,13 @@ class Model(ABC):
     @abstractmethod
     def benchmark(self, side: int) -> dict[str, Any]:
         """Times every way to run the model on this machine, for `pixserve bench`."""
+
+    def explain(self, side: int) -> dict[str, Any]:
+        """Times each of the model's kernels, for `pixserve bench --explain`."""
+        raise SettingsError(
+            "Only a single model that makes pictures is compiled into kernels. Leave `--explain` "
+            "out, or give one step of a chain."
+        )
 
     def warm_up(self) -> None:  # noqa: B027
         """Tries a model whose signature does not show what to send it. Raises if it is broken."""

@@ -45,7 +45,7 @@ from .arguments import (
     photo_first,
 )
 from .baked import keeping_baked_size
-from .binding import Bound, Called, Slot
+from .binding import UNBOUND, Binding, Bound, Called
 from .exported import ExportedNetwork
 from .probing import Interface, MaybeNotRgba, find_interface, find_size_rules
 from .programs import Size, load_program
@@ -68,8 +68,8 @@ class ImageOnly(nn.Module):
         self.inner = inner
         self.training = False  # .eval() would recurse, and exported programs refuse it
 
-    def forward(self, image: Tensor) -> Tensor:
-        output = self.inner(image)
+    def forward(self, image: Tensor, binding: Binding = UNBOUND) -> Tensor:
+        output = self.inner(image, binding) if isinstance(self.inner, Bound) else self.inner(image)
         if not isinstance(output, Tensor):
             raise ModelError(f"it returns a {type(output).__name__} with no picture in it")
         return output
@@ -102,7 +102,6 @@ class Network:
     """What it takes beside the photo."""
     channels: tuple[int, int] = (3, 3)
     """Those that the network itself takes and gives. With four, it sees or makes alpha."""
-    slot: Slot = field(default_factory=Slot)
     exported: ExportedNetwork | None = None
     """The file on its own engine, if it is an export. With no `backend`, `module` translates it."""
     around: Callable[[nn.Module, torch.device], ImageOnly] = lambda inner, _: ImageOnly(inner)
@@ -219,7 +218,6 @@ class _Wrapping:
     interface: Interface
     takes_names: bool
     """Whether the network takes its further inputs as keywords, after the photo."""
-    slot: Slot = field(default_factory=Slot)
     takes: Conventions = field(default_factory=Conventions)
     gives: Conventions = field(default_factory=Conventions)
 
@@ -236,7 +234,7 @@ class _Wrapping:
             inner = Converted(inner, takes, gives, pictures)
         grey = as_rgb(inner, Traits(value_range, interface.scale), *interface.channels, True)
         inner = inner if grey is inner else grey.to(device)
-        return ImageOnly(Bound(inner, further, self.slot, value_range) if further else inner)
+        return ImageOnly(Bound(inner, further, value_range) if further else inner)
 
     def giving(self, output_range: str | None) -> _Wrapping:
         gives = self.gives.spanning(*RANGES[output_range]) if output_range else self.gives
@@ -275,7 +273,7 @@ def load_network(
     takes, gives = _conventions(exported, settings, channels)
     value_range = settings.range or takes.range or ("0..1" if takes.mean else None)
     output_range = settings.output_range or (exported.output_range if exported else None)
-    wrap = _Wrapping(interface, bool(exported), Slot(), takes, gives).giving(output_range)
+    wrap = _Wrapping(interface, bool(exported), takes, gives).giving(output_range)
 
     if traits is None or only:
         module = wrap(inner, device, value_range or (traits.range if traits else "0..1"))
@@ -331,7 +329,7 @@ def load_network(
         warnings += settings.without_effect(["output"], f"{name} has only one")
     return Network(
         *(around(inner, device), name, traits, device, source, settings, backend),
-        *(warnings, further, channels, wrap.slot, exported, around),
+        *(warnings, further, channels, exported, around),
         margin=interface.margin.width if interface.margin else 0,
         state=state_inputs(exported.backend, exported.output) if exported else interface.state,
     )

@@ -22,7 +22,7 @@ from ..images.tensors import to_tensor
 from ..samples import PORTRAIT, sample
 from .adapters import Margin
 from .arguments import Arguments
-from .binding import Bound, Called, Slot
+from .binding import Bound, Called
 from .margins import find_margin, may_be_unpadded
 from .outputs import choose_output, likeliest_pictures
 from .programs import Size
@@ -183,7 +183,7 @@ class _Trial:
     channels: int
 
     def further(self, photo: Tensor, value_range: str = "0..1") -> dict[str, Any]:
-        return Bound(self.module, self.arguments.further, Slot(), value_range).unpack(photo)[1]
+        return Bound(self.module, self.arguments.further, value_range).unpack(photo)[1]
 
     def __call__(self, photo: Tensor, value_range: str = "0..1", /, **more: Any) -> Any:
         opaque = torch.full_like(photo[:, :1], RANGES[value_range][1])

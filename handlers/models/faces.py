@@ -93,6 +93,9 @@ class Faces(PictureModel):
     def benchmark(self, side: int) -> dict[str, Any]:
         return self.inner.benchmark(side)
 
+    def explain(self, side: int) -> dict[str, Any]:
+        return self.inner.explain(side)
+
     def describe(self) -> dict[str, Any]:
         return self.inner.describe() | {"region": "faces"}
 

@@ -19,10 +19,12 @@ from ..core.limits import Limits
 from ..core.memory import reuse_freed_memory
 from ..core.model import Call, Control, Field, Kind, Run, Signature, Values
 from ..core.settings import Settings
-from ..core.steps import Steps, finish, within
+from ..core.steps import Steps, finish
 from ..core.tensors import TensorSpec, conform
 from ..core.values import nearest, quoted
 from ..errors import BadRequest, InferenceError, SettingsError, TooLarge
+from ..execute.executor import Executor
+from ..execute.footprint import Footprint
 from ..images.frames import Frames, joined, least
 from ..images.picture import Picture
 from ..images.resample import size_within
@@ -33,12 +35,11 @@ from ..loading.binding import Binding
 from ..loading.exported import ExportedNetwork
 from ..loading.network import Network, load_network
 from ..loading.source import Source
-from ..runtimes.benchmark import time_runtimes
-from ..runtimes.choice import Choice, choose_runtime
-from ..runtimes.placement import place
 from ..samples import PORTRAIT, sample
-from ..tiling.tiler import Batcher, Tiler
-from ..tiling.tiles import Footprint
+from ..tuning.benchmark import time_runtimes
+from ..tuning.choice import Choice, choose_runtime
+from ..tuning.explain import explain as explain_kernels
+from ..tuning.placement import place
 from . import hooks, planes
 from .base import attempt
 from .pictures import PictureModel, Work
@@ -117,8 +118,7 @@ class Generator(PictureModel):
             self.choice = choose_runtime(self.network, settings, threads, earlier)
             if self.network.exported:
                 self.network.exported.backend.use_threads(threads)
-            self.tiler = Tiler(self.network, self.choice.runtime, self.choice.band_runtime)
-            self._batcher = Batcher(self.tiler)
+            self._executor = Executor(self.choice.executable)
             traits = self.network.traits
             logger.info(
                 "%s (x%d, range %s) %s", self.network.name, traits.scale, traits.range, self.choice
@@ -126,8 +126,13 @@ class Generator(PictureModel):
         self.memory_bytes = worker_memory(device, workers)
         if settings.memory_mb:
             self.memory_bytes = settings.memory_mb * 2**20
-        elif device.type == "cpu" and not self.tiler.inexact_because:
+        elif device.type == "cpu" and not self.inexact_because:
             self.memory_bytes = min(self.memory_bytes, _CPU_BAND_BUDGET)
+
+    @property
+    def inexact_because(self) -> str | None:
+        """Why pictures too large for memory get tiles, or None if they get exact bands."""
+        return self.choice.executable.footprint.inexact_because
 
     def device_for(self, photo: Frames) -> torch.device:
         """A hook works on the host. So does a picture that would crowd out the feature maps."""
@@ -146,7 +151,7 @@ class Generator(PictureModel):
         network = self.network
         pixels, binding, notes = self._bind(frames, parameters)
         try:
-            result, how = yield from self._execute(pixels, binding, control)
+            result, how = yield from self._executor.run(pixels, binding, control, self.memory_bytes)
         except Exception as error:
             numbers = {k: v for k, v in binding.values.items() if not isinstance(v, np.ndarray)}
             if not numbers or is_ours(error) or as_our_error(error).status != InferenceError.status:
@@ -175,20 +180,8 @@ class Generator(PictureModel):
                 values |= conform({each.name: value}, [spec.dequantised()], False, loose=True)
             elif value != each.field.parameter.default:
                 values[each.name] = value
-        # An array is told apart by an object of its own, since calls seldom share one.
-        facts = [(k, object() if isinstance(v, np.ndarray) else v) for k, v in values.items()]
-        key = (*facts, *(each.name for each in over), *["alpha"] * has_alpha)
         pixels = planes.stacked(photo, has_alpha, [(p, inputs[p.name]) for p in over], notes)
-        return pixels, Binding(has_alpha, tuple(over), values, key), notes
-
-    def _execute(
-        self, pixels: Tensor, binding: Binding, control: Control
-    ) -> Steps[tuple[Tensor, dict[str, str]]]:
-        """Takes N×H×W×C levels, and gives such levels on the same device."""
-        if len(pixels) > 1:
-            return self._batcher.run(pixels, control)
-        steps = self.tiler.run(pixels, control, self.memory_bytes)
-        return (yield from within(lambda: self.network.slot.holding(binding), steps))
+        return pixels, Binding(has_alpha, tuple(over), values), notes
 
     def seconds_a_pixel(self) -> float:
         size = self.network.traits.fixed_size or (_PACE_SIDE, _PACE_SIDE)
@@ -204,11 +197,14 @@ class Generator(PictureModel):
     def benchmark(self, side: int) -> dict[str, Any]:
         return time_runtimes(self.network, self.choice, self.threads, side)
 
+    def explain(self, side: int) -> dict[str, Any]:
+        return explain_kernels(self.choice.executable, side)
+
     def warnings(self) -> list[str]:
         found = [self.device_warning] if self.device_warning else []
         found += self.network.warnings
         found += self.settings.without_effect(["top_k"], "the model makes pictures")
-        if (reason := self.tiler.inexact_because) and self.network.traits.fixed_size:
+        if (reason := self.inexact_because) and self.network.traits.fixed_size:
             found.append(f"Larger images will run in blended tiles, because {reason}.")
         elif reason:
             changed = "may change them" if self.settings.tiles else "get a 413 if tiles change them"
@@ -226,13 +222,13 @@ class Generator(PictureModel):
             "task": "pictures",
             "architecture": self.network.name,
             **asdict(self.network.traits),
-            "runtime": self.choice.runtime.name,
-            "precision": self.choice.runtime.precision,
+            "runtime": self.choice.target.name,
+            "precision": self.choice.target.precision,
             **({"engine": exported.backend.name} if (exported := self.network.exported) else {}),
             "device": str(self.network.device),
             "threads": self.threads,
             "memory_mb": self.memory_bytes // 2**20,
-            "large_images": "blended tiles" if self.tiler.inexact_because else "exact bands",
+            "large_images": "blended tiles" if self.inexact_because else "exact bands",
             "warnings": self.warnings(),
             "trials": [asdict(each) for each in self.choice.measurements],
         }
@@ -249,13 +245,17 @@ class Generator(PictureModel):
     def _most_together(self, work: Work) -> int:
         if self.network.channels[0] == 4 and work.frames.alpha is not None:
             return 1
-        return self._batcher.most_together(work.frames.rgb[0], self.memory_bytes)
+        return self._executor.most_together(
+            work.frames.height, work.frames.width, self.memory_bytes
+        )
 
     def _compute(self, batch: list[Work], control: Control) -> Steps[list[Work]]:
         if len(batch) == 1:
             return (yield from super()._compute(batch, control))
         pixels = torch.cat([fill_transparent(work.frames) for work in batch])
-        results, notes = yield from self._execute(pixels, Binding(), control)
+        results, notes = yield from self._executor.run(
+            pixels, Binding(), control, self.memory_bytes
+        )
         return [
             replace(work, frames=self._as_frames(work.frames, result, notes))
             for work, result in zip(batch, results.split(1), strict=True)

@@ -21,7 +21,7 @@ from ..images.frames import Frames, joined, least
 from ..images.layout import ImageSpec
 from ..images.resizing import resize
 from ..loading.source import Source
-from ..runtimes.benchmark import time_backends
+from ..tuning.benchmark import time_backends
 from .matte_trials import MatteTrials
 from .photo_input import PhotoInput, check_mean_and_std
 from .pictures import PictureModel

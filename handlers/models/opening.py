@@ -29,8 +29,8 @@ from ..loading.source import Source, Step
 from ..loading.state import refuse_state_in, state_inputs
 from ..loading.translated import READERS, Translation, translate
 from ..loading.undecided import Undecided
-from ..runtimes.placement import place
 from ..translation.operators import Untranslatable
+from ..tuning.placement import place
 from .base import BatchedModel
 from .chain import Chain
 from .faces import Faces

@@ -24,8 +24,8 @@ from ..images.picture import Picture
 from ..images.reading import ImageLike
 from ..loading.outputs import choose_output
 from ..loading.source import Source
-from ..runtimes.benchmark import time_backends
 from ..samples import PORTRAIT
+from ..tuning.benchmark import time_backends
 from ..wire.dialects.tf_serving import predictions
 from .base import BatchedModel
 from .classifier import Ranking

@@ -1,1 +1,1 @@
-"""The ways to run a network, and the choice between them."""
+"""The targets that run a network as a whole: torch, its compilers, and backends."""

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from ..images.tensors import to_tensor
+from ..loading.binding import UNBOUND, Binding
 from ..loading.network import Network
 from ..samples import PORTRAIT, sample
+from ..targets.interface import Unavailable
 from .eager import EagerRuntime
-from .interface import Unavailable
+from .interface import Runtime
 
 
 class CompiledRuntime(EagerRuntime):
     name = "compile"
-    follows_inputs = has_layers = False
+    takes_inputs, forward = False, Runtime.forward
     devices = ("cpu", "cuda")
     least_tune_seconds = 180
 
@@ -29,7 +31,7 @@ class CompiledRuntime(EagerRuntime):
         size = network.traits.fixed_size or network.traits.padded(200, 264)
         super().__call__(to_tensor(sample(PORTRAIT, *size), network.traits.range, network.device))
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, binding: Binding = UNBOUND) -> Tensor:
         # A size that the compiled code does not cover runs eagerly instead of waiting a minute.
         with torch.compiler.set_stance("eager_on_recompile"):
             return super().__call__(images)

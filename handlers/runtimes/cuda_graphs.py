@@ -13,8 +13,10 @@ from torch.utils import _pytree as pytree
 
 from ..core.dispatch import LightDispatchMode
 from ..core.failures import is_out_of_memory
+from ..loading.binding import UNBOUND, Binding
 from ..loading.network import Network
 from .eager import EagerRuntime
+from .interface import Runtime
 
 _MOST_GRAPHS = 4
 _MOST_SIZES_SEEN = 64
@@ -57,7 +59,7 @@ class _Reading(LightDispatchMode):
 
 class CudaGraphRuntime(EagerRuntime):
     name = "cudagraph"
-    follows_inputs = has_layers = False
+    takes_inputs, forward = False, Runtime.forward
     devices = ("cuda",)
     runs_to_settle = 2
 
@@ -68,7 +70,7 @@ class CudaGraphRuntime(EagerRuntime):
         """The number of the latest call at each size."""
         self._builds_on_gpu, self._has_recorded = True, False
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, binding: Binding = UNBOUND) -> Tensor:
         try:
             return self._run(images)
         except Exception as error:
@@ -89,10 +91,10 @@ class CudaGraphRuntime(EagerRuntime):
             self._recordings[size], self._has_recorded = self._record(images), True
         return self._replay(self._recordings[size], images)
 
-    def _forward(self, images: Tensor) -> Tensor:
+    def _forward(self, images: Tensor, binding: Binding) -> Tensor:
         # A mask that the network builds on the CPU is slow, and its copy cannot be recorded.
         with images.device if self._builds_on_gpu else nullcontext():
-            return super()._forward(images)
+            return super()._forward(images, binding)
 
     def _make_room(self) -> bool:
         """Only an idle graph gives way, or sizes that take turns would always be recording."""

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from ..core import torchscript
+from ..core.model import Control
+from ..loading.binding import UNBOUND, Binding
 from ..loading.network import Network
-from .cuda_operators import operators_for
+from ..targets.cuda_operators import operators_for
 from .interface import DTYPES, Runtime
+from .layers import Layers
 
 
 class EagerRuntime(Runtime):
     name = "torch"
-    follows_inputs: ClassVar[bool] = True
-    has_layers: ClassVar[bool] = True
+    takes_inputs: ClassVar[bool] = True
     precisions = ("fp32", "fp16", "bf16")
     devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda", "mps")
 
@@ -27,21 +29,26 @@ class EagerRuntime(Runtime):
         self._dtype, self._module = DTYPES[precision], network.module
         if precision != "fp32":
             self._module = copy.deepcopy(network.module).to(self._dtype)
-        self._layout = torch.channels_last
+        self._layout, self._layers = torch.channels_last, Layers()
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, binding: Binding, control: Control) -> Tensor:
+        with control.computing(), self._layers.checked(control):
+            return self(images, binding)
+
+    def __call__(self, images: Tensor, binding: Binding = UNBOUND) -> Tensor:
         try:
-            return self._forward(images)
+            return self._forward(images, binding)
         except RuntimeError as error:
             # A network that calls .view() on its features needs the plain layout.
             if self._layout is not torch.channels_last or "view" not in str(error):
                 raise
         self._layout = torch.contiguous_format
-        return self._forward(images)
+        return self._forward(images, binding)
 
-    def _forward(self, images: Tensor) -> Tensor:
+    def _forward(self, images: Tensor, binding: Binding) -> Tensor:
         with torch.inference_mode(), torchscript.unoptimised(), self._operators():
-            return self._module(images.to(self._dtype, memory_format=self._layout, copy=True))
+            images = images.to(self._dtype, memory_format=self._layout, copy=True)
+            return self._module(images, binding)
 
     def _operators(self) -> AbstractContextManager[object]:
         return operators_for(self.network.device)

@@ -1,23 +1,18 @@
-"""What every runtime provides."""
+"""What a target provides that runs a network as a whole. Other packages may add one."""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import suppress
-from importlib import metadata
+from abc import abstractmethod
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ..core.machine import cpu_flags
-from ..graph.bands import Plan
-from ..graph.nodes import Graph
-from ..graph.packer import Packer
-from ..loading.network import Network
-from ..native.replay import Replay
+from ..core.model import Control
+from ..loading.binding import Binding
+from ..targets.interface import Target
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LEAST_DB = 45.0
@@ -31,54 +26,20 @@ _CPU_FLAGS = {
 }
 
 
-class Unavailable(Exception):
-    """This runtime cannot run this network here. The text says why."""
-
-
-class Runtime(ABC):
-    name: ClassVar[str]
-    precisions: ClassVar[tuple[str, ...]] = ("fp32",)
-    devices: ClassVar[tuple[str, ...]] = ("cpu",)
-    package: ClassVar[str] = "torch"
-    """The distribution that it needs. Another release of it calls for a new choice."""
-    least_tune_seconds: ClassVar[int] = 0
-    """`runtime=auto` tries it only if `tune_seconds` allows this much."""
+class Runtime(Target):
     memory_factor: ClassVar[float] = 2.0
-    """The peak of a whole-image run, in multiples of the graph's live feature maps."""
-    always_in_bands: ClassVar[bool] = False
-    follows_inputs: ClassVar[bool] = False
-    """Whether it runs the network anew for each call, and so sees that call's further inputs."""
-    has_layers: ClassVar[bool] = False
-    """Whether it calls the network's modules one by one, so that checkpoints fit between them."""
+    """The peak of a run, in multiples of the graph's live feature maps."""
     runs_to_settle: ClassVar[int] = 0
     """After this many runs at one size it changes how it works, so checks wait until then."""
-
-    def __init__(self, network: Network, precision: str, threads: int | None) -> None:
-        self.network, self.precision = network, precision
-        self.threads = threads or torch.get_num_threads()
-        self.packer = Packer()
-        self.on_progress: Callable[[float], None] = lambda _: None
-        """A runtime that has steps calls this with the share of a run that is done."""
-
-    @classmethod
-    def missing(cls) -> str | None:
-        """What must be installed first, if anything."""
-        return None if cls.version() else f"not installed (`pip install {cls.package}`)"
-
-    @classmethod
-    def version(cls) -> str | None:
-        for name in (cls.package, f"{cls.package}-gpu"):
-            with suppress(metadata.PackageNotFoundError):
-                return metadata.version(name)
-        return None
 
     @abstractmethod
     def __call__(self, images: Tensor) -> Tensor:
         """N×3×H×W fp32 on the network's device and in its range. May change `images`."""
 
-    @property
-    def label(self) -> str:
-        return f"{self.name} {self.precision} on {self.network.device}"
+    def forward(self, images: Tensor, binding: Binding, control: Control) -> Tensor:
+        """What an executable calls. The binding is empty unless it `takes_inputs`."""
+        with control.computing():
+            return self(images)
 
     @property
     def is_reference(self) -> bool:
@@ -95,25 +56,8 @@ class Runtime(ABC):
         """How far from fp32 such a runtime has found itself since it changed, at the worst."""
         return math.inf
 
-    def rewrite(self, graph: Graph) -> Graph:
-        """The graph with this runtime's own kernels in it, for running in bands."""
-        return graph
-
-    def replay(self, plan: Plan) -> Replay | None:
-        """A quicker way to follow the plan of a rewritten graph, if there is one."""
-        return None
-
-    def specialise(self, images: Tensor) -> None:  # noqa: B027
+    def specialise(self, images: Tensor) -> None:
         """Does now whatever it would do once pictures of this size had kept coming."""
-
-    def abort(self) -> None:  # noqa: B027
-        """Makes the current run fail soon, if it can. Another thread calls this."""
-
-    def release_memory(self) -> None:
-        """Gives back what an unusually large image made it take."""
-        self.packer.arena.release()
-        if self.network.device.type == "cuda":  # or other workers on this GPU could not have it
-            torch.cuda.empty_cache()
 
 
 def has_hardware_for(precision: str, device: torch.device) -> bool:

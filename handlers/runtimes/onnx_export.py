@@ -29,7 +29,7 @@ from ..errors import FileError
 from ..images.tensors import to_tensor
 from ..loading.network import Network
 from ..samples import PORTRAIT, sample
-from .interface import Unavailable
+from ..targets.interface import Unavailable
 
 _DIGEST_BYTES = 32
 _MOST_FOLDED_PIXELS = 2**15
@@ -41,6 +41,17 @@ _TO_PYTHON = {
 _FROZEN = ("Converting a tensor to", "Using len to get tensor shape", "Iterating over a tensor")
 """How torch warns that a trace has turned something into a constant."""
 _latest = WeakKeyDictionary[Network, dict[torch.Size, bytes]]()
+
+
+class _OnlyTheImage(torch.nn.Sequential):
+    """The exporter would take the default of every further argument for an input."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__(module)
+        self.training = False
+
+    def train(self, mode: bool = True) -> _OnlyTheImage:
+        return self  # exported programs refuse it
 
 
 def for_any_size(network: Network) -> bytes | None:
@@ -105,7 +116,7 @@ def example(network: Network, height: int = 56, width: int = 72) -> Tensor:
 
 def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
     inner = network.module.inner
-    module = inner if isinstance(inner, torch.jit.ScriptModule) else network.module
+    module = inner if isinstance(inner, torch.jit.ScriptModule) else _OnlyTheImage(network.module)
     model = io.BytesIO()
 
     def on_warning(message: object, kind: type, file: str, line: int, *_: object) -> None:

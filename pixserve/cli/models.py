@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,11 @@ def register(commands: Commands) -> None:
     bench = add_model_command(commands, "bench", "compare the runtimes on this machine")
     bench.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     bench.add_argument("--size", type=int, default=512, help="the image's side (default: 512)")
+    bench.add_argument(
+        "--explain",
+        action="store_true",
+        help="time each of the network's kernels instead, and say what stays in torch and why",
+    )
     bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
     bench.set_defaults(action=_bench)
 
@@ -118,9 +124,43 @@ def _build(arguments: Namespace) -> int:
 
 
 def _bench(arguments: Namespace) -> int:
-    report = api.bench(arguments.model, size=arguments.size, **model_options(arguments))
-    print(json.dumps(report, indent=2) if arguments.json else _as_table(report))
+    asked = {"size": arguments.size, "explain": arguments.explain}
+    report = api.bench(arguments.model, **asked, **model_options(arguments))
+    as_text = _as_kernels if arguments.explain else _as_table
+    print(json.dumps(report, indent=2) if arguments.json else as_text(report))
     return 0
+
+
+def _as_kernels(report: dict[str, Any]) -> str:
+    if "why_not" in report:
+        return "{architecture} has no kernels, because {why_not}.".format(**report)
+    lines = [
+        "{architecture} at {size} with {target}".format(**report),
+        f"{'ms':>9}  {'result':<20} kernel",
+    ]
+    steps, in_torch = report["steps"], defaultdict[str, list[float]](list)
+    for step in steps:
+        note = "  (in torch)" if step["in_torch_because"] else ""
+        lines.append("{milliseconds:9.2f}  {shape:<20} {step}".format(**step) + note)
+        if note:
+            in_torch[step["in_torch_because"]].append(step["milliseconds"])
+    total = report["values_milliseconds"] + sum(step["milliseconds"] for step in steps)
+    lines += [
+        f"{report['values_milliseconds']:9.2f}  {'':<20} arithmetic on statistics",
+        f"{total:9.2f}  in all",
+        "",
+    ]
+    lines += [
+        f"In torch: {len(spent)} of these, in {sum(spent):.2f} ms, because {why}."
+        for why, spent in in_torch.items()
+    ] or ["Nothing stays in torch."]
+    if why := report["no_bands_because"]:
+        lines.append(f"It cannot run in bands, because {why}.")
+    if why := report["traced_for_each_size_because"]:
+        lines.append(f"Each new size takes a new trace, because {why}.")
+    if runtime := report["whole_pictures_run_with"]:
+        lines.append(f"A picture that fits in memory runs with {runtime} instead.")
+    return "\n".join(lines)
 
 
 def _as_table(report: dict[str, Any]) -> str:

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pixserve.handlers.graph.capture import capture
-from pixserve.handlers.graph.nodes import Opaque
-from tests.unit.test_bands import CPU, assert_same
+from pixserve.handlers.compiler.graph import Unsupported
+from tests.core.running import program_of
+from tests.core.test_bands import assert_same
 
 CHANNELS = st.sampled_from([slice(0, 1), slice(1, 2), slice(1, None), slice(None, -1), slice(3)])
 
@@ -39,5 +39,5 @@ def test_a_view_that_was_changed_behind_its_back_is_not_passed_off_as_exact(writ
         write(image)
         return view + 1
 
-    with pytest.raises(Opaque, match="overwrites"):
-        capture(forward, 8, 8, CPU)
+    with pytest.raises(Unsupported, match="overwrites"):
+        program_of(forward, 8, 8)

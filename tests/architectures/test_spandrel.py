@@ -9,10 +9,9 @@ import torch
 
 import pixserve
 from pixserve.archiver.architecture_code import is_plainly_built_in
+from pixserve.handlers.compiler.graph import Op
+from pixserve.handlers.compiler.tracer.masks import Repeated
 from pixserve.handlers.errors import ModelError
-from pixserve.handlers.graph.attention import Attention
-from pixserve.handlers.graph.capture import capture
-from pixserve.handlers.graph.masks import Repeated
 from tests.architectures.spandrel_zoo import (
     ARGUMENTS,
     architecture_of,
@@ -20,6 +19,7 @@ from tests.architectures.spandrel_zoo import (
     spandrel,
     spandrels_own,
 )
+from tests.core.running import program_of
 from tests.support import by_hand, decibels, photo, quickly, result_for, write
 
 IN_BANDS = [
@@ -127,8 +127,8 @@ def test_attention_and_pooling_are_exact_in_little_memory(key, runtime, tmp_path
 def test_shifted_windows_masks_are_never_spelt_out(tmp_path, monkeypatch):
     module = quickly(save("SwinIR", tmp_path)).network.module
     monkeypatch.delattr(Repeated, "spelt_out")
-    graph = capture(module, 400, 600, torch.device("cpu"))
-    kinds = [len(node.groups.bias) for node in graph.nodes if isinstance(node, Attention)]
+    graph = program_of(module, 400, 600).graph
+    kinds = [len(node["groups"].bias) for node in graph.nodes if node.op is Op.ATTENTION]
     assert kinds == [2, 2 * 4]  # two heads, and the inside, two edges and a corner
 
 

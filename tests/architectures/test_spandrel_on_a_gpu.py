@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pixserve
+from pixserve.handlers.loading.binding import UNBOUND
 from tests.architectures.spandrel_zoo import ARGUMENTS, save, spandrels_own
 from tests.support import by_hand, decibels, photo, result_for
 
@@ -20,12 +21,11 @@ def test_whole_and_in_bands(key, tmp_path):
     model = pixserve.load(path, device="cuda", threads=2)
     for _ in range(3):
         result = result_for(model, pixels)
-        assert result.notes["Runtime"] == model.choice.runtime.label
+        assert result.notes["Runtime"] == model.choice.target.label
         assert result.notes["Fit"] == "whole"
         assert decibels(result.rgb, expected) >= least
     if model.describe()["large_images"] == "exact bands":
-        model.memory_bytes = model.tiler.whole_bytes(
-            model.tiler.padded(pixels), model.choice.runtime
-        )
+        executable, size = model.choice.executable, model.network.traits.padded(*pixels.shape[:2])
+        model.memory_bytes = executable.footprint.whole_bytes(size, UNBOUND, executable.runtime)
         result = result_for(model, pixels)
         assert result.notes["Fit"] == "bands" and decibels(result.rgb, expected) >= least

@@ -17,13 +17,13 @@ import pixserve
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.backends.lite_rt import LiteRtBackend
 from pixserve.handlers.backends.onnx_runtime import OnnxBackend
+from pixserve.handlers.compiler.graph import Op
 from pixserve.handlers.errors import ModelError
-from pixserve.handlers.graph.capture import capture
-from pixserve.handlers.graph.nodes import Moments
 from pixserve.handlers.translation import from_onnx, from_tflite
 from pixserve.handlers.translation.operators import OPERATORS
 from pixserve.handlers.translation.program import Interpreter
 from tests import networks
+from tests.core.running import program_of
 from tests.formats import graphs
 from tests.support import by_hand, decibels, photo, result_for
 from tests.viewer import DATA, needs_data
@@ -293,8 +293,8 @@ def test_a_translated_norm_costs_no_more_passes_than_the_original(tmp_path):
     twin = pixserve.load(
         graphs.exported(module, tmp_path / "m.onnx", True), **NATIVE
     ).network.module
-    passes = (capture(each, 32, 32, torch.device("cpu")).nodes for each in (module, twin))
-    assert len({sum(isinstance(node, Moments) for node in nodes) for nodes in passes}) == 1
+    passes = (program_of(each, 32, 32).graph.nodes for each in (module, twin))
+    assert len({sum(node.op is Op.MOMENTS for node in nodes) for nodes in passes}) == 1
 
 
 @pytest.mark.parametrize(

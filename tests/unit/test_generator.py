@@ -17,9 +17,9 @@ from PIL import Image, ImageOps
 import pixserve
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.errors import InferenceError, OutOfMemory, TooLarge
-from pixserve.handlers.graph.filters import Conv
 from pixserve.handlers.images.reading import read_picture
 from pixserve.handlers.runtimes.eager import EagerRuntime
+from pixserve.handlers.targets.reference.operators import _Conv as Conv
 from pixserve.handlers.wire.messages import Request
 from tests.support import (
     ROOT,
@@ -228,7 +228,8 @@ def test_nan_is_an_error_and_never_a_black_picture(tmp_path):
 def test_fp16_overflow_is_retried_in_fp32(tmp_path):
     weights, code = one_weight_model(tmp_path, "return image * 1e5 / 1e5")
     pipeline = quickly(weights, model_file=code, range="0..1")
-    pipeline.tiler.runtime = EagerRuntime(pipeline.network, "fp16", None)
+    executable = pipeline.choice.executable
+    executable.target = executable.runtime = EagerRuntime(pipeline.network, "fp16", None)
     dim, bright = (result_for(pipeline, p) for p in (photo() // 4, photo()))
     assert ["fp16" in result.notes["Runtime"] for result in (dim, bright)] == [True, False]
     assert np.array_equal(bright.rgb, photo())
@@ -242,8 +243,8 @@ def test_out_of_memory_is_retried_in_smaller_bands(tmp_path, monkeypatch):
     def no_room(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    def little_room(self, windows, top, bottom, values):
-        return (compute if bottom - top <= room else no_room)(self, windows, top, bottom, values)
+    def little_room(self, top, bottom, band):
+        return (compute if bottom - top <= room else no_room)(self, top, bottom, band)
 
     monkeypatch.setattr(EagerRuntime, "__call__", no_room)
     monkeypatch.setattr(Conv, "compute", little_room)

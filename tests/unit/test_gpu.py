@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import pixserve
 from pixserve.handlers.architectures.animegan import AnimeGANv2
-from pixserve.handlers.runtimes.cuda_operators import CudaOperators
+from pixserve.handlers.targets.cuda_operators import CudaOperators
 from pixserve.handlers.wire.messages import Request
 from tests import networks
 from tests.formats import graphs
@@ -48,7 +48,7 @@ def test_the_cpus_pictures_on_the_first_run_and_on_repeats(animegan, runtime):
     reference = quickly(animegan, device="cpu")
     for pixels in [photo(256, 256), photo(150, 225), photo() * 0 + 255] * 3:
         result = result_for(pipeline, pixels)
-        assert result.notes["Runtime"] == pipeline.choice.runtime.label  # no quiet fall-back
+        assert result.notes["Runtime"] == pipeline.choice.target.label  # no quiet fall-back
         assert decibels(result.rgb, reference(pixels)) >= 45
 
 

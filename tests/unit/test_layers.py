@@ -22,7 +22,8 @@ HANDLERS = [
         ["backends"],
     ),
     ["architectures", "translation"],
-    *(["loading"], ["graph"], ["native"], ["runtimes"], ["tiling"], ["models"], ["worker"]),
+    *(["loading"], ["compiler"], ["targets"], ["runtimes"], ["execute"], ["tuning"]),
+    *(["models"], ["worker"]),
     ADAPTERS,
 ]
 PIXSERVE = [

@@ -16,7 +16,6 @@ from pixserve.handlers.core.model import Call, Control, Kind, Payload
 from pixserve.handlers.errors import Cancelled
 from pixserve.handlers.images.picture import Picture
 from pixserve.handlers.loading import checkpoint
-from pixserve.handlers.tiling import tiler
 from pixserve.handlers.wire.messages import Request
 from tests.formats import graphs
 from tests.support import (
@@ -177,11 +176,3 @@ def test_an_onnx_file_is_parsed_once(tmp_path, monkeypatch):
     (tmp_path / "in.png").write_bytes(saved(photo()))
     assert pixserve.run(path, tmp_path / "in.png", tmp_path / "out.png", range="0..1").written
     assert len(parses) == 1
-
-
-def test_a_graph_is_captured_once_for_each_size(monkeypatch):
-    model = quickly(runtime="native")
-    captures = counting(monkeypatch, tiler, "capture")
-    for size in [(20, 30), (20, 30), (9, 9)]:
-        model(photo(*size))
-    assert [given[1:3] for given in captures] == [(20, 30), (9, 9)]

@@ -9,7 +9,7 @@ from pixserve.archiver.config_file import read_settings
 from pixserve.handlers.backends.choice import BACKENDS
 from pixserve.handlers.core.settings import RUNTIME_NAMES, Settings
 from pixserve.handlers.errors import SettingsError
-from pixserve.handlers.runtimes.registry import RUNTIMES
+from pixserve.handlers.tuning.registry import TARGETS
 
 KEYS = [field.name for field in dataclasses.fields(Settings)]
 CLEAN = "range: -1..1\nmax_side: 1024\nalign_corners: false\n"
@@ -106,4 +106,4 @@ def test_a_bad_config_file_is_explained(tmp_path, text, hint):
 
 def test_every_runtime_can_be_asked_for():
     backends = {backend.name for able in BACKENDS.values() for backend in able}
-    assert set(RUNTIME_NAMES) == {*RUNTIMES, *backends}
+    assert set(RUNTIME_NAMES) == {*TARGETS, *backends}

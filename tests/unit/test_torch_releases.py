@@ -19,7 +19,7 @@ from tests.support import decibels, photo, quickly
 {change}
 model = pixserve.load(*sys.argv[1:], runtime="{runtime}", precision="fp32", tune_seconds=1)
 assert decibels(model(photo()), quickly(*sys.argv[1:])(photo())) > 60
-print(model.choice.runtime.name)
+print(model.choice.target.name)
 """
 
 

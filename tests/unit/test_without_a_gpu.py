@@ -13,7 +13,7 @@ from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import ModelError
 from pixserve.handlers.runtimes.cuda_graphs import CudaGraphRuntime
 from pixserve.handlers.runtimes.eager import EagerRuntime
-from pixserve.handlers.runtimes.fidelity import Measurement
+from pixserve.handlers.tuning.fidelity import Measurement
 from pixserve.sagemaker.instances import gpu_count
 from pixserve.serving.torchserve.gpus import gpus_for_frontend
 from tests import fake_gpu
@@ -93,9 +93,9 @@ def test_a_macs_gpu_is_timed_against_its_cores(mac, monkeypatch, empty_cache, on
         milliseconds, side = (on_gpu, 512) if network.device == device.MPS else (10, 256)
         return [Measurement(*each, float(milliseconds), 99, side=side) for each in candidates]
 
-    monkeypatch.setattr("pixserve.handlers.runtimes.choice.autotune", timings)
+    monkeypatch.setattr("pixserve.handlers.tuning.choice.autotune", timings)
     monkeypatch.setattr(  # the key of the timings has only the device's type
-        "pixserve.handlers.runtimes.choice._remembered", lambda *_: {}
+        "pixserve.handlers.tuning.choice._remembered", lambda *_: {}
     )
     assert str(pixserve.load().network.device) == winner
 
@@ -118,17 +118,19 @@ def test_cudnn_9s_failed_allocation_is_a_lack_of_memory():
 
 def test_bands_start_before_a_tensor_is_too_large_for_a_gpu(monkeypatch):
     model = quickly(memory_mb=10_000)
-    monkeypatch.setattr("pixserve.handlers.tiling.tiler.CPU", None)  # so this one is not the CPU
+    monkeypatch.setattr(
+        "pixserve.handlers.execute.footprint.CPU", None
+    )  # so this one is not the CPU
     widest = max(
         layer.out_channels
         for layer in model.network.module.modules()
         if hasattr(layer, "out_channels")
     )
     limit = 4 * widest * 100 * 100 - 1
-    monkeypatch.setattr("pixserve.handlers.tiling.tiler._LARGEST_GPU_TENSOR_BYTES", limit)
+    monkeypatch.setattr("pixserve.handlers.execute.footprint._LARGEST_GPU_TENSOR_BYTES", limit)
     fits = [result_for(model, photo(side, side)).notes["Fit"] for side in (40, 100)]
     assert fits == ["whole", "bands"]
-    assert 1 < model._batcher.most_together(photo(40, 40), model.memory_bytes) <= 100**2 // 40**2
+    assert 1 < model._executor.most_together(40, 40, model.memory_bytes) <= 100**2 // 40**2
 
 
 def test_a_replica_has_the_memory_of_its_own_gpu(monkeypatch):
@@ -190,5 +192,5 @@ def test_instance_types_gpus_are_counted():
 def test_a_serverless_endpoint_times_nothing(monkeypatch, empty_cache):
     monkeypatch.setenv("PIXSERVE_ENDPOINT", "serverless")
     choice = pixserve.load(device="cpu").choice
-    assert (choice.runtime.name, choice.runtime.precision) == ("native", "fp32")
+    assert (choice.target.name, choice.target.precision) == ("native", "fp32")
     assert not any(each.milliseconds for each in choice.measurements)

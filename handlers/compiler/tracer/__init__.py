@@ -1,0 +1,1 @@
+"""Records a network as a graph, by running it on a tensor without data."""

@@ -1,0 +1,271 @@
+"""What a target prepares for a network. Timing, the fidelity check and serving all run this."""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compiler.graph import Unsupported
+from ..compiler.program import Program
+from ..compiler.symbols import Sizes
+from ..core.model import Control
+from ..core.openmp import adapt_to_neighbours, flushing_denormals
+from ..core.steps import Steps, finish, within
+from ..core.traits import RANGES
+from ..errors import InferenceError
+from ..images.frames import bits, empty
+from ..images.tensors import psnr, to_tensor
+from ..loading.binding import Binding
+from ..runtimes.interface import LEAST_DB, Runtime
+from ..samples import COFFEE, sample
+from ..targets.interface import KernelTarget, Target, Unavailable, write_strips
+from .footprint import Footprint
+from .plan import Compiled, Plan, Run
+from .tiles import blended_tiles
+from .trial import require_faithful_tiles
+
+UNLIMITED = 2**50
+_MOST_PLANS = 8
+
+
+class Executable:
+    """With a `runtime`, that runs whatever fits in memory whole, and the kernels only the rest."""
+
+    def __init__(
+        self, footprint: Footprint, kernels: KernelTarget, runtime: Runtime | None = None
+    ) -> None:
+        self.footprint, self.kernels, self.runtime = footprint, kernels, runtime
+        self.network = footprint.network
+        self.target: Target = runtime or kernels
+        self._compiled = WeakKeyDictionary[Program, Compiled]()
+        self._plans = OrderedDict[Hashable, Plan]()
+        self._proved = set[Hashable]()
+
+    def run(
+        self, pixels: Tensor, binding: Binding, control: Control, budget: int = UNLIMITED
+    ) -> Steps[tuple[Tensor, dict[str, str]]]:
+        """Takes and gives N×H×W×C levels on any device. The notes say how they were made."""
+        (count, height, width, _), scale = pixels.shape, self.network.traits.scale
+        shape = count, height * scale, width * scale, self.network.output_channels
+        output, padded = empty(shape, pixels.dtype, pixels.device), self._padded(pixels)
+        if count > 1:
+            with self._in_torch():
+                results = self._forward(padded, binding, control).split(1)
+                for result, target in zip(results, output, strict=True):
+                    write_strips(result, self.network, target)
+            used, notes = self.target, {"Fit": "whole", "Batch": str(count)}
+        else:
+            if budget != UNLIMITED:
+                budget = max(budget - pixels.nbytes - output.nbytes, budget // 4)
+            used, fit = yield from self._fill(output[0], padded[0], binding, control, budget)
+            notes = {"Fit": fit}
+        control.checkpoint(1)
+        return output, {"Runtime": used.label} | notes
+
+    def plan(
+        self, size: tuple[int, ...], binding: Binding, budget: int, most_rows: int | None = None
+    ) -> tuple[Plan, Sizes]:
+        if binding.numbers and binding.key not in self._proved:
+            self._prove_parameters(binding)
+        try:
+            program, sizes = self.footprint.compiler.program(size[0], size[1], binding)
+        except Unsupported as reason:
+            raise Unavailable(f"cannot follow the network, because {reason}") from reason
+        output, scale = sizes(program.graph.output.shape), self.network.traits.scale
+        self._require_shape((1, *output), 1, size[0] * scale, size[1] * scale)
+        key = program, sizes(program.geometry), budget, most_rows
+        if not (plan := self._plans.pop(key, None)):
+            if program not in self._compiled:
+                with torch.inference_mode():
+                    self._compiled[program] = Compiled(program, self.kernels)
+            plan = Plan(program, self._compiled[program], self.kernels, sizes, budget, most_rows)
+        self._plans[key] = plan
+        if len(self._plans) > _MOST_PLANS:
+            self._plans.popitem(last=False)
+        return plan, sizes
+
+    def in_bands(
+        self,
+        output: Tensor,
+        pixels: Tensor,
+        binding: Binding,
+        control: Control,
+        budget: int,
+        most_rows: int | None = None,
+    ) -> Steps[None]:
+        """Runs the kernels on padded H×W×C `pixels`, and writes as much as `output` holds."""
+        plan, sizes = self.plan(pixels.shape, binding, budget, most_rows)
+        return self._follow(plan, self.start(plan, sizes, pixels, output, control), control, budget)
+
+    def start(
+        self, plan: Plan, sizes: Sizes, pixels: Tensor, output: Tensor, control: Control
+    ) -> Run:
+        shuffle = plan.program.graph.output["shuffle"]
+
+        def write(run: Run, top: int, band: Tensor) -> None:
+            self.kernels.write_pixels(band, shuffle, output[top * shuffle :], run)
+
+        return Run(sizes, partial(self._rows, pixels), write, control.smoothing)
+
+    def release_memory(self, with_plans: bool = False) -> None:
+        if with_plans:
+            self._plans.clear()
+            self.footprint.compiler.forget()
+        for target in {self.kernels, self.target}:
+            target.release_memory()
+
+    def _fill(
+        self, output: Tensor, pixels: Tensor, binding: Binding, control: Control, budget: int
+    ) -> Steps[tuple[Target, str]]:
+        footprint, traits, size = (
+            self.footprint,
+            self.network.traits,
+            (len(pixels), pixels.shape[1]),
+        )
+
+        def fits() -> bool:
+            is_its_size = traits.fixed_size in (None, size)
+            return is_its_size and (
+                budget == UNLIMITED or footprint.fits(size, binding, self.runtime, budget)
+            )
+
+        wants_bands = not self.runtime or control.smoothing or not fits()
+        obstacle = footprint.obstacle(size, binding) if wants_bands else None
+        if wants_bands and not obstacle:
+            yield from self.in_bands(output, pixels, binding, control, budget)
+            return self.kernels, "bands"
+        if not obstacle or fits() or size == (tile := footprint.tile(size, self.runtime, budget)):
+            if not self.runtime:
+                yield from self.in_bands(output, pixels, binding, control, UNLIMITED)
+                return self.kernels, "whole"
+            with self._in_torch():
+                write_strips(self._forward(pixels[None], binding, control), self.network, output)
+            return self.runtime, "whole"
+
+        def run(part: Tensor, start: float, end: float) -> Steps[Tensor]:
+            steps = self._whole(part, binding, control.part(start, end))
+            # The next tile may need the user's `forward`, and so what a hook has left there.
+            return finish(steps) if control.holds_network else (yield from steps)
+
+        fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {obstacle}"
+        if not (traits.fixed_size or self.network.settings.tiles):
+            room = footprint.at_once(self.runtime, budget)
+            decibels = yield from require_faithful_tiles(
+                pixels, tile, footprint, run, room, obstacle
+            )
+            fit += f"; {decibels:.0f} dB from a whole run in a trial"
+        elif not traits.tiles_well:
+            fit += f"; {self.network.name} is not made for tiles"
+
+        def write(top: int, strip: Tensor) -> None:
+            write_strips(strip, self.network, output[top:])
+
+        yield from blended_tiles(pixels, tile, self.network, run, write)
+        return self.target, fit
+
+    def _whole(self, pixels: Tensor, binding: Binding, control: Control) -> Steps[Tensor]:
+        """1×C×H×W floats. It yields at least once."""
+        if self.runtime:
+            with self._in_torch():
+                result = self._forward(pixels[None], binding, control)
+        else:
+            (plan, sizes), bands = self.plan(pixels.shape, binding, UNLIMITED), list[Tensor]()
+            run = Run(
+                sizes, partial(self._rows, pixels), lambda *made: bands.append(made[2].clone())
+            )
+            yield from self._follow(plan, run, control, UNLIMITED)
+            result = torch.pixel_shuffle(torch.cat(bands, 2), plan.program.graph.output["shuffle"])
+        yield
+        return result
+
+    def _follow(self, plan: Plan, run: Run, control: Control, budget: int) -> Steps[None]:
+        run.is_tiny = plan.is_tiny
+
+        @contextmanager
+        def computing() -> Iterator[None]:
+            with (
+                torch.inference_mode(),
+                nullcontext() if plan.is_tiny else self.kernels.computing(),
+            ):
+                yield
+            if not plan.is_tiny:
+                self.footprint.heap.keep_within(budget)
+                adapt_to_neighbours()
+
+        def steps() -> Steps[None]:
+            with closing(plan.calls()) as calls:
+                for launch, _, done in calls:
+                    launch(run)
+                    del launch  # it holds its bands
+                    control.checkpoint(done)
+                    yield
+
+        return within(computing, steps())
+
+    @contextmanager
+    def _in_torch(self) -> Iterator[None]:
+        with torch.inference_mode(), flushing_denormals():
+            yield
+        adapt_to_neighbours()
+
+    def _forward(self, pixels: Tensor, binding: Binding, control: Control) -> Tensor:
+        assert self.runtime
+        control.checkpoint(0)
+        images, scale = list(map(self._floats, pixels)), self.network.traits.scale
+        output = self.runtime.forward(
+            torch.cat(images) if images[1:] else images[0], binding, control
+        )
+        self._require_shape(
+            output.shape, len(pixels), *(side * scale for side in pixels.shape[1:3])
+        )
+        return output
+
+    def _require_shape(self, shape: Any, count: int, height: int, width: int) -> None:
+        if tuple(shape) != (due := (count, self.network.output_channels, height, width)):
+            raise InferenceError(
+                f"{self.network.name} returned {tuple(shape)} where {due} "
+                "was due. If it takes one size only, set `input_size`."
+            )
+
+    def _prove_parameters(self, binding: Binding) -> None:
+        """A symbol is no `float`, so a network that looks at types might take another way."""
+        network, compiler = self.network, self.footprint.compiler
+        size = network.traits.fixed_size or network.traits.padded(32, 32)
+        colours = np.tile(sample(COFFEE, *size), math.ceil(binding.channels / 3))
+        pixels = torch.from_numpy(colours[..., : binding.channels].copy())
+        with self._in_torch():
+            expected = network.module(self._floats(pixels).contiguous(), binding)
+        self._proved.add(binding.key)
+        kernels = Executable(self.footprint, self.kernels) if self.runtime else self
+        kernels._proved = self._proved
+        result = finish(kernels._whole(pixels, binding, Control()))
+        if psnr(result, expected, RANGES[network.traits.range]) < LEAST_DB:
+            compiler.pin(binding, "it gives another picture with symbols")
+
+    def _rows(self, pixels: Tensor, top: int, bottom: int) -> Tensor:
+        return self._floats(pixels[top:bottom])
+
+    def _floats(self, pixels: Tensor) -> Tensor:
+        return to_tensor(pixels, self.network.traits.range, self.network.device)
+
+    def _padded(self, pixels: Tensor) -> Tensor:
+        size = self.network.traits.padded(*pixels.shape[1:3])
+        if size == pixels.shape[1:3]:
+            return pixels
+        mode: Any = "edge" if self.network.margin else "reflect"
+        missing = (0, 0), (0, size[0] - pixels.shape[1]), (0, size[1] - pixels.shape[2]), (0, 0)
+        if pixels.is_cpu:  # numpy copies whole rows, where torch would look each pixel up
+            return torch.from_numpy(np.pad(pixels.numpy(), missing, mode))
+        rows, columns = (
+            np.pad(np.arange(pixels.shape[i]), missing[i], mode).tolist() for i in (1, 2)
+        )
+        return bits(pixels)[:, rows][:, :, columns].view(pixels.dtype)

@@ -1,0 +1,67 @@
+"""What every kernel of one target shares: the library, scratch memory and the packed weights."""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compiler.weights import WeightCache
+from ...core.arena import Arena
+from ..interface import Launch, Values, Window
+from .library import Library
+
+
+class Launcher:
+    def __init__(self, library: Library, threads: int, uses_levels: bool) -> None:
+        """With `uses_levels`, matrix products take 16-bit integers wherever that is faster."""
+        self.library, self.threads, self.uses_levels = library, threads, uses_levels
+        self.pitch, self.lanes, self.panel = library.pitch, library.lanes, library.panel
+        self.arena = Arena()
+        """Among the bands, what outlives a run would split the gap that the next one needs."""
+        self._callers, self._weights = threading.local(), WeightCache(torch.device("cpu"))
+
+    def packed(
+        self, weight: Tensor, kind: Hashable, make: Callable[[], list[Tensor]]
+    ) -> list[Tensor]:
+        def in_the_arena() -> list[Tensor]:
+            return [self.arena.empty(form.shape, form.dtype).copy_(form) for form in make()]
+
+        return self._weights.get(weight, kind, in_the_arena)
+
+    def run(self, kernel: str, job: Any, is_tiny: bool = False, sum_floats: int = 0) -> None:
+        """What its tasks add up for a norm lies in the scratch memory, until the next call."""
+        threads, own = 1 if is_tiny else self.threads, self._callers
+        floats = job.scratch_floats * threads
+        if getattr(own, "floats", 0) < floats + sum_floats:
+            own.memory = self.arena.empty([floats + sum_floats]).zero_()
+            own.floats, own.address = len(own.memory), own.memory.data_ptr()
+        job.scratch = own.address
+        if sum_floats:
+            job.partials = own.address + 4 * floats
+        self.library.run(kernel, job, threads)
+
+    def launch(self, kernel: str, job: Any, *kept: object) -> Launch:
+        """`kept` is what the job points at."""
+
+        def run(values: Values, _: object = kept) -> None:
+            self.run(kernel, job, values.is_tiny)
+
+        return run
+
+
+class Rows:
+    """The addresses of the rows that a kernel reads. They hold as long as this lives."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self._windows, self._rows, self._table = windows, [array("q") for _ in windows], array("q")
+        for window, rows in zip(windows, self._rows, strict=True):
+            for piece in window.pieces:
+                start, down = piece.data_ptr(), 4 * piece.stride(2)
+                rows.extend(range(start, start + piece.shape[2] * down, down))
+            self._table.extend((rows.buffer_info()[0], window.top, len(rows)))
+        self.address = self._table.buffer_info()[0]

@@ -1,0 +1,1 @@
+"""Finds the fastest executable for this machine that stays close to fp32."""
