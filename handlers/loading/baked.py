@@ -50,16 +50,22 @@ def keeping_baked_size(
     module: nn.Module, name: str, size: Size, traits: Traits, device: torch.device
 ) -> Traits:
     """`traits` are those of a module that runs at other sizes than the traced `size`."""
-    pairs: list[tuple[_Call, _Call]] = []
-    with suppress(Exception):  # then it is no plain trace
-        sizes = size, traits.padded(size[0] + 16, size[1] + 32)
-        pairs = list(zip(*(_calls(module, each, device) for each in sizes), strict=True))
-    if not (number := next(filter(None, _suspects(pairs, size)), 0)):
+    larger, runs = traits.padded(size[0] + 16, size[1] + 32), []
+    with suppress(Exception):
+        for each in size, larger:
+            runs.append(_calls(module, each, device))
+    if len(runs) == 1:  # a baked mask fits the other sizes that were tried only by luck
+        reason = f"it fails at {larger[1]}x{larger[0]}"
+    elif not runs or len(runs[0]) != len(runs[1]):  # it is no plain trace
+        return traits
+    elif number := next(filter(None, _suspects(list(zip(*runs, strict=True)), size)), 0):
+        reason = f"its constant {number:g} may stand for the size"
+    else:
         return traits
     logger.info(
-        "%s keeps its size of %dx%d, because its constant %g may stand for the size. To run each "
-        "photo at its own size, save it with `torch.jit.script`, or give its class and state dict.",
-        *(name, size[1], size[0], number),
+        "%s keeps its size of %dx%d, because %s. To run each photo at its own size, save it with "
+        "`torch.jit.script`, or give its class and state dict.",
+        *(name, size[1], size[0], reason),
     )
     return replace(traits, multiple=1, min_side=1, fixed_size=size)
 

@@ -23,6 +23,18 @@ def test_a_trace_keeps_its_size_or_is_right_at_others(name, tmp_path):
         assert decibels(model(photo(96, 160)), by_hand(original, photo(96, 160))) > 60
 
 
+def test_a_trace_whose_table_fits_some_other_sizes_by_luck_keeps_its_size(tmp_path):
+    class Masked(nn.Conv2d):
+        """As a Swin's mask does, its table is repeated over any multiple of the traced area."""
+
+        def forward(self, image):
+            table = torch.linspace(0, 1, int(image.shape[2]) * int(image.shape[3]))
+            return (super().forward(image).view(1, 3, -1, len(table)) * table).view(image.shape)
+
+    torch.jit.trace(Masked(3, 3, 1), torch.rand(1, 3, 64, 64)).save(tmp_path / "m.pt")
+    assert pixserve.load(tmp_path / "m.pt", **PLAIN).network.traits.fixed_size == (64, 64)
+
+
 class Shrinking(nn.Module):
     """0.7 of 90 is 62 in torch, and 63 in ONNX."""
 
