@@ -148,7 +148,9 @@ class Compiler:
     ) -> Graph:
         def traced(with_experts: bool) -> Graph:
             needs_twin = is_symbolic or with_experts
-            module = twin_of(self._module, with_experts) if needs_twin else self._module
+            module = (
+                twin_of(self._module, with_experts, is_symbolic) if needs_twin else self._module
+            )
 
             def forward(image: Tensor) -> Tensor:
                 return module(image, binding)

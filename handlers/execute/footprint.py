@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -126,5 +127,9 @@ def _largest(network: Network, height: int, width: int) -> int:
     image = torch.zeros(1, 3, height, width, device=network.device)
     # Outside inference mode, attention is split into its steps, and its score matrix shows.
     with torch.inference_mode(False), torch.no_grad(), _LargestTensor() as largest:
-        network.module(image.clone())
+        with suppress(RuntimeError):  # it may write to a buffer that it made in inference mode
+            network.module(image.clone())
+            return largest.nbytes
+        with torch.inference_mode():
+            network.module(image)
     return largest.nbytes

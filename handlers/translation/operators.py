@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -127,6 +128,11 @@ def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
     return x.reshape(sides)
 
 
+def _expand(x: Tensor, shape: Any) -> Tensor:
+    pairs = zip_longest(x.shape[::-1], numbers(shape)[::-1], fillvalue=1)
+    return x.expand([own if side == 1 else side for own, side in pairs][::-1])
+
+
 def _squeeze(x: Tensor, axes: Any = None) -> Tensor:
     return x.squeeze() if axes is None else x.squeeze(numbers(axes))
 
@@ -140,12 +146,12 @@ def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
     starts, ends = numbers(starts), numbers(ends)
     axes, steps = numbers(axes) or range(len(starts)), numbers(steps) or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+        if step > 0:
+            x = torch.ops.aten.slice(x, axis, start, end, step)
+            continue
         # Backwards from before the start, ONNX still takes the first, where Python takes none.
         picked = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-        if step > 0:
-            x = torch.ops.aten.slice(x, axis, picked.start, picked.stop, step)
-        else:
-            x = x.index_select(axis, torch.tensor(picked, dtype=torch.long, device=x.device))
+        x = x.index_select(axis, torch.tensor(picked, dtype=torch.long, device=x.device))
     return x
 
 
@@ -251,7 +257,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
     "Transpose": lambda x, perm=None: x.permute(perm or list(range(x.ndim))[::-1]),
-    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, numbers(shape))),
+    "Expand": _expand,
     "Tile": lambda x, repeats: x.repeat(numbers(repeats)),
     "Concat": lambda *xs, axis: torch.cat(xs, axis),
     "Split": _split,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import symbolic
 from .operators import NUMBERS, OPERATORS, Untranslatable
 
 _FP32 = torch.empty(0)
@@ -104,7 +105,7 @@ class Operator(nn.Module):
         for index, name in enumerate(self.node.inputs):
             value: Any = self.fixed.get(index, self._buffers.get(str(index), values.get(name)))
             # What was worked out from sizes alone is still on the CPU, and in fp32.
-            is_data = self.sees_pixels and index not in self.numbers and value is not None
+            is_data = self.sees_pixels and index not in self.numbers and isinstance(value, Tensor)
             if is_data and value.is_floating_point() and value.dtype != torch.float64:
                 is_alike = (value.device, value.dtype) == (like.device, like.dtype)
                 value = value if is_alike else value.to(like)
@@ -143,8 +144,12 @@ class Interpreter(nn.Module):
 
 
 def _run(node: Node, inputs: Sequence[Any]) -> Sequence[Tensor]:
-    result = OPERATORS[node.operator](*inputs, **node.attributes)
-    return [result] if isinstance(result, Tensor) else result
+    function = OPERATORS[node.operator]
+    if symbolic.has_symbols(node.operator, inputs):
+        result = symbolic.run(node.operator, function, inputs, node.attributes)
+    else:
+        result = function(*inputs, **node.attributes)
+    return result if isinstance(result, Sequence) else [result]
 
 
 def _plain(constant: Tensor) -> Tensor:

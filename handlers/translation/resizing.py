@@ -19,7 +19,7 @@ from torch.nn import functional
 from ..core.tensors import Array
 from .spatial import Untranslatable, numbers, on_last_two
 
-_TORCH_CUBIC = -0.75
+_TORCH_CUBIC, _SMALL = -0.75, 7
 _HALF = 0.5 + 1e-6
 """ONNX Runtime takes a place this close to a half for a tie."""
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -34,12 +34,25 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 class _Axis:
     old: int
     new: int
-    ratio: np.float32
+    """These two may be symbols, which `ratio` and `places` pin."""
+    scale: float | None
+
+    @property
+    def ratio(self) -> np.float32:
+        return np.float32(self.scale or np.float32(int(self.new)) / max(int(self.old), 1))
 
     @property
     def is_exact(self) -> bool:
         """Whether nothing was rounded off the new length."""
+        if not self.scale or _is_plain(self.scale):
+            return not self.scale or bool(self.old * self.scale == self.new)
         return math.isclose(self.ratio, self.new / self.old, rel_tol=2e-7)
+
+    def in_small(self) -> _Axis:
+        """A short axis that picks its nearest pixels alike, if it is enlarged by a power of 2."""
+        factor = next((n for n in (1, 2, 4, 8) if self.new == n * self.old), None)
+        is_alike = factor and self.scale in (None, factor)
+        return _Axis(_SMALL, _SMALL * factor, self.scale) if factor and is_alike else self
 
     def places(self, coordinates: str) -> Array:
         """Where each new pixel lies among the old."""
@@ -74,11 +87,10 @@ def resize(
         raise Untranslatable(f"it uses Resize with {coordinates} coordinates")
     axes = {}
     for index, axis in enumerate(options.get("axes", range(x.ndim))):
-        old = x.shape[axis]
-        new = int(np.float32(scales[index]) * old) if scales else numbers(sizes)[index]
-        ratio = np.float32(scales[index]) if scales else np.float32(new) / max(old, 1)
-        if ratio != 1:
-            axes[axis % x.ndim] = _Axis(old, new, ratio)
+        old, scale = x.shape[axis], float(np.float32(scales[index])) if scales else None
+        each = _Axis(old, _scaled(old, scale) if scale else numbers(sizes)[index], scale)
+        if scale != 1 if scale else each.new != old:
+            axes[axis % x.ndim] = each
     if all(each.old == each.new for each in axes.values()):
         return x
     if mode == "nearest":
@@ -88,9 +100,9 @@ def resize(
         taps = partial(_weighted, coordinates=coordinates, mode=mode, **options)
     if x.ndim == 4 and (axes.keys() <= {2, 3} or axes.keys() <= {1, 2}):
         both = (1, 2) if 1 in axes else (2, 3)
-        pair = [axes.get(a, _Axis(x.shape[a], x.shape[a], np.float32(1))) for a in both]
+        pair = [axes.get(a, _Axis(x.shape[a], x.shape[a], 1.0)) for a in both]
         if mode == "nearest":
-            own = _torch_nearest(pair, [taps(each)[0][0] for each in pair])
+            own = _torch_nearest(pair, taps, coordinates)
         else:
             own = _torch_weighted(pair, coordinates, mode, **options)
         if own:  # which our kernels and bands know
@@ -103,6 +115,17 @@ def resize(
         ]
         x = sum(terms[1:], terms[0]).movedim(-1, axis)
     return x
+
+
+def _is_plain(scale: float) -> bool:
+    """Whether fp32 multiplies a length by it without rounding."""
+    return scale.is_integer() or math.frexp(scale)[0] == 0.5
+
+
+def _scaled(length: int, scale: float) -> int:
+    if not _is_plain(scale):
+        return int(np.float32(scale) * int(length))
+    return length * int(scale) if scale >= 1 else length // int(1 / scale)
 
 
 def upsample(x: Tensor, scales: Any, mode: str = "nearest") -> Tensor:
@@ -140,13 +163,17 @@ def _weighted(
     return list(zip(inside, weights / weights.sum(0), strict=True))
 
 
-def _torch_nearest(pair: list[_Axis], picks: list[Array]) -> Callable[[Tensor], Tensor] | None:
+def _torch_nearest(
+    pair: list[_Axis], taps: Callable[[_Axis], Taps], coordinates: str
+) -> Callable[[Tensor], Tensor] | None:
+    tried = pair if coordinates == "align_corners" else [each.in_small() for each in pair]
+    picks = [taps(each)[0][0] for each in tried]
     for mode, offset in ("nearest", 0), ("nearest-exact", 0.5):
         own = (
             (np.arange(each.new, dtype=np.float32) + offset)
             * (np.float32(each.old) / each.new)
             // 1
-            for each in pair
+            for each in tried
         )
         if all(map(np.array_equal, picks, own)):
             return partial(functional.interpolate, size=[each.new for each in pair], mode=mode)
@@ -167,7 +194,9 @@ def _torch_weighted(
     interpolate = partial(functional.interpolate, mode=f"bi{mode}")
     if coordinates == "align_corners":
         return partial(interpolate, size=size, align_corners=True)
-    if coordinates == "half_pixel" or (coordinates == "pytorch_half_pixel" and min(size) > 1):
+    if coordinates == "half_pixel" or (
+        coordinates == "pytorch_half_pixel" and size[0] > 1 < size[1]
+    ):
         if is_exact:
             return partial(interpolate, size=size)
         # torch copies a side that keeps its length, and rounds a length down in fp64.

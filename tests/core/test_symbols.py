@@ -18,7 +18,8 @@ from pixserve.handlers.loading.binding import UNBOUND, Binding
 from tests import networks
 from tests.core import drawn
 from tests.core.running import Planned, assert_close, compiler_of, in_torch, on_cpu
-from tests.support import decibels, photo, write
+from tests.formats import graphs
+from tests.support import by_hand, decibels, photo, write
 
 SIZES = [(24, 40), (25, 31), (64, 16), (17, 17), (40, 24), (33, 48), (16, 64), (47, 29)]
 MIXING = torch.linspace(-1, 1, 3 * 4 * 9).view(3, 4, 3, 3).sin()
@@ -95,6 +96,40 @@ def test_a_new_size_needs_no_new_trace(function, most):
 def test_whole_networks_are_traced_once(build):
     torch.manual_seed(0)
     assert traces_for(build().eval(), [((8 * n, 96 - 8 * n), {}) for n in (3, 5, 8)]) == 1
+
+
+class Resizes(nn.Module):
+    """It does what exports spell with arithmetic on sizes."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = networks.conv(3, 4), networks.conv(8, 3)
+
+    def forward(self, x):
+        height, width = x.shape[2], x.shape[3]
+        features = self.first(functional.pad(x, [0, width % 2, 0, height % 2], "replicate"))
+        small = functional.interpolate(features, [height // 2, width // 3], mode="bilinear")
+        small = functional.interpolate(small, scale_factor=2.0)
+        again = functional.interpolate(small, features.shape[2:], mode="bicubic")
+        return self.last(torch.cat([features, again], 1))[:, :, :height, :width]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["traced", "scripted", "onnx"])
+def test_a_saved_graph_that_reads_its_size_needs_no_trace_for_each(form, tmp_path):
+    torch.manual_seed(0)
+    module, path = Resizes().eval(), tmp_path / ("m.onnx" if form == "onnx" else "m.pt")
+    if form == "onnx":
+        graphs.exported(module, path, True)
+    else:
+        example = torch.rand(1, 3, 33, 47)
+        (torch.jit.trace(module, example) if form == "traced" else torch.jit.script(module)).save(
+            path
+        )
+    model = pixserve.load(path, range="0..1", runtime="native", precision="fp32")
+    for size in SIZES:
+        assert decibels(model(photo(*size)), by_hand(module, photo(*size))) > 60
+    assert not model.choice.executable.footprint.compiler.pinned
 
 
 CACHE = {}

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ...translation.from_torchscript import Interpreted
 from ..graph import Unsupported
 from .traced import Traced, traced_in
 
@@ -41,7 +42,7 @@ def has_experts(module: nn.Module) -> bool:
     return nn.ModuleList in map(type, module.modules())
 
 
-def twin_of(module: Any, with_experts: bool) -> Any:
+def twin_of(module: Any, with_experts: bool, is_symbolic: bool) -> Any:
     """It has the same weights, and whatever a trace stores in it leaves the network as it was.
 
     `with_experts`, its lists of layers can be indexed by a traced tensor.
@@ -50,7 +51,7 @@ def twin_of(module: Any, with_experts: bool) -> Any:
 
     def made(part: Any) -> Any:
         if isinstance(part, torch.jit.ScriptModule):
-            return part
+            return Interpreted(part) if is_symbolic else part
         if part not in twins:
             is_a_list = with_experts and type(part) is nn.ModuleList
             twin = twins[part] = object.__new__(_Experts if is_a_list else type(part))
