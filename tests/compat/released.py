@@ -1,6 +1,6 @@
 """What the releases 37e1369 and b6dcd03 promised: what their manuals show, and what they stored.
 
-37e1369 wrote v1/. b6dcd03 wrote jobs-1.tar.xz and v2/, or read those files that users write. A
+37e1369 wrote v1/, and b6dcd03 wrote v2/. The files that users write are as b6dcd03 read them. A
 test in this folder that fails means that a user's code or files would break, so change the product,
 and neither the test nor its files.
 """

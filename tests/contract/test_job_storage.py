@@ -101,7 +101,7 @@ def colours(reply):
 
 
 def test_a_folder_of_format_1_opens_whole_and_loses_its_credentials(model, engine, tmp_path):
-    with tarfile.open(ROOT / "tests/compat/jobs-1.tar.xz") as tar:
+    with tarfile.open(ROOT / "tests/compat/v2/jobs.tar.xz") as tar:
         tar.extractall(tmp_path, filter="data")
     ids, folder = json.loads((tmp_path / "ids.json").read_bytes()), tmp_path / "jobs"
     assert b"SECRET" in all_bytes(folder)

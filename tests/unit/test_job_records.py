@@ -22,7 +22,7 @@ from tests.support import ROOT, write
 
 
 def released(folder):
-    with tarfile.open(ROOT / "tests/compat/jobs-1.tar.xz") as tar:
+    with tarfile.open(ROOT / "tests/compat/v2/jobs.tar.xz") as tar:
         tar.extractall(folder, filter="data")
     return folder / "jobs", json.loads((folder / "ids.json").read_bytes())
 
