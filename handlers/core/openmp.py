@@ -10,9 +10,11 @@ for cores, it keeps a second team of threads asleep.
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -29,6 +31,9 @@ _SAMPLE_NANOSECONDS = 50_000_000
 _CROWDED, _QUIET = 0.25, 0.05
 """The time that a thread has waited for a core, as a share of the time that it has run."""
 _FLOAT_STATE_BYTES = 64
+_FEW_VALUES = 2**20
+_REFLUSH_SECONDS = 1
+"""libgomp replaces threads when a team's size changes."""
 
 _earlier, _lock = threading.local(), threading.Lock()
 _release: threading.Event | None = None
@@ -48,20 +53,49 @@ def flushing_denormals() -> Iterator[None]:
     if sys.platform != "linux" or not parallel_call():
         yield
         return
-    libm = _libm()
+    libm = _libraries()
     earlier, flushing = (ctypes.create_string_buffer(_FLOAT_STATE_BYTES) for _ in range(2))
     libm.fegetenv(earlier)
     torch.set_flush_denormal(True)  # which changes this thread alone
     libm.fegetenv(flushing)
-    parallel_call()(libm.fesetenv, flushing, torch.get_num_threads(), 0)
+    now, flushed_at = time.monotonic(), getattr(_earlier, "flushed_at", None)
+    if flushed_at is None or now - flushed_at > _REFLUSH_SECONDS:
+        parallel_call()(libm.fesetenv, flushing, torch.get_num_threads(), 0)
+        _earlier.flushed_at = None if flushed_at is None else now
     try:
         yield
     finally:
-        parallel_call()(libm.fesetenv, earlier, torch.get_num_threads(), 0)
+        if flushed_at is None:
+            parallel_call()(libm.fesetenv, earlier, torch.get_num_threads(), 0)
+        else:
+            libm.fesetenv(earlier)
+
+
+def leave_the_team_flushing() -> None:
+    """For a server's computing thread, whose team does little else. Each change would wake it."""
+    _earlier.flushed_at = -math.inf
+
+
+@contextmanager
+def sparing_the_team(tensor: torch.Tensor) -> Iterator[None]:
+    """Keeps a few quick passes over a small tensor on this thread.
+
+    Each would end by waiting for the whole team, and so for any core that a codec has taken.
+    """
+    if not (tensor.is_cpu and tensor.numel() <= _FEW_VALUES and parallel_call()):
+        yield
+        return
+    # Unlike `torch.set_num_threads`, this keeps oneDNN's cache.
+    threads, set_threads = torch.get_num_threads(), _libraries().omp_set_num_threads
+    set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(threads)
 
 
 @cache
-def _libm() -> ctypes.CDLL:
+def _libraries() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 

@@ -134,7 +134,7 @@ class Settings:
     workers: int | None = _setting(_SERVING, None, values.whole_number(1, 1024))
     """How many processes run the model. The default is 1, or one for each GPU."""
     batch_size: int | None = _setting(_SERVING, None, values.whole_number(1, 1024))
-    """How many requests a worker takes at once. The default is 1, or 8 on a GPU."""
+    """How many requests a worker computes at once. The default is 1, or 8 on a GPU."""
     batch_delay_ms: int = _setting(_SERVING, 2, values.whole_number(1, 60_000))
     """How long a worker waits for more requests to fill a batch."""
     max_queue: int = _setting(_SERVING, 100, values.whole_number(1, 100_000))

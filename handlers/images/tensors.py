@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.openmp import sparing_the_team
 from ..core.traits import RANGES
 from ..errors import InferenceError
 from .frames import as_levels, peak_of
@@ -29,8 +31,11 @@ def to_tensor(pixels: Pixels | Tensor, value_range: str, device: torch.device) -
     if device.type == "cuda" and levels.is_cpu:  # levels cross to a GPU faster than floats
         levels = levels.pin_memory().to(device, non_blocking=True)
     # Apple's GPUs take no uint16 in torch 2.6.
-    floats = levels.to(device).float() if levels.dtype == torch.uint8 else levels.float().to(device)
-    return floats.mul_((high - low) / peak_of(levels)).add_(low).permute(0, 3, 1, 2)
+    with sparing_the_team(levels):
+        is_bytes = levels.dtype == torch.uint8
+        floats = levels.to(device).float() if is_bytes else levels.float().to(device)
+        floats.mul_((high - low) / peak_of(levels))
+        return (floats.add_(low) if low else floats).permute(0, 3, 1, 2)
 
 
 def write_pixels(tensor: Tensor, value_range: str, target: Pixels | Tensor) -> None:
@@ -38,14 +43,19 @@ def write_pixels(tensor: Tensor, value_range: str, target: Pixels | Tensor) -> N
     low, high = RANGES[value_range]
     target = target if isinstance(target, Tensor) else torch.from_numpy(target)
     peak = peak_of(target)
-    levels = tensor[0, :, : target.shape[0], : target.shape[1]].permute(1, 2, 0).float()
-    levels = levels * (peak / (high - low))
-    if not math.isfinite(levels.sum()):
-        raise NotFinite
-    levels.add_(0.5 - low * peak / (high - low)).clamp_(0, peak)
-    if levels.device != target.device:
-        levels = levels.byte() if target.dtype == torch.uint8 else levels.to(target.device)
-    target.copy_(levels)
+    levels = tensor[0, :, : target.shape[0], : target.shape[1]].permute(1, 2, 0)
+    with sparing_the_team(levels):
+        gain = peak / (high - low)
+        levels = torch.add(0.5 - low * gain, levels.float(), alpha=gain)
+        if not math.isfinite(levels.sum()):
+            raise NotFinite
+        levels.clamp_(0, peak)
+        if levels.device != target.device:
+            levels = levels.byte() if target.dtype == torch.uint8 else levels.to(target.device)
+        if target.is_cpu and levels.is_contiguous():  # numpy's cast is vectorised, and torch's not
+            np.copyto(target.numpy(), levels.detach().numpy(), "unsafe")
+        else:
+            target.copy_(levels)
 
 
 IDENTICAL_DB = 99.0

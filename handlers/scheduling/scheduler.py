@@ -30,6 +30,8 @@ DEPTH = 3
 
 _MOST_BYTES, _BYTES_A_PIXEL = 2**30, 4
 _LONGEST_WAIT_SECONDS = 0.25
+_HEAD_START_SECONDS = 0.002
+"""Lets the model begin its next call before an encoder competes for cores and Python's lock."""
 _CANCELLED = "The work was cancelled before it finished. Send it again."
 
 
@@ -116,7 +118,7 @@ class Scheduler:
         with self._changed:
             for task in [task for task in self._tasks if task.ticket.id == ticket]:
                 self._cancel(task)
-            for batch in filter(None, (self.turns.current, self.turns.preempting)):
+            for batch in self.turns.unfinished:
                 batch.control.abort_if_cancelled()
 
     def recall(self, ticket: str) -> None:
@@ -131,7 +133,7 @@ class Scheduler:
         with self._changed:
             for task in [task for task in self._tasks if not task.has_ended]:
                 self._cancel(task)
-        for batch in filter(None, (self.turns.preempting, self.turns.current)):
+        for batch in self.turns.unfinished:
             self._deliver(batch, {call: task.refusal for call, task in batch.tasks.items()})
         while self._tasks:
             self._take_a_step(Future())
@@ -139,7 +141,7 @@ class Scheduler:
     def checkpoint(self, task: Task[Any]) -> None:
         """For a codec that takes long. It raises if the task should stop."""
         self._coding[task] = time.monotonic()
-        if not self.turns.current:  # a model that is stuck must not be hidden
+        if not self.turns.unfinished:  # a model that is stuck must not be hidden
             self._progress()
         if task.ticket.is_cancelled:
             raise Cancelled(_CANCELLED)
@@ -157,7 +159,7 @@ class Scheduler:
     # The computing thread
 
     def _take_a_step(self, until: Future[Any]) -> None:
-        if not (self.turns.current or self.turns.preempting):
+        if not self.turns.unfinished:
             self._observer.between_runs()
         with self._changed:
             chosen = self._chores.popleft() if self._chores else self.turns.next_batch(self._tasks)
@@ -201,7 +203,8 @@ class Scheduler:
                 if not task.streaming:
                     task.has_turn &= call.span[1] < 1
                     task.is_small &= _pixels(outcome) <= SMALL_PIXELS
-                    self._resume(task, task.refusal or outcome)
+                    is_awaited = any(other.is_ready for other in self._tasks)
+                    self._resume(task, task.refusal or outcome, _HEAD_START_SECONDS * is_awaited)
                     continue
                 if isinstance(outcome, BaseException):
                     task.refusal = task.refusal or outcome
@@ -211,8 +214,8 @@ class Scheduler:
 
     # Any thread, with the lock held
 
-    def _resume(self, task: Task[Any], given: object) -> None:
-        advance = partial(task.context.copy().run, self._advance, task, given)
+    def _resume(self, task: Task[Any], given: object, delay: float = 0) -> None:
+        advance = partial(task.context.copy().run, self._advance, task, given, delay)
         if task.is_small and all(other is task or other.has_ended for other in self._tasks):
             self._chores.append(advance)
         else:
@@ -268,7 +271,9 @@ class Scheduler:
 
     # The codecs' threads
 
-    def _advance(self, task: Task[Any], given: object) -> None:
+    def _advance(self, task: Task[Any], given: object, delay: float) -> None:
+        if delay:
+            time.sleep(delay)
         try:
             work = task.work
             need = work.throw(given) if isinstance(given, BaseException) else work.send(given)

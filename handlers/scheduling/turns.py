@@ -36,6 +36,10 @@ class Turns:
         self._began_at = self._counted_at = self._credit = 0.0
         """Long work earns a second of credit with each second, and short tasks spend it."""
 
+    @property
+    def unfinished(self) -> list[Batch]:
+        return [batch for batch in (self.preempting, self.current) if batch and batch.tasks]
+
     def next_batch(self, tasks: Sequence[Task[Any]]) -> Batch | float | None:
         """The batch to step, or else the seconds after which time alone may change that."""
         now = time.monotonic()

@@ -16,6 +16,7 @@ from PIL import Image
 from ..core.device import lost_gpu
 from ..core.endpoint import current_endpoint
 from ..core.model import Kind
+from ..core.openmp import leave_the_team_flushing
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable
 from ..images.picture import Picture
@@ -61,6 +62,8 @@ def _guarded(initialize: Any) -> Any:
                 self.check_initialized()
                 self.warm_up()
             watch(settings.stall_seconds)
+            if self.will_be_restarted(context):
+                leave_the_team_flushing()
         except (Exception, SystemExit) as error:
             self.failure = startup.record_failure(context, error)
             self.report_failure(self.failure)

@@ -72,3 +72,23 @@ def test_a_workers_brief_spin_gives_way_to_the_users_and_is_not_taken_for_it(mon
     assert "GOMP_SPINCOUNT" in os.environ and not user_chose_the_spin()
     os.environ.update(chosen)
     assert user_chose_the_spin() and not brief_spin()
+
+
+SERVING = """
+from pixserve.handlers.core import openmp
+
+torch.set_num_threads(2)
+tiny = torch.full((2**17,), 1e-39)
+openmp.leave_the_team_flushing()
+for _ in range(2):
+    with openmp.flushing_denormals():
+        doubled = tiny * 2
+    print(doubled.view(torch.int32).count_nonzero().item())
+with openmp.sparing_the_team(tiny):
+    print((tiny * 2).view(torch.int32).count_nonzero().item(), torch.get_num_threads())
+print(torch.get_num_threads())
+"""
+
+
+def test_a_servers_team_keeps_flushing_and_its_own_thread_does_not():
+    assert list(counts(SERVING)) == [0, 0, 2**17, 1, 2]

@@ -6,6 +6,7 @@ import time
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -153,6 +154,16 @@ def test_a_short_request_runs_between_the_steps_of_a_long_one_and_never_inside_t
     assert isinstance(replies["large"].result(0).error, Declined)
     assert np.array_equal(pixels_of(long.body), model(large))
     assert np.array_equal(pixels_of(replies["short"].result(0).body), model(small))
+
+
+def test_the_model_may_be_changed_between_any_two_tasks_and_never_during_one():
+    events = []
+    observer = Steps(lambda ids: events.append(ids[0]))
+    observer.between_runs = lambda: events.append("idle")
+    scheduler = Scheduler(quickly(memory_mb=16), observer)
+    for name in "ab":
+        scheduler.run(one(side=200), Ticket(name))
+    assert [name for name, _ in groupby(events)] == ["idle", "a", "idle", "b", "idle"]
 
 
 def test_requests_that_come_one_by_one_are_batched():
