@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.memory import seldom_collecting
 from ..loading.binding import Binding
 from .fusion import fuse
 from .graph import Branches, Graph, Node, Op, Unsupported, live_bytes
@@ -98,7 +99,8 @@ class Compiler:
                 break
         else:
             try:
-                program = self._compile(arguments, binding, with_breaks)
+                with seldom_collecting():
+                    program = self._compile(arguments, binding, with_breaks)
             except Unsupported as error:
                 self._failure = (binding.key, arguments, with_breaks), str(error)
                 raise

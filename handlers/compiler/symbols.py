@@ -58,9 +58,12 @@ class Symbols:
         self.pinned = frozenset[str]()
         """Kept here as well, because a network may swallow the error."""
         self._known: dict[tuple[Any, ...], Symbol] = {}
+        self._hints, self._steps = list[Any](), list[tuple[int, Any, int, int | None]]()
+        self._arguments: dict[str, int] = {}
 
     def argument(self, name: str, value: float) -> Any:
         symbol = self.made(name, (), value, frozenset([name]))
+        self._arguments[name] = symbol.index
         return torch.SymInt(symbol) if isinstance(value, int) else torch.SymFloat(symbol)
 
     def made(
@@ -68,22 +71,25 @@ class Symbols:
     ) -> Symbol:
         key = op, operands, hint, type(hint)
         if key not in self._known:
-            self._known[key] = Symbol(self, op, operands, hint, names)
-            self.all.append(self._known[key])
+            self.all.append(symbol := Symbol(self, op, operands, hint, names))
+            self._known[key], places = symbol, [each.index for each in operands]
+            self._hints.append(hint)
+            if places:
+                self._steps.append((symbol.index, _FUNCTIONS[op], *[*places, None][:2]))  # type: ignore[arg-type]
         return self._known[key]
 
     def bind(self, arguments: Arguments) -> Sizes | None:
         """None if a guard fails, so that these arguments need another trace."""
-        values: list[Any] = []
+        values = self._hints.copy()
+        for name, index in self._arguments.items():
+            values[index] = arguments[name]
         try:
-            for symbol in self.all:
-                value = symbol.given(arguments, [values[each.index] for each in symbol.operands])
-                if self.guards.get(symbol.index, value) != value:
-                    return None
-                values.append(value)
+            for index, function, x, y in self._steps:
+                values[index] = function(values[x]) if y is None else function(values[x], values[y])
         except (ArithmeticError, ValueError):  # the network will say so itself
             return None
-        return Sizes(values)
+        holds = [values[index] for index in self.guards] == list(self.guards.values())
+        return Sizes(values) if holds else None
 
 
 class Sizes:
@@ -94,8 +100,8 @@ class Sizes:
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, tuple):
-            return tuple(map(self, value))
-        return self._values[value.node.index] if isinstance(value, SYMBOLIC) else value
+            return tuple([each if type(each) is int else self(each) for each in value])
+        return self._values[value.node.index] if type(value) in SYMBOLIC else value
 
 
 class Symbol:
@@ -112,11 +118,6 @@ class Symbol:
         self.table, self.index, self.op, self.operands = table, len(table.all), op, operands
         self.hint, self.names = hint, names
         """Its value in the trace, and the arguments that it depends on."""
-
-    def given(self, arguments: Arguments, operands: list[Any]) -> Any:
-        if operands:
-            return _FUNCTIONS[self.op](*operands)
-        return arguments[self.op] if self.names else self.hint
 
     def _apply(self, op: str, *others: Symbol) -> Symbol:
         operands, last = (self, *others), (self, *others)[-1]
@@ -150,7 +151,8 @@ class Symbol:
     def _far_away(self, known: dict[Symbol, Any]) -> Any:
         if self not in known:
             operands = [each._far_away(known) for each in self.operands]
-            known[self] = self.given({self.op: self.hint + _FAR}, operands)
+            own = self.hint + _FAR * bool(self.names)
+            known[self] = _FUNCTIONS[self.op](*operands) if operands else own
         return known[self]
 
     def __format__(self, _: str) -> Any:

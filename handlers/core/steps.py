@@ -14,8 +14,8 @@ from typing import TypeVar
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 
-SLICE_SECONDS = 0.002
-"""Leaving and entering a context takes longer than the smallest steps do."""
+SLICE_SECONDS = 0.02
+"""Leaving and entering a context takes a tenth of a millisecond, after a kernel has run."""
 
 
 def finish(steps: Steps[T]) -> T:

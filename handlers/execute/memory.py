@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
+from functools import cache
 
 from ..core.machine import usable_cores
 from ..targets.interface import KernelTarget, Stage
@@ -41,8 +42,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """On a GPU, the largest bands that fit are the fastest."""
     on_cpu = target.network.device.type == "cpu"
-    # By cores, not threads: a norm's sums follow the bands, and must not change with the threads.
-    best = max(_CPU_BAND_BYTES, usable_cores() * _BYTES_A_CORE) if on_cpu else _GPU_BAND_BYTES
+    best = _cpu_band_bytes() if on_cpu else _GPU_BAND_BYTES
     band_bytes = usual = min(budget // 24, best)
     if on_cpu and any(stage.kernel.reductions for stage in stages):
         band_bytes = min(budget // 24, 2 * best)  # a norm's input leaves the cache anyway
@@ -59,6 +59,12 @@ def plan_memory(
             narrowed = frozenset(stage for stage, peak in peaks.items() if peak > room)
             return replace(plan, stored_bytes=room, narrowed=narrowed)
         band_bytes = usual if band_bytes > usual else band_bytes // 2
+
+
+@cache
+def _cpu_band_bytes() -> int:
+    """By cores, not threads: a norm's sums follow the bands, and must not change with threads."""
+    return max(_CPU_BAND_BYTES, usable_cores() * _BYTES_A_CORE)
 
 
 def _placed(

@@ -90,15 +90,13 @@ class Plan:
         block = self._target.memory(max(memory.block_bytes, 8), torch.uint8)
         if not block.is_cpu or memory.stored or len(memory.schedule.steps) > _MOST_KEPT_STEPS:
             yield from self._prepared(block)
-        elif address == block.data_ptr():  # as is usual, since the arena gives its first gap
-            yield from kept
-        else:
+            return
+        if address != block.data_ptr():  # which is rare, since the arena gives its first gap
             # The calls must not keep the block from going back to the arena.
-            unowned, kept = (ctypes.c_uint8 * len(block)).from_address(block.data_ptr()), []
-            for call in self._prepared(torch.frombuffer(unowned, dtype=torch.uint8)):
-                kept.append(call)
-                yield call
+            unowned = (ctypes.c_uint8 * block.numel()).from_address(block.data_ptr())
+            kept = list(self._prepared(torch.frombuffer(unowned, dtype=torch.uint8)))
             self._kept = block.data_ptr(), kept
+        yield from kept
 
     def _prepared(self, block: Tensor) -> Iterator[Call]:
         memory, target, (output,) = self.memory, self._target, self.program.graph.output.inputs

@@ -142,7 +142,7 @@ class Stage(ABC):
 
     @abstractmethod
     def launch(self, windows: list[Window], top: int, band: Tensor) -> Launch:
-        """Prepares the call that fills `band` from `top` on. A window may hold more than it needs."""
+        """Prepares the call that fills `band` from `top` on. Windows may hold further rows."""
 
 
 class KernelTarget(Target):

@@ -75,15 +75,14 @@ class _FusedStage(Stage):
         # A norm's sums follow the tasks, and must not change with the number of threads.
         threads = 2 if fused.is_measured else fused.launcher.threads
         self.step = methods.divide(job, *self.shape[1:], fused.widest, threads)
-        self._fused, self._sources = (
-            fused,
-            type(fused.source_table).from_buffer_copy(fused.source_table),
-        )
+        self._fused, template = fused, fused.source_table
+        self._sources = type(template).from_buffer_copy(template)
         self._tables, self._needs = list[Any](), dict[Span, list[Span]]()
         for load, source in zip(fused.loads, self._sources, strict=True):
-            self._tables.append(tables := prologue.tables(load, sizes, source.pitch))
-            source.row_taps, source.column_taps = tables[0].address, tables[1].address
-            source.row_tap_count, source.column_tap_count = len(tables[0].taps), len(tables[1].taps)
+            down, across = [prologue.table(load, axis, sizes, source.pitch) for axis in (0, 1)]
+            source.row_taps, source.row_tap_count = down.address, down.length
+            source.column_taps, source.column_tap_count = across.address, across.length
+            self._tables.append((down, across))
         job.sources = ctypes.addressof(self._sources)
 
     def needs(self, top: int, bottom: int) -> list[Span]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import threading
 from array import array
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,10 +60,15 @@ class Rows:
     """The addresses of the rows that a kernel reads. They hold as long as this lives."""
 
     def __init__(self, windows: Sequence[Window]) -> None:
-        self._windows, self._rows, self._table = windows, [array("q") for _ in windows], array("q")
-        for window, rows in zip(windows, self._rows, strict=True):
-            for piece in window.pieces:
-                start, down = piece.data_ptr(), 4 * piece.stride(2)
-                rows.extend(range(start, start + piece.shape[2] * down, down))
-            self._table.extend((rows.buffer_info()[0], window.top, len(rows)))
+        self._windows, self._rows, self._table = windows, list[Any](), array("q")
+        for top, pieces in windows:
+            first, *others = (_rows(p.data_ptr(), 4 * p.stride(2), p.shape[2]) for p in pieces)
+            self._rows.append(rows := sum(others, first))
+            self._table.extend((rows.buffer_info()[0], top, len(rows)))
         self.address = self._table.buffer_info()[0]
+
+
+@lru_cache(64)
+def _rows(start: int, down: int, count: int) -> array[int]:
+    """Layers of one shape take turns at the same few places."""
+    return array("q", np.arange(start, start + count * down, down).tobytes())
