@@ -33,6 +33,13 @@ SEEDED = {
     },
     "OmniSR": {"num_feat": 64, "res_num": 5, "up_scale": 2},
 }
+SIZES = {
+    "AnimeGANv2": [(512, 512), (600, 400), (1280, 720)],
+    "SRVGGNetCompact": [(512, 512)],
+    "RLFN": [(512, 512)],
+    **{name: [(224, 160)] for name in SEEDED},
+    **{name: [(224, 160), (600, 400)] for name in ("NAFNet", "SAFMN")},
+}
 
 
 def files_of(model, folder):

@@ -29,20 +29,13 @@ from benchmarks.harness import (
     seconds,
     stock_torchserve,
 )
-from benchmarks.networks import SEEDED, files_of
+from benchmarks.networks import SIZES, files_of
 from pixserve.handlers.core.machine import cpu_name
 from pixserve.handlers.core.memory import release_freed_memory
 from pixserve.handlers.targets.cpu.library import Library, load_library
 from pixserve.handlers.tuning.fidelity import Measurement
 from tests.support import by_hand, decibels
 
-SIZES = {
-    "AnimeGANv2": [(512, 512), (600, 400), (1280, 720)],
-    "SRVGGNetCompact": [(512, 512)],
-    "RLFN": [(512, 512)],
-    **{name: [(224, 160)] for name in SEEDED},
-    **{name: [(224, 160), (600, 400)] for name in ("NAFNet", "SAFMN")},
-}
 OURS, BY_HAND = "pixserve", "hand-written handler"
 HANDLER = Path(__file__).with_name("handwritten_handler.py")
 
