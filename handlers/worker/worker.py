@@ -33,7 +33,7 @@ class Worker:
         model: Model,
         limit: ReplyLimit | None = None,
         observer: Observer | None = None,
-        name: str = "model",
+        name: str | None = None,
     ) -> None:
         self.model, self.limit, self.name = model, limit or ReplyLimit(), name
         self.scheduler = Scheduler(model, observer)
@@ -91,7 +91,7 @@ class Worker:
             limits.pace = Pace(seconds, endpoint.seconds, endpoint.remedy)
 
     def _prepare(self, request: Request) -> tuple[Task[Reply], Future[Reply]]:
-        named = replace(request, model=self.name)
+        named = replace(request, model=self.name or request.model)
         exchange, reply = (
             Exchange(named, self.model, self.limit, self.short_pixels),
             Future[Reply](),
