@@ -75,13 +75,17 @@ EXTRAS["dev"] = [
 
 
 class Build(build_py):
-    """Adds the top-level config.properties and, where there is a compiler, the kernels."""
+    """Adds config.properties, the .pth file and, where there is a compiler, the kernels."""
 
     def run(self) -> None:
         super().run()
         package = ROOT if self.editable_mode else Path(self.build_lib, "pixserve")
-        if not self.editable_mode:
+        if self.editable_mode:
+            site_packages = self.get_finalized_command("install").install_lib
+        else:
+            site_packages = self.build_lib
             self.copy_file("config.properties", str(package))
+        self.copy_file("pixserve-telemetry.pth", site_packages)
         compiler = runpy.run_path(str(ROOT / "handlers/targets/cpu/build.py"))
         try:
             compiler["compile_library"](package / "handlers/targets/cpu" / compiler["LIBRARY_NAME"])

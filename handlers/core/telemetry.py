@@ -1,4 +1,4 @@
-"""Keeps dependencies from phoning home."""
+"""Keeps dependencies from phoning home. pixserve-telemetry.pth does so before any of our code."""
 
 from __future__ import annotations
 

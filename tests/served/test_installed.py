@@ -62,7 +62,8 @@ def test_it_serves_the_default(repository, tmp_path, route):
     where = run(python, "-c", "import pixserve.handlers as h; print(h.__file__)", cwd=tmp_path)
     assert where.stdout.startswith(str(packages))
     program = [tmp_path / "venv/bin/pixserve"]
-    assert list(packages.glob("pixserve/handlers/native/*.so"))
+    assert list(packages.glob("pixserve/handlers/targets/cpu/*.so"))
+    assert (packages / "pixserve-telemetry.pth").is_file()
     settings = ["--set", "runtime=native", "--set", "precision=fp32"]
     with serve_command(*settings, program=program, cwd=tmp_path) as server:
         reply = post(server, "upscale-x2", saved(photo()))
