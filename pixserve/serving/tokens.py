@@ -33,6 +33,9 @@ _NO_SECRETS = {
     r".*(\$[{(]|\{\{).*|[$%<].*|(your|insert)[-_]?(token|secret).*|replace[-_]?me": (
         "is a placeholder, and pixserve fills in none"
     ),
+    r"change[-_]?me|(?-i:TOKEN)|5d0c8e7b41f2a9c3|9b1e47aa06d3c852": (
+        "is an example from a manual, which anyone can read"
+    ),
     r"[\W_]+|-?[01]|x{3,}|null|none|nil|nan|n/a|undefined|unset|empty|true|false|yes|no|on|off|"
     r"todo|tbd|fixme|revoked|disabled|removed|deleted|expired|bearer": "stands for no value",
     r"[^\w+/.-].*": "starts with a sign that marks a comment, a quotation or YAML",

@@ -71,8 +71,8 @@ def test_a_server_file_and_its_tokens():
         ],
     }
     assert read_tokens(V2 / "tokens.yaml") == (
-        Token("backend", "5d0c8e7b41f2a9c3"),
-        Token("website", "9b1e47aa06d3c852", Rate(60, "minute")),
+        Token("backend", "c41e07d95ab3f628"),
+        Token("website", "7fa2d0c68e1b5349", Rate(60, "minute")),
     )
 
 

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from PIL import Image
 
 from pixserve.serving.ports import reserve
+from pixserve.serving.tokens import read_tokens
 from tests.manual.pages import SHOWN, steps_of
 from tests.manual.user_files import provide
 from tests.servers import BIN
@@ -77,7 +78,9 @@ class Reader:
         return re.sub("|".join(self.ports), lambda port: self.ports[port[0]], text)
 
     def _try_the_site(self, code):
-        write(self.folder / "site/index.html", self._on_our_ports(SHOWN["site/index.html"]))
+        (token,) = read_tokens(self.folder / "tokens.yaml")
+        html = self._on_our_ports(SHOWN["site/index.html"]).replace("TOKEN", token.secret)
+        write(self.folder / "site/index.html", html)
         provide("photo.jpg", self.folder)
         with self._server(code, b"Serving HTTP"), chromium() as browser:
             page = browser.new_page(viewport={"width": 520, "height": 400})

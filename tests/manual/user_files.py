@@ -1,6 +1,7 @@
 """The files that the manual takes a reader to have, each made when a command names it."""
 
 import re
+import secrets
 import shutil
 import subprocess
 
@@ -62,6 +63,8 @@ def _make(name, path):
         (shutil.copytree if COPIES[name].is_dir() else shutil.copyfile)(COPIES[name], path)
     elif name in SHOWN:
         provide(write(path, SHOWN[name]).read_text(), path.parent)
+    elif name == "tokens.yaml":
+        write(path, f"website: {secrets.token_hex()}")
     elif name == "photo.jpg":
         path.write_bytes(saved(photo(), "JPEG"))
     elif name == "selfie.jpg":

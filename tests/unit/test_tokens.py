@@ -10,7 +10,7 @@ from pixserve.serving import tokens
 from pixserve.serving.tokens import Rate, Token, read_tokens
 from tests.support import write
 
-SECRET, OTHER = "5d0c8e7b41f2a9c3", "9b1e47aa06d3c852"
+SECRET, OTHER = "c41e07d95ab3f628", "7fa2d0c68e1b5349"
 NO_SECRETS = [
     *("~", "---", "...", "{}", "[]", '""', "''", "null", "NULL", "None", "false", "0", "TODO"),
     *("#revoked", f"#{SECRET}", f";{SECRET}", "revoked", "xxxx", "****", "!!null", "*alias"),
@@ -69,7 +69,7 @@ def test_a_slip_in_the_files_shape_is_no_token(tmp_path, text, said):
 
 @pytest.mark.parametrize(
     "secret",
-    [SECRET, "change-me", "+k/9Zw==", "-_Qx3", "eyJh.eyJz.c2ln", "007", "p@ss!w0rd#$%", "nullable"],
+    [SECRET, "+k/9Zw==", "-_Qx3", "eyJh.eyJz.c2ln", "007", "p@ss!w0rd#$%", "nullable"],
 )
 def test_what_makers_of_secrets_give_is_taken(tmp_path, secret):
     file = tmp_path / "tokens"
@@ -78,6 +78,14 @@ def test_what_makers_of_secrets_give_is_taken(tmp_path, secret):
     text = f"---\nbackend: {OTHER}\nweb:\n  token: {secret}\n  rate: 60/minute\n"
     expected = Token("backend", OTHER), Token("web", secret, Rate(60, "minute"))
     assert read_tokens(write(file, text)) == expected
+
+
+@pytest.mark.parametrize(
+    "secret", ["change-me", "CHANGEME", "TOKEN", "5d0c8e7b41f2a9c3", "9b1e47aa06d3c852"]
+)
+def test_a_token_that_a_manual_has_shown_is_refused(tmp_path, secret):
+    with pytest.raises(SettingsError, match=r"anyone can read.*openssl"):
+        read_tokens(write(tmp_path / "tokens", f"website:\n  token: {secret}"))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 # Who may call this server.
-backend: 5d0c8e7b41f2a9c3
+backend: c41e07d95ab3f628
 website:
-  token: 9b1e47aa06d3c852
+  token: 7fa2d0c68e1b5349
   rate: 60/minute
