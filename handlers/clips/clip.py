@@ -43,8 +43,6 @@ class StreamInfo:
     transfer: int = SRGB_CURVE
     hdr_peak: float | None = None
     """For HDR: its brightest light, in multiples of white. One value for all avoids flicker."""
-    is_transparent: bool = False
-    """For a video: whether its first frame is. Many have an alpha channel that they never use."""
 
 
 class Clip(ABC):
@@ -73,6 +71,10 @@ class Clip(ABC):
     def weights(self) -> tuple[Pixels, Pixels]:
         """How much detail each frame has, at least and at most, in any one unit."""
 
+    @abstractmethod
+    def is_transparent(self) -> bool:
+        """Whether any frame is, which takes decoding them. Many clips never use their alpha."""
+
     def start_earlier(self, frames: range) -> bool:
         """For a cut whose first frame did not come out. Returns whether another cut may help."""
         return False
@@ -96,6 +98,9 @@ class PictureClip(Clip):
 
     def cut(self, frames: range) -> list[bytes]:
         return [encode(picture, "png") for picture in self.pictures(frames)]
+
+    def is_transparent(self) -> bool:
+        return any(picture.alpha is not None for picture in self.pictures(range(len(self))))
 
     def weights(self) -> tuple[Pixels, Pixels]:
         some = np.unique(np.linspace(0, len(self) - 1, _WEIGHED_FRAMES).round().astype(int))

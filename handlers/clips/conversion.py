@@ -36,7 +36,8 @@ from .rendering import check_size, render
 
 FORMAT_VERSION = 2
 """Of a finished segment's file. One of a later version is made again. In version 1, the frames for
-an AVIF were always PNGs, and those are still joined."""
+an AVIF were always PNGs, and those are still joined. A MOV or MKV had no alpha, so a transparent
+one is made again."""
 
 _MOST_IN_A_FORMAT = dict.fromkeys(["webp", "avif", "tiff"], 2**32 - 2**24)
 """Their offsets have 32 bits."""
@@ -89,12 +90,16 @@ class Conversion:
         self._finished_frames = self._stored_bytes = 0
         self._most_bytes = _MOST_IN_A_FORMAT.get(options.format, 2**63)
         self._remedy, self._weights = "ask for mp4", cache(clip.weights)
+        may_be_prores = options.format in {"mov", "mkv"}
+        if may_be_prores and clip.info.may_have_alpha:  # every segment must have the same codec
+            clip.info = replace(clip.info, may_have_alpha=clip.is_transparent())
         for start in self._ranges:
             with suppress(OSError, EOFError, ValueError), self._path(start).open("rb") as saved:
                 head, blocks = framing.read(saved)
                 if head.get("version") in (1, FORMAT_VERSION) and head["recipe"] == self._recipe:
-                    if head["version"] == 1 and "Alpha" in head["notes"]:
-                        clip.info = replace(clip.info, is_transparent=False)  # as it was begun
+                    has_alpha = clip.info.may_have_alpha or head["has_alpha"]
+                    if head["version"] == 1 and may_be_prores and has_alpha:
+                        continue
                     is_bulkier = head["version"] == 1 and options.format == "avif"
                     self._record(head, [] if is_bulkier else blocks)
         self._resumed = self._finished_frames

@@ -11,6 +11,8 @@ from typing import Any
 import av
 from av.subtitles.subtitle import SubtitleSet
 
+from ..errors import BadRequest, UnsupportedMedia
+
 _OWN_TAGS = {"language", "title", "filename", "mimetype"}
 """Those of a stream that are kept even when the rest, such as where it was filmed, is stripped."""
 _WRITTEN_ANEW = {"encoder", "duration", "major_brand", "minor_version", "compatible_brands"}
@@ -32,6 +34,7 @@ class Tracks:
         self._source, self._output, self._keeps_metadata = source, output, keeps_metadata
         self._carriers: dict[int, Carry] = {}
         self._told: list[str] = []
+        self._has_readable_sound = any(stream.codec_context for stream in source.streams.audio)
         output.metadata.update(self._tags(source.metadata, set()))
         output.set_chapters([c | {"metadata": _valid(c["metadata"])} for c in source.chapters()])
         for stream in source.streams:
@@ -57,6 +60,17 @@ class Tracks:
             self._convert_sound(stream, "libopus" if muxer == "webm" else "aac")
         elif is_readable and codec.codec.text_sub:
             self._convert_text(stream, _TEXT_CODECS[muxer])
+        elif is_readable:
+            raise BadRequest(
+                f"The video's subtitles are pictures ({codec.codec.canonical_name}), which {muxer} "
+                "cannot hold. Ask for mkv, or remove them first: `ffmpeg -i IN -c copy -sn OUT`."
+            )
+        # Phones add spatial sound that FFmpeg cannot read, beside the same sound in stereo.
+        elif stream.type == "audio" and not self._has_readable_sound:
+            raise UnsupportedMedia(
+                "The codec of the video's sound cannot be read, so the result would be silent. "
+                "Export it with AAC, or remove the sound first: `ffmpeg -i IN -c copy -an OUT`."
+            )
         else:
             name = f" ({codec.name})" if codec else ""
             self._told.append(f"a further {stream.type} stream{name} was left out")

@@ -57,6 +57,8 @@ _MOST_DECODED_IN_VAIN = 8
 """For each frame of a segment, so that time stays linear even in a clip with a single keyframe."""
 _SAMPLES_OF_HDR, _MOST_DECODED_FOR_HDR = 8, 250
 _MOST_BOXES = 10**6
+_OPAQUE = 0.99
+"""A lossy codec's opaque alpha falls a little short of the peak."""
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
 """PyAV 18 raises on a tag that is not UTF-8 unless it is told otherwise. Later ones never do."""
 _listening = threading.Lock()
@@ -169,6 +171,15 @@ class Video(Clip):
     def weights(self) -> tuple[Pixels, Pixels]:
         return self._sizes[self._positions], self._sizes[self._positions]
 
+    def is_transparent(self) -> bool:
+        scaler = VideoReformatter()
+        for span in self.split(len(self)):
+            for frame in _decoded(self.cut(span)[0], span, self._max_pixels, 1):
+                alpha = _samples(frame, self.info, scaler)[..., 3]
+                if alpha.min() < _OPAQUE * np.iinfo(alpha.dtype).max:
+                    return True
+        return False
+
     def start_earlier(self, frames: range) -> bool:
         """Some encoders mark keyframes from which the picture takes a while to recover."""
         self._lead = 1
@@ -278,12 +289,6 @@ class Video(Clip):
             primaries=BT709 if frame.color_primaries in _UNSTATED else frame.color_primaries,
             transfer=BT709 if frame.color_trc in _UNSTATED else frame.color_trc,
         )
-        if info.may_have_alpha:
-            first = next(_decoded(self.cut(range(1))[0], range(1), self._max_pixels, 1), frame)
-            alpha = _samples(first, info, VideoReformatter())[..., 3]
-            info = replace(
-                info, is_transparent=bool(alpha.min() < 0.99 * np.iinfo(alpha.dtype).max)
-            )
         if frame.interlaced_frame:
             self.notes["Interlaced"] = (
                 "run as whole frames; deinterlace it first for a clean result"

@@ -36,11 +36,6 @@ _LONGEST_SIDE = 16_384
 _LEAST_HEVC_SIDE = 64
 
 
-def needs_prores(format: str, info: StreamInfo) -> bool:
-    """H.264 and HEVC would lose the transparency."""
-    return info.is_transparent and format in {"mov", "mkv"}
-
-
 class VideoWriter:
     """A segment is a Matroska file. Its frames are never reordered, so any can get any time."""
 
@@ -51,11 +46,15 @@ class VideoWriter:
         self._container = av.open(self._file, "w", "matroska")
         self._stream: Any = None
         self._to_yuv: Any = None
-        self._is_prores = needs_prores(format, info)
         self.notes: dict[str, str] = {}
 
+    @property
+    def _is_prores(self) -> bool:
+        """H.264 and HEVC would lose the transparency."""
+        return self._info.may_have_alpha and self._format in {"mov", "mkv"}
+
     def add(self, picture: Picture) -> None:
-        if not self._stream and self._format == "webm" and picture.alpha is not None:
+        if not self._stream and picture.alpha is not None:  # the model may make it
             self._info = replace(self._info, may_have_alpha=True)
         if self._format == "webm" and self._info.may_have_alpha and self._info.is_deep:
             self._info = replace(self._info, is_deep=False)
@@ -85,12 +84,12 @@ class VideoWriter:
 
     def _samples(self, picture: Picture) -> Pixels:
         peak, alpha = np.iinfo(picture.rgb.dtype).max, picture.alpha
-        if self._is_prores or (self._format == "webm" and self._info.may_have_alpha):
+        if self._info.may_have_alpha and self._format != "mp4":
             opaque = np.full(picture.rgb.shape[:2], peak, picture.rgb.dtype)
             return np.dstack([picture.rgb, opaque if alpha is None else alpha])
         if alpha is None:
             return picture.rgb
-        self.notes["Alpha"] = "laid on white; ask for webm, webp or apng to keep it"
+        self.notes["Alpha"] = "laid on white; ask for webm, mov, webp or apng to keep it"
         cover = alpha[..., None] / np.float32(peak)
         return np.rint(peak - (peak - picture.rgb) * cover).astype(picture.rgb.dtype)
 
@@ -198,7 +197,7 @@ def join(
         )
         if format in KEEPS_ROTATION:
             _orient(stream, clip.info.orientation)
-            if needs_prores(format, clip.info):
+            if template.codec_context.name == "prores":
                 stream.codec_context.codec_tag = "ap4h"
             if template.codec_context.name == "hevc":
                 stream.codec_context.codec_tag = "hvc1"  # Apple's players take no other
@@ -244,7 +243,8 @@ def _timed(segments: Iterable[tuple[list[int], bytes]], clip: Clip, stream: Any)
     headers, earlier = None, -(2**62)
     for frames, content in segments:
         with opened(io.BytesIO(content)) as segment:
-            own = segment.streams.video[0].codec_context.extradata
+            coder = segment.streams.video[0].codec_context
+            own = coder.name, coder.extradata
             packets = [packet for packet in segment.demux() if packet.size]
         if (headers := headers or own) != own or len(packets) != len(frames):
             raise InferenceError(

@@ -8,8 +8,10 @@ from contextlib import closing, contextmanager
 import av
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from pixserve.handlers import errors
 from pixserve.handlers.clips.conversion import Conversion
@@ -22,7 +24,7 @@ from pixserve.handlers.worker.worker import Worker
 from tests.clips.media import counting, identity, levels_apart, panning, played, shown, video
 from tests.clips.test_animation import animation
 from tests.codec.files import noise
-from tests.support import photo, saved
+from tests.support import photo, quickly, saved, write
 from tests.viewer import CASES, needs_cases
 
 
@@ -98,6 +100,64 @@ def test_a_transparent_video_stays_so_in_its_own_container(suffix, least, same, 
     assert levels_apart([f[:, 8:] for f in frames], [f[:, 8:] for f in made]) < 2
     same.convert(result, tmp_path / "back.png")
     assert levels_apart([alpha] * 7, [f[..., 3] for f in shown(tmp_path / "back.png").pixels]) < 1
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("mov", "mov"), ("mkv", "mkv"), ("webm", "mov"), ("png", "mkv")]
+)
+def test_a_clip_that_fades_out_keeps_its_alpha(source, target, same, tmp_path):
+    levels, clip = [255] * 11 + [128, 0], tmp_path / f"in.{source}"
+    frames = [np.dstack([rgb, rgb[..., 0] * 0 + levels[n]]) for n, rgb in enumerate(panning(13))]
+    if source == "png":
+        first, *rest = map(Image.fromarray, frames)
+        first.save(clip, save_all=True, append_images=rest)
+    else:
+        codecs = {"mov": ("png", "rgba"), "mkv": ("ffv1", "bgra"), "webm": ("libvpx", "yuva420p")}
+        codec, pixels = codecs[source]
+        video(clip, frames, codec, {"auto-alt-ref": "0"}, pixels=pixels)
+    assert "Alpha" not in same.convert(clip, tmp_path / f"out.{target}")
+    assert alpha_of(tmp_path / f"out.{target}") == pytest.approx(levels, abs=2)
+
+
+def alpha_of(path):
+    with av.open(str(path)) as container:
+        return [each.to_ndarray(format="rgba")[..., 3].mean() for each in container.decode(video=0)]
+
+
+def test_a_mov_keeps_the_alpha_that_the_model_makes(tmp_path):
+    code = """
+        import torch
+        class Net(torch.nn.Module):
+            def forward(self, image):
+                return torch.cat([image, image[:, :1] * 0 + 0.25], 1)
+    """
+    torch.save({}, weights := tmp_path / "w.pt")
+    code = write(tmp_path / "net.py", code)
+    model = quickly(weights, model_file=code, range="0..1", segment_frames=2)
+    model.convert(video(tmp_path / "in.mov", panning(5)), tmp_path / "out.mov")
+    assert alpha_of(tmp_path / "out.mov") == pytest.approx([64] * 5, abs=1)
+
+
+def relabelled(path, old, new):
+    """Its stream claims another codec, which PyAV cannot write."""
+    path.write_bytes(path.read_bytes().replace(old, new))
+    return path
+
+
+def test_subtitles_that_are_pictures_are_never_dropped(same, tmp_path):
+    clip = video(tmp_path / "in.mkv", panning(6), subtitles="subrip")
+    relabelled(clip, b"S_TEXT/UTF8", b"S_HDMV/PGS\0")
+    with pytest.raises(errors.BadRequest, match=r"subtitles are pictures.*Ask for mkv"):
+        same.convert(clip, tmp_path / "out.mp4")
+    same.convert(clip, tmp_path / "out.mkv")
+    with av.open(str(tmp_path / "out.mkv")) as container:
+        assert container.streams.subtitles[0].codec_context.name == "pgssub"
+
+
+def test_the_only_sound_is_never_dropped(same, tmp_path):
+    clip = relabelled(video(tmp_path / "in.mkv", panning(6), sound="aac"), b"A_AAC", b"A_XYZ")
+    with pytest.raises(errors.UnsupportedMedia, match="would be silent"):
+        same.convert(clip, tmp_path / "out.mkv")
 
 
 def a_dot_crosses(scene, count):
