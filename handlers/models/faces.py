@@ -19,7 +19,7 @@ from ..core.parameters import Parameter
 from ..core.steps import Steps
 from ..core.tensors import Array
 from ..core.traits import Traits
-from ..errors import BadRequest, ModelError
+from ..errors import BadRequest, ModelError, TooLarge
 from ..images.frames import Frames, blocks, empty, joined, peak_of
 from ..images.resizing import resize
 from .face_detector import FaceDetector
@@ -27,7 +27,7 @@ from .pictures import PictureModel, Work
 from .yunet import Face
 
 SIDE = 512
-MOST_FACES = 64
+_FACES_ALWAYS_ADMITTED = 64
 _TEMPLATE = np.array(
     [192.98 + 239.95j, 318.90 + 240.19j, 256.63 + 314.02j, 201.26 + 371.41j, 313.09 + 371.15j]
 )
@@ -115,9 +115,14 @@ class Faces(PictureModel):
             crop = replace(aligned(photo, Alignment.of(faces[0].points)), metadata=photo.metadata)
             avatar = yield from self._on_face(call, crop, call.options, control)
             return avatar.noting({**photo.notes, **notes})
+        if len(faces) > _FACES_ALWAYS_ADMITTED and len(faces) * SIDE**2 > self.settings.max_pixels:
+            raise TooLarge(
+                f"The photo shows {len(faces):,} faces, and each takes a crop of {SIDE}x{SIDE}. "
+                f"Send it in parts, or raise the setting `max_pixels` to {len(faces) * SIDE**2:,}."
+            )
         rgb = photo.rgb
         rgb = empty(rgb.shape, rgb.dtype, rgb.device).copy_(rgb) if faces else rgb
-        faces = faces[:MOST_FACES][::-1]  # a larger face is nearer, and so lies on top
+        faces = faces[::-1]  # a larger face is nearer, and so lies on top
         for index, face in enumerate(faces):
             alignment = Alignment.of(face.points)
             part = control.part(index / len(faces), (index + 1) / len(faces))
@@ -194,9 +199,6 @@ def _places(rows: slice, columns: slice, device: torch.device) -> Tensor:
 
 
 def _notes_on(faces: list[Face]) -> dict[str, str]:
-    if len(faces) > MOST_FACES:
-        notes = {"Faces": f"the largest {MOST_FACES} of {len(faces)}"}
-    else:
-        notes = {"Faces": str(len(faces))}
+    notes = {"Faces": str(len(faces))}
     points = [" ".join(f"{z.real:.1f},{z.imag:.1f}" for z in face.points) for face in faces[:10]]
     return notes | ({"Face-Points": "; ".join(points)} if faces else {})

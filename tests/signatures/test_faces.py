@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import pixserve
-from pixserve.handlers.errors import BadRequest, ModelError
+from pixserve.handlers.errors import BadRequest, ModelError, TooLarge
 from pixserve.handlers.models import faces
 from tests.signatures import networks
 from tests.signatures.networks import PHOTOS, PLAIN, WEIGHTS, YUNET, as_class, ask
@@ -70,6 +70,16 @@ def test_several_faces_and_one_that_fills_a_large_photo(negative, astronaut):
     reply = ask(negative, saved(pixels_of(selfie), "BMP"), accept="image/jpeg")
     assert reply.headers["X-Pixserve-Faces"] == "1"
     assert np.abs(points_in(reply.headers)[0] / 10 + (100, 0) - POINTS).max() < 5
+
+
+def test_no_face_of_a_crowd_is_passed_over(negative, astronaut, tmp_path):
+    head = pixels_of(Image.fromarray(astronaut[40:200, 144:304]).resize((64, 64)))
+    crowd = np.tile(head, (8, 9, 1))
+    changed = (pixels_of(negative(crowd)) != crowd).any(2)
+    assert changed[32::64, 32::64].all()
+    limited = as_class(networks.Named(), tmp_path, output="negative", max_pixels=10**6, **FACES)
+    with pytest.raises(TooLarge, match=r"72 faces.*max_pixels"):
+        limited(crowd)
 
 
 def turned(pixels, degrees):
