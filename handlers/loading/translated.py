@@ -15,8 +15,8 @@ from ..images.layout import ImageSpec, image_axes, rearranged
 from ..images.tensors import agreement
 from ..translation import from_onnx, from_tflite
 from ..translation.lifting import Unproved, lifted
-from ..translation.operators import Untranslatable
 from ..translation.program import Interpreter, Program, Run
+from ..translation.spatial import Untranslatable
 from .arguments import Form
 from .exported import ExportedNetwork
 from .network import Network

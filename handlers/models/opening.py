@@ -29,7 +29,7 @@ from ..loading.source import Source, Step
 from ..loading.state import refuse_state_in, state_inputs
 from ..loading.translated import READERS, Translation, translate
 from ..loading.undecided import Undecided
-from ..translation.operators import Untranslatable
+from ..translation.spatial import Untranslatable
 from ..tuning.placement import place
 from .base import BatchedModel
 from .chain import Chain

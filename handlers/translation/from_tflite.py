@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..backends.lite_rt import tensor_indices
-from .operators import Untranslatable
 from .program import Node, Program
+from .spatial import Untranslatable
 
 _TYPES = {0: np.float32, 1: np.float16, 2: np.int32, 4: np.int64, 6: np.bool_}
 _SAME_NAME = "Add Sub Mul Div Pow Abs Neg Exp Log Sqrt Tanh Relu Floor Ceil Round Sin Cos Tile"

@@ -18,8 +18,6 @@ from torch.nn import functional
 from . import resizing, spatial
 from .spatial import Untranslatable, numbers
 
-__all__ = ["NUMBERS", "OPERATORS", "POINTWISE", "Untranslatable"]
-
 _TYPES = {2: torch.uint8, 3: torch.int8, 6: torch.int32, 7: torch.int64, 9: torch.bool}
 _TYPES |= {1: torch.float32, 10: torch.float32, 11: torch.float64, 16: torch.float32}
 

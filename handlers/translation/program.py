@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from . import symbolic
-from .operators import NUMBERS, OPERATORS, Untranslatable
+from .operators import NUMBERS, OPERATORS
+from .spatial import Untranslatable
 
 _FP32 = torch.empty(0)
 

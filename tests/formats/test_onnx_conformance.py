@@ -12,8 +12,9 @@ from onnx.backend.test.loader import load_model_tests
 import pixserve
 from pixserve.handlers.backends.onnx_runtime import OnnxBackend
 from pixserve.handlers.translation import from_onnx
-from pixserve.handlers.translation.operators import OPERATORS, Untranslatable
+from pixserve.handlers.translation.operators import OPERATORS
 from pixserve.handlers.translation.program import Interpreter
+from pixserve.handlers.translation.spatial import Untranslatable
 from tests.formats import graphs
 from tests.support import decibels, photo
 
