@@ -8,6 +8,6 @@ from .interface import Architecture
 from .resnet_generator import RESNET_GENERATOR
 from .unet_generator import UNET_GENERATOR
 
-__all__ = ["ARCHITECTURES", "Architecture", "Traits"]
+__all__ = ["ARCHITECTURES", "RESNET_GENERATOR", "UNET_GENERATOR", "Architecture", "Traits"]
 
 ARCHITECTURES = (ANIMEGAN, COMPACT, UNET_GENERATOR, RESNET_GENERATOR, FAST_STYLE)

@@ -17,6 +17,9 @@ from .spandrel_import import import_spandrel
 
 # spandrel gives this as a minimum, but a linear layer reads the whole feature map.
 _FIXED_SIZES = {"GFPGAN": (512, 512)}
+# spandrel passes 0..1 straight in, though its authors train and run it on -1..1. For RestoreFormer,
+# the other face restorer, spandrel's own call converts.
+_RANGES = {"GFPGAN": "-1..1"}
 _SPAN_LAYER = re.compile(r"(conv_[12]|block_\d\.c[123]_r)(\.eval_conv)?\.weight")
 
 
@@ -59,10 +62,11 @@ def load(architecture: Any, weights: StateDict) -> tuple[nn.Module, Traits]:
     descriptor = architecture.load(dict(weights))
     _fold_branches(descriptor.model)
     sizes = descriptor.size_requirements
-    traits = Traits("0..1", descriptor.scale, fixed_size=_FIXED_SIZES.get(architecture.id))
     unfit = {"fp16": not descriptor.supports_half, "bf16": not descriptor.supports_bfloat16}
-    traits = replace(
-        traits,
+    traits = Traits(
+        _RANGES.get(architecture.id, "0..1"),
+        descriptor.scale,
+        fixed_size=_FIXED_SIZES.get(architecture.id),
         tiles_well=descriptor.tiling.name == "SUPPORTED",
         unfit_precisions=tuple(name for name in unfit if unfit[name]),
     )

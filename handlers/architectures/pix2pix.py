@@ -21,7 +21,8 @@ class Layers:
 
     def __init__(self, weights: StateDict, settings: Settings) -> None:
         self.weights = weights
-        statistics = (settings.model_args or {}).get("statistics", "stored")
+        # Its authors train on one picture at a time, and test without `.eval()`.
+        statistics = (settings.model_args or {}).get("statistics", "image")
         if statistics not in _STATISTICS:
             raise SettingsError(
                 f"statistics in model_args is {quoted(statistics)}, "

@@ -50,10 +50,10 @@ from .exported import ExportedNetwork
 from .probing import Interface, MaybeNotRgba, find_interface, find_size_rules
 from .programs import Size, load_program
 from .ranges import find_range, other_output_range, restores, shows_the_photo
-from .recognition import recognise
+from .recognition import recognise, with_stored_statistics
 from .source import Source, digest
 from .state import refuse_kept_state, refuse_leaks, state_inputs
-from .state_dicts import explain_choice, state_dicts
+from .state_dicts import check_choice, state_dicts
 from .undecided import Undecided
 
 _SAME_SHARE = 0.01
@@ -145,8 +145,9 @@ class Network:
         )
         shaping += ("channels", "checkpoint_key", "range")
         settings = Settings(**{name: getattr(self.settings, name) for name in shaping})
-        own = Source(self.source.weights, self.source.model_file).fingerprint(settings)
-        return digest((own, self.name, self.traits, torch.__version__), files)
+        source = self.source
+        own = Source(source.weights, source.model_file, is_first_version=source.is_first_version)
+        return digest((own.fingerprint(settings), self.name, self.traits, torch.__version__), files)
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,8 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
             ):
                 module, reads = Unaligned(module), (*reads, "align_corners")
         else:
+            if source.is_first_version:
+                settings = with_stored_statistics(candidates, settings)
             found = recognise(candidates, path, settings)
             module, name, traits, weights, reads = (
                 found.module,
@@ -194,7 +197,7 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
                 found.weights,
                 found.reads,
             )
-        warnings += explain_choice(weights, candidates, path)
+        check_choice(weights, candidates, path)
         module.to(device, torch.float32)
         module.eval()
     for key, tensor in module.state_dict().items():
@@ -411,7 +414,7 @@ def _range_of(
 
     def known() -> str | None:
         with suppress(Exception), torch.inference_mode():
-            twin = recognise([weights], loaded.path, settings)
+            twin = recognise([weights], loaded.path, with_stored_statistics([weights], settings))
             image = to_tensor(
                 sample(PORTRAIT, *traits.padded(*twin.traits.padded(64, 64))),
                 twin.traits.range,

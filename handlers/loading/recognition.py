@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from torch import nn
 
-from ..architectures import ARCHITECTURES, from_spandrel
+from ..architectures import ARCHITECTURES, RESNET_GENERATOR, UNET_GENERATOR, from_spandrel
 from ..architectures.interface import Architecture, StateDict
 from ..core import extensions
 from ..core.settings import Settings
@@ -80,6 +80,14 @@ def recognise(candidates: Sequence[StateDict], path: Path, settings: Settings) -
         f"known architectures ({', '.join([known, *lookup.asked])}). "
         + " ".join([_OWN_CLASS, *lookup.unavailable.values()])
     )
+
+
+def with_stored_statistics(candidates: Sequence[StateDict], settings: Settings) -> Settings:
+    """The settings with which the batch norm of pix2pix and CycleGAN runs as under `.eval()`."""
+    generators = UNET_GENERATOR, RESNET_GENERATOR
+    if not any(each.matches(weights) for each in generators for weights in candidates):
+        return settings
+    return replace(settings, model_args={"statistics": "stored", **(settings.model_args or {})})
 
 
 class _Lookup:

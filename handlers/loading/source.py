@@ -92,7 +92,8 @@ class Source:
         ours = Path(__file__).parents[1]
         files += [*sorted(users), *sorted(ours.rglob("*.py")), *sorted(ours.rglob("*.[ch]"))]
         shaping = replace(settings, **defaults)
-        return digest((shaping, [each and each.name for each in code], steps), files)
+        names = [each and each.name for each in code]
+        return digest((shaping, names, steps, self.is_first_version), files)
 
     @classmethod
     def in_archive(

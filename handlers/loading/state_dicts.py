@@ -83,8 +83,8 @@ def state_dicts(checkpoint: object, path: Path, key: str | None = None) -> list[
     return named if key else found
 
 
-def explain_choice(chosen: Weights, candidates: Sequence[Weights], path: Path) -> list[str]:
-    """Raises if other weights fit as well. Returns a warning if an average does not fit."""
+def check_choice(chosen: Weights, candidates: Sequence[Weights], path: Path) -> None:
+    """Raises if other weights fit as well, or if their average does not fit."""
     rest = [other for other in candidates if not _overlap(other.place, chosen.place)]
     rivals = [
         other
@@ -102,14 +102,16 @@ def explain_choice(chosen: Weights, candidates: Sequence[Weights], path: Path) -
         )
     if chosen.is_averaged:
         logger.info("Using the averaged (EMA) weights in %s.", chosen.name)
-        return []
+        return
     for other in rest:
         if other.is_averaged and 2 * other.size > chosen.size > other.size / 2:
-            return [
-                f"{path.name} has averaged (EMA) weights in {other.name}, but they do not fit, so "
-                f"the training weights in {chosen.name} are used. Pictures may be worse for it."
-            ]
-    return []
+            raise Undecided(
+                f"{path.name} has averaged (EMA) weights in {other.name}, which do not fit the "
+                f"network. The training weights in {chosen.name} do, but may give worse pictures. "
+                "Save the average under the network's own names, or accept the training weights "
+                f"with `--set checkpoint_key={chosen.key}`.",
+                checkpoint_key=chosen.key,
+            )
 
 
 def _overlap(first: tuple[str, ...], second: tuple[str, ...]) -> bool:

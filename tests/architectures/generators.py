@@ -11,7 +11,7 @@ class Reference:
     """The first call invents seeded weights, under the keys that it asks for."""
 
     def __init__(self, forward, channels=(3, 3), norm="instance", **shape):
-        self.weights, self.norm_kind, self.image_statistics = {}, norm, False
+        self.weights, self.norm_kind, self.image_statistics = {}, norm, True
         self._forward = lambda image: forward(self, image, channels[1], **shape)
         torch.manual_seed(0)
         side = 2 ** shape.get("depth", 5)

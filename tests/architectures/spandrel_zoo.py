@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pixserve.handlers.architectures.spandrel_import import import_spandrel
+from tests.support import by_hand
 
 try:
     spandrel = import_spandrel()
@@ -91,6 +92,12 @@ def save(key, folder, **changes):
         weights["conv_last.bias"] += 0.5
     torch.save({"params": weights}, path)
     return path
+
+
+def picture_of(own, pixels):
+    if own.architecture.id == "GFPGAN":  # as its authors call it
+        return by_hand(lambda image: own.model(image)[0], pixels, -1, 1)
+    return by_hand(own, pixels)
 
 
 def spandrels_own(path):

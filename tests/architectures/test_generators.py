@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from pixserve.archiver.architecture_code import is_plainly_built_in
+from pixserve.archiver.layout import lay_out
+from pixserve.archiver.model import resolve_ours
 from pixserve.handlers.architectures.channels import Colouriser
 from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import ModelError, SettingsError
@@ -69,11 +72,22 @@ def test_a_large_image_in_bands_equals_a_whole_run(name, tmp_path):
     assert decibels(result.rgb, by_hand(reference, pixels, *bounds)) > 55
 
 
-def test_batch_norm_can_use_each_images_own_statistics(tmp_path):
+def test_a_released_archive_keeps_the_stored_statistics(tmp_path):
     reference, pixels = Reference(unet, norm="batch"), photo(64, 64)
-    model = quickly(reference.save(tmp_path), model_args={"statistics": "image"})
+    lay_out(resolve_ours(reference.save(tmp_path), tmp_path), folder := tmp_path / "archive")
+    assert decibels(quickly(folder)(pixels), by_hand(reference, pixels, -1, 1)) > 55
+    config = yaml.safe_load((folder / "model-config.yaml").read_bytes())
+    del config["pixserveFiles"]["version"]
+    (folder / "model-config.yaml").write_text(yaml.safe_dump(config))
+    reference.image_statistics = False
+    assert decibels(quickly(folder)(pixels), by_hand(reference, pixels, -1, 1)) > 55
+
+
+def test_batch_norm_can_use_its_stored_statistics(tmp_path):
+    reference, pixels = Reference(unet, norm="batch"), photo(64, 64)
+    model = quickly(reference.save(tmp_path), model_args={"statistics": "stored"})
     assert decibels(model(pixels), by_hand(reference, pixels, -1, 1)) < 35
-    reference.image_statistics = True
+    reference.image_statistics = False
     assert decibels(model(pixels), by_hand(reference, pixels, -1, 1)) > 55
     with pytest.raises(SettingsError, match="stored or image"):
         quickly(reference.save(tmp_path), model_args={"statistics": "train"})

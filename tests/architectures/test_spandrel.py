@@ -15,6 +15,7 @@ from pixserve.handlers.errors import ModelError
 from tests.architectures.spandrel_zoo import (
     ARGUMENTS,
     architecture_of,
+    picture_of,
     save,
     spandrel,
     spandrels_own,
@@ -43,7 +44,7 @@ def photo_for(key):
 
 def assert_as_spandrel(model, path, pixels):
     torch.manual_seed(1)  # two of them add noise
-    expected = by_hand(spandrels_own(path), pixels)
+    expected = picture_of(spandrels_own(path), pixels)
     torch.manual_seed(1)
     assert len(np.unique(expected)) > 1 and decibels(model(pixels), expected) > 55
 

@@ -5,8 +5,8 @@ import torch
 
 import pixserve
 from pixserve.handlers.loading.binding import UNBOUND
-from tests.architectures.spandrel_zoo import ARGUMENTS, save, spandrels_own
-from tests.support import by_hand, decibels, photo, result_for
+from tests.architectures.spandrel_zoo import ARGUMENTS, picture_of, save, spandrels_own
+from tests.support import decibels, photo, result_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
 
@@ -16,8 +16,8 @@ def test_whole_and_in_bands(key, tmp_path):
     path = save(key, tmp_path)
     pixels = photo(512, 512) if key == "GFPGAN" else photo(101, 130)
     own = spandrels_own(path)
-    expected = by_hand(own, pixels)
-    least = min(45, decibels(by_hand(own, pixels), expected) - 3)  # two of them add noise
+    expected = picture_of(own, pixels)
+    least = min(45, decibels(picture_of(own, pixels), expected) - 3)  # two of them add noise
     model = pixserve.load(path, device="cuda", threads=2)
     for _ in range(3):
         result = result_for(model, pixels)

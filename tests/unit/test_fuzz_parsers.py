@@ -33,7 +33,7 @@ from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import PixserveError, TooLarge
 from pixserve.handlers.images.decode import decode
 from pixserve.handlers.loading.source import Source
-from pixserve.handlers.loading.state_dicts import explain_choice, state_dicts
+from pixserve.handlers.loading.state_dicts import check_choice, state_dicts
 from pixserve.handlers.models.labels import read_labels
 from pixserve.handlers.torchserve.frontend import parse_properties
 from pixserve.handlers.wire.body import unwrap
@@ -260,4 +260,4 @@ def test_any_tree_of_tensors_is_searched_for_weights():
             found = state_dicts(tree(4), Path("w.pt"))
         except PixserveError:
             continue
-        assert all(isinstance(text, str) for text in explain_choice(found[0], found, Path("w.pt")))
+        check_choice(found[0], found, Path("w.pt"))

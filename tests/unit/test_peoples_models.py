@@ -82,11 +82,14 @@ def test_the_reported_training_checkpoint():
     assert decibels(model(photo()), quickly()(photo())) > 55
 
 
-def test_an_average_that_does_not_fit_gets_a_warning(tmp_path, upscaler):
+def test_an_average_that_does_not_fit_is_not_passed_over_unasked(tmp_path, upscaler):
     weights = dict(upscaler.state_dict())
     other = {key: value * 0.5 for key, value in weights.items()}
     torch.save({"G": weights, "ema": {f"{k}/x": v for k, v in other.items()}}, tmp_path / "w.pth")
-    assert "they do not fit" in quickly(tmp_path / "w.pth").describe()["warnings"][0]
+    with pytest.raises(ModelError, match=r"do not fit.*checkpoint_key=G`"):
+        quickly(tmp_path / "w.pth")
+    model = quickly(tmp_path / "w.pth", checkpoint_key="G")
+    assert decibels(model(photo()), by_hand(upscaler, photo())) > 70
 
 
 def test_a_layer_called_ema_is_no_average(tmp_path):
