@@ -15,10 +15,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, groupby, islice
 from typing import IO, Any
 
 import av
+import av.filter
 import av.logging
 import numpy as np
 from av.container import InputContainer
@@ -57,6 +58,7 @@ _MOST_DECODED_IN_VAIN = 8
 """For each frame of a segment, so that time stays linear even in a clip with a single keyframe."""
 _SAMPLES_OF_HDR, _MOST_DECODED_FOR_HDR = 8, 250
 _MOST_BOXES = 10**6
+_LEAST_DEINTERLACED_SIDE = 8
 _OPAQUE = 0.99
 """A lossy codec's opaque alpha falls a little short of the peak."""
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
@@ -290,9 +292,7 @@ class Video(Clip):
             transfer=BT709 if frame.color_trc in _UNSTATED else frame.color_trc,
         )
         if frame.interlaced_frame:
-            self.notes["Interlaced"] = (
-                "run as whole frames; deinterlace it first for a clean result"
-            )
+            self.notes["Interlaced"] = "deinterlaced, at its own frame rate"
         if info.transfer not in hdr.CURVES:
             return info
         keys = self._key_frames[self._key_frames < len(self)]
@@ -326,7 +326,7 @@ def frames_in(
 ) -> Iterator[tuple[int, Picture]]:
     """Upright pictures, each with its number. Unless `as_srgb`, a wide gamut is left as it is."""
     scaler = VideoReformatter()
-    for frame in _decoded(cut, frames, 2 * max_pixels, threads):
+    for frame in _deinterlaced(_decoded(cut, frames, 2 * max_pixels, threads)):
         raster = Raster.interleaved(_samples(frame, info, scaler))
         raster.orientation, raster.hdr_peak = info.orientation, info.hdr_peak
         if as_srgb or info.hdr_peak is not None:
@@ -353,6 +353,32 @@ def _decoded(cut: bytes, frames: range, max_pixels: int, threads: int) -> Iterat
                     if frame.is_corrupt:
                         raise damaged("a video", f"its frame {frame.pts:,} is damaged")
                     yield frame
+
+
+def _deinterlaced(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    """A model would take the comb that two fields make for detail, and sharpen it for good."""
+    runs = groupby(frames, lambda f: (f.interlaced_frame, f.width, f.height, f.format.name))
+    for (is_interlaced, width, height, pixels), run in runs:
+        if not is_interlaced or min(width, height) < _LEAST_DEINTERLACED_SIDE:
+            yield from run
+            continue
+        # bwdif keeps the detail of what stands still, and takes a lone frame to stand still.
+        first = list(islice(run, 2))
+        name, mode = ("bwdif", "send_frame") if len(first) > 1 else ("estdif", "frame")
+        graph, numbers = av.filter.Graph(), deque[int | None]()
+        graph.threads = 1
+        graph.link_nodes(
+            graph.add_buffer(width=width, height=height, format=pixels, time_base=Fraction(1)),
+            graph.add(name, mode=mode),
+            graph.add("buffersink"),
+        ).configure()
+        for frame in chain(first, run, [None]):
+            numbers.extend([frame.pts] if frame else [])
+            graph.vpush(frame)
+            if len(numbers) > (1 if frame else 0):  # it needs each frame's successor
+                made = graph.vpull()
+                made.pts = numbers.popleft()
+                yield made
 
 
 def _samples(frame: av.VideoFrame, info: StreamInfo, scaler: VideoReformatter) -> Pixels:

@@ -138,6 +138,20 @@ def test_a_mov_keeps_the_alpha_that_the_model_makes(tmp_path):
     assert alpha_of(tmp_path / "out.mov") == pytest.approx([64] * 5, abs=1)
 
 
+@pytest.mark.parametrize("count", [1, 12])
+def test_interlaced_video_has_no_comb(count, same, tmp_path):
+    moments = [np.full((48, 128, 3), 40, "u1") for _ in range(2 * count)]
+    for number, moment in enumerate(moments):
+        moment[:, 4 * number : 4 * number + 16] = 220
+    woven = [moment.copy() for moment in moments[::2]]
+    for frame, later in zip(woven, moments[1::2], strict=True):
+        frame[::2] = later[::2]
+    clip = video(tmp_path / "in.mp4", woven, options={"x264-params": "bff=1", "crf": "1"})
+    assert "deinterlaced" in same.convert(clip, tmp_path / "out.png")["Interlaced"]
+    assert levels_apart(woven, moments[::2]) > 5
+    assert levels_apart(colours(tmp_path / "out.png"), moments[::2]) < 1.5
+
+
 def relabelled(path, old, new):
     """Its stream claims another codec, which PyAV cannot write."""
     path.write_bytes(path.read_bytes().replace(old, new))
