@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...archiver.finding import ForeignArchive, ModelSpec
 from ...archiver.layout import lay_out
-from ...archiver.model import ForeignArchive, ModelSpec
 from ...archiver.requirements import install_missing
 from ...archiver.stock_handlers import missing_packages
 from ...handlers.core.machine import usable_cores
