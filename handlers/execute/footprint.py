@@ -37,6 +37,7 @@ class Footprint:
 
     def __init__(self, network: Network) -> None:
         self.network, self.compiler = network, Compiler(network.module, network.device)
+        self._last_whole: tuple[object, int] = None, 0
         self.inexact_because: str | None = None
         """Why pictures too large for memory get tiles, or None if they get exact bands."""
         if network.traits.fixed_size:
@@ -64,7 +65,9 @@ class Footprint:
         on_gpu = self.network.device != CPU and not self.network.traits.fixed_size
         if on_gpu and _ESTIMATE_MARGIN * self.bytes_for(math.prod(size)) <= room:
             return True
-        return self.whole_bytes(size, binding, runtime) <= room
+        if self._last_whole[0] != (key := (size, binding.key, dict(binding.numbers), runtime)):
+            self._last_whole = key, self.whole_bytes(size, binding, runtime)
+        return self._last_whole[1] <= room
 
     def whole_bytes(self, size: Size, binding: Binding, runtime: Runtime | None) -> int:
         if self.network.traits.fixed_size:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core import torchscript
 from ..core.model import Control
+from ..core.openmp import sparing_the_team
 from ..loading.binding import UNBOUND, Binding
 from ..loading.network import Network
 from ..targets.cuda_operators import operators_for
@@ -47,7 +48,8 @@ class EagerRuntime(Runtime):
 
     def _forward(self, images: Tensor, binding: Binding) -> Tensor:
         with torch.inference_mode(), torchscript.unoptimised(), self._operators():
-            images = images.to(self._dtype, memory_format=self._layout, copy=True)
+            with sparing_the_team(images):
+                images = images.to(self._dtype, memory_format=self._layout, copy=True)
             return self._module(images, binding)
 
     def _operators(self) -> AbstractContextManager[object]:
