@@ -50,8 +50,11 @@ class Arena:
         """Gives the free pages back to the system."""
         with self._lock:
             self._take_back()
-            for region, start, end in self._gaps:
-                self._regions[region].madvise(mmap.MADV_DONTNEED, start, end - start)
+            self._drop_free_pages()
+
+    def _drop_free_pages(self) -> None:
+        for region, start, end in self._gaps:
+            self._regions[region].madvise(mmap.MADV_DONTNEED, start, end - start)
 
     def _take_back(self) -> None:
         while self._returned:
@@ -64,6 +67,7 @@ class Arena:
             self._gaps[first:last] = [(region, start, end)]
 
     def _grow(self, size: int) -> int:
+        self._drop_free_pages()  # or ever larger blocks would each leave their pages behind
         try:
             region = mmap.mmap(-1, max(size, _REGION_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:

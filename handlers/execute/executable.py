@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -34,7 +34,7 @@ from .tiles import blended_tiles
 from .trial import require_faithful_tiles
 
 UNLIMITED = 2**50
-_MOST_PLANS = 8
+_MOST_PLANS, _MOST_PROOFS = 8, 64
 
 
 class Executable:
@@ -48,7 +48,7 @@ class Executable:
         self.target: Target = runtime or kernels
         self._compiled = WeakKeyDictionary[Program, Compiled]()
         self._plans = OrderedDict[Hashable, Plan]()
-        self._proved = set[Hashable]()
+        self._proved = list[Hashable]()
 
     def run(
         self, pixels: Tensor, binding: Binding, control: Control, budget: int = UNLIMITED
@@ -75,13 +75,13 @@ class Executable:
         self, size: tuple[int, ...], binding: Binding, budget: int, most_rows: int | None = None
     ) -> tuple[Plan, Sizes]:
         if binding.numbers and binding.key not in self._proved:
-            self._prove_parameters(binding)
+            with suppress(Exception):  # a value may suit this picture, and not the small sample
+                self._prove_parameters(binding)
         try:
             program, sizes = self.footprint.compiler.program(size[0], size[1], binding)
         except Unsupported as reason:
             raise Unavailable(f"cannot follow the network, because {reason}") from reason
-        output, scale = sizes(program.graph.output.shape), self.network.traits.scale
-        self._require_shape((1, *output), 1, size[0] * scale, size[1] * scale)
+        self._require_shape((1, *sizes(program.graph.output.shape)), 1, size[0], size[1])
         key = program, sizes(program.geometry), budget, most_rows
         if not (plan := self._plans.pop(key, None)):
             if program not in self._compiled:
@@ -126,11 +126,8 @@ class Executable:
     def _fill(
         self, output: Tensor, pixels: Tensor, binding: Binding, control: Control, budget: int
     ) -> Steps[tuple[Target, str]]:
-        footprint, traits, size = (
-            self.footprint,
-            self.network.traits,
-            (len(pixels), pixels.shape[1]),
-        )
+        footprint, traits = self.footprint, self.network.traits
+        size = pixels.shape[0], pixels.shape[1]
 
         def fits() -> bool:
             is_its_size = traits.fixed_size in (None, size)
@@ -174,18 +171,19 @@ class Executable:
 
     def _whole(self, pixels: Tensor, binding: Binding, control: Control) -> Steps[Tensor]:
         """1×C×H×W floats. It yields at least once."""
-        if self.runtime:
-            with self._in_torch():
-                result = self._forward(pixels[None], binding, control)
-        else:
-            (plan, sizes), bands = self.plan(pixels.shape, binding, UNLIMITED), list[Tensor]()
-            run = Run(
-                sizes, partial(self._rows, pixels), lambda *made: bands.append(made[2].clone())
-            )
-            yield from self._follow(plan, run, control, UNLIMITED)
-            result = torch.pixel_shuffle(torch.cat(bands, 2), plan.program.graph.output["shuffle"])
+        if not self.runtime:
+            return (yield from self._on_kernels(pixels, binding, control))
+        with self._in_torch():
+            result = self._forward(pixels[None], binding, control)
         yield
         return result
+
+    def _on_kernels(self, pixels: Tensor, binding: Binding, control: Control) -> Steps[Tensor]:
+        (plan, sizes), bands = self.plan(pixels.shape, binding, UNLIMITED), list[Tensor]()
+        run = Run(sizes, partial(self._rows, pixels), lambda *made: bands.append(made[2].clone()))
+        yield from self._follow(plan, run, control, UNLIMITED)
+        yield
+        return torch.pixel_shuffle(torch.cat(bands, 2), plan.program.graph.output["shuffle"])
 
     def _follow(self, plan: Plan, run: Run, control: Control, budget: int) -> Steps[None]:
         run.is_tiny = plan.is_tiny
@@ -220,17 +218,15 @@ class Executable:
     def _forward(self, pixels: Tensor, binding: Binding, control: Control) -> Tensor:
         assert self.runtime
         control.checkpoint(0)
-        images, scale = list(map(self._floats, pixels)), self.network.traits.scale
-        output = self.runtime.forward(
-            torch.cat(images) if images[1:] else images[0], binding, control
-        )
-        self._require_shape(
-            output.shape, len(pixels), *(side * scale for side in pixels.shape[1:3])
-        )
+        first, *others = map(self._floats, pixels)
+        images = torch.cat([first, *others]) if others else first
+        output = self.runtime.forward(images, binding, control)
+        self._require_shape(output.shape, *pixels.shape[:3])
         return output
 
     def _require_shape(self, shape: Any, count: int, height: int, width: int) -> None:
-        if tuple(shape) != (due := (count, self.network.output_channels, height, width)):
+        scale, channels = self.network.traits.scale, self.network.output_channels
+        if tuple(shape) != (due := (count, channels, height * scale, width * scale)):
             raise InferenceError(
                 f"{self.network.name} returned {tuple(shape)} where {due} "
                 "was due. If it takes one size only, set `input_size`."
@@ -244,10 +240,8 @@ class Executable:
         pixels = torch.from_numpy(colours[..., : binding.channels].copy())
         with self._in_torch():
             expected = network.module(self._floats(pixels).contiguous(), binding)
-        self._proved.add(binding.key)
-        kernels = Executable(self.footprint, self.kernels) if self.runtime else self
-        kernels._proved = self._proved
-        result = finish(kernels._whole(pixels, binding, Control()))
+        self._proved = [*self._proved[-_MOST_PROOFS:], binding.key]
+        result = finish(self._on_kernels(pixels, binding, Control()))
         if psnr(result, expected, RANGES[network.traits.range]) < LEAST_DB:
             compiler.pin(binding, "it gives another picture with symbols")
 

@@ -47,9 +47,8 @@ class Executor:
         """As `Executable.run`."""
         self._follow_changes()
         (_, height, width, _), footprint = pixels.shape, self.chosen.footprint
-        executable = (
-            self.chosen if self.chosen.target.takes_inputs or not binding.key else self._for_inputs
-        )
+        can_take_it = self.chosen.target.takes_inputs or not binding.key
+        executable = self.chosen if can_take_it else self._for_inputs
         try:
             for _ in range(_RETRIES):
                 try:
@@ -57,7 +56,6 @@ class Executor:
                 except (Cancelled, TooLarge):
                     raise
                 except Exception as error:
-                    is_reference = executable.runtime and executable.runtime.is_reference
                     if len(pixels) > 1 or isinstance(error, OutOfMemory):
                         raise
                     if is_out_of_memory(error):
@@ -65,9 +63,7 @@ class Executor:
                         whole = footprint.whole_bytes(size, binding, executable.runtime)
                         budget = min(budget, whole) // 2
                         logger.warning("Out of memory; retrying within %d MB.", budget >> 20)
-                    elif is_reference and (
-                        self.network.backend or not self._has_own_kernels(executable)
-                    ):
+                    elif _is_plain_torch(executable):
                         raise
                     else:
                         logger.warning("Retrying in torch fp32 after %s", summarise(error))
@@ -96,13 +92,9 @@ class Executor:
     def _use(self, chosen: Executable) -> None:
         self.chosen = chosen
         self._for_inputs = self._reference = reference_for(chosen.footprint)
-        if self._has_own_kernels(chosen):
+        if not isinstance(chosen.kernels, TorchTarget):
             self._for_inputs = Executable(chosen.footprint, chosen.kernels)
         chosen.footprint.heap  # noqa: B018 - it notes what the idle worker takes
-
-    @staticmethod
-    def _has_own_kernels(executable: Executable) -> bool:
-        return not isinstance(executable.kernels, TorchTarget)
 
     def _follow_changes(self) -> None:
         """Traces, exports and copies in 16 bits would not show them."""
@@ -130,14 +122,20 @@ class Executor:
             return False
 
 
+def _is_plain_torch(executable: Executable) -> bool:
+    runtime = executable.runtime
+    return bool(runtime and runtime.is_reference) and isinstance(executable.kernels, TorchTarget)
+
+
 def _state_of(network: nn.Module) -> list[object]:
     """Its plain attributes, and which tensors it has."""
 
     def mark(value: object) -> object:
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter):
             return value.data_ptr(), 0 if value.is_inference() else value._version
         if isinstance(value, list | tuple | dict):
             return [mark(each) for each in (value.values() if isinstance(value, dict) else value)]
         return value if isinstance(value, int | float | str | None) else id(value)
 
-    return [mark(vars(module)) for module in network.modules()]
+    # TorchScript keeps its weights outside Python.
+    return [mark(vars(module)) for module in network.modules()] + [mark([*network.parameters()])]

@@ -19,7 +19,7 @@ from tests import networks
 from tests.core import drawn
 from tests.core.running import Planned, assert_close, compiler_of, in_torch, on_cpu
 from tests.formats import graphs
-from tests.support import by_hand, decibels, photo, write
+from tests.support import by_hand, decibels, photo, result_for, write
 
 SIZES = [(24, 40), (25, 31), (64, 16), (17, 17), (40, 24), (33, 48), (16, 64), (47, 29)]
 MIXING = torch.linspace(-1, 1, 3 * 4 * 9).view(3, 4, 3, 3).sin()
@@ -252,6 +252,17 @@ def test_a_network_that_looks_at_a_parameters_type_gets_real_numbers(tmp_path):
     model = pixserve.load(weights, model_file=code, range="0..1", runtime="native")
     for level in 0.8, 1.6:
         assert decibels(model(photo(), level=level), (photo() * level / 2).round()) > 50
+
+
+def test_a_value_that_only_a_large_picture_allows_runs_on_the_kernels(tmp_path):
+    torch.save({"gain": torch.ones(1)}, weights := tmp_path / "w.pt")
+    source = LOOKS_AT_TYPES[: LOOKS_AT_TYPES.index("return")].replace("float = 1.0", "int = 1")
+    shifted = 'torch.nn.functional.pad(image, (level, 0, 0, 0), "reflect")[..., : image.shape[3]]'
+    code = write(tmp_path / "net.py", f"{source}return self.gain * {shifted}\n")
+    model = pixserve.load(weights, model_file=code, range="0..1", runtime="native")
+    result = result_for(model, photo(60, 90), level=50)
+    assert result.notes["Runtime"].startswith("native")
+    assert np.array_equal(result.rgb[:, 50:], photo(60, 90)[:, :40])
 
 
 HOOKED = """
