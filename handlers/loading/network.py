@@ -45,7 +45,7 @@ from .arguments import (
     photo_first,
 )
 from .baked import keeping_baked_size
-from .binding import UNBOUND, Binding, Bound, Called
+from .binding import Binding, Bound, Called
 from .exported import ExportedNetwork
 from .probing import Interface, MaybeNotRgba, find_interface, find_size_rules
 from .programs import Size, load_program
@@ -68,8 +68,9 @@ class ImageOnly(nn.Module):
         self.inner = inner
         self.training = False  # .eval() would recurse, and exported programs refuse it
 
-    def forward(self, image: Tensor, binding: Binding = UNBOUND) -> Tensor:
-        output = self.inner(image, binding) if isinstance(self.inner, Bound) else self.inner(image)
+    def forward(self, image: Tensor, *binding: Binding) -> Tensor:
+        """The binding has no default, because an exporter would take that for an input."""
+        output = self.inner(image, *binding) if isinstance(self.inner, Bound) else self.inner(image)
         if not isinstance(output, Tensor):
             raise ModelError(f"it returns a {type(output).__name__} with no picture in it")
         return output

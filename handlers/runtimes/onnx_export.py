@@ -43,17 +43,6 @@ _FROZEN = ("Converting a tensor to", "Using len to get tensor shape", "Iterating
 _latest = WeakKeyDictionary[Network, dict[torch.Size, bytes]]()
 
 
-class _OnlyTheImage(torch.nn.Sequential):
-    """The exporter would take the default of every further argument for an input."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__(module)
-        self.training = False
-
-    def train(self, mode: bool = True) -> _OnlyTheImage:
-        return self  # exported programs refuse it
-
-
 def for_any_size(network: Network) -> bytes | None:
     """None if the network's Python depends on the image's size, so that each size needs its own."""
     path = cache_folder() / "onnx" / f"{network.fingerprint}.cache"
@@ -116,7 +105,7 @@ def example(network: Network, height: int = 56, width: int = 72) -> Tensor:
 
 def _export(network: Network, image: Tensor, free: dict[int, str]) -> bytes:
     inner = network.module.inner
-    module = inner if isinstance(inner, torch.jit.ScriptModule) else _OnlyTheImage(network.module)
+    module = inner if isinstance(inner, torch.jit.ScriptModule) else network.module
     model = io.BytesIO()
 
     def on_warning(message: object, kind: type, file: str, line: int, *_: object) -> None:
