@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..handlers.backends.formats import weights_format
-from ..handlers.core import extensions
 from ..handlers.errors import ModelError
+from ..handlers.host import extensions
 from ..handlers.loading.source import FOLDER, carried_with
 from .finding import ModelSpec
 from .vendoring import vendor

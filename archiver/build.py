@@ -15,9 +15,9 @@ from typing import Any
 
 from ..handlers.backends.formats import is_exported, weights_format
 from ..handlers.core import endpoint
-from ..handlers.core.machine import describe_exit
 from ..handlers.core.settings import OVERRIDES, Settings
 from ..handlers.errors import FileError, ModelError
+from ..handlers.host.machine import describe_exit
 from ..handlers.loading.source import Source
 from ..handlers.wire.inputs import sample_request
 from ..handlers.worker.startup import explain_deaths

@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ..handlers.core import sniff
-from ..handlers.core.files import cache_folder
+from ..handlers.blobs import sniff
+from ..handlers.host.files import cache_folder
 from .download import DownloadError, download
 
 logger = logging.getLogger("pixserve")

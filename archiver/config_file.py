@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import yaml
 
+from ..handlers.blobs.text import as_text
 from ..handlers.core import settings as stored
-from ..handlers.core.text import as_text
 from ..handlers.core.values import key_name, quoted
 from ..handlers.errors import SettingsError
 from ..handlers.loading import source

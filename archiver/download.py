@@ -19,8 +19,8 @@ import urllib3
 from tqdm import tqdm
 from urllib3.exceptions import HTTPError
 
-from ..handlers.core.files import write_atomically
 from ..handlers.errors import ModelError
+from ..handlers.host.files import write_atomically
 
 Check = Callable[[Path], tuple[str, str] | None]
 """Reads what has arrived, and says what is wrong with it and what to do."""

@@ -15,8 +15,8 @@ from urllib.parse import quote, unquote
 
 from tqdm import tqdm
 
-from ..handlers.core.files import write_atomically
 from ..handlers.errors import ModelError
+from ..handlers.host.files import write_atomically
 from .download import TIMEOUT_SECONDS, Check, DownloadError, refusal, shown, unlogged, unreachable
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"

@@ -12,8 +12,8 @@ import yaml
 
 from .. import handlers
 from ..handlers.core import settings as stored
-from ..handlers.core.files import files_in, write_atomically
 from ..handlers.errors import FileError
+from ..handlers.host.files import files_in, write_atomically
 from ..handlers.loading import source as files
 from ..handlers.loading.imports import import_root, local_modules
 from ..handlers.loading.source import CONFIG, MANIFEST, Code, Step

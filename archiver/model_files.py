@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from ..handlers.backends.formats import files_of, weights_format
-from ..handlers.core.files import files_in
+from ..handlers.host.files import files_in
 from ..handlers.loading.preprocessor import preprocessor_of
 from .finding import ARCHIVE_SUFFIXES
 

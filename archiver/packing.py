@@ -10,8 +10,8 @@ import zipfile
 from pathlib import Path
 from typing import BinaryIO
 
-from ..handlers.core.files import write_atomically
 from ..handlers.errors import FileError
+from ..handlers.host.files import write_atomically
 
 
 def is_for_sagemaker(output: Path) -> bool:

@@ -14,9 +14,9 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from ..handlers.backends.formats import places_of
-from ..handlers.core import sniff
-from ..handlers.core.files import cache_folder, write_atomically
+from ..handlers.blobs import sniff
 from ..handlers.errors import ModelError
+from ..handlers.host.files import cache_folder, write_atomically
 from . import hub
 from .download import Check, DownloadError, download, safe_name, sha256_of, shown
 

@@ -18,9 +18,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..handlers.core.files import cache_folder, report_damage, write_atomically
-from ..handlers.core.text import as_text
+from ..handlers.blobs.text import as_text
 from ..handlers.errors import FileError, ModelError
+from ..handlers.host.files import cache_folder, report_damage, write_atomically
 from .download import sha256_of
 from .finding import ModelSpec
 

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Literal
 
-from ..handlers.core import sniff
+from ..handlers.blobs import sniff
 from ..handlers.core.values import quoted
 from ..handlers.errors import ModelError
 

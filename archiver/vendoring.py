@@ -15,7 +15,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from ..handlers.core import extensions
+from ..handlers.host import extensions
 
 logger = logging.getLogger("pixserve")
 

@@ -19,7 +19,7 @@ import pixserve
 from benchmarks.engines import ENGINES, CannotRun, bare_engine
 from benchmarks.harness import described, interleaved, photo_file, post, seconds
 from benchmarks.networks import SEEDED
-from pixserve.handlers.core.machine import cpu_name
+from pixserve.handlers.host.machine import cpu_name
 from tests.architectures import spandrel_zoo
 
 OURS = "pixserve"

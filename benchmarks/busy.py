@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import pixserve
 from benchmarks.harness import photo_file
-from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 from tests.support import one_weight_model
 
 _TOP = """

@@ -24,7 +24,7 @@ import urllib3
 from PIL import Image
 
 from benchmarks.harness import ROOT, checkout, photo_file, served
-from pixserve.handlers.core.machine import cpu_name, host_memory, usable_cores
+from pixserve.handlers.host.machine import cpu_name, host_memory, usable_cores
 
 CLIENTS, LEAST_SECONDS = 100, 15
 

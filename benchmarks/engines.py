@@ -23,11 +23,11 @@ from PIL import Image
 
 import pixserve
 from benchmarks.harness import seconds
-from pixserve.handlers.core import telemetry
-from pixserve.handlers.core.machine import usable_cores
-from pixserve.handlers.core.memory import release_freed_memory
 from pixserve.handlers.core.traits import RANGES
 from pixserve.handlers.errors import summarise
+from pixserve.handlers.host import telemetry
+from pixserve.handlers.host.machine import usable_cores
+from pixserve.handlers.host.memory import release_freed_memory
 from pixserve.handlers.images.tensors import psnr, to_tensor
 from pixserve.handlers.runtimes.interface import has_hardware_for
 

@@ -19,8 +19,8 @@ import pixserve
 from benchmarks.harness import interleaved, seconds
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.architectures.compact import Compact
-from pixserve.handlers.core.machine import cpu_name
 from pixserve.handlers.core.model import Call
+from pixserve.handlers.host.machine import cpu_name
 from pixserve.handlers.images.picture import Picture
 from pixserve.handlers.images.tensors import to_tensor
 from pixserve.handlers.samples import PORTRAIT, sample

@@ -9,7 +9,7 @@ from PIL import Image
 
 import pixserve
 from benchmarks.harness import MODELS, interleaved, peak_megabytes, photo_file, post, seconds
-from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 
 SMALL, LARGE, ROUNDS = (1152, 864), (4032, 3024), 3
 

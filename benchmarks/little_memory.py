@@ -21,8 +21,8 @@ import pixserve
 from benchmarks.engines import exported
 from benchmarks.harness import MODELS, photo_file
 from benchmarks.networks import files_of
-from pixserve.handlers.core.machine import cpu_name
-from pixserve.handlers.core.memory import release_freed_memory
+from pixserve.handlers.host.machine import cpu_name
+from pixserve.handlers.host.memory import release_freed_memory
 from pixserve.handlers.models.files import call_for
 from tests.support import decibels
 

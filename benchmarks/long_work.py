@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.harness import MODELS, photo_file, post, seconds, served
 from benchmarks.video import FILM, client_of, film, frames_of
-from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 
 THUMBNAIL = photo_file(72, 72)
 ONLY_FOR_A_FREE_WORKER = THUMBNAIL + bytes(5 * 2**20)

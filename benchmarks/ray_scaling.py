@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import pixserve
 from benchmarks.harness import MODELS, interleaved, photo_file, post, seconds
-from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 
 REPLICAS = {"one": 1, "two": 2}
 CLIENTS = 4

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.crowd import probe
 from benchmarks.harness import photo_file, post, seconds, served
-from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 from tests import bloated
 from tests.codec.files import chunk, noise
 

@@ -15,8 +15,8 @@ from PIL import Image
 
 import pixserve
 from benchmarks.harness import DATA, MODELS
-from pixserve.handlers.core.machine import cpu_name, usable_cores
 from pixserve.handlers.core.steps import finish
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 from pixserve.handlers.wire.messages import Request
 from pixserve.handlers.worker.worker import Worker
 

@@ -12,7 +12,7 @@ from functools import partial
 
 from benchmarks.harness import ROOT, checkout, interleaved, photo_file, served, turn
 from benchmarks.networks import SIZES, files_of
-from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 
 # A photo's size, the numbers of clients, and the requests in a turn.
 CASES = {"upscale-x2": ((32, 32), (1, 16), 320)}

@@ -14,7 +14,7 @@ import numpy as np
 
 import pixserve
 from benchmarks.harness import interleaved, seconds
-from pixserve.handlers.core.machine import cpu_name
+from pixserve.handlers.host.machine import cpu_name
 from tests.formats import graphs, with_tensorflow
 
 ROUNDS = 9

@@ -11,7 +11,7 @@ import sys
 from contextlib import ExitStack
 
 from benchmarks.harness import ROOT, checkout
-from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 
 # It works for three seconds after each line that it reads, and prints its rate.
 PROGRAM = """

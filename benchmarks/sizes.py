@@ -18,7 +18,7 @@ import torch
 import pixserve
 from benchmarks.harness import MODELS, seconds
 from benchmarks.networks import SEEDED, files_of
-from pixserve.handlers.core.machine import cpu_name
+from pixserve.handlers.host.machine import cpu_name
 from tests.support import photo
 from tests.viewer import DATA
 

@@ -16,7 +16,7 @@ import psutil
 import urllib3
 
 from benchmarks.harness import interleaved, photo_file, served, stock_torchserve, turn
-from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 from pixserve.serving.ports import reserve
 from tests.support import UPSCALER, decibels, eventually
 

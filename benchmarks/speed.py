@@ -30,8 +30,8 @@ from benchmarks.harness import (
     stock_torchserve,
 )
 from benchmarks.networks import SIZES, files_of
-from pixserve.handlers.core.machine import cpu_name
-from pixserve.handlers.core.memory import release_freed_memory
+from pixserve.handlers.host.machine import cpu_name
+from pixserve.handlers.host.memory import release_freed_memory
 from pixserve.handlers.targets.cpu.library import Library, load_library
 from pixserve.handlers.tuning.fidelity import Measurement
 from tests.support import by_hand, decibels

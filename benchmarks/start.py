@@ -20,7 +20,7 @@ import pixserve
 from benchmarks.engines import exported
 from benchmarks.harness import MODELS, ROOT, checkout, interleaved, photo_file, seconds
 from benchmarks.networks import SEEDED, files_of
-from pixserve.handlers.core.machine import cpu_name
+from pixserve.handlers.host.machine import cpu_name
 
 AS_ONNX = "AnimeGANv2 as ONNX"
 

@@ -20,7 +20,7 @@ from PIL import Image
 import pixserve
 from benchmarks.harness import DATA, MODELS, interleaved, peak_kilobytes, seconds, served
 from pixserve.handlers import Picture
-from pixserve.handlers.core.machine import cpu_name, usable_cores
+from pixserve.handlers.host.machine import cpu_name, usable_cores
 from pixserve.handlers.models.files import call_for
 
 ANIMEGAN = MODELS["AnimeGANv2"][0]

@@ -26,10 +26,10 @@ from .archiver.catalogue import DEFAULT_MODEL
 from .archiver.finding import ModelSpec
 from .archiver.model import FILE_OPTIONS, PathLike, listed, resolve, resolve_ours, sorted_out
 from .archiver.requirements import install_missing
-from .handlers.core.memory import seldom_collecting
 from .handlers.core.settings import SECTION, Settings
 from .handlers.core.values import key_name
 from .handlers.errors import ModelError, PixserveError, SettingsError
+from .handlers.host.memory import seldom_collecting
 from .serving.hosting import Hosting, checked_hosting, is_ray
 from .serving.server import Server
 from .serving.server_file import is_server_file, with_server_file

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from pixserve.handlers.core import telemetry
+from pixserve.handlers.host import telemetry
 
 telemetry.switch_off()
 # The tests expect a CPU's runtimes and fp32, except those that scripts/test-gpu runs.

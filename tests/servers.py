@@ -15,7 +15,7 @@ import psutil
 import requests
 from werkzeug.serving import make_server
 
-from pixserve.handlers.core import telemetry
+from pixserve.handlers.host import telemetry
 from pixserve.serving.ports import reserve
 from pixserve.serving.torchserve.java import find_java
 from tests.support import PIXSERVE, ROOT, eventually

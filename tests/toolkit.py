@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from filelock import FileLock
 
 from pixserve.archiver.unpacking import unpack
-from pixserve.handlers.core import telemetry
+from pixserve.handlers.host import telemetry
 from pixserve.serving.ports import reserve
 from pixserve.serving.torchserve.java import find_java
 from tests.support import eventually

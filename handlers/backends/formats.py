@@ -10,9 +10,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from ..core import sniff
-from ..core.files import stamp
+from ..blobs import sniff
 from ..errors import ModelError, summarise
+from ..host.files import stamp
 
 WEIGHT_SUFFIXES = {
     ".pt",

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core import telemetry
-from ..core.openmp import flushing_denormals
 from ..core.tensors import BYTES, Tensors, TensorSpec, shape_of
+from ..devices.openmp import flushing_denormals
 from ..errors import ModelError
+from ..host import telemetry
 from .interface import Backend
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core import telemetry
 from ..core.tensors import BYTES, Tensors, TensorSpec, shape_of
+from ..host import telemetry
 from .interface import Backend
 from .lite_rt import read_specs
 

@@ -19,12 +19,12 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-from ..core import framing, sniff
-from ..core.files import cache_folder, write_atomically, writing
-from ..core.framing import Head
+from ..blobs import framing, sniff
+from ..blobs.framing import Head
 from ..core.limits import Limits
 from ..core.model import Model, Options, Usage, Values
 from ..errors import BadRequest, FileError, PixserveError, TooLarge
+from ..host.files import cache_folder, write_atomically, writing
 from ..images.encode import MEDIA_TYPES
 from ..scheduling.work import Work
 from . import animation_writer

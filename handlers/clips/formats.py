@@ -11,7 +11,7 @@ from itertools import islice
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
-from ..core import sniff
+from ..blobs import sniff
 from ..core.model import Options
 from ..core.options import FORMATS
 from ..errors import BadRequest, TooLarge, UnsupportedMedia, install_hint

@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from ..core import framing
+from ..blobs import framing
 from ..core.limits import Limits
 from ..images import decode
 from ..images.decode import tiff

@@ -15,11 +15,12 @@ from fractions import Fraction
 import numpy as np
 from PIL import Image
 
-from ..core import framing, memory
-from ..core.framing import Head
+from ..blobs import framing
+from ..blobs.framing import Head
 from ..core.model import Call, Model, Options, Usage, Values
 from ..core.smoothing import Smoothing
 from ..errors import InferenceError
+from ..host import memory
 from ..images import decode, resample
 from ..images.picture import Picture, Pixels
 from ..images.reading import read_picture

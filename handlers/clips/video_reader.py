@@ -26,7 +26,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
-from ..core import sniff
+from ..blobs import sniff
 from ..core.limits import Limits
 from ..errors import FileError, TooLarge, UnsupportedMedia
 from ..images.decode import hdr

@@ -18,8 +18,8 @@ import av.filter
 import numpy as np
 from av.video.reformatter import ColorRange
 
-from ..core.machine import keeping_priority
 from ..errors import InferenceError, TooLarge
+from ..host.machine import keeping_priority
 from ..images.decode.orientation import upright
 from ..images.encode.lossy import DEFAULT_QUALITY
 from ..images.picture import Picture, Pixels

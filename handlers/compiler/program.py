@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.memory import seldom_collecting
+from ..host.memory import seldom_collecting
 from ..loading.binding import Binding
 from .fusion import fuse
 from .graph import Branches, Graph, Node, Op, Unsupported, live_bytes

@@ -1,1 +1,1 @@
-"""What every layer shares: settings, limits, the model interface, and facts about the machine."""
+"""What every layer shares: settings, options, limits, tensors and the model interface."""

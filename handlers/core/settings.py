@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import SettingsError
-from . import extensions, parameters, values
+from ..host import extensions
+from . import parameters, values
 
 FORMAT_VERSION = 1
 SECTION = "pixserve"

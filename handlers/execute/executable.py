@@ -18,9 +18,9 @@ from ..compiler.graph import Unsupported
 from ..compiler.program import Program
 from ..compiler.symbols import Sizes
 from ..core.model import Control
-from ..core.openmp import adapt_to_neighbours, flushing_denormals
 from ..core.steps import Steps, finish, within
 from ..core.traits import RANGES
+from ..devices.openmp import adapt_to_neighbours, flushing_denormals
 from ..errors import InferenceError
 from ..images.frames import bits, empty
 from ..images.tensors import psnr, to_tensor

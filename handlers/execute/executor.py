@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..core.failures import is_out_of_memory
-from ..core.memory import release_freed_memory
 from ..core.model import Control
 from ..core.steps import Steps, finish
 from ..errors import Cancelled, OutOfMemory, TooLarge, summarise
+from ..host.memory import release_freed_memory
 from ..images.tensors import psnr
 from ..loading.binding import UNBOUND, Binding
 from ..runtimes.eager import EagerRuntime

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from ..backends.dispatch import LightDispatchMode
 from ..compiler.graph import Unsupported
 from ..compiler.program import Compiler
-from ..core.device import CPU
-from ..core.dispatch import LightDispatchMode
-from ..core.memory import HeapLimit
+from ..devices.device import CPU
+from ..host.memory import HeapLimit
 from ..loading.binding import Binding
 from ..loading.network import Network
 from ..runtimes.interface import Runtime

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ..core.machine import usable_cores
+from ..host.machine import usable_cores
 from ..targets.interface import KernelTarget, Stage
 from .schedule import Schedule, is_input
 

@@ -11,8 +11,8 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from ..core.files import cache_folder
 from ..errors import OutOfMemory
+from ..host.files import cache_folder
 from ..targets.interface import KernelTarget, Window
 
 

@@ -17,7 +17,7 @@ from xml.dom import minidom
 from PIL import Image
 from PIL.ExifTags import IFD, Base
 
-from ..core import sniff
+from ..blobs import sniff
 from .decode import npy
 from .decode.pillow import allowing
 from .picture import Metadata

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.openmp import sparing_the_team
 from ..core.traits import RANGES
+from ..devices.openmp import sparing_the_team
 from ..errors import InferenceError
 from .frames import as_levels, peak_of
 from .picture import Pixels

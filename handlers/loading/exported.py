@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.interface import Backend
-from ..core.device import CPU
 from ..core.model import Kind
 from ..core.settings import Settings
 from ..core.tensors import BYTES, Array, Tensors
 from ..core.values import quoted
+from ..devices.device import CPU
 from ..errors import ModelError
 from ..images.layout import ImageSpec, image_axes, rearranged, with_channels
 from .arguments import Argument, Arguments, Form, from_specs, is_bare, photo_first

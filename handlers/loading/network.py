@@ -19,15 +19,15 @@ from ..architectures import ARCHITECTURES
 from ..architectures.channels import OtherChannels, as_rgb
 from ..architectures.from_spandrel import Inpainter
 from ..architectures.interface import StateDict
+from ..backends import torchscript
 from ..backends.conventions import Conventions
 from ..backends.formats import EXPORTED, weights_format
 from ..backends.interface import Backend
-from ..core import torchscript
-from ..core.device import CPU
 from ..core.model import Kind
 from ..core.settings import Settings
 from ..core.tensors import Array, TensorSpec
 from ..core.traits import RANGES, Traits
+from ..devices.device import CPU
 from ..errors import ModelError, SettingsError
 from ..images.layout import ImageSpec
 from ..images.tensors import to_tensor

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..core import torchscript
+from ..backends import torchscript
 from ..core.tensors import TensorSpec, shape_of
 from ..errors import ModelError, summarise
 

@@ -13,10 +13,10 @@ from torch import nn
 
 from ..architectures import ARCHITECTURES, RESNET_GENERATOR, UNET_GENERATOR, from_spandrel
 from ..architectures.interface import Architecture, StateDict
-from ..core import extensions
 from ..core.settings import Settings
 from ..core.traits import RANGES, Traits
 from ..errors import ModelError, SettingsError, install_hint, summarise
+from ..host import extensions
 from .matching import load_if_fitting, shortly
 from .source import make_importable
 from .user_code import answer_to_public_name

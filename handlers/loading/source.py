@@ -15,10 +15,10 @@ from typing import Any
 import yaml
 
 from ..backends.formats import files_of, is_exported
-from ..core.files import files_in
 from ..core.settings import SECTION as SETTINGS_SECTION
 from ..core.settings import Settings
 from ..errors import ModelError
+from ..host.files import files_in
 from .imports import local_modules
 from .preprocessor import preprocessor_of
 

@@ -14,10 +14,10 @@ from typing import Any, ClassVar, TypeVar
 from ..clips.conversion import Conversion
 from ..core.limits import Limits
 from ..core.model import Call, Control, Kind, Model, Options, Outcome, Run, Usage, Values
-from ..core.openmp import adapt_to_neighbours
 from ..core.settings import Settings
 from ..core.steps import Steps, finish, within
 from ..core.traits import Traits
+from ..devices.openmp import adapt_to_neighbours
 from ..errors import BadRequest, SettingsError
 from ..loading.source import Source
 from ..scheduling.scheduler import Scheduler

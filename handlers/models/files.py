@@ -7,7 +7,7 @@ import os
 from functools import partial
 from typing import Any
 
-from ..core import sniff
+from ..blobs import sniff
 from ..core.limits import Limits
 from ..core.model import Call, Kind, Model, Options, Outcome, Payload, Values
 from ..errors import BadRequest, InferenceError, NotAcceptable

@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import machine
-from ..core.device import CPU, lost_gpu, worker_memory
 from ..core.failures import as_our_error, explain, is_ours
 from ..core.limits import Limits
-from ..core.memory import reuse_freed_memory
 from ..core.model import Call, Control, Field, Kind, Run, Signature, Values
 from ..core.settings import Settings
 from ..core.steps import Steps, finish
 from ..core.tensors import TensorSpec, conform
 from ..core.values import nearest, quoted
+from ..devices.device import CPU, lost_gpu, worker_memory
 from ..errors import BadRequest, InferenceError, SettingsError, TooLarge
 from ..execute.executor import Executor
 from ..execute.footprint import Footprint
+from ..host import machine
+from ..host.memory import reuse_freed_memory
 from ..images.frames import Frames, joined, least
 from ..images.picture import Picture
 from ..images.resample import size_within

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..core import sniff
-from ..core.text import as_text
+from ..blobs import sniff
+from ..blobs.text import as_text
 from ..errors import SettingsError
 
 _LARGEST_FILE = 2 * 2**20

@@ -9,13 +9,13 @@ import torch
 from PIL import Image, ImageColor
 
 from ..backends.interface import Backend
-from ..core import machine
 from ..core.model import Call, Control, Field, Kind, Signature
 from ..core.parameters import Parameter
 from ..core.settings import Settings
 from ..core.steps import Steps
 from ..core.values import quoted
 from ..errors import BadRequest, ModelError, SettingsError
+from ..host import machine
 from ..images.edges import along_edges, foreground, over
 from ..images.frames import Frames, joined, least
 from ..images.layout import ImageSpec

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..backends.dispatch import LightDispatchMode
 from ..backends.interface import Backend
-from ..core.dispatch import LightDispatchMode
 from ..core.tensors import Array, Tensors
 from ..loading.translated import READERS
 from ..translation.program import Node, Program

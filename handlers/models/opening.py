@@ -14,12 +14,12 @@ from ..backends.choice import BACKENDS, open_backend
 from ..backends.formats import EXPORTED, weights_format
 from ..backends.interface import Backend
 from ..backends.pytorch import TorchBackend
-from ..core import machine
-from ..core.device import CPU
-from ..core.memory import reuse_freed_memory, seldom_collecting
 from ..core.settings import Settings
 from ..core.tensors import TensorSpec
+from ..devices.device import CPU
 from ..errors import ModelError, SettingsError
+from ..host import machine
+from ..host.memory import reuse_freed_memory, seldom_collecting
 from ..images.layout import ImageSpec
 from ..loading.arguments import is_bare
 from ..loading.exported import as_network

@@ -15,10 +15,10 @@ from PIL import Image
 
 from ..clips.conversion import admit_file, converting, folder_beside
 from ..clips.formats import BY_SUFFIX, CLIP_TYPES
-from ..core.files import content_digest, put, write_atomically
 from ..core.model import Call, Control, Kind, Values
 from ..core.steps import Steps
 from ..errors import BadRequest, FileError, TooLarge
+from ..host.files import content_digest, put, write_atomically
 from ..images.finishing import asked_size, finished
 from ..images.frames import Frames
 from ..images.picture import Picture

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..core import sniff
+from ..blobs import sniff
 from ..core.failures import explain
 from ..core.limits import Limits
 from ..core.model import Call, Control, Field, Kind, Payload, Signature, Values

@@ -12,8 +12,8 @@ from typing import Any
 
 from PIL import Image
 
+from ..blobs import sniff
 from ..clips.formats import VIDEO_TYPES, is_clip, moving_format
-from ..core import sniff
 from ..errors import BadRequest
 from ..images.decode import unwrapped
 from ..images.picture import Picture

@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 
 from ..backends.formats import EXPORTED
 from ..backends.interface import Backend
-from ..core import machine
 from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
 from ..core.settings import Settings
 from ..core.steps import Steps
 from ..core.tensors import UNNAMED, Tensors, bytes_array
 from ..errors import BadRequest, ModelError, SettingsError, summarise
+from ..host import machine
 from ..images.layout import ImageSpec
 from ..images.picture import Picture
 from ..images.reading import ImageLike

@@ -77,7 +77,7 @@ class DefaultHooks:
     is_aws = True
 
     def default_model_fn(self, model_dir: str) -> Any:
-        from ..core import torchscript
+        from ..backends import torchscript
 
         usual = Path(model_dir, "model.pt")
         found = [path for path in Path(model_dir).iterdir() if path.suffix in {".pt", ".pth"}]

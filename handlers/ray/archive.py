@@ -18,10 +18,10 @@ from typing import Any
 
 import psutil
 
-from ..core.machine import usable_cores
 from ..core.model import Ticket
 from ..core.settings import Settings
 from ..errors import ModelUnavailable
+from ..host.machine import usable_cores
 from ..wire.headers import TICKET, header_in
 from ..wire.messages import Reply
 from ..worker import log

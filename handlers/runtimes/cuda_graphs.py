@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..core.dispatch import LightDispatchMode
+from ..backends.dispatch import LightDispatchMode
 from ..core.failures import is_out_of_memory
 from ..loading.binding import UNBOUND, Binding
 from ..loading.network import Network

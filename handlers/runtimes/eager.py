@@ -9,9 +9,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..core import torchscript
+from ..backends import torchscript
 from ..core.model import Control
-from ..core.openmp import sparing_the_team
+from ..devices.openmp import sparing_the_team
 from ..loading.binding import UNBOUND, Binding
 from ..loading.network import Network
 from ..targets.cuda_operators import operators_for

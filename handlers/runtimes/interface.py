@@ -9,8 +9,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..core.machine import cpu_flags
 from ..core.model import Control
+from ..host.machine import cpu_flags
 from ..loading.binding import Binding
 from ..targets.interface import Target
 

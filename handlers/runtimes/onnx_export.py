@@ -20,12 +20,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..backends import torchscript
+from ..backends.dispatch import Watching
 from ..backends.onnx_runtime import OnnxBackend, session_options
-from ..core import telemetry, torchscript
-from ..core.dispatch import Watching
-from ..core.files import cache_folder, report_damage, write_atomically
-from ..core.openmp import flushing_denormals
+from ..devices.openmp import flushing_denormals
 from ..errors import FileError
+from ..host import telemetry
+from ..host.files import cache_folder, report_damage, write_atomically
 from ..images.tensors import to_tensor
 from ..loading.network import Network
 from ..samples import PORTRAIT, sample

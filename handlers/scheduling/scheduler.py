@@ -17,9 +17,9 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from ..core.machine import host_memory, usable_cores
 from ..core.model import Call, Control, Model, Outcome, Ticket
 from ..errors import Cancelled
+from ..host.machine import host_memory, usable_cores
 from .turns import Batch, Turns
 from .work import SMALL_PIXELS, Declined, Room, Streaming, Task, Work
 

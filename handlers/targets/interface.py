@@ -16,8 +16,8 @@ from torch import Tensor
 from ..compiler.graph import Node
 from ..compiler.kernel import Kernel
 from ..compiler.symbols import Sizes
-from ..core.arena import Arena
-from ..core.openmp import flushing_denormals
+from ..devices.arena import Arena
+from ..devices.openmp import flushing_denormals
 from ..images.tensors import write_pixels
 from ..loading.network import Network
 

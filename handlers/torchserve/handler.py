@@ -13,10 +13,10 @@ import torch
 from ts.context import RequestProcessor
 from ts.utils.util import PredictionException
 
-from ..core import telemetry
-from ..core.files import write_atomically
 from ..core.model import Ticket
 from ..errors import FileError, ModelUnavailable
+from ..host import telemetry
+from ..host.files import write_atomically
 from ..wire.headers import FACTS_FILE, TICKET
 from ..wire.messages import Request, error_reply
 from ..worker.context import Context, Setup

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from ..core.machine import describe_exit
-from ..core.memory import reuse_freed_memory, seldom_collecting
 from ..core.settings import Settings
 from ..execute.footprint import Footprint
+from ..host.machine import describe_exit
+from ..host.memory import reuse_freed_memory, seldom_collecting
 from ..loading.network import Network, load_network
 from ..loading.source import Code, Source
 from .fidelity import FidelityCheck, Measurement

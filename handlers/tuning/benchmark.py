@@ -11,11 +11,11 @@ import torch
 
 from ..backends.choice import BACKENDS, open_backend
 from ..backends.interface import Backend
-from ..core.machine import cpu_name
 from ..core.settings import Settings
 from ..core.tensors import BYTES, Tensors, what_came
 from ..errors import ModelError, summarise
 from ..execute.footprint import Footprint
+from ..host.machine import cpu_name
 from ..images.tensors import agreement
 from ..loading.network import Network
 from .autotune import autotune

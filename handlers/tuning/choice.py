@@ -17,13 +17,13 @@ from filelock import FileLock
 
 from ..compiler.tracer.trace import why_torch_cannot_trace
 from ..core.endpoint import ENDPOINTS, current_endpoint
-from ..core.files import cache_folder, report_damage, write_atomically
-from ..core.machine import cpu_flags, cpu_name
 from ..core.settings import Settings
 from ..errors import FileError, ModelError
 from ..execute.executable import Executable
 from ..execute.executor import reference_for
 from ..execute.footprint import Footprint
+from ..host.files import cache_folder, report_damage, write_atomically
+from ..host.machine import cpu_flags, cpu_name
 from ..loading.network import Network
 from ..runtimes.exported import BackendRuntime, ExportedRuntime
 from ..runtimes.interface import LOSSY, has_hardware_for

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from ..compiler.program import SPANS_THE_IMAGE
-from ..core.device import CPU
 from ..core.model import Control
-from ..core.openmp import flushing_denormals
 from ..core.steps import finish
+from ..devices.device import CPU
+from ..devices.openmp import flushing_denormals
 from ..errors import ModelError, summarise
 from ..execute.executable import Executable
 from ..execute.executor import reference_for

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import torch
 
-from ..core import device as devices
 from ..core.settings import Settings
+from ..devices import device as devices
 from ..execute.footprint import Footprint
 from ..loading.network import Network
 from .choice import choose_runtime

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 
-from ..core import extensions
 from ..core.settings import RUNTIME_NAMES
 from ..errors import summarise
+from ..host import extensions
 from ..loading.user_code import answer_to_public_name
 from ..runtimes.compiled import CompiledRuntime
 from ..runtimes.cuda_graphs import CudaGraphRuntime

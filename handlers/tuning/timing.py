@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..core.device import CPU
+from ..devices.device import CPU
 from ..execute.executable import Executable
 from ..images.tensors import to_tensor
 from ..samples import COFFEE, PORTRAIT

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from urllib.parse import unquote_to_bytes
 
-from ..core import sniff
+from ..blobs import sniff
 from ..core.tensors import Array
 from ..core.values import quoted
 from ..errors import BadRequest

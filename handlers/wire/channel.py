@@ -11,8 +11,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, cast, get_args
 
-from ..core import framing
-from ..core.framing import Head
+from ..blobs import framing
+from ..blobs.framing import Head
 
 VARIABLE = "PIXSERVE_CHANNEL"
 """Holds an `Invitation`, as JSON."""

@@ -20,10 +20,10 @@ from typing import Any
 
 import numpy as np
 
+from ..blobs import sniff
 from ..clips.conversion import Conversion, naming_a_full_disk
 from ..clips.formats import ALL_TYPES, in_own_format, is_clip, moving_format
 from ..clips.rendering import render
-from ..core import sniff
 from ..core.limits import Limits
 from ..core.model import Call, Field, Kind, Model, Options, Payload, Usage, Values
 from ..core.parameters import TYPES

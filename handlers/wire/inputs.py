@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import sniff
+from ..blobs import sniff
 from ..core.limits import Limits
 from ..core.model import Field, Kind, Options, Signature, Values
 from ..core.settings import Settings

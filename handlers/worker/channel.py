@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
-from ..core import framing
+from ..blobs import framing
 from ..core.model import Ticket
 from ..scheduling.work import Declined
 from ..wire import channel as messages

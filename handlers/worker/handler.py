@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..core.device import lost_gpu
 from ..core.endpoint import current_endpoint
 from ..core.model import Kind
-from ..core.openmp import leave_the_team_flushing
 from ..core.settings import Settings
+from ..devices.device import lost_gpu
+from ..devices.openmp import leave_the_team_flushing
 from ..errors import ModelError, ModelUnavailable
 from ..images.picture import Picture
 from ..loading.source import Code

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.failures import explain
-from ..core.memory import seldom_collecting
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable, PixserveError
+from ..host.memory import seldom_collecting
 from ..loading.source import SECTION, Code
 
 _SILENT_DEATHS_FORGIVEN = 1

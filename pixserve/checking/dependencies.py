@@ -15,7 +15,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from ..handlers.core.text import as_text
+from ..handlers.blobs.text import as_text
 from .contents import BUNDLE, Contents
 from .findings import Finding, Severity
 from .modules import REMOVED, missing_part, package_of

@@ -12,9 +12,9 @@ from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any, Literal
 
-from ..handlers.core import machine
 from ..handlers.core.values import printable
 from ..handlers.errors import ServerError
+from ..handlers.host import machine
 from ..serving.ports import reserve
 from ..serving.torchserve.java import find_java
 from .findings import counted

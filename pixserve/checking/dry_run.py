@@ -18,8 +18,8 @@ from typing import Any
 
 from .. import handlers
 from ..handlers.backends.formats import is_exported
-from ..handlers.core import telemetry
 from ..handlers.core.values import printable
+from ..handlers.host import telemetry
 from . import child
 from .contents import Contents
 from .probes import Probe

@@ -12,7 +12,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from ..handlers.core.text import as_text
+from ..handlers.blobs.text import as_text
 from ..handlers.errors import FileError
 
 _ENDPOINT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,62}")

@@ -7,9 +7,9 @@ from typing import Any
 
 import psutil
 
-from ..handlers.core import machine
 from ..handlers.core.values import nearest, quoted
 from ..handlers.errors import SettingsError
+from ..handlers.host import machine
 from ..handlers.torchserve.frontend import DEFAULT_REPLY_LIMIT
 
 IMAGE = "SageMaker's PyTorch 2.6 image"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..handlers.core.machine import describe_exit
+from ..handlers.host.machine import describe_exit
 from . import causes
 from .contents import MANIFEST, SCRIPT, Contents
 from .dependencies import Dependencies

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from ..handlers.core import sniff
+from ..handlers.blobs import sniff
 from .child.paths import is_weights
 from .contents import Contents
 from .findings import Finding

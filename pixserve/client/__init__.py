@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from ..handlers.core import sniff
-from ..handlers.core.files import write_atomically
+from ..handlers.blobs import sniff
 from ..handlers.errors import BadRequest, NotFound, PixserveError, UnsupportedMedia
+from ..handlers.host.files import write_atomically
 from ..handlers.images.encode import MEDIA_TYPES
 from ..handlers.wire.dialects.datatypes import BY_OPEN_INFERENCE_NAME, DATATYPES
 from . import jobs

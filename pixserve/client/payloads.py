@@ -14,8 +14,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageFile
 
+from ..handlers.blobs import sniff
 from ..handlers.clips.formats import moving_format
-from ..handlers.core import sniff
 from ..handlers.core.model import Options
 from ..handlers.errors import BadRequest, FileError, UnsupportedMedia
 from ..handlers.images import decode, resample

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..handlers.blobs import framing
 from ..handlers.clips.conversion import Conversion, converting, folder_beside
-from ..handlers.core import framing
-from ..handlers.core.files import cache_folder
 from ..handlers.core.limits import Limits
 from ..handlers.core.model import Options
+from ..handlers.host.files import cache_folder
 from .ledger import Ledger
 from .plan import RunItem
 from .recipes import is_tiled

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..handlers.core.files import content_digest, put, stamp, write_atomically
+from ..handlers.host.files import content_digest, put, stamp, write_atomically
 from .folders import real
 
 NAME = ".pixserve-run.jsonl"

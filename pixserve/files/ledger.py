@@ -13,11 +13,11 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..handlers.blobs import sniff
 from ..handlers.clips.formats import SUFFIXES
-from ..handlers.core import sniff
-from ..handlers.core.files import put, remove_leftovers, write_atomically
 from ..handlers.core.settings import Settings
 from ..handlers.errors import FileError, PixserveError
+from ..handlers.host.files import put, remove_leftovers, write_atomically
 from ..handlers.loading.source import Source
 from .journal import Journal
 from .plan import Place, RunItem, RunPlan

@@ -15,12 +15,12 @@ from pathlib import Path
 
 from ..archiver.model import PathLike
 from ..client.payloads import portable
+from ..handlers.blobs import sniff
 from ..handlers.clips import formats
 from ..handlers.clips.formats import BY_SUFFIX, SUFFIXES, VIDEO_SUFFIXES
-from ..handlers.core import sniff
-from ..handlers.core.files import stamp
 from ..handlers.core.model import Options
 from ..handlers.errors import FileError
+from ..handlers.host.files import stamp
 from ..handlers.images import decode
 from ..handlers.wire.options import Names, parse_options
 from .folders import real, walk

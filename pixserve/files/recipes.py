@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..handlers.core.files import content_digest
-from ..handlers.core.machine import host_memory
 from ..handlers.core.settings import Settings
+from ..handlers.host.files import content_digest
+from ..handlers.host.machine import host_memory
 from ..handlers.loading.source import Source
 from .journal import Record
 from .plan import RunItem, RunPlan

@@ -12,8 +12,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..handlers.clips.formats import ALL_TYPES, BY_SUFFIX, VIDEO_SUFFIXES
-from ..handlers.core.files import writing
 from ..handlers.errors import FileError, PixserveError
+from ..handlers.host.files import writing
 from ..handlers.images import decode
 from .journal import Record
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..handlers.core.endpoint import ENDPOINTS, VARIABLE
-from ..handlers.core.machine import NEEDS_GPU
+from ..handlers.host.machine import NEEDS_GPU
 from .archives import SUFFIX, Archive
 from .hosting import LARGEST_BODY, EndpointOptions
 from .instances import host_version

@@ -16,7 +16,7 @@ from ..client.payloads import (
     one_frame,
     with_keywords,
 )
-from ..handlers.core import sniff
+from ..handlers.blobs import sniff
 from ..handlers.errors import SettingsError
 from ..handlers.images.encode import MEDIA_TYPES
 from .endpoint import Endpoint, Invocation, admit_body

@@ -24,9 +24,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
-from ..handlers.core import telemetry
-from ..handlers.core.machine import describe_exit
 from ..handlers.errors import FileError, ServerError, SettingsError
+from ..handlers.host import telemetry
+from ..handlers.host.machine import describe_exit
 from .child import FIELDS, RAY_HINT
 from .hosting import TOKEN_VARIABLE
 

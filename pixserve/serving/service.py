@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import secrets
 import threading
@@ -23,8 +22,6 @@ from .hosting import Hosting
 from .jobs.store import Store
 from .shipment import Shipment
 from .tokens import Token
-
-logger = logging.getLogger("pixserve")
 
 _POLL_SECONDS = 0.05
 

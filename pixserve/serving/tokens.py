@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..archiver.config_file import Located, read_bytes
-from ..handlers.core.text import as_text
+from ..handlers.blobs.text import as_text
 from ..handlers.core.values import key_name, nearest, whole_number
 from ..handlers.errors import SettingsError
 

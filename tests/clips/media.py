@@ -9,8 +9,8 @@ import numpy as np
 from av.subtitles.subtitle import SubtitleSet
 from PIL import Image
 
-from pixserve.handlers.core.machine import keeping_priority
 from pixserve.handlers.errors import Cancelled
+from pixserve.handlers.host.machine import keeping_priority
 from tests.support import one_weight_model, photo, quickly
 
 ASS_HEADER = (

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pixserve.handlers import errors
+from pixserve.handlers.blobs import framing
 from pixserve.handlers.clips.conversion import Conversion
 from pixserve.handlers.clips.rendering import render
-from pixserve.handlers.core import framing
 from pixserve.handlers.core.model import Options, Usage
 from pixserve.handlers.wire.exchange import ReplyLimit
 from pixserve.handlers.wire.messages import Request

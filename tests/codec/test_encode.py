@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pixserve.handlers.core import sniff
+from pixserve.handlers.blobs import sniff
 from pixserve.handlers.errors import BadRequest, TooLarge
 from pixserve.handlers.images.encode import MEDIA_TYPES, deflate, encode
 from pixserve.handlers.images.picture import Picture

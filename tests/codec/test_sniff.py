@@ -1,6 +1,6 @@
 import pytest
 
-from pixserve.handlers.core import sniff
+from pixserve.handlers.blobs import sniff
 from pixserve.handlers.errors import UnsupportedMedia
 from tests.codec.files import read
 

@@ -12,8 +12,8 @@ from torch import nn
 
 from pixserve.handlers.compiler.graph import Op
 from pixserve.handlers.compiler.program import Compiler
-from pixserve.handlers.core.device import CPU
 from pixserve.handlers.core.traits import Traits
+from pixserve.handlers.devices.device import CPU
 from pixserve.handlers.execute import memory
 from pixserve.handlers.execute.executable import UNLIMITED
 from pixserve.handlers.execute.plan import Compiled, Plan, Run

@@ -14,10 +14,10 @@ from torch._dynamo.utils import counters
 import pixserve
 from pixserve.cli import main
 from pixserve.handlers.architectures.animegan import AnimeGANv2
-from pixserve.handlers.core.machine import cpu_flags
 from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import Cancelled, ModelError
 from pixserve.handlers.execute.footprint import Footprint
+from pixserve.handlers.host.machine import cpu_flags
 from pixserve.handlers.runtimes.onnx_export import for_one_size
 from pixserve.handlers.targets.cuda_operators import CudaOperators
 from pixserve.handlers.tuning.autotune import CUT_SHORT

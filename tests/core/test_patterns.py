@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import pixserve
-from pixserve.handlers.core.device import CPU
+from pixserve.handlers.devices.device import CPU
 from pixserve.handlers.execute.footprint import Footprint
 from pixserve.handlers.runtimes.interface import has_hardware_for
 from pixserve.handlers.tuning.fidelity import FidelityCheck

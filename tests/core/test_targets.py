@@ -16,7 +16,7 @@ from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.architectures.compact import Compact
 from pixserve.handlers.compiler.attention import attend
 from pixserve.handlers.compiler.graph import FEATURE_MAPS, Op
-from pixserve.handlers.core.arena import Arena
+from pixserve.handlers.devices.arena import Arena
 from pixserve.handlers.images.tensors import NotFinite
 from pixserve.handlers.targets.cpu import build as compiler
 from pixserve.handlers.targets.cpu import library

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pixserve.handlers.core.device import CPU
 from pixserve.handlers.core.steps import finish
 from pixserve.handlers.core.traits import Traits
+from pixserve.handlers.devices.device import CPU
 from pixserve.handlers.errors import TooLarge
 from pixserve.handlers.execute.trial import decibels_of_tiles
 from pixserve.handlers.images.tensors import to_tensor

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import pixserve
-from pixserve.handlers.core.machine import cpu_flags
 from pixserve.handlers.execute.footprint import Footprint
+from pixserve.handlers.host.machine import cpu_flags
 from pixserve.handlers.runtimes.onnx_export import for_one_size
 from pixserve.handlers.tuning.fidelity import FidelityCheck, Measurement
 from pixserve.handlers.tuning.timing import Timing, timing_side

@@ -13,8 +13,8 @@ from PIL import Image
 import pixserve
 from pixserve.archiver.model import resolve
 from pixserve.handlers.backends.choice import BACKENDS
-from pixserve.handlers.core import telemetry
 from pixserve.handlers.errors import BadRequest, ModelError, SettingsError
+from pixserve.handlers.host import telemetry
 from pixserve.handlers.models.labels import read_labels
 from pixserve.handlers.runtimes.onnx_export import for_any_size
 from tests.formats import graphs

@@ -12,7 +12,7 @@ import requests
 from PIL import Image
 
 from pixserve.archiver.model import resolve
-from pixserve.handlers.core.machine import usable_cores
+from pixserve.handlers.host.machine import usable_cores
 from pixserve.serving.server import Server
 from tests.servers import metric, ping, post, workers
 from tests.support import eventually, noise, photo, pixels_of, saved, zoo

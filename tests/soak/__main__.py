@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from pixserve.archiver.model import resolve
-from pixserve.handlers.core import telemetry
+from pixserve.handlers.host import telemetry
 from pixserve.serving.server import Server
 from tests.soak import judge
 from tests.soak.cases import MAX_PIXELS, MODELS, make_cases

@@ -17,8 +17,8 @@ import numpy as np
 from PIL import Image
 
 import pixserve
-from pixserve.handlers.core import telemetry
 from pixserve.handlers.errors import CorruptImage, PixserveError, StoreFull
+from pixserve.handlers.host import telemetry
 from pixserve.serving.ports import reserve
 from tests.clips.media import levels_apart, played, shown, video
 from tests.contract.long_work import kill_everything

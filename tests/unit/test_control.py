@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pixserve.handlers import Picture
-from pixserve.handlers.core import framing
+from pixserve.handlers.blobs import framing
 from pixserve.handlers.core.model import Call, Control, Ticket
 from pixserve.handlers.core.smoothing import Smoothing
 from pixserve.handlers.errors import Cancelled

@@ -8,8 +8,8 @@ from PIL import Image
 
 import pixserve
 from pixserve.cli import main
-from pixserve.handlers.core import files
 from pixserve.handlers.errors import FileError
+from pixserve.handlers.host import files
 from tests.support import photo, pixels_of, quickly, saved
 
 QUICK = {"runtime": "torch", "precision": "fp32"}

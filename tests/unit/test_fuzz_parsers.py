@@ -28,7 +28,7 @@ from pixserve.archiver.unpacking import unpack
 from pixserve.checking.log_sources import read_log
 from pixserve.checking.logs import diagnose
 from pixserve.files.journal import NAME, Journal
-from pixserve.handlers.core import sniff
+from pixserve.handlers.blobs import sniff
 from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import PixserveError, TooLarge
 from pixserve.handlers.images.decode import decode

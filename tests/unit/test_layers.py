@@ -11,16 +11,8 @@ from tests.support import ROOT
 ADAPTERS = ["torchserve", "ray", "sagemaker", "metrics"]
 # Lowest first. The packages of one layer do not import each other.
 HANDLERS = [
-    *(
-        ["errors"],
-        ["core"],
-        ["scheduling"],
-        ["images"],
-        ["samples"],
-        ["clips"],
-        ["wire"],
-        ["backends"],
-    ),
+    *(["errors"], ["host", "blobs"], ["core"], ["devices"], ["scheduling"]),
+    *(["images"], ["samples"], ["clips"], ["wire"], ["backends"]),
     ["architectures", "translation"],
     *(["loading"], ["compiler"], ["targets"], ["runtimes"], ["execute"], ["tuning"]),
     *(["models"], ["worker"]),

@@ -4,8 +4,9 @@ import sys
 import pytest
 import torch
 
-from pixserve.handlers.core import device, machine
+from pixserve.handlers.devices import device
 from pixserve.handlers.errors import ModelError, ServerError
+from pixserve.handlers.host import machine
 from pixserve.handlers.torchserve.frontend import parse_properties
 from pixserve.serving.torchserve.gpus import gpus_for_frontend
 from pixserve.serving.torchserve.java import find_java

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from pixserve.handlers.core.machine import brief_spin, user_chose_the_spin
+from pixserve.handlers.host.machine import brief_spin, user_chose_the_spin
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores on Linux"
@@ -33,7 +33,7 @@ for _ in range(40):
 print(sleeps())
 """
 COMING_AND_GOING = """
-from pixserve.handlers.core import openmp
+from pixserve.handlers.devices import openmp
 
 openmp.SCHEDULER_FIGURES = figures = pathlib.Path(sys.argv[1])
 for ran, waited in [(1, 0), (2, 1), (3, 1)]:
@@ -75,7 +75,7 @@ def test_a_workers_brief_spin_gives_way_to_the_users_and_is_not_taken_for_it(mon
 
 
 SERVING = """
-from pixserve.handlers.core import openmp
+from pixserve.handlers.devices import openmp
 
 torch.set_num_threads(2)
 tiny = torch.full((2**17,), 1e-39)

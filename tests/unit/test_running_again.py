@@ -14,7 +14,7 @@ from PIL import Image
 
 import pixserve
 from pixserve.cli import main
-from pixserve.handlers.core.files import write_atomically
+from pixserve.handlers.host.files import write_atomically
 from tests.support import UPSCALER, noise, one_weight_model, photo, pixels_of, quickly, saved, write
 
 QUICK = {"runtime": "torch", "precision": "fp32"}
@@ -159,7 +159,7 @@ def test_a_killed_writers_file_is_removed_and_a_live_ones_is_not(tmp_path):
     run(put(tmp_path / "in/deep/a.bmp", 0).parents[1], out)
     killed = """if True:
         import os, pathlib, sys
-        from pixserve.handlers.core.files import write_atomically
+        from pixserve.handlers.host.files import write_atomically
         with write_atomically(pathlib.Path(sys.argv[1])):
             os.kill(os.getpid(), 9)
     """

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pixserve.handlers.core.text import as_text
+from pixserve.handlers.blobs.text import as_text
 from pixserve.handlers.models.labels import labels_inside
 
 # Windows-1252 bytes that are also valid UTF-8, such as those of "Ã©", are read as UTF-8.

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import pixserve
-from pixserve.handlers.core import device
 from pixserve.handlers.core.failures import is_out_of_memory
 from pixserve.handlers.core.settings import Settings
+from pixserve.handlers.devices import device
 from pixserve.handlers.errors import ModelError
 from pixserve.handlers.runtimes.cuda_graphs import CudaGraphRuntime
 from pixserve.handlers.runtimes.eager import EagerRuntime

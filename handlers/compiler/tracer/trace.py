@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
-from ...core import torchscript
+from ...backends import torchscript
 from ..graph import Branches, Graph, Node, Op, Unsupported
 from ..symbols import SYMBOLIC, hint, pinned
 from ..values import TorchCall, constant

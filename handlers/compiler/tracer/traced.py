@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...core.dispatch import LightDispatchMode
+from ...backends.dispatch import LightDispatchMode
 from ..graph import Node, Op, Unsupported
 from ..layout import Layout
 from ..symbols import SYMBOLIC

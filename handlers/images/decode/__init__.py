@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from ...core import sniff
+from ...blobs import sniff
 from ...errors import CorruptImage, PixserveError, TooLarge, UnsupportedMedia
 from ..picture import Picture
 from . import bmp, gif, heif, jpeg, npy, pillow, png, tiff, webp

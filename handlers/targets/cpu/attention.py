@@ -12,7 +12,7 @@ from torch.nn import functional
 from ...compiler.attention import attend, by_head
 from ...compiler.kernel import Kernel
 from ...compiler.symbols import Sizes
-from ...core.arena import Arena
+from ...devices.arena import Arena
 from ..interface import Launch, Span, Stage, Values, Window
 from .launcher import Launcher, Rows
 from .structs import C

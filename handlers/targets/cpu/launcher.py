@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...compiler.weights import WeightCache
-from ...core.arena import Arena
+from ...devices.arena import Arena
 from ..interface import Launch, Values, Window
 from .library import Library
 

@@ -13,9 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ...core.files import cache_folder, report_damage, write_atomically
-from ...core.openmp import parallel_call
+from ...devices.openmp import parallel_call
 from ...errors import FileError
+from ...host.files import cache_folder, report_damage, write_atomically
 from . import build
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...core import sniff
+from ...blobs import sniff
 from ...core.tensors import BYTES, TensorSpec
 from ...core.values import quoted
 from ...errors import BadRequest, NotAcceptable

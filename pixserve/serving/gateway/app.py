@@ -16,11 +16,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...handlers import errors
-from ...handlers.core import sniff
+from ...handlers.blobs import sniff
 from ...handlers.core.failures import own_fault
 from ...handlers.core.limits import Limits
-from ...handlers.core.machine import host_memory
 from ...handlers.core.traits import Traits
+from ...handlers.host.machine import host_memory
 from ...handlers.images import decode
 from ...handlers.wire.forms import Part, parts_of
 from ...handlers.wire.headers import (

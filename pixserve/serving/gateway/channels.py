@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...handlers.core.framing import LENGTH_BYTES
+from ...handlers.blobs.framing import LENGTH_BYTES
 from ...handlers.wire import channel as messages
 from ...handlers.wire.channel import FromGateway, FromWorker, Hello, Invitation, Logged
 from ..engine import PIECE_BYTES, read_exactly

@@ -10,8 +10,8 @@ from dataclasses import asdict
 from email.message import Message
 from typing import IO
 
+from ...handlers.blobs import framing, sniff
 from ...handlers.clips import formats
-from ...handlers.core import framing, sniff
 from ...handlers.core.limits import Limits
 from ...handlers.core.settings import Settings
 from ...handlers.core.traits import Traits

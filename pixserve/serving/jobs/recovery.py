@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ...handlers.blobs import sniff
 from ...handlers.clips.formats import ALL_TYPES
-from ...handlers.core import sniff
 from ...handlers.errors import ResultLost
 from .database import Database
 from .record import RECORD, JobRecord, Stamp, parse

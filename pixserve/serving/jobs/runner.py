@@ -16,8 +16,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...handlers import errors
+from ...handlers.blobs import framing
 from ...handlers.clips.formats import ALL_TYPES
-from ...handlers.core import framing
 from ...handlers.core.failures import own_fault
 from ...handlers.wire.forms import Part, parts_of
 from ...handlers.wire.headers import SEGMENT, TICKET, header_in, tag_for

@@ -28,8 +28,8 @@ from typing import Any, TypeVar
 
 import filelock
 
-from ...handlers.core.files import write_atomically
 from ...handlers.errors import FileError, StoreFull, TooLarge
+from ...handlers.host.files import write_atomically
 from .database import Database
 from .failures import cannot_write, lost
 from .record import RECORD, UNFINISHED, JobRecord, Stamp, stamp_of

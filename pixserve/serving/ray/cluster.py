@@ -24,9 +24,9 @@ from ray._private.runtime_env import packaging
 from ... import handlers
 from ...archiver.layout import BUNDLE
 from ...archiver.packing import pack
-from ...handlers.core.machine import GPU_NEIGHBOURS
 from ...handlers.core.values import quoted
 from ...handlers.errors import ModelError, ServerError, SettingsError, summarise
+from ...handlers.host.machine import GPU_NEIGHBOURS
 from ..child import RAY_HINT
 from ..shipment import Shipment
 

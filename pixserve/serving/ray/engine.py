@@ -14,8 +14,8 @@ import ray
 from ray import serve
 from ray.serve.context import _get_global_client
 
-from ...handlers.core.machine import usable_cores
 from ...handlers.errors import ServerError, summarise
+from ...handlers.host.machine import usable_cores
 from ...handlers.ray.archive import SEE_EVERY_GPU
 from ...handlers.worker.context import NEIGHBOURS
 from ..engine import Deployment, Engine, OpenChannels

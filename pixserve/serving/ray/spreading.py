@@ -16,9 +16,9 @@ import ray.data
 from ray.exceptions import RayError
 
 from ...handlers import errors
-from ...handlers.core.machine import GPU_NEIGHBOURS, usable_cores
 from ...handlers.core.model import Options
 from ...handlers.errors import ModelUnavailable, summarise
+from ...handlers.host.machine import GPU_NEIGHBOURS, usable_cores
 from ...handlers.worker.context import NEIGHBOURS
 from ..child import Parent
 from ..shipment import Shipment

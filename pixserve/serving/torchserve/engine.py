@@ -240,7 +240,7 @@ class _Version(Deployment):
         seconds = message.arrived + self._timeout - time.monotonic() if self._timeout else None
         try:
             head, body = await asyncio.wait_for(frames.get(), seconds)
-        except asyncio.TimeoutError:  # TorchServe drops such a request without a word
+        except TimeoutError:  # TorchServe drops such a request without a word
             self._link.receivers.pop(message.id, None)
             raise errors.Overloaded(
                 "The request outlasted the archive's clientTimeoutInMills."

@@ -22,8 +22,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...handlers.core.machine import brief_spin, describe_exit
 from ...handlers.errors import ServerError
+from ...handlers.host.machine import brief_spin, describe_exit
 from ..engine import PIECE_BYTES, read_exactly
 from .output import ServerOutput
 from .properties import PLUGIN_FOLDER

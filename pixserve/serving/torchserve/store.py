@@ -16,8 +16,8 @@ from ...archiver.finding import ForeignArchive, ModelSpec
 from ...archiver.layout import lay_out
 from ...archiver.requirements import install_missing
 from ...archiver.stock_handlers import missing_packages
-from ...handlers.core.machine import usable_cores
 from ...handlers.core.settings import Settings
+from ...handlers.host.machine import usable_cores
 from ...handlers.loading.source import MANIFEST
 from ..process import needing_room
 from ..shipment import Shipment, as_served, decodes_pictures

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import torch
 
+from ..core.failures import is_out_of_memory
+from ..core.values import boolean
 from ..errors import ModelError, SettingsError, summarise
-from .failures import is_out_of_memory
-from .machine import GPU_NEIGHBOURS, NEEDS_GPU, host_memory
-from .values import boolean
+from ..host.machine import GPU_NEIGHBOURS, NEEDS_GPU, host_memory
 
 CPU, MPS = torch.device("cpu"), torch.device("mps")
 Loaded = TypeVar("Loaded")

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from .machine import user_chose_the_spin
+from ..host.machine import user_chose_the_spin
 
 SCHEDULER_FIGURES = Path("/proc/thread-self/schedstat")
 
