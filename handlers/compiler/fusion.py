@@ -95,7 +95,10 @@ class _Fusion:
         if node.op is Op.CONCAT:
             return tuple(load for source in node.inputs for load in self._loads(source))
         if node.op is Op.CHANNELS:
-            return _run_of(self._input_of(node, lambda load: not load.is_prepared), node)
+            loads = self._input_of(node, lambda load: not load.is_prepared)
+            # A kernel's sources must bound its nodes, so no part of a concatenation may drop out.
+            is_each_read = len(run := _run_of(loads, node)) == len(loads)
+            return run if is_each_read else _run_of((_whole(node.inputs[0]),), node)
         if node.op is Op.SPREAD:
             return (Load(node.inputs[0], node.channels, node["factor"]),)
         if node.op is Op.PAD and node["fill"] == 0:

@@ -64,4 +64,12 @@ def padded(source: Node, sides: Sequence[int], mode: str = "constant", fill: flo
 def run_of(source: Node, first: int, count: int) -> Node:
     if count == source.channels:
         return source
-    return source.then(Op.CHANNELS, shape=source.with_channels(count), first=first)
+    if source.op is not Op.CONCAT:
+        return source.then(Op.CHANNELS, shape=source.with_channels(count), first=first)
+    parts = []
+    for part in source.inputs:
+        start, end = max(first, 0), min(first + count, part.channels)
+        parts += [run_of(part, start, end - start)] if start < end else []
+        first -= part.channels
+    one, *others = parts
+    return one.then(Op.CONCAT, *others, shape=source.with_channels(count)) if others else one

@@ -52,7 +52,7 @@ def write_pixels(tensor: Tensor, value_range: str, target: Pixels | Tensor) -> N
         levels.clamp_(0, peak)
         if levels.device != target.device:
             levels = levels.byte() if target.dtype == torch.uint8 else levels.to(target.device)
-        if target.is_cpu and levels.is_contiguous():  # numpy's cast is vectorised, and torch's not
+        if levels.is_cpu and levels.is_contiguous() and target.is_cpu:  # numpy's cast is vectorised
             np.copyto(target.numpy(), levels.detach().numpy(), "unsafe")
         else:
             target.copy_(levels)

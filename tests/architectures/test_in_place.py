@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pixserve.handlers.compiler.graph import Unsupported
@@ -13,6 +13,7 @@ CHANNELS = st.sampled_from([slice(0, 1), slice(1, 2), slice(1, None), slice(None
 
 
 @given(st.lists(st.tuples(CHANNELS, st.booleans()), min_size=1, max_size=4))
+@example([(slice(0, 1), False), (slice(1, None), False), (slice(0, 1), False)])
 @settings(max_examples=40)
 def test_writing_into_some_channels_is_exact(writes):
     def forward(image):

@@ -158,7 +158,7 @@ def test_hooks_cannot_kill_a_worker_and_only_a_stuck_one_is_restarted(tmp_path):
 
 def test_a_failure_is_not_reported_before_its_cause_has_come():
     link = SimpleNamespace(output=SimpleNamespace(listening=True))
-    version = _Version(SimpleNamespace(name="net", is_ours=True, settings=Settings()), link)
+    version = _Version(SimpleNamespace(name="net", is_ours=True, settings=Settings()), link, None)
     facts = {"state_of_all": "Unhealthy", "pids": [], "batch_size": 1, "max_queue": 1}
     facts |= dict.fromkeys(["has_hope", "busy", "holds_jobs", "timeout_ms"], 0)
     version.update(facts | {"state": "Loading", "cause": "Not yet."})

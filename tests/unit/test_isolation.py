@@ -114,8 +114,9 @@ def test_runs_that_take_turns_keep_their_own_inputs_and_progress(tmp_path, runti
     with_hooks(model, postprocess=lambda self, p: seen.append(self.request_parameters) or p)
     calls = [Call({"image": Picture(pixels), "amount": a}, ticket=Ticket("1")) for a in amounts]
     runs = [model.run([call], Control()) for call in calls]
-    assert [next(runs[0]) for _ in range(4)] == [None] * 4
-    assert calls[0].ticket.done > 0 == calls[1].ticket.done
+    while not calls[0].ticket.done:
+        assert next(runs[0]) is None
+    assert calls[1].ticket.done == 0
     outcomes = dict(filter(None, chain(*zip_longest(*runs))))
     for call, amount in zip(calls, amounts, strict=True):
         assert decibels(outcomes[call]["image"].rgb, pixels * amount) > 55
