@@ -27,8 +27,8 @@ def test_the_graph_is_printed_with_its_sizes_as_symbols(capsys):
 
 
 def test_it_says_what_stays_in_torch_and_why(tmp_path):
-    weights, code = one_weight_model(tmp_path, "return (image * self.gain).cos().flip(2)")
+    weights, code = one_weight_model(tmp_path, "return (image * self.gain).cos().flip(2) + image")
     report = pixserve.bench(weights, explain=True, size=48, model_file=code, range="0..1", **NATIVE)
     left = {each["step"]: each["in_torch_because"] for each in report["steps"]}
-    assert left["cos"] == "no kernel does cos" and "flip" in left["flip"]
+    assert "no kernel does cos" in left["cos › whole"] and "flip" in left["flip"]
     assert left["affine"] is None and "flip" in report["no_bands_because"]
