@@ -81,7 +81,7 @@ def dial(name, folder):
     exec(code.read_text(), scope := {})
     torch.manual_seed(0)
     torch.save(scope["Dial"]().state_dict(), weights := code.with_suffix(".pt"))
-    inputs = {"level": {"type": "float", "default": 0.5}}
+    inputs = {"level": {"kind": "float", "default": 0.5}}
     return pixserve.load(weights, model_file=code, range="0..1", inputs=inputs, device="cpu")
 
 

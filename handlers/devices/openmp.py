@@ -117,6 +117,9 @@ def adapt_to_neighbours() -> None:
 
 def _waiting_share() -> float | None:
     """None until this thread has run long enough to tell."""
+    if time.monotonic_ns() - getattr(_earlier, "sampled_at", 0) < _SAMPLE_NANOSECONDS:
+        return None
+    _earlier.sampled_at = time.monotonic_ns()
     try:
         ran, waited = map(int, SCHEDULER_FIGURES.read_bytes().split()[:2])
     except (OSError, ValueError):

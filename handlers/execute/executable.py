@@ -218,8 +218,11 @@ class Executable:
     def _forward(self, pixels: Tensor, binding: Binding, control: Control) -> Tensor:
         assert self.runtime
         control.checkpoint(0)
-        first, *others = map(self._floats, pixels)
-        images = torch.cat([first, *others]) if others else first
+
+        def images() -> Tensor:
+            first, *others = map(self._floats, pixels)
+            return torch.cat([first, *others]) if others else first
+
         output = self.runtime.forward(images, binding, control)
         self._require_shape(output.shape, *pixels.shape[:3])
         return output

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -11,7 +13,6 @@ from torch import Tensor
 
 from ..backends import torchscript
 from ..core.model import Control
-from ..devices.openmp import sparing_the_team
 from ..loading.binding import UNBOUND, Binding
 from ..loading.network import Network
 from ..targets.cuda_operators import operators_for
@@ -32,24 +33,26 @@ class EagerRuntime(Runtime):
             self._module = copy.deepcopy(network.module).to(self._dtype)
         self._layout, self._layers = torch.channels_last, Layers()
 
-    def forward(self, images: Tensor, binding: Binding, control: Control) -> Tensor:
+    def forward(self, fresh: Callable[[], Tensor], binding: Binding, control: Control) -> Tensor:
         with control.computing(), self._layers.checked(control):
-            return self(images, binding)
+            return self._in_its_layout(fresh, binding)
 
     def __call__(self, images: Tensor, binding: Binding = UNBOUND) -> Tensor:
+        return self._in_its_layout(partial(images.to, self._dtype, copy=True), binding)
+
+    def _in_its_layout(self, fresh: Callable[[], Tensor], binding: Binding) -> Tensor:
         try:
-            return self._forward(images, binding)
+            return self._forward(fresh(), binding)
         except RuntimeError as error:
             # A network that calls .view() on its features needs the plain layout.
             if self._layout is not torch.channels_last or "view" not in str(error):
                 raise
         self._layout = torch.contiguous_format
-        return self._forward(images, binding)
+        return self._forward(fresh(), binding)
 
     def _forward(self, images: Tensor, binding: Binding) -> Tensor:
         with torch.inference_mode(), torchscript.unoptimised(), self._operators():
-            with sparing_the_team(images):
-                images = images.to(self._dtype, memory_format=self._layout, copy=True)
+            images = images.to(self._dtype).contiguous(memory_format=self._layout)
             return self._module(images, binding)
 
     def _operators(self) -> AbstractContextManager[object]:

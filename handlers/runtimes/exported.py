@@ -48,9 +48,9 @@ class ExportedRuntime(Runtime):
     def __call__(self, images: Tensor) -> Tensor:
         return self.network.module(images)
 
-    def forward(self, images: Tensor, binding: Binding, control: Control) -> Tensor:
+    def forward(self, fresh: Callable[[], Tensor], binding: Binding, control: Control) -> Tensor:
         with control.abortable(self._backend.abort):
-            return self.network.module(images, binding)
+            return self.network.module(fresh(), binding)
 
     @property
     def label(self) -> str:
@@ -85,7 +85,7 @@ class _ExportsBySize:
             except Exception as error:
                 logger.warning("%s stays in torch: %s.", self._eager.network.name, summarise(error))
                 self._export_seconds = math.inf
-        started, result = time.perf_counter(), self._eager.forward(images, UNBOUND, control)
+        started, result = time.perf_counter(), self._eager.forward(images.clone, UNBOUND, control)
         self._spent[images.shape] = self._spent.pop(images.shape, 0) + time.perf_counter() - started
         if len(self._spent) > _MOST_SIZES_SEEN:
             self._spent.popitem(last=False)
@@ -133,9 +133,10 @@ class BackendRuntime(Runtime):
                 self.specialise(example(network))
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self.forward(images, UNBOUND, Control())
+        return self.forward(lambda: images, UNBOUND, Control())
 
-    def forward(self, images: Tensor, binding: Binding, control: Control) -> Tensor:
+    def forward(self, fresh: Callable[[], Tensor], binding: Binding, control: Control) -> Tensor:
+        images = fresh()
         if self._by_size and images.shape not in self._by_size.backends:
             return self._by_size.run_without_one(images, control)
         backend = self._by_size.backends[images.shape] if self._by_size else self._running

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -36,10 +37,10 @@ class Runtime(Target):
     def __call__(self, images: Tensor) -> Tensor:
         """N×3×H×W fp32 on the network's device and in its range. May change `images`."""
 
-    def forward(self, images: Tensor, binding: Binding, control: Control) -> Tensor:
-        """What an executable calls. The binding is empty unless it `takes_inputs`."""
+    def forward(self, fresh: Callable[[], Tensor], binding: Binding, control: Control) -> Tensor:
+        """`fresh` makes the images anew. The binding is empty unless it `takes_inputs`."""
         with control.computing():
-            return self(images)
+            return self(fresh())
 
     @property
     def is_reference(self) -> bool:

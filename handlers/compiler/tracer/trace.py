@@ -141,7 +141,10 @@ Traced.record = record
 
 def _keeps_all(a: Arguments) -> bool:
     """Whether a slice is a bare colon, which torch 2.6 passes on and later releases leave out."""
-    return bool(a["step"] == 1 and slice_bounds(a) == (0, a["self"].shape[a["dim"]]))
+    length = a["self"].shape[a["dim"]]
+    if isinstance(a["end"], SYMBOLIC) and a["end"].node is not getattr(length, "node", None):
+        return False  # it may at some sizes, which is not worth a trace of their own
+    return bool(a["step"] == 1 and slice_bounds(a) == (0, length))
 
 
 def _follow(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
