@@ -197,7 +197,7 @@ def slice_bounds(a: Arguments) -> tuple[int, int]:
 
     def placed(index: int | None, default: int) -> int:
         index = default if index is None else index + length if index < 0 else index
-        if isinstance(index, SYMBOLIC) and index is not length:  # as where a padding is cut off
+        if isinstance(index, torch.SymInt) and index is not length:  # as where a padding is cut off
             return torch.sym_min(index, length) if index > 0 else 0
         return 0 if index <= 0 else length if index >= length else index
 
