@@ -183,16 +183,21 @@ class Generator(PictureModel):
         pixels = planes.stacked(photo, has_alpha, [(p, inputs[p.name]) for p in over], notes)
         return pixels, Binding(has_alpha, tuple(over), values), notes
 
-    def seconds_a_pixel(self) -> float:
+    def seconds_a_pixel(self) -> float | None:
         size = self.network.traits.fixed_size or (_PACE_SIDE, _PACE_SIDE)
         frames = Frames.of(Picture(sample(PORTRAIT, *size)))
+
+        def run() -> None:
+            finish(self._make(Call({}), frames, Control()))
+
         try:
-            finish(self._infer(frames, {}, Control()))
+            run()
         except TooLarge as error:
             side = int((error.fitting_share or 1) * _PACE_SIDE)
             frames = resize(frames, *size_within(*size, side))
-        seconds = timeit.timeit(lambda: finish(self._infer(frames, {}, Control())), number=1)
-        return seconds / (frames.width * frames.height)
+        except BadRequest:  # a hook may turn the sample away
+            return None
+        return timeit.timeit(run, number=1) / (frames.width * frames.height)
 
     def benchmark(self, side: int) -> dict[str, Any]:
         return time_runtimes(self.network, self.choice, self.threads, side)

@@ -95,7 +95,13 @@ class FidelityCheck:
         self.network, self._footprint, self._threads = footprint.network, footprint, threads
         twin = None if self.network.device == CPU else self.network.on_cpu()
         self._reference = reference_for(Footprint(twin) if twin else footprint, threads)
-        self.odd = self._expecting(self.photo(COFFEE, *_ODD), _ODD)
+        try:
+            self.odd = self._expecting(self.photo(COFFEE, *_ODD), _ODD)
+        except RuntimeError as error:
+            raise ModelError(
+                f"{self.network.name} fails on a sample photo ({summarise(error)}). "
+                "Check that the weights are those of a whole model."
+            ) from error
         self.admitted: dict[tuple[str, str], tuple[Measurement, Executable]] = {}
         """Those that have passed on every picture, and are kept so as not to be built again."""
 

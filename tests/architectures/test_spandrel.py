@@ -99,7 +99,9 @@ def test_an_rgba_model_sees_and_makes_the_alpha(tmp_path):
 @pytest.mark.slow
 def test_an_inpainter_asks_for_its_mask(tmp_path):
     with pytest.raises(pixserve.PixserveError, match="also needs mask"):
-        quickly(save("LaMa", tmp_path))(photo())
+        quickly(save("LaMa", tmp_path, in_nc=4))(photo())
+    with pytest.raises(pixserve.PixserveError, match="fails on a sample photo"):
+        quickly(save("LaMa", tmp_path, in_nc=3))
 
 
 def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):

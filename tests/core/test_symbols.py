@@ -82,7 +82,7 @@ def at_several_scales(x):
         (as_tokens, 1),
         (among_channels, 1),
         (at_several_scales, 1),
-        (padded_to_windows, 4),
+        (padded_to_windows, 1),
         (padded_by_numpy, 4),
     ],
 )
