@@ -29,7 +29,7 @@ from pixserve.handlers.host import telemetry
 from pixserve.handlers.host.machine import usable_cores
 from pixserve.handlers.host.memory import release_freed_memory
 from pixserve.handlers.images.tensors import psnr, to_tensor
-from pixserve.handlers.runtimes.interface import has_hardware_for
+from pixserve.handlers.targets.interface import has_hardware_for
 
 CPU = torch.device("cpu")
 THREADS = usable_cores()

@@ -42,14 +42,14 @@ SIZES = {
 }
 
 
-def files_of(model, folder):
+def files_of(model, folder, **changes):
     """The weights' file and, if it needs one, the file with its class."""
     if model in MODELS:
         return MODELS[model]
     import_spandrel()
     torch.manual_seed(0)
     make = getattr(import_module(f"spandrel.architectures.{model}"), model)
-    weights = make(**SEEDED[model]).state_dict()
+    weights = make(**SEEDED[model] | changes).state_dict()
     for name, value in weights.items():
         if name.endswith(("beta", "gamma")):  # NAFNet starts with its blocks switched off
             value.normal_(0, 0.3)

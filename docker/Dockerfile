@@ -32,6 +32,9 @@ FROM base AS gpu
 ARG TORCH=torch==2.13.0
 ARG TORCH_INDEX
 ARG EXTRAS=otel,video
+# Triton builds its launcher with a C compiler. The image has Python's headers already.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url $TORCH_INDEX} "$TORCH"
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[$EXTRAS]" nvidia-ml-py

@@ -12,6 +12,9 @@ telemetry.switch_off()
 # The tests expect a CPU's runtimes and fp32, except those that scripts/test-gpu runs.
 if shutil.which("nvidia-smi"):
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
+# Triton reads this when it is imported, which torch may do at any time.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 # Two test processes share the cores, and threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1,127.0.0.2"

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 
 from .graph import FORMULAS, Graph, Node, Op
@@ -23,9 +23,9 @@ _READ_IN_PLACE = {Op.ATTENTION, Op.ROW_PRODUCTS, Op.MAX_POOL}
 REDUCTIONS = frozenset({Op.MOMENTS, Op.WHOLE})
 
 
-def fuse(graph: Graph) -> list[Kernel]:
-    """Each kernel comes after those that it reads."""
-    fusion, kernels = _Fusion(graph), []
+def fuse(graph: Graph, barriers: Set[Node] = frozenset()) -> list[Kernel]:
+    """Each kernel comes after those that it reads. The `barriers` are stored in any case."""
+    fusion, kernels = _Fusion(graph, barriers), []
     stored = {source for node in graph.nodes if not node.is_map for source in node.maps}
     for node in reversed(fusion.maps):
         if node in stored:
@@ -44,14 +44,24 @@ def _whole(node: Node) -> Load:
 
 
 class _Fusion:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, barriers: Set[Node]) -> None:
         self.maps, self._readers = [node for node in graph.nodes if node.is_map], graph.readers
         self._order = {node: index for index, node in enumerate(self.maps)}
+        self._barriers, self._passed = set(barriers), set[Node]()
 
     def kernel_for(self, result: Node) -> Kernel:
+        """Its sources bound its nodes, so it must not both load a map and look through it."""
+        self._passed.clear()
+        kernel = self._kernel(result)
+        if not (both := self._passed.intersection(kernel.sources) - self._barriers):
+            return kernel
+        self._barriers |= both
+        return self.kernel_for(result)
+
+    def _kernel(self, result: Node) -> Kernel:
         reductions = REDUCTIONS.intersection(reader.op for reader in self._readers[result])
         if not _is_fusable(result):
-            if (loads := self._loads(result))[0].source is not result:
+            if loads := result.fp32 and self._through(result):
                 return Kernel(result, operands={result: loads}, reductions=reductions)
             load = self._in_place if result.op in _READ_IN_PLACE else _whole
             return Kernel(result, tuple(map(load, result.maps)), result, reductions=reductions)
@@ -71,8 +81,8 @@ class _Fusion:
         waiting = [-self._order[result]]
         while waiting:
             node = self.maps[-heapq.heappop(waiting)]
-            is_ours = node is result or reads[node] == len(self._readers[node])
-            if not (is_ours and _is_fusable(node)):
+            is_ours = reads[node] == len(self._readers[node]) and node not in self._barriers
+            if not ((is_ours or node is result) and _is_fusable(node)):
                 continue
             if node.op is Op.CONV and not is_per_pixel(node):
                 conv = conv or node
@@ -89,7 +99,10 @@ class _Fusion:
 
     def _loads(self, node: Node) -> tuple[Load, ...]:
         """The node's channels in order, from maps that are stored."""
-        return (self._through(node) if node.fp32 else None) or (_whole(node),)
+        if node.fp32 and node not in self._barriers and (loads := self._through(node)):
+            self._passed.add(node)
+            return loads
+        return (_whole(node),)
 
     def _through(self, node: Node) -> tuple[Load, ...] | None:
         if node.op is Op.CONCAT:

@@ -1,7 +1,7 @@
 """The nodes that have no rows: constants, a norm's statistics, and calls of torch on them.
 
 Moments are 2×C in fp64, and hold each channel's mean and variance. Coefficients are 2×C in fp32,
-and hold each channel's scale and shift. Both lie on the CPU.
+and hold each channel's scale and shift. Both lie on the CPU, unless a target keeps them on its GPU.
 """
 
 from __future__ import annotations
@@ -108,19 +108,27 @@ def uniform(node: Node) -> tuple[Node, float, float]:
 def evaluate(node: Node, inputs: Sequence[Any]) -> Any:
     if "call" in node.attributes:
         return node["call"](*inputs)
-    return _FUNCTIONS[node.op](*inputs, **node.attributes)
+    return ARITHMETIC[node.op](*inputs, **node.attributes)
 
 
-# Between two kernels, numpy is far quicker than torch.
+def _array(tensor: Tensor) -> Any:
+    """Between two kernels on a CPU, numpy is far quicker than torch."""
+    return tensor.numpy() if tensor.is_cpu else tensor
 
 
-def _coefficients(operand: Tensor | float, name: str, channels: int) -> Tensor:
-    vector = torch.as_tensor(operand, dtype=torch.float32, device="cpu").detach().reshape(-1)
+def _stacked(*rows: Any) -> Tensor:
+    return torch.stack(rows) if isinstance(rows[0], Tensor) else torch.from_numpy(np.array(rows))
+
+
+def _coefficients(operand: Tensor | float, name: str, channels: int, device: Any = "cpu") -> Tensor:
+    if not isinstance(operand, Tensor):  # filled in, because a CUDA graph can hold no upload
+        operand = torch.full((), float(operand), device=device)
+    vector = operand.detach().to(device, torch.float32).reshape(-1)
     vector = vector.reciprocal() if name == "div" else -vector if name == "sub" else vector
-    both = np.zeros((2, channels), np.float32)
-    both[0] = -1 if name == "rsub" else 1
-    both[0 if name in {"mul", "div"} else 1] = vector.numpy()
-    return torch.from_numpy(both)
+    rows = _array(both := vector.new_zeros(2, channels))
+    rows[0] += -1 if name == "rsub" else 1
+    rows[0 if name in {"mul", "div"} else 1] = _array(vector)
+    return both
 
 
 def _compose(inner: Tensor, outer: Tensor) -> Tensor:
@@ -143,12 +151,12 @@ def _reduce(moments: Tensor, count: int, name: str, correction: float, like: Ten
         result = mean if name == "mean" else mean * count
     else:
         result = variance * (count / max(count - correction, 1e-30))
-        result = result if name == "var" else np.sqrt(result)
-    return torch.from_numpy(result.reshape(like.shape)).to(like)
+        result = result if name == "var" else result**0.5
+    return _stacked(result).view(like.shape).to(like)
 
 
 def _grouped(moments: Tensor, groups: int) -> tuple[Any, Any]:
-    means, variances = moments.numpy().reshape(2, groups, -1)
+    means, variances = _array(moments).reshape(2, groups, -1)
     if (size := means.shape[1]) == 1:
         return means, variances
     mean = means.sum(1, keepdims=True) / size
@@ -156,14 +164,14 @@ def _grouped(moments: Tensor, groups: int) -> tuple[Any, Any]:
 
 
 def _scaled_moments(moments: Tensor, coefficients: Tensor) -> Tensor:
-    (mean, variance), (scale, shift) = moments.numpy(), coefficients.double().numpy()
-    return torch.from_numpy(np.array([mean * scale + shift, variance * scale**2]))
+    (mean, variance), (scale, shift) = _array(moments), _array(coefficients.double())
+    return _stacked(mean * scale + shift, variance * scale**2)
 
 
 def _squared_moments(moments: Tensor) -> Tensor:
     """Only the mean is that of the squares."""
-    mean, variance = moments.numpy()
-    return torch.from_numpy(np.array([mean**2 + variance, variance]))
+    mean, variance = _array(moments)
+    return _stacked(mean**2 + variance, variance)
 
 
 def _channel_softmax(
@@ -185,7 +193,7 @@ def _channel_softmax(
     return torch.block_diag(*scores.softmax(1).float())
 
 
-_FUNCTIONS: dict[Op, Callable[..., Any]] = {
+ARITHMETIC: dict[Op, Callable[..., Any]] = {
     Op.COEFFICIENTS: _coefficients,
     Op.COMPOSE: _compose,
     Op.NORM: _norm,

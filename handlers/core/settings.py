@@ -22,6 +22,7 @@ SECTION = "pixserve"
 OVERRIDES = "PIXSERVE_SET"
 RUNTIME_NAMES = (
     "native",
+    "triton",
     "torch",
     "cudagraph",
     "onnxruntime",

@@ -20,10 +20,11 @@ from ..compiler.symbols import Sizes
 from ..core.model import Control
 from ..core.steps import Steps, finish, within
 from ..core.traits import RANGES
+from ..devices.graphs import Recordings, side_by_side
 from ..devices.openmp import adapt_to_neighbours, flushing_denormals
 from ..errors import InferenceError
 from ..images.frames import bits, empty
-from ..images.tensors import psnr, to_tensor
+from ..images.tensors import NotFinite, psnr, to_tensor
 from ..loading.binding import Binding
 from ..runtimes.interface import LEAST_DB, Runtime
 from ..samples import COFFEE, sample
@@ -35,6 +36,10 @@ from .trial import require_faithful_tiles
 
 UNLIMITED = 2**50
 _MOST_PLANS, _MOST_PROOFS = 8, 64
+_MOST_OVERSHOOT = 0.25
+"""As a share of the range. On photos, RLFN stays under 0.1."""
+_MOST_REPLAYED_PIXELS = 2**20
+"""With more, the GPU takes longer over a kernel than Python does to launch the next."""
 
 
 class Executable:
@@ -49,6 +54,7 @@ class Executable:
         self._compiled = WeakKeyDictionary[Program, Compiled]()
         self._plans = OrderedDict[Hashable, Plan]()
         self._proved = list[Hashable]()
+        self._recordings = Recordings() if kernels.is_recorded and not runtime else None
 
     def run(
         self, pixels: Tensor, binding: Binding, control: Control, budget: int = UNLIMITED
@@ -56,7 +62,16 @@ class Executable:
         """Takes and gives N×H×W×C levels on any device. The notes say how they were made."""
         (count, height, width, _), scale = pixels.shape, self.network.traits.scale
         shape = count, height * scale, width * scale, self.network.output_channels
-        output, padded = empty(shape, pixels.dtype, pixels.device), self._padded(pixels)
+        padded = self._padded(pixels)
+        if not control.smoothing and count <= self.most_replayed(
+            padded.shape[1:3], binding, budget
+        ):
+            control.checkpoint(0)
+            output = self._replayed(padded, shape, binding, budget).to(pixels.device)
+            control.checkpoint(1)
+            notes = {"Fit": "whole"} | ({"Batch": str(count)} if count > 1 else {})
+            return output, {"Runtime": self.kernels.label} | notes
+        output = empty(shape, pixels.dtype, pixels.device)
         if count > 1:
             with self._in_torch():
                 results = self._forward(padded, binding, control).split(1)
@@ -70,6 +85,16 @@ class Executable:
             notes = {"Fit": fit}
         control.checkpoint(1)
         return output, {"Runtime": used.label} | notes
+
+    def most_replayed(self, size: tuple[int, ...], binding: Binding, budget: int) -> int:
+        """How many padded pictures of this size one CUDA graph may take, if any."""
+        most = _MOST_REPLAYED_PIXELS // math.prod(size)
+        if not (self._recordings and most) or self.footprint.inexact_because:
+            return 0
+        with suppress(Unavailable):
+            plan = self.plan(size, binding, UNLIMITED)[0]
+            return min(most, budget // 2 // plan.memory.nbytes) if plan.is_recordable else 0
+        return 0
 
     def plan(
         self, size: tuple[int, ...], binding: Binding, budget: int, most_rows: int | None = None
@@ -112,16 +137,42 @@ class Executable:
         shuffle = plan.program.graph.output["shuffle"]
 
         def write(run: Run, top: int, band: Tensor) -> None:
+            self._note_overshoot(run, band)
             self.kernels.write_pixels(band, shuffle, output[top * shuffle :], run)
 
-        return Run(sizes, partial(self._rows, pixels), write, control.smoothing)
+        read = partial(self._read, pixels)
+        return Run(sizes, read, write, self.kernels.tally(), control.smoothing)
 
     def release_memory(self, with_plans: bool = False) -> None:
         if with_plans:
             self._plans.clear()
             self.footprint.compiler.forget()
+        if self._recordings:
+            self._recordings.clear()
         for target in {self.kernels, self.target}:
             target.release_memory()
+
+    def _replayed(self, pixels: Tensor, shape: Any, binding: Binding, budget: int) -> Tensor:
+        """Small pictures leave most of a GPU idle, so each gets a stream of its own."""
+        assert self._recordings
+        plan, sizes = self.plan(pixels.shape[1:], binding, UNLIMITED)
+
+        def launch_all(levels: Tensor) -> tuple[Tensor, ...]:
+            output, flags = levels.new_empty(shape), list[Any]()
+            for index in side_by_side(len(levels)):
+                run = self.start(plan, sizes, levels[index], output[index], Control())
+                for call in plan.calls():
+                    call.launch(run)
+                flags.append(run.tally.overflow)
+            return output, torch.cat(flags)
+
+        key = plan, shape, pixels.dtype, tuple(binding.numbers.values())
+        share = 2 * len(pixels) * plan.memory.block_bytes / budget
+        with torch.inference_mode(), self.kernels.computing():
+            levels = pixels.to(self.network.device)
+            output, overflow = self._recordings.leniently(key, launch_all, levels, share)
+        _require_finite(overflow)
+        return output
 
     def _fill(
         self, output: Tensor, pixels: Tensor, binding: Binding, control: Control, budget: int
@@ -180,7 +231,12 @@ class Executable:
 
     def _on_kernels(self, pixels: Tensor, binding: Binding, control: Control) -> Steps[Tensor]:
         (plan, sizes), bands = self.plan(pixels.shape, binding, UNLIMITED), list[Tensor]()
-        run = Run(sizes, partial(self._rows, pixels), lambda *made: bands.append(made[2].clone()))
+
+        def keep(run: Run, top: int, band: Tensor) -> None:
+            self._note_overshoot(run, band)
+            bands.append(band.to(torch.float32, copy=True))
+
+        run = Run(sizes, partial(self._read, pixels), keep, self.kernels.tally())
         yield from self._follow(plan, run, control, UNLIMITED)
         yield
         return torch.pixel_shuffle(torch.cat(bands, 2), plan.program.graph.output["shuffle"])
@@ -206,6 +262,7 @@ class Executable:
                     del launch  # it holds its bands
                     control.checkpoint(done)
                     yield
+            _require_finite(run.tally.overflow)
 
         return within(computing, steps())
 
@@ -248,8 +305,14 @@ class Executable:
         if psnr(result, expected, RANGES[network.traits.range]) < LEAST_DB:
             compiler.pin(binding, "it gives another picture with symbols")
 
-    def _rows(self, pixels: Tensor, top: int, bottom: int) -> Tensor:
-        return self._floats(pixels[top:bottom])
+    def _note_overshoot(self, run: Run, band: Tensor) -> None:
+        if self.kernels.is_wary and run.tally.overflow is not None:
+            low, high = RANGES[self.network.traits.range]
+            margin = _MOST_OVERSHOOT * (high - low)
+            run.tally.overflow.add_((band.amin() < low - margin) | (band.amax() > high + margin))
+
+    def _read(self, pixels: Tensor, run: Run, top: int, band: Tensor) -> None:
+        self.kernels.read_pixels(pixels[top : top + band.shape[2]], band, run)
 
     def _floats(self, pixels: Tensor) -> Tensor:
         return to_tensor(pixels, self.network.traits.range, self.network.device)
@@ -266,3 +329,9 @@ class Executable:
             np.pad(np.arange(pixels.shape[i]), missing[i], mode).tolist() for i in (1, 2)
         )
         return bits(pixels)[:, rows][:, :, columns].view(pixels.dtype)
+
+
+def _require_finite(overflow: Tensor | None) -> None:
+    """A GPU is asked only once it has finished, which the result has to wait for anyway."""
+    if overflow is not None and any(overflow.tolist()):
+        raise NotFinite("This image takes the network beyond what fp16 can hold.")

@@ -66,7 +66,7 @@ class Executor:
                     elif _is_plain_torch(executable):
                         raise
                     else:
-                        logger.warning("Retrying in torch fp32 after %s", summarise(error))
+                        logger.warning("Retrying in torch fp32: %s", summarise(error))
                         executable = self._reference
                 # Here the failed attempt's tensors are no longer held by its traceback.
                 executable.release_memory()
@@ -84,9 +84,12 @@ class Executor:
     def most_together(self, height: int, width: int, budget: int) -> int:
         """How many pictures of this size one run may take."""
         footprint, runtime, traits = self.chosen.footprint, self.chosen.runtime, self.network.traits
-        if not runtime or traits.fixed_size or not self._keeps_pictures_apart:
+        size = traits.padded(height, width)
+        if not runtime:
+            return max(1, self.chosen.most_replayed(size, UNBOUND, budget))
+        if traits.fixed_size or not self._keeps_pictures_apart:
             return 1
-        each = footprint.whole_bytes(traits.padded(height, width), UNBOUND, runtime)
+        each = footprint.whole_bytes(size, UNBOUND, runtime)
         return max(1, footprint.at_once(runtime, budget) // each)
 
     def _use(self, chosen: Executable) -> None:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..backends.dispatch import LightDispatchMode
 from ..compiler.graph import Unsupported
 from ..compiler.program import Compiler
 from ..devices.device import CPU
+from ..devices.dispatch import LightDispatchMode
 from ..host.memory import HeapLimit
 from ..loading.binding import Binding
 from ..loading.network import Network

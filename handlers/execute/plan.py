@@ -10,21 +10,19 @@ import ctypes
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiler.fusion import fuse
 from ..compiler.graph import Node, Op, in_order
 from ..compiler.kernel import Kernel
 from ..compiler.program import Program
 from ..compiler.symbols import Sizes
-from ..compiler.values import evaluate
 from ..core.smoothing import Smoothing
-from ..targets.interface import KernelTarget, Launch, Span, Stage, Values, Window
+from ..targets.interface import KernelTarget, Launch, Span, Stage, Tally, Values, Window
 from ..targets.reference.target import TorchStage
 from .memory import plan_memory
 from .schedule import is_input
@@ -40,13 +38,15 @@ class Run(Values):
     def __init__(
         self,
         sizes: Sizes,
-        read: Callable[[int, int], Tensor],
+        read: Callable[[Run, int, Tensor], object],
         write: Callable[[Run, int, Tensor], object],
+        tally: Tally,
         smoothing: Smoothing | None = None,
     ) -> None:
-        """`read` gives the picture's rows from a first to an end. `write` gets each band of the
-        output with its first row, and must copy what it keeps."""
-        self.sizes, self.read, self.write, self.smoothing = sizes, read, write, smoothing
+        """`read` fills a band with the picture's rows from a first one on. `write` gets each band
+        of the output with its first row, and must copy what it keeps."""
+        super().__init__(tally, smoothing)
+        self.sizes, self.read, self.write = sizes, read, write
 
 
 class Call(NamedTuple):
@@ -60,8 +60,13 @@ class Compiled:
     """What a target makes of a program, for all sizes. What it lacks is left to torch."""
 
     def __init__(self, program: Program, target: KernelTarget) -> None:
-        self.kernels = {kernel: _compiled(kernel, target) for kernel in program.kernels}
-        self.values = {n: _evaluation(n, target) for n in program.graph.nodes if not n.is_map}
+        kernels, barriers = program.kernels, set[Node]()
+        while more := set().union(*map(target.barriers, kernels)) - barriers:
+            kernels = fuse(program.graph, barriers := barriers | more)
+        self.kernels = {kernel: _compiled(kernel, target) for kernel in kernels}
+        self.dtypes = {kernel.result: target.dtype_of(kernel.result) for kernel in kernels}
+        self.values = {n: target.evaluation(n) for n in program.graph.nodes if _is_worked_out(n)}
+        self.is_recordable = not program.breaks and all(map(target.can_record, kernels))
 
 
 class Plan:
@@ -78,9 +83,11 @@ class Plan:
         stages = {kernel.result: at(sizes) for kernel, at in compiled.kernels.items()}
         for node, stage in stages.items():
             stage.inputs = [stages[source] for source in stage.sources]
-            stage.row_bytes = node.dtype.itemsize * target.pitch(stage.shape[0]) * stage.shape[2]
+            pixel_bytes = compiled.dtypes[node].itemsize * target.pitch(stage.shape[0])
+            stage.row_bytes = pixel_bytes * stage.shape[2]
         self.memory = plan_memory(list(stages.values()), target, budget, most_rows)
         self.is_tiny = target.network.device.type == "cpu" and _is_tiny(stages, sizes)
+        self.is_recordable = compiled.is_recordable and not self.memory.stored
         self._kept: tuple[int, list[Call]] = 0, []
         """The calls, and the address of the block that they were prepared for."""
 
@@ -105,7 +112,8 @@ class Plan:
         values = _ValueCalls(self.program, self._compiled)
 
         def band_of(stage: Stage, rows: int) -> Tensor:
-            shape, dtype = (stage.shape[0], rows, stage.shape[2]), stage.kernel.result.dtype
+            shape = stage.shape[0], rows, stage.shape[2]
+            dtype = self._compiled.dtypes[stage.kernel.result]
             if stage in memory.stored:
                 return target.empty_band(shape, dtype)
             return target.band(typed(dtype), next(offsets) // dtype.itemsize, *shape)
@@ -146,7 +154,7 @@ class _ValueCalls:
         self._program, self._compiled, self._known = program, compiled, set[Node]()
         self._unread = Counter[Node]()
         if program.breaks:
-            self._unread.update(each for kernel in program.kernels for each in kernel.values)
+            self._unread.update(each for kernel in compiled.kernels for each in kernel.values)
             self._unread.update(each for node in compiled.values for each in node.values)
 
     def wholes_of(self, kernel: Kernel) -> list[Node]:
@@ -165,7 +173,7 @@ class _ValueCalls:
         return self._dropped(kernel.values, done)
 
     def _is_unknown(self, node: Node) -> bool:
-        return not (node.is_map or node.op in (Op.CONSTANT, Op.WHOLE) or node in self._known)
+        return node in self._compiled.values and node not in self._known
 
     def _dropped(self, read: list[Node], done: float) -> Iterator[Call]:
         for node in read if self._unread else ():
@@ -179,35 +187,20 @@ class _Picture(Stage):
         return []
 
     def launch(self, windows: list[Window], top: int, band: Tensor) -> Launch:
-        return lambda run: band.copy_(run.read(top, top + band.shape[2]))
+        return lambda run: run.read(run, top, band)
 
 
 def _compiled(kernel: Kernel, target: KernelTarget) -> Callable[[Sizes], Stage]:
     if kernel.result.op is Op.INPUT:
         return lambda sizes: _Picture(kernel, sizes(kernel.result.shape), [])
-    return partial(TorchStage, kernel) if target.lacks(kernel) else target.compile(kernel)
+    if target.lacks(kernel):
+        return partial(TorchStage, kernel, copy=target.copy)
+    return target.compile(kernel)
 
 
-def _evaluation(node: Node, target: KernelTarget) -> Launch:
-    own = node
-    if node.op is Op.BREAK:
-        own = node.having(
-            call=replace(node["call"], function=target.replacement(node["call"].function))
-        )
-
-    def launch(run: Run) -> None:
-        if node.op is Op.NUMBER:
-            run[node] = run.sizes(node["value"])
-        elif node.op is Op.MOMENTS:
-            moments = run[node.inputs[0]]
-            both = moments.table / [[1], [moments.count]]
-            run[node] = torch.from_numpy(
-                np.array(run.smoothing.blend(both)) if run.smoothing else both
-            )
-        else:
-            run[node] = evaluate(own, [run[each] for each in node.inputs])
-
-    return launch
+def _is_worked_out(node: Node) -> bool:
+    """The other values are collected from bands, or looked up when they are read."""
+    return not node.is_map and node.op not in {Op.CONSTANT, Op.NUMBER, Op.MOMENTS, Op.WHOLE}
 
 
 def _measure(node: Node, band: Tensor, run: Run) -> None:
@@ -216,7 +209,8 @@ def _measure(node: Node, band: Tensor, run: Run) -> None:
 
 def _collect(whole: Node, shape: tuple[int, int, int], top: int, band: Tensor, run: Run) -> None:
     if top == 0:
-        run[whole] = band.new_empty(1, *shape[1:], shape[0]).permute(0, 3, 1, 2)
+        rows = band.new_empty(1, *shape[1:], shape[0], dtype=whole.inputs[0].dtype)
+        run[whole] = rows.permute(0, 3, 1, 2)
     run[whole][:, :, top : top + band.shape[2]] = band
 
 
@@ -225,7 +219,7 @@ def _write(top: int, band: Tensor, run: Run) -> None:
 
 
 def _drop(node: Node, run: Run) -> None:
-    del run[node]
+    run.pop(node, None)
 
 
 def _is_tiny(stages: dict[Node, Stage], sizes: Sizes) -> bool:

@@ -105,7 +105,7 @@ class RowStore:
         self._file.seek(offset + first * rows[0].nbytes)
         self._file.readinto(rows.numpy().data)  # type: ignore[attr-defined]
         band = self._target.empty_band((like.shape[1], last - first, like.shape[3]), like.dtype)
-        return band.copy_(rows[None].permute(0, 3, 1, 2))
+        return self._target.copy(band, rows[None].permute(0, 3, 1, 2))
 
 
 def _scratch_file() -> IO[bytes]:

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..backends.dispatch import LightDispatchMode, tensors_in
 from ..backends.torchscript import unoptimised
 from ..core.traits import Traits
+from ..devices.dispatch import LightDispatchMode, tensors_in
 from ..translation.constants import is_usual_scale, is_usual_window, is_wide_filter, unusual
 from .programs import Size
 

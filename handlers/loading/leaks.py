@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..backends.dispatch import LightDispatchMode, tensors_in
 from ..backends.pytorch import named_outputs
 from ..backends.torchscript import unoptimised
+from ..devices.dispatch import LightDispatchMode, tensors_in
 
 _MOST_RUNS, _MOST_SECONDS = 2000, 1.0
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_"}

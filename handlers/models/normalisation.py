@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..backends.dispatch import LightDispatchMode
 from ..backends.interface import Backend
 from ..core.tensors import Array, Tensors
+from ..devices.dispatch import LightDispatchMode
 from ..loading.translated import READERS
 from ..translation.program import Node, Program
 from .scaling import COMMON, KNOWN, Scaling

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..core.model import Control
-from ..host.machine import cpu_flags
 from ..loading.binding import Binding
 from ..targets.interface import Target
 
@@ -20,18 +19,11 @@ LEAST_DB = 45.0
 """How close to fp32 a faster runtime must stay."""
 LOSSY = "int8"
 """Used only when asked for, and held to no 45 dB."""
-_CPU_FLAGS = {
-    "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
-    "fp16": {"avx512_fp16", "asimdhp"},
-    "int16": {"avx2"},  # on Arm, integers are no faster than floats
-}
 
 
 class Runtime(Target):
     memory_factor: ClassVar[float] = 2.0
     """The peak of a run, in multiples of the graph's live feature maps."""
-    runs_to_settle: ClassVar[int] = 0
-    """After this many runs at one size it changes how it works, so checks wait until then."""
 
     @abstractmethod
     def __call__(self, images: Tensor) -> Tensor:
@@ -59,14 +51,3 @@ class Runtime(Target):
 
     def specialise(self, images: Tensor) -> None:
         """Does now whatever it would do once pictures of this size had kept coming."""
-
-
-def has_hardware_for(precision: str, device: torch.device) -> bool:
-    """Emulated half precision is many times slower than fp32."""
-    if precision in {"fp32", "int8"}:
-        return True
-    if device.type == "cpu":
-        return bool(_CPU_FLAGS[precision] & cpu_flags())
-    if precision == "bf16":
-        return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return precision == "fp16"

@@ -21,8 +21,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..backends import torchscript
-from ..backends.dispatch import Watching
 from ..backends.onnx_runtime import OnnxBackend, session_options
+from ..devices.dispatch import Watching
 from ..devices.openmp import flushing_denormals
 from ..errors import FileError
 from ..host import telemetry

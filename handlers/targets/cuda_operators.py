@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.dispatch import LightDispatchMode
 from ..compiler.layers import pair
 from ..compiler.tracer.trace import by_name
 from ..compiler.tracer.traced import Arguments
+from ..devices.dispatch import LightDispatchMode
 
 _ATEN = torch.ops.aten
 

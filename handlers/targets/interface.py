@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,12 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.graph import Node
+from ..compiler.graph import Node, Op
 from ..compiler.kernel import Kernel
 from ..compiler.symbols import Sizes
+from ..compiler.values import evaluate
+from ..core.smoothing import Smoothing
 from ..devices.arena import Arena
 from ..devices.openmp import flushing_denormals
-from ..images.tensors import write_pixels
+from ..host.machine import cpu_flags
+from ..images.tensors import to_tensor, write_pixels
 from ..loading.network import Network
 
 Span = tuple[int, int]
@@ -27,6 +30,11 @@ Span = tuple[int, int]
 _LEVELS = 32_000
 _CPU_STRIP_ROWS, _GPU_STRIP_ROWS = 256, 2048
 """More on a GPU, because the CPU waits for it after each strip."""
+_CPU_FLAGS = {
+    "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "fp16": {"avx512_fp16", "asimdhp"},
+    "int16": {"avx2"},  # on Arm, integers are no faster than floats
+}
 
 
 class Unavailable(Exception):
@@ -39,12 +47,18 @@ class Target(ABC):
     name: ClassVar[str]
     precisions: ClassVar[tuple[str, ...]] = ("fp32",)
     devices: ClassVar[tuple[str, ...]] = ("cpu",)
+    emulated_on: ClassVar[tuple[str, ...]] = ()
+    """Devices on which it runs only if it is named."""
     package: ClassVar[str] = "torch"
     """The distribution that it needs. Another release of it calls for a new choice."""
     least_tune_seconds: ClassVar[int] = 0
     """`runtime=auto` tries it only if `tune_seconds` allows this much."""
     takes_inputs: ClassVar[bool] = False
     """Whether it can pass a call's masks and parameters to the network."""
+    is_tuned = False
+    """Whether it tunes its kernels on a first picture, and keeps what it finds in the cache."""
+    runs_to_settle = 0
+    """After this many runs at one size it changes how it works, so checks wait until then."""
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         self.network, self.precision = network, precision
@@ -54,6 +68,15 @@ class Target(ABC):
     def missing(cls) -> str | None:
         """What must be installed first, if anything."""
         return None if cls.version() else f"not installed (`pip install {cls.package}`)"
+
+    @classmethod
+    def unfit(cls, network: Network, precision: str) -> str | None:
+        """Why it is not worth a try."""
+        if precision in network.traits.unfit_precisions:
+            return f"{network.name} does not support {precision}"
+        if not has_hardware_for(precision, network.device):
+            return f"this {network.device.type.upper()} has no {precision} arithmetic"
+        return None
 
     @classmethod
     def version(cls) -> str | None:
@@ -85,9 +108,18 @@ class Window(NamedTuple):
         return rows.permute(0, 3, 1, 2)
 
 
-class RunningMoments:
+class Moments(ABC):
     """The statistics of a feature map's bands so far."""
 
+    @abstractmethod
+    def add(self, band: Tensor) -> None: ...
+
+    @abstractmethod
+    def result(self) -> Tensor:
+        """2×C in fp64: each channel's mean and its biased variance."""
+
+
+class RunningMoments(Moments):
     def __init__(self, channels: int) -> None:
         self.count, self.table = 0, np.zeros((2, channels))
         """Each channel's mean, and its sum of squared distances from that."""
@@ -99,17 +131,41 @@ class RunningMoments:
         self.table += gap * share, squares.cpu().numpy() + gap**2 * (self.count * share)
         self.count += len(pixels)
 
+    def result(self) -> Tensor:
+        return torch.from_numpy(self.table / [[1], [self.count]])
+
+
+class Tally:
+    """What the kernels of one run add up."""
+
+    overflow: Tensor | None = None
+    """Nonzero after NaN or infinity, for a target that does not raise NotFinite at once."""
+
+    def moments(self, channels: int) -> Moments:
+        return RunningMoments(channels)
+
 
 class Values(dict[Node, Any]):
     """One run's values. A feature map has its running moments here."""
 
+    sizes: Sizes
     is_tiny = False
     """Other threads would save little on a tiny picture, and then spin while the reply is sent."""
 
+    def __init__(self, tally: Tally | None = None, smoothing: Smoothing | None = None) -> None:
+        self.tally, self.smoothing = tally or Tally(), smoothing
+
     def __missing__(self, node: Node) -> Any:
-        if not node.is_map:
+        if node.is_map:
+            return self.setdefault(node, self.tally.moments(node.channels))
+        if node.op is Op.NUMBER:
+            return self.sizes(node["value"])
+        if node.op is not Op.MOMENTS:
             return node["value"]
-        return self.setdefault(node, RunningMoments(node.channels))
+        both = self[node.inputs[0]].result()
+        if self.smoothing:
+            both = both.new_tensor(self.smoothing.blend(both.cpu().numpy()))
+        return self.setdefault(node, both)
 
 
 Launch = Callable[[Any], object]
@@ -133,7 +189,7 @@ class Stage(ABC):
     row_bytes: int = 0
     """The plan fills in these two: the stages of its sources, and the size of one of its rows."""
 
-    measures: ClassVar[bool] = False
+    measures = False
     """Whether its launches add to the running moments themselves."""
 
     @abstractmethod
@@ -151,6 +207,11 @@ class KernelTarget(Target):
     takes_inputs = True
     lanes = 1
     """A band's pixels are padded to a multiple of this many channels, and so many more follow."""
+    is_recorded = False
+    """Whether CUDA graphs should replay its launches."""
+    is_wary = False
+    """Whether a result that overshoots its range counts as an overflow. Where 16 bits go wrong on
+    an unusual picture, the network is magnifying some detail, and so it does overshoot."""
 
     def __init__(self, network: Network, precision: str, threads: int | None) -> None:
         super().__init__(network, precision, threads)
@@ -160,6 +221,13 @@ class KernelTarget(Target):
         """Why it cannot compile this kernel, which torch then computes."""
         return None
 
+    def barriers(self, kernel: Kernel) -> set[Node]:
+        """The maps inside this kernel that it would rather store, which divides the kernel."""
+        return set()
+
+    def can_record(self, kernel: Kernel) -> bool:
+        return False
+
     @abstractmethod
     def compile(self, kernel: Kernel) -> Callable[[Sizes], Stage]:
         """Does all that is the same for every size."""
@@ -168,9 +236,31 @@ class KernelTarget(Target):
         """Its own version of a function that a graph break calls."""
         return function
 
+    def evaluation(self, node: Node) -> Launch:
+        """Works a value out from its inputs."""
+        own = node
+        if node.op is Op.BREAK:
+            call = node["call"]
+            own = node.having(call=replace(call, function=self.replacement(call.function)))
+
+        def launch(values: Values) -> None:
+            values[node] = evaluate(own, [values[each] for each in node.inputs])
+
+        return launch
+
+    def tally(self) -> Tally:
+        return Tally()
+
+    def tuning(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def computing(self) -> AbstractContextManager[object]:
         """Surrounds a series of launches."""
         return flushing_denormals()
+
+    def dtype_of(self, node: Node) -> torch.dtype:
+        """How it stores a map."""
+        return node.dtype
 
     def pitch(self, channels: int) -> int:
         return -(-channels // self.lanes) * self.lanes
@@ -192,6 +282,10 @@ class KernelTarget(Target):
     def empty_band(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return self.band(self.memory(self.band_length(*shape), dtype), 0, *shape)
 
+    def copy(self, band: Tensor, rows: Tensor) -> Tensor:
+        """Fills one of its bands from any tensor."""
+        return band.copy_(rows)
+
     def narrow(self, band: Tensor) -> tuple[Tensor, Tensor]:
         """16-bit fixed point over each channel's own span, and the scales that turn it back.
 
@@ -204,7 +298,11 @@ class KernelTarget(Target):
 
     def widen(self, levels: Tensor, scales: Tensor, first_row: int) -> Tensor:
         """`levels` are the rows from `first_row` on of what `narrow` gave."""
-        return self.empty_band(levels.shape[1:]).copy_(levels).mul_(scales[1]).add_(scales[0])
+        return self.copy(self.empty_band(levels.shape[1:]), levels).mul_(scales[1]).add_(scales[0])
+
+    def read_pixels(self, pixels: Tensor, band: Tensor, values: Values) -> None:
+        """From h×W×C levels on any device."""
+        band.copy_(to_tensor(pixels, self.network.traits.range, self.network.device))
 
     def write_pixels(self, band: Tensor, shuffle: int, target: Tensor, values: Values) -> None:
         """One of its bands, pixel-shuffled, into as much of the H×W×C `target` as it covers."""
@@ -222,3 +320,14 @@ def write_strips(output: Tensor, network: Network, target: Tensor) -> None:
     for top in range(0, min(output.shape[2], len(target)), rows):
         strip = output[:, :, top : top + rows]
         write_pixels(strip, network.traits.range, target[top : top + strip.shape[2]])
+
+
+def has_hardware_for(precision: str, device: torch.device) -> bool:
+    """Emulated half precision is many times slower than fp32."""
+    if precision in {"fp32", "int8"}:
+        return True
+    if device.type == "cpu":
+        return bool(_CPU_FLAGS[precision] & cpu_flags())
+    if precision == "bf16":
+        return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return precision == "fp16"

@@ -23,6 +23,7 @@ from ..host.memory import reuse_freed_memory, seldom_collecting
 from ..loading.network import Network, load_network
 from ..loading.source import Code, Source
 from .fidelity import FidelityCheck, Measurement
+from .registry import target_named
 from .timing import Timing
 
 Candidate = tuple[str, str]
@@ -59,7 +60,8 @@ def autotune(
             measurements += _in_one_child(order, waiting, deadline)
         else:
             measurements += [Measurement(*candidate, skipped=CUT_SHORT) for candidate in waiting]
-    if measurements[0].skipped == CUT_SHORT:
+    # One that has kept its compiled kernels will be quicker next time.
+    if measurements[0].skipped == CUT_SHORT and not target_named(candidates[0][0]).is_tuned:
         measurements[0] = replace(measurements[0], skipped=TOO_SLOW)
     return measurements
 

@@ -26,9 +26,10 @@ from ..host.files import cache_folder, report_damage, write_atomically
 from ..host.machine import cpu_flags, cpu_name
 from ..loading.network import Network
 from ..runtimes.exported import BackendRuntime, ExportedRuntime
-from ..runtimes.interface import LOSSY, has_hardware_for
+from ..runtimes.interface import LOSSY
 from ..targets.cpu.target import CpuTarget
-from ..targets.interface import KernelTarget, Target
+from ..targets.cuda.target import TritonTarget
+from ..targets.interface import KernelTarget, Target, has_hardware_for
 from ..targets.reference.target import TorchTarget
 from .autotune import CUT_SHORT, TOO_SLOW, Candidate, autotune
 from .fidelity import FidelityCheck, Measurement
@@ -40,6 +41,7 @@ logger = logging.getLogger("pixserve")
 _LOCK_TIMEOUT = 4
 """How many other workers' autotuning a worker waits for before it starts its own regardless."""
 _FINEST_FIRST = ("fp32", "int16", "fp16", "bf16", LOSSY)
+_OUR_KERNELS = {each.name: each.precisions[0] for each in (CpuTarget, TritonTarget)}
 _LEAST_COARSE_MILLISECONDS = 2.0
 """On a CPU, a shorter run's time is too noisy to be a reason for a coarser picture."""
 
@@ -77,12 +79,12 @@ class Choice:
                 found.append(
                     f"int8 costs quality: on photos it is {each.decibels:.1f} dB from fp32."
                 )
-            if each.runtime == CpuTarget.name and not each.installed:
+            if each.runtime in _OUR_KERNELS and not each.installed:
                 found.append(f"This is slower than it could be, because {each.skipped}.")
-            elif (each.runtime, each.precision) == (CpuTarget.name, "fp32") and each.is_broken:
+            elif _OUR_KERNELS.get(each.runtime) == each.precision and each.is_broken:
                 found.append(
                     f"This is slower than it could be, because on torch {torch.__version__} the "
-                    f"runtime native {each.skipped}."
+                    f"runtime {each.runtime} {each.skipped}."
                 )
         return list(dict.fromkeys(found))
 
@@ -112,7 +114,7 @@ def choose_runtime(
     is_named = settings.runtime != "auto" or settings.precision not in {"auto", "fp32"}
     for index, each in enumerate(measurements):
         # An untimed candidate may hang, but it is tried if it is named or if it is our own.
-        may_go_untimed = not chosen and (is_named or each.runtime == CpuTarget.name)
+        may_go_untimed = not chosen and (is_named or each.runtime in _OUR_KERNELS)
         if each.skipped and not (may_go_untimed and each.skipped in {CUT_SHORT, TOO_SLOW}):
             continue
         if chosen and not issubclass(target_named(each.runtime), KernelTarget):
@@ -159,10 +161,8 @@ def list_candidates(
             reason = "takes only the size that the file was exported for"
         elif needed and not (runtime.takes_inputs or runs_the_file):
             reason = f"cannot pass {needed[0]} to the network"
-        elif precision in network.traits.unfit_precisions:
-            reason = f"{network.name} does not support {precision}"
-        elif not has_hardware_for(precision, network.device):
-            reason = f"this {network.device.type.upper()} has no {precision} arithmetic"
+        elif unfit := runtime.unfit(network, precision):
+            reason = unfit
         elif settings.runtime == "auto" and settings.tune_seconds < runtime.least_tune_seconds:
             reason = f"needs `tune_seconds` of {runtime.least_tune_seconds} or more"
         else:
@@ -176,7 +176,8 @@ def _offered(network: Network, settings: Settings) -> Iterator[Candidate]:
     """Every pair that the settings allow on this device."""
     own = network.exported and network.exported.backend.name
     for name, runtime in {**TARGETS, **({own: target_named(own)} if own else {})}.items():
-        is_here = network.device.type in runtime.devices or name == own
+        devices = runtime.devices + runtime.emulated_on * (name == settings.runtime)
+        is_here = network.device.type in devices or name == own
         if not is_here or settings.runtime not in {"auto", name}:
             continue
         for precision in runtime.precisions:

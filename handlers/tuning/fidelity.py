@@ -30,10 +30,12 @@ from ..samples import COFFEE, PORTRAIT, sample
 from ..targets.interface import KernelTarget, Unavailable
 from ..targets.reference.target import TorchTarget
 from .patterns import patterns
-from .registry import target_named
+from .registry import TARGETS, target_named
 
 _LEAST_LOSSY_DB, _EXACT_DB = 20.0, 55.0
-_TALL = 512
+GPU_SIDE = 512
+"""A GPU is timed on a picture of this side, since it idles on a small one."""
+_TALL, _FAINT = 512, 0.25
 # An odd and an even size, neither square, so that a baked-in size or parity shows.
 _ODD, _EVEN, _SMALL_AND_EVEN = (75, 61), (144, 160), (72, 80)
 _MOST_SECONDS_A_PHOTO = 0.6
@@ -108,7 +110,9 @@ class FidelityCheck:
     @cached_property
     def even(self) -> Photo:
         is_slow = self.odd.seconds_a_pixel * math.prod(_EVEN) > _MOST_SECONDS_A_PHOTO
-        size = _SMALL_AND_EVEN if is_slow else _EVEN
+        named = TARGETS.get(self.network.settings.runtime)
+        is_emulated = named and self.network.device.type in named.emulated_on
+        size = _SMALL_AND_EVEN if is_slow or is_emulated else _EVEN
         return self._expecting(self.photo(PORTRAIT, *size), size)
 
     def admit(self, name: str, precision: str) -> tuple[Measurement, Executable | None]:
@@ -127,14 +131,18 @@ class FidelityCheck:
     def build(self, name: str, precision: str) -> Executable:
         target = target_named(name)(self.network, precision, self._threads)
         if isinstance(target, KernelTarget):
-            return Executable(self._footprint, target)
+            built = Executable(self._footprint, target)
+            if target.is_tuned:
+                with target.tuning():
+                    result_of(built, torch.tensor(self.photo(PORTRAIT, GPU_SIDE, GPU_SIDE)[None]))
+            return built
         assert isinstance(target, Runtime)
         return Executable(self._footprint, TorchTarget(self.network, "fp32", self._threads), target)
 
     def require_faithful(self, executable: Executable, photo: Photo) -> float:
         """Returns its decibels from fp32, or raises Drifts."""
         runtime = executable.runtime
-        for _ in range(runtime.runs_to_settle if runtime else 0):
+        for _ in range(executable.target.runs_to_settle):
             result_of(executable, photo.pixels.view(torch.int16).flip(1).view(torch.uint16))
         if runtime and runtime.starts_as_reference and self._reference.network is self.network:
             return IDENTICAL_DB
@@ -151,8 +159,18 @@ class FidelityCheck:
         """Only 16 bits need this. The loss of int8 is the user's choice."""
         if executable.target.precision in {"fp32", LOSSY}:
             return IDENTICAL_DB
-        checked = (self.require_faithful(executable, each) for each in self._patterns)
-        return min(checked, default=IDENTICAL_DB)
+        try:
+            checked = (self.require_faithful(executable, each) for each in self._patterns)
+            return min(checked, default=IDENTICAL_DB)
+        except Drifts:
+            if executable.runtime or executable.kernels.tally().overflow is None:
+                raise
+        # A picture that it flags is run again in fp32, so it need only be right on the others.
+        executable.kernels.is_wary = True
+        executable.release_memory()
+        fainter = self._expected_patterns(_FAINT)
+        kept = (p for p in self._patterns + fainter if result_of(executable, p.pixels) is not None)
+        return min(self.require_faithful(executable, each) for each in (self.odd, *kept))
 
     def require_agreement_with_the_cpu(self) -> None:
         """Raises if plain torch on this device gives another picture, as a faulty driver may."""
@@ -195,8 +213,13 @@ class FidelityCheck:
     @cached_property
     def _patterns(self) -> list[Photo]:
         """At the odd photo's size, for which every executable has a plan already."""
-        made = patterns(*self.odd.pixels.shape[1:3])
-        found = (self._expecting(pixels, _ODD, name) for name, pixels in made)
+        return self._expected_patterns()
+
+    def _expected_patterns(self, contrast: float = 1) -> list[Photo]:
+        found = (
+            self._expecting((128 + (pixels - 128.0) * contrast).astype("uint8"), _ODD, name)
+            for name, pixels in patterns(*self.odd.pixels.shape[1:3])
+        )
         return [each for each in found if each.expected is not None]
 
     def _expecting(self, photo: Pixels, size: tuple[int, int], name: str = "a photo") -> Photo:

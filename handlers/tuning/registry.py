@@ -15,6 +15,7 @@ from ..runtimes.eager import EagerRuntime
 from ..runtimes.exported import LiteRtRuntime, OnnxRuntime, OpenVinoRuntime
 from ..runtimes.interface import Runtime
 from ..targets.cpu.target import CpuTarget
+from ..targets.cuda.target import TritonTarget
 from ..targets.interface import Target
 
 logger = logging.getLogger("pixserve")
@@ -37,6 +38,7 @@ def _of_other_packages() -> Iterator[type[Runtime]]:
 
 _IN_ORDER: list[type[Target]] = [
     CpuTarget,
+    TritonTarget,
     EagerRuntime,
     CudaGraphRuntime,
     OnnxRuntime,

@@ -17,11 +17,11 @@ from ..devices.device import CPU
 from ..execute.executable import Executable
 from ..images.tensors import to_tensor
 from ..samples import COFFEE, PORTRAIT
-from .fidelity import FidelityCheck, Measurement, result_of
+from .fidelity import GPU_SIDE, FidelityCheck, Measurement, result_of
 
 CLEARLY_FASTER = 1.1
 """By how much a coarser precision must win, so that timing noise changes no one's picture."""
-_GPU_SIDE, _LAST_SIDE = 512, 256
+_LAST_SIDE = 256
 _MOST_SECONDS_A_ROUND = 0.5
 """There is no last round for a network that would take eager torch longer than this."""
 _WORTH_A_ROUND = 2.5
@@ -39,7 +39,7 @@ _HOPELESS = 1.7
 
 def timing_side(check: FidelityCheck) -> int:
     """On a CPU it stands for the even photo, for which every candidate has to plan anyway."""
-    return check.even.side if check.network.device == CPU else _GPU_SIDE
+    return check.even.side if check.network.device == CPU else GPU_SIDE
 
 
 class Timing:
@@ -130,7 +130,7 @@ class Timing:
         if runtime := own.runtime:
             runtime.specialise(to_tensor(image[0], own.network.traits.range, own.network.device))
         if not any(image is each for each in self._checked):
-            for _ in range(1 + (runtime.runs_to_settle if runtime else 0)):
+            for _ in range(1 + own.target.runs_to_settle):
                 _seconds(own, image)
 
 

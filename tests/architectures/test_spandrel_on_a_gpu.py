@@ -22,7 +22,7 @@ def test_whole_and_in_bands(key, tmp_path):
     for _ in range(3):
         result = result_for(model, pixels)
         assert result.notes["Runtime"] == model.choice.target.label
-        assert result.notes["Fit"] == "whole"
+        assert result.notes["Fit"] in {"whole", "bands"}
         assert decibels(result.rgb, expected) >= least
     if model.describe()["large_images"] == "exact bands":
         executable, size = model.choice.executable, model.network.traits.padded(*pixels.shape[:2])

@@ -7,7 +7,7 @@ from PIL import Image
 import pixserve
 from pixserve.handlers.devices.device import CPU
 from pixserve.handlers.execute.footprint import Footprint
-from pixserve.handlers.runtimes.interface import has_hardware_for
+from pixserve.handlers.targets.interface import has_hardware_for
 from pixserve.handlers.tuning.fidelity import FidelityCheck
 from tests.support import RLFN, ROOT, decibels, one_weight_model, photo, quickly
 from tests.viewer import DATA, needs_data

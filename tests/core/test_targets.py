@@ -1,6 +1,7 @@
 """Every kind of kernel on every target against torch. Buffers end at a page that faults."""
 
 import ctypes
+import inspect
 import math
 import shutil
 
@@ -11,21 +12,17 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-import pixserve
 from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.architectures.compact import Compact
 from pixserve.handlers.compiler.attention import attend
 from pixserve.handlers.compiler.graph import FEATURE_MAPS, Op
-from pixserve.handlers.devices.arena import Arena
 from pixserve.handlers.images.tensors import NotFinite
 from pixserve.handlers.targets.cpu import build as compiler
-from pixserve.handlers.targets.cpu import library
 from pixserve.handlers.targets.cpu.library import INSTRUCTION_SETS, Library, load_library
 from pixserve.handlers.targets.interface import Values
 from tests import networks
 from tests.core import drawn, running
-from tests.core.running import Planned, guarded_empty, in_torch, on_cpu
-from tests.support import decibels, photo, quickly
+from tests.core.running import Planned, guarded_empty, in_torch, in_triton, needs_triton, on_cpu
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
@@ -33,11 +30,19 @@ pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C co
 LAYOUTS = [pytest.param("Arm's layout", marks=pytest.mark.slow), "AVX-512's layout"]
 
 
-@pytest.fixture(scope="module", params=["torch", *INSTRUCTION_SETS, *LAYOUTS])
+TRITON = pytest.param("triton", marks=needs_triton)
+IN_32_BITS = ["torch", *INSTRUCTION_SETS, *LAYOUTS]
+WAYS = st.integers(-1, 2)
+"""Triton has up to four ways to run a kernel, and the C kernels take 16-bit levels in odd ones."""
+
+
+@pytest.fixture(scope="module", params=[*IN_32_BITS, TRITON])
 def targets(request, tmp_path_factory):
-    """Makes a new target, in 16-bit levels if it is asked to and has them."""
+    """Makes a new target that works in the given way."""
     if request.param == "torch":
-        return lambda levels=False: in_torch()
+        return lambda way=0: in_torch()
+    if request.param == "triton":
+        return in_triton
     if request.param in INSTRUCTION_SETS:
         best = Library(load_library()).instruction_set
         if INSTRUCTION_SETS.index(request.param) > INSTRUCTION_SETS.index(best):
@@ -48,18 +53,45 @@ def targets(request, tmp_path_factory):
         lanes = 4 if "Arm" in request.param else 16
         compiler.compile_library(path, f"-DTEST_LANES={lanes}", "-O1")
         chosen = Library(ctypes.CDLL(str(path)), "portable")
-    return lambda levels=False: on_cpu(chosen, levels, guarded=True)
+    return lambda way=0: on_cpu(chosen, way % 2, guarded=True)
+
+
+in_32_bits = pytest.mark.parametrize("targets", IN_32_BITS, indirect=True)
+
+
+def drawing(*strategies, times=1):
+    """As `given`, with a quarter of the examples for Triton, each of which takes it a second."""
+
+    def decorate(test):
+        def run(targets, **fixed):
+            count = times * settings().max_examples // (4 if targets is in_triton else 1)
+
+            @settings(max_examples=count)
+            @given(st.tuples(*strategies))
+            def each(drawn):
+                test(targets, *fixed.values(), *drawn)
+
+            each()
+
+        names = list(inspect.signature(test).parameters.values())[: -len(strategies)]
+        run.__signature__ = inspect.Signature(names)
+        return run
+
+    return decorate
 
 
 def result_on(targets, module, image):
     return Planned(module, image.shape[2:], targets(), apart=True)(image)
 
 
-def assert_close(targets, module, image, rows=None, tolerance=1e-3, narrow=False, levels=False):
-    planned = Planned(module, image.shape[2:], targets(levels), rows, apart=True)
+def assert_close(targets, module, image, rows=None, tolerance=1e-3, narrow=False, way=0):
+    planned = Planned(module, image.shape[2:], target := targets(way), rows, apart=True)
     if narrow:
         planned.storing(planned.plan.memory.stored, narrowed=planned.schedule.held)
-    return running.assert_close(planned, module, image, tolerance)
+    tolerance = tolerance if target.precision == "fp32" else max(tolerance, 2e-2)
+    running.assert_close(planned, module, image, tolerance)
+    assert not planned.overflows
+    return planned
 
 
 def left_to_torch(planned):
@@ -172,31 +204,33 @@ class Sandwich(nn.Module):
         return self.last(features)
 
 
-@settings(max_examples=2 * settings().max_examples)
-@given(st.data(), st.integers(19, 45), st.integers(19, 110), st.integers(1, 30), st.booleans())
-def test_fused_convolutions_of_random_shapes(targets, data, height, width, rows, levels):
+@drawing(st.data(), st.integers(19, 45), st.integers(19, 110), st.integers(1, 30), WAYS, times=2)
+def test_fused_convolutions_of_random_shapes(targets, data, height, width, rows, way):
     torch.manual_seed(0)
+    if targets is in_triton:
+        height, width, rows = 19 + height % 3, 19 + width % 5, rows + 9
     module, image = Sandwich(data.draw).eval(), torch.randn(1, 3, height, width)
-    planned = assert_close(targets, module, image, rows, 2e-2 if levels else 4e-3, levels=levels)
+    planned = assert_close(targets, module, image, rows, 4e-3, way=way)
     assert any(conv["weight"] is module.conv.weight for conv in planned.convolutions)
 
 
-@settings(max_examples=3 * settings().max_examples)
-@given(st.data(), st.integers(5, 20), st.integers(5, 70), st.integers(1, 20), st.booleans())
-def test_random_graphs(targets, data, height, width, rows, levels):
+@drawing(st.data(), st.integers(5, 20), st.integers(5, 70), st.integers(1, 20), WAYS, times=3)
+def test_random_graphs(targets, data, height, width, rows, way):
     torch.manual_seed(0)
+    width, rows = (5 + width % 16, rows + 4) if targets is in_triton else (width, rows)
     module, image = drawn.Tangle(data.draw).eval(), torch.randn(1, 3, height, width)
-    assert_close(targets, module, image, rows, 2e-2 if levels else 1e-3, levels=levels)
+    assert_close(targets, module, image, rows, way=way)
 
 
 @pytest.mark.parametrize(
     ("build", "tolerance"),
     [(drawn.windowed, 1e-4), (drawn.Patchwise, 2e-4), (drawn.AmongChannels, 2e-4)],
 )
-@given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
+@drawing(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
 def test_attention_of_random_shapes(targets, build, tolerance, data, tall, wide, rows):
     torch.manual_seed(0)
     module = build(data.draw).eval()
+    tall, wide = (min(tall, 3), min(wide, 2)) if targets is in_triton else (tall, wide)
     image = torch.randn(1, 3, tall * module.side, wide * module.side)
     assert left_to_torch(assert_close(targets, module, image, rows, tolerance)) == []
 
@@ -210,7 +244,8 @@ def test_attention_whose_queries_go_in_batches(targets, side, across, shift, cos
     assert left_to_torch(assert_close(targets, module, image, tolerance=1e-4)) == []
 
 
-@given(st.data(), st.integers(1, 600), st.integers(1, 20), st.integers(1, 20), st.integers(1, 9))
+@in_32_bits
+@drawing(st.data(), st.integers(1, 600), st.integers(1, 20), st.integers(1, 20), st.integers(1, 9))
 def test_attention_on_tensors_of_any_strides(targets, data, count, keys, depth, value_depth):
     def drawn_tensor(*shape):
         order = data.draw(st.permutations(range(4)))
@@ -228,7 +263,9 @@ def test_attention_on_tensors_of_any_strides(targets, data, count, keys, depth, 
     torch.testing.assert_close(result, expected, atol=1e-4, rtol=0)
 
 
-@given(st.integers(2, 9), st.integers(1, 20), st.integers(1, 20), st.integers(1, 5), st.booleans())
+@drawing(
+    st.integers(2, 9), st.integers(1, 20), st.integers(1, 20), st.integers(1, 5), st.booleans()
+)
 def test_grouped_convolutions(targets, groups, inputs, outputs, kernel, has_bias):
     torch.manual_seed(0)
     grouped = nn.Conv2d(groups * inputs, groups * outputs, kernel, 1, 1, 1, groups, has_bias)
@@ -252,7 +289,7 @@ def test_a_channel_shuffle_goes_into_the_convolutions_weights(targets):
     ]
 
 
-@given(st.integers(1, 5), st.integers(1, 3), st.integers(0, 2), st.booleans(), st.integers(1, 9))
+@drawing(st.integers(1, 5), st.integers(1, 3), st.integers(0, 2), st.booleans(), st.integers(1, 9))
 def test_transposed_convolutions(targets, kernel, stride, padding, longer, rows):
     torch.manual_seed(0)
     layer = nn.ConvTranspose2d(3, 11, (kernel, 3), stride, padding, (stride - 1) * longer)
@@ -266,15 +303,16 @@ def test_transposed_convolutions(targets, kernel, stride, padding, longer, rows)
 def test_activations_hold_from_the_tiny_to_the_huge(targets, name):
     values = torch.cat([torch.linspace(-12, 12, 2800), torch.logspace(-30, 30, 100)])
     image = torch.cat([values, -values[-100:]]).view(1, 3, 10, 100)
-    function = getattr(functional, name)
-    torch.testing.assert_close(
-        result_on(targets, function, image), function(image), atol=4e-6, rtol=1e-6
-    )
+    function, tolerances = getattr(functional, name), {"atol": 4e-6, "rtol": 1e-6}
+    if targets is in_triton:
+        image, tolerances = image.clamp(-6e4, 6e4).half().float(), {"atol": 4e-6, "rtol": 1e-3}
+    torch.testing.assert_close(result_on(targets, function, image), function(image), **tolerances)
     assert result_on(targets, function, image * math.nan).isnan().all()
 
 
 @pytest.mark.parametrize("kernel", [1, 2, 3])
 @pytest.mark.parametrize("value", [1.0, -1e12, 1e-9])
+@in_32_bits
 def test_16_bit_sums_cannot_overflow(targets, kernel, value):
     """Pixels that point the same way as the weights give the largest sums there are."""
     layer = nn.Conv2d(600, 16, kernel, bias=False)
@@ -283,7 +321,7 @@ def test_16_bit_sums_cannot_overflow(targets, kernel, value):
     def forward(image):
         return layer(torch.cat([image] * 200, 1))
 
-    assert_close(targets, forward, torch.full((1, 3, 8, 8), value), tolerance=4e-3, levels=True)
+    assert_close(targets, forward, torch.full((1, 3, 8, 8), value), tolerance=4e-3, way=1)
     assert not result_on(targets, forward, torch.full((1, 3, 8, 8), math.inf)).isfinite().any()
 
 
@@ -294,20 +332,34 @@ def test_16_bit_sums_cannot_overflow(targets, kernel, value):
 )
 @pytest.mark.parametrize(("rows", "narrow"), [(None, False), (7, False), (7, True)])
 def test_whole_networks(targets, build, rows, narrow):
+    if targets is in_triton and narrow and build is not networks.Gated:
+        pytest.skip("its maps have 16 bits already")
     torch.manual_seed(0)
-    assert_close(targets, build().eval(), torch.rand(1, 3, 40, 72), rows, 2e-3, narrow)
+    size = (16, 24) if targets is in_triton else (40, 72)
+    assert_close(targets, build().eval(), torch.rand(1, 3, *size), rows, 2e-3, narrow)
+
+
+def test_coordinates_keep_their_precision(targets):
+    first, columns = networks.conv(3, 3), torch.arange(3000.0).expand(1, 3, 2, 3000)
+
+    def forward(image):
+        return (((first(image) + columns) * 0.5).flip(2) - columns / 2).tanh()
+
+    assert_close(targets, forward, torch.rand(1, 3, 2, 3000))
 
 
 def test_animegan_leaves_nothing_to_torch():
     assert Planned(AnimeGANv2(), (32, 32), on_cpu()).left_to_torch == []
 
 
+@in_32_bits
 def test_denormals_are_flushed_only_inside_the_kernels(targets):
     image = torch.full((1, 3, 8, 8), 1e-30)
     assert not result_on(targets, lambda x: x * 1e-10, image).any()
     assert (image * 1e-10).all()
 
 
+@in_32_bits
 def test_a_flat_images_variance_is_not_drowned(targets):
     weight, bias = torch.full((8, 3, 1, 1), 0.01), torch.full((8,), 100.0)
 
@@ -319,6 +371,7 @@ def test_a_flat_images_variance_is_not_drowned(targets):
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
+@in_32_bits
 def test_nan_is_not_lost_in_16_bits(targets, poison):
     target = targets()
     band = target.empty_band((16, 5, 99)).fill_(1)
@@ -326,72 +379,23 @@ def test_nan_is_not_lost_in_16_bits(targets, poison):
     assert not target.widen(*target.narrow(band), 0)[0, 2, 3, 50].isfinite()
 
 
-@given(st.integers(1, 4), st.integers(1, 5), st.integers(1, 70), st.integers(0, 3), st.booleans())
+@drawing(st.integers(1, 4), st.integers(1, 5), st.integers(1, 70), st.integers(0, 3), st.booleans())
 def test_pixels_are_rounded_to_the_nearest_level(targets, shuffle, height, width, crop, deep):
     torch.manual_seed(0)
     target = targets()
-    band = target.empty_band((3 * shuffle**2, height, width)).normal_()
+    dtype = torch.float16 if targets is in_triton else torch.float32
+    band = target.empty_band((3 * shuffle**2, height, width), dtype).normal_()
     shape = (max(1, height * shuffle - crop), max(1, width * shuffle - crop), 3)
     ours, peak = guarded_empty(shape, torch.uint16 if deep else torch.uint8), 65535 if deep else 255
-    target.write_pixels(band, shuffle, ours, Values())
+
+    def write():
+        target.write_pixels(band, shuffle, ours, values := Values(target.tally()))
+        if values.tally.overflow:
+            raise NotFinite
+
+    write()
     exact = torch.pixel_shuffle(band.double(), shuffle)[0, :, : shape[0], : shape[1]].movedim(0, 2)
     assert (ours.double() - (exact.clamp(-1, 1) + 1) * peak / 2).abs().max() < 0.51
     band[0, 0, 0, 0] = math.inf
     with pytest.raises(NotFinite):
-        target.write_pixels(band, shuffle, ours, Values())
-
-
-@pytest.mark.parametrize("levels", [False, True])
-@pytest.mark.parametrize("build", [networks.Style, networks.Windowed])
-def test_the_result_does_not_depend_on_the_threads(monkeypatch, build, levels):
-    torch.manual_seed(0)
-    module, image = build().eval(), torch.rand(1, 3, 64, 200)
-
-    def on(threads):
-        return Planned(module, (64, 200), on_cpu(levels=levels, threads=threads))(image)
-
-    assert torch.equal(on(3), alone := on(1))
-    monkeypatch.setattr(library, "parallel_call", lambda: None)
-    assert torch.equal(on(3), alone)
-
-
-def test_a_large_pictures_bands_do_not_depend_on_the_threads():
-    module, image = networks.Style().eval(), torch.rand(1, 3, 900, 800)
-    few, many = (Planned(module, (900, 800), on_cpu(threads=count))(image) for count in (1, 8))
-    assert torch.equal(few, many)
-
-
-@given(st.lists(st.tuples(st.integers(1, 50_000), st.integers(0, 9)), max_size=40))
-def test_the_arena_never_overlaps_and_reuses_everything(requests):
-    arena, alive = Arena(), {}
-    start = arena.empty([1]).data_ptr()
-    for size, slot in requests:
-        alive[slot] = arena.empty([size]).fill_(slot)[size // 2 :]
-        assert all(bool((tensor == slot).all()) for slot, tensor in alive.items())
-    alive.clear()
-    assert arena.empty([2**24]).data_ptr() == start
-
-
-@pytest.fixture
-def not_installed(monkeypatch, empty_cache):
-    monkeypatch.setattr(compiler, "LIBRARY_NAME", "absent.so")
-    load_library.cache_clear()
-    yield
-    load_library.cache_clear()
-
-
-def test_missing_kernels_are_built_once_into_the_cache(not_installed, empty_cache, monkeypatch):
-
-    assert decibels(quickly(runtime="native", device="cpu")(photo()), quickly()(photo())) > 60
-    (built,) = empty_cache.glob("kernels/*/*.so")
-    built.with_name("0" * 32 + ".so").write_bytes(built.read_bytes()[:5000])
-    load_library.cache_clear()
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert load_library()._name == str(built)
-
-
-def test_without_kernels_everything_works_and_says_it_is_slower(not_installed, monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    pipeline = pixserve.load(device="cpu")
-    assert pipeline.choice.target.name != "native" and pipeline(photo()).size == (112, 80)
-    assert "slower" in pipeline.warnings()[0] and "no C compiler" in pipeline.warnings()[0]
+        write()

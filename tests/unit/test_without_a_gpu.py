@@ -16,7 +16,7 @@ from pixserve.handlers.runtimes.eager import EagerRuntime
 from pixserve.handlers.tuning.fidelity import Measurement
 from pixserve.sagemaker.instances import gpu_count
 from pixserve.serving.torchserve.gpus import gpus_for_frontend
-from tests import fake_gpu
+from tests import fake_gpu, fake_graphs
 from tests.formats import graphs
 from tests.support import one_weight_model, photo, quickly, result_for
 
@@ -151,15 +151,15 @@ def test_gpu_memory_is_given_back(monkeypatch):
 
 
 def test_sizes_that_take_turns_do_not_keep_recording_graphs(monkeypatch):
-    runtime, recorded = CudaGraphRuntime(quickly().network, "fp32", 1), []
-    monkeypatch.setattr(runtime, "_record", lambda images: recorded.append(images.shape[3]))
-    monkeypatch.setattr(runtime, "_replay", lambda _, images: images)
+    graphs = fake_graphs.install(monkeypatch)
+    runtime = CudaGraphRuntime(quickly().network, "fp32", 1)
     for width in [1, 2, 3, 4, 5, 6] * 30:
         runtime(torch.rand(1, 3, 2, width))
-    assert recorded == [1, 2, 3, 4]
+    assert [each.replays for each in graphs] == [29] * 4
     for _ in range(110):
-        runtime(torch.rand(1, 3, 2, 5))
-    assert recorded == [1, 2, 3, 4, 5]
+        result = runtime(images := torch.rand(1, 3, 2, 5))
+    assert len(graphs) == 5 and graphs[-1].replays
+    torch.testing.assert_close(result, runtime.network.module(images))
 
 
 def test_an_export_that_leaves_the_gpu_idle_says_so(tmp_path, monkeypatch):

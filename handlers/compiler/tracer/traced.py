@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...backends.dispatch import LightDispatchMode
+from ...devices.dispatch import LightDispatchMode
 from ..graph import Node, Op, Unsupported
 from ..layout import Layout
 from ..symbols import SYMBOLIC

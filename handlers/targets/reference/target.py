@@ -32,7 +32,10 @@ class TorchTarget(KernelTarget):
 
 
 class TorchStage(Stage):
-    def __init__(self, kernel: Kernel, sizes: Sizes) -> None:
+    def __init__(
+        self, kernel: Kernel, sizes: Sizes, copy: Callable[[Tensor, Tensor], object] = Tensor.copy_
+    ) -> None:
+        self._copy = copy
         self._layers = layers = {node: operator_for(node, sizes) for node in kernel.nodes}
         self._reads = Counter(source for node in layers for source in node.maps)
         sources = [node for node in self._reads if node not in layers]
@@ -51,7 +54,8 @@ class TorchStage(Stage):
         firsts |= {node: each.top for node, each in zip(self.sources, windows, strict=True)}
 
         def run(values: Values) -> None:
-            rows = {node: each.joined() for node, each in zip(self.sources, windows, strict=True)}
+            stored = zip(self.sources, windows, strict=True)
+            rows = {node: each.joined().to(node.dtype) for node, each in stored}
             unread = self._reads.copy()
             for node, layer in self._layers.items():
                 needs = iter(layer.needs(*spans[node]))
@@ -64,7 +68,7 @@ class TorchStage(Stage):
                     unread[source] -= 1
                     if not unread[source]:
                         del rows[source]
-            band.copy_(rows[self.kernel.result])
+            self._copy(band, rows[self.kernel.result])
 
         return run
 

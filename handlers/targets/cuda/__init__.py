@@ -1,0 +1,1 @@
+"""The target `triton`: kernels for a CUDA GPU, generated from the graph."""

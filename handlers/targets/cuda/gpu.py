@@ -1,0 +1,145 @@
+"""Compiles functions for a GPU and launches them, or runs them in Triton's interpreter."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...host.files import cache_folder
+from ...host.machine import usable_cores
+from .source import Function
+from .tilings import Tiling
+
+Launcher = Callable[[int, list[Any]], object]
+"""It takes the number of blocks, and the arguments."""
+
+_ANY_ADDRESS = {"*u8", "*u16"}
+
+
+class Gpu(ABC):
+    name: str
+    has_tensor_cores = True
+    """Whether Triton uses them, which it does from sm_80 on."""
+    is_timed = True
+    pixels_a_block, windows_a_block = 256, 1
+
+    def prepare(self, function: Function) -> None:  # noqa: B027
+        """Starts to compile it in the background."""
+
+    @abstractmethod
+    def load(self, function: Function) -> Launcher:
+        """Raises if it does not compile or does not fit."""
+
+    def suited(self, tilings: list[Tiling]) -> list[Tiling]:
+        return tilings
+
+    def milliseconds(self, launch: Callable[[], object]) -> float:
+        from triton.testing import do_bench
+
+        return do_bench(launch, warmup=1, rep=5, return_mode="median")
+
+
+class Cuda(Gpu):
+    """Functions are compiled from their types alone, so no size can cause a compilation."""
+
+    def __init__(self, name: str, capability: int) -> None:
+        os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
+        self.name, self.has_tensor_cores = name, capability >= 80
+        self._capability, self._compiled = capability, dict[Function, Future[Any]]()
+        self._threads = ThreadPoolExecutor(usable_cores(), "triton")
+
+    def prepare(self, function: Function) -> None:
+        if function not in self._compiled:
+            self._compiled[function] = self._threads.submit(self._compile, _jit(function), function)
+
+    def compiled(self, function: Function) -> Any:
+        self.prepare(function)
+        return self._compiled[function].result()
+
+    def load(self, function: Function) -> Launcher:
+        kernel = self.compiled(function)
+        kernel[1, 1, 1]  # which loads it, and checks its shared memory
+        return lambda blocks, arguments: kernel[blocks, 1, 1](*arguments)
+
+    def _compile(self, jitted: Any, function: Function) -> Any:
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        aligned = {
+            (index,): [["tt.divisibility", 16]]
+            for index, kind in enumerate(function.types)
+            if kind.startswith("*") and kind not in _ANY_ADDRESS
+        }
+        signature = dict(zip(jitted.arg_names, function.types, strict=True))
+        return triton.compile(
+            triton.compiler.ASTSource(jitted, signature, {}, aligned),
+            GPUTarget("cuda", self._capability, 32),
+            {"num_warps": function.warps, "num_stages": function.stages},
+        )
+
+
+class Interpreter(Gpu):
+    """It spends its time on each block's steps, and so gets few and large ones."""
+
+    name, is_timed = "interpreter", False
+    pixels_a_block, windows_a_block = 2**14, 64
+
+    def __init__(self) -> None:
+        # It checks each sum for overflow and drops the answer, which takes two thirds of its time.
+        with suppress(ImportError, AttributeError, TypeError):
+            from triton.runtime.interpreter import interpreter_builder as builder
+
+            builder.options = replace(builder.options, sanitize_overflow=False)
+
+    def load(self, function: Function) -> Launcher:
+        jitted = _jit(function)
+
+        def launch(blocks: int, arguments: list[Any]) -> None:
+            with np.errstate(all="ignore"):
+                jitted[(blocks,)](*arguments)
+
+        return launch
+
+    def suited(self, tilings: list[Tiling]) -> list[Tiling]:
+        first = tilings[0]
+        return [first._replace(pixels=8 * first.pixels, depth=256)]
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type == "cpu" or is_interpreted():
+        return Interpreter()
+    major, minor = torch.cuda.get_device_capability(device)
+    return Cuda(torch.cuda.get_device_name(device), 10 * major + minor)
+
+
+def checksum(function: Function) -> str:
+    return hashlib.sha256(repr(function).encode()).hexdigest()[:32]
+
+
+@cache
+def _jit(function: Function) -> Any:
+    import triton
+    import triton.language
+
+    # Triton reads a function's source, and so does a traceback.
+    path, text = f"<pixserve {checksum(function)}>", function.text
+    linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
+    scope = {"tl": triton.language, "__name__": __name__}
+    exec(compile(text, path, "exec"), scope)
+    return triton.jit(scope[function.name])
