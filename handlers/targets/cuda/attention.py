@@ -173,7 +173,7 @@ class _InGroups(_Heads):
             tl.store(pixel + head * {self._run}, result, mask=is_own & (d < {self._run}))
         """)
         if spare := -self._channels % LANES:
-            is_spare = f"is_own & (head == 0) & (d < {spare})"
+            is_spare = f"is_own & (head * {LANES} + d < {spare})"
             self.write(f"tl.store(pixel + {self._channels}, 0.0, mask={is_spare})")
 
 

@@ -103,7 +103,7 @@ class Interpreter(Gpu):
             builder.options = replace(builder.options, sanitize_overflow=False)
 
     def load(self, function: Function) -> Launcher:
-        jitted = _jit(function)
+        jitted = _jit(function, range=_range)
 
         def launch(blocks: int, arguments: list[Any]) -> None:
             with np.errstate(all="ignore"):
@@ -132,14 +132,19 @@ def checksum(function: Function) -> str:
     return hashlib.sha256(repr(function).encode()).hexdigest()[:32]
 
 
+def _range(count: Any) -> range:
+    """The interpreter holds a number as an array, which NumPy 2.4 no longer takes for one."""
+    return range(count if isinstance(count, int) else count.handle.data.item())
+
+
 @cache
-def _jit(function: Function) -> Any:
+def _jit(function: Function, **names: object) -> Any:
     import triton
     import triton.language
 
     # Triton reads a function's source, and so does a traceback.
     path, text = f"<pixserve {checksum(function)}>", function.text
     linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
-    scope = {"tl": triton.language, "__name__": __name__}
+    scope = {"tl": triton.language, "__name__": __name__, **names}
     exec(compile(text, path, "exec"), scope)
     return triton.jit(scope[function.name])

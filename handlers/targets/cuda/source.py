@@ -86,16 +86,10 @@ class Source(ABC):
 
     @contextmanager
     def loop(self, count: int | str, unrolled: bool = False) -> Iterator[str]:
-        """A count that is an argument gets a `while`, which every interpreter can run."""
-        if is_open := isinstance(count, str):
-            self.write(f"while {(index := self.let('i', '0'))} < {count}:")
-        else:
-            index = self._unique("i")
-            self.write(f"for {index} in {'tl.static_range' if unrolled else 'range'}({count}):")
+        index, is_static = self._unique("i"), unrolled and isinstance(count, int)
+        self.write(f"for {index} in {'tl.static_range' if is_static else 'range'}({count}):")
         self._indent += 1
         yield index
-        if is_open:
-            self.write(f"{index} += 1")
         self._indent -= 1
 
     def number(self, name: str, get: Getter, key: Hashable = None, kind: str = "i32") -> str:
