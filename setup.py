@@ -51,7 +51,7 @@ EXTRAS["dev"] = [
     RAY,
     "sentencepiece",
     "transformers",
-    "triton>=3.3; sys_platform == 'linux'",
+    "triton; sys_platform == 'linux'",
     "tritonclient[grpc,http]",
     "build",
     "flask-cors",
