@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -53,7 +53,7 @@ class Executable:
         self.target: Target = runtime or kernels
         self._compiled = WeakKeyDictionary[Program, Compiled]()
         self._plans = OrderedDict[Hashable, Plan]()
-        self._proved = list[Hashable]()
+        self._proved, self._warm = list[Hashable](), WeakSet[Plan]()
         self._recordings = Recordings() if kernels.is_recorded and not runtime else None
 
     def run(
@@ -159,7 +159,8 @@ class Executable:
 
         def launch_all(levels: Tensor) -> tuple[Tensor, ...]:
             output, flags = levels.new_empty(shape), list[Any]()
-            for index in side_by_side(len(levels)):
+            # A plan's first run uploads tables, which another stream would not wait for.
+            for index in (side_by_side if plan in self._warm else range)(len(levels)):
                 run = self.start(plan, sizes, levels[index], output[index], Control())
                 for call in plan.calls():
                     call.launch(run)
@@ -171,6 +172,7 @@ class Executable:
         with torch.inference_mode(), self.kernels.computing():
             levels = pixels.to(self.network.device)
             output, overflow = self._recordings.leniently(key, launch_all, levels, share)
+        self._warm.add(plan)
         _require_finite(overflow)
         return output
 

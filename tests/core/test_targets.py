@@ -339,6 +339,19 @@ def test_whole_networks(targets, build, rows, narrow):
     assert_close(targets, build().eval(), torch.rand(1, 3, *size), rows, 2e-3, narrow)
 
 
+@pytest.mark.parametrize("way", [0, -1])
+def test_each_part_of_a_concatenation_keeps_its_own_padding(targets, way):
+    torch.manual_seed(0)
+    first, last = networks.conv(3, 5), networks.conv(20, 3)
+
+    def forward(image):
+        features = first(image)
+        parts = [functional.pad(features, (n, 3 - n, 3 - n, n), "reflect") for n in range(4)]
+        return last(torch.cat(parts, 1))
+
+    assert_close(targets, forward, torch.randn(1, 3, 9, 8), 5, way=way)
+
+
 def test_coordinates_keep_their_precision(targets):
     first, columns = networks.conv(3, 3), torch.arange(3000.0).expand(1, 3, 2, 3000)
 

@@ -43,8 +43,7 @@ def assert_faithful(model, height=24, width=28):
     for rows in [None] if ours.footprint.obstacle(size, UNBOUND) else [None, size[0] // 2 - 1]:
         result = torch.zeros_like(expected)
         finish(ours.in_bands(result[0], pixels[0], UNBOUND, Control(), UNLIMITED, rows))
-        assert (found := psnr(result.float(), expected.float(), (0, 65535))) >= 50
-        print(f"{model.network.name}, {'in bands' if rows else 'whole'}: {found:.1f} dB")
+        assert psnr(result.float(), expected.float(), (0, 65535)) >= 50
 
 
 @needs_weights

@@ -167,6 +167,11 @@ def by_pixel(table: str, index: str, stride: int) -> str:
     return f"tl.load({table} + tl.reshape({index}, ({index}.shape[0],)) * {stride})[:, None]"
 
 
+def padding_key(load: Load) -> tuple[tuple[str, int], ...]:
+    """The sides may be symbols, which cannot be compared."""
+    return tuple((mode, id(sides)) for mode, sides in load.padding)
+
+
 def _spread_run(load: Load) -> int:
     return int(load.source.channels // load.spread**2)
 
@@ -194,7 +199,8 @@ def _padding(source: Source, load: Load, axis: int, count: int) -> tuple[str, st
     """For the padding after `count` others: how much of it comes first, and the length within."""
     *inner, (before, _) = (sides[2 - 2 * axis :][:2] for _, sides in load.padding[: count + 1])
     length, spread = (load.resize or load.source).shape[1 + axis], 1 if load.resize else load.spread
-    sides, key = tuple(side for pair in inner for side in pair), (id(load), axis, count)
+    sides = tuple(side for pair in inner for side in pair)
+    key = load.resize or load.source, spread, padding_key(load), axis, count
     return (
         source.number("before", lambda job: job.sizes(before), key),
         source.number(

@@ -14,7 +14,7 @@ from torch.nn import functional
 from ...compiler.graph import Node, Op
 from ...compiler.kernel import Load
 from ..interface import Values
-from .loads import Channels, Stored, by_channel, read, read_parts
+from .loads import Channels, Stored, by_channel, padding_key, read, read_parts
 from .source import LANES, Job, Source, pieces, pitch, power_of_two, stored_as
 from .tilings import LEAST_DOT, Tiling
 
@@ -128,7 +128,7 @@ def _depth(run: int, taps: int, usual: int) -> int:
 
 def _are_alike(loads: Sequence[Load]) -> bool:
     """Whether one loop can take them in turn, so that its pipeline need not drain in between."""
-    paddings = {tuple((mode, id(sides)) for mode, sides in each.padding) for each in loads}
+    paddings = set(map(padding_key, loads))
     return len(paddings) == len({stored_as(each.source) for each in loads}) == 1 and all(
         each.channels % _LEAST_PART == each.first % LANES == 0
         and replace(each, padding=()).is_as_stored

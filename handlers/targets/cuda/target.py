@@ -142,8 +142,9 @@ class TritonTarget(KernelTarget):
 
     def _converter(self, levels: Tensor, band: Tensor, shuffle: int | None) -> Way:
         if (key := (levels.dtype, band.dtype, levels.shape[2], shuffle)) not in self._levels:
-            how = self.weights, self.gpu.pixels_a_block, RANGES[self.network.traits.range]
-            self._levels[key] = Generated(self.gpu, "levels", lambda: Levels(*how, *key))
+            bounds = RANGES[self.network.traits.range]
+            write = partial(Levels, self.weights, self.gpu.pixels_a_block, bounds, *key)
+            self._levels[key] = Generated(self.gpu, "levels", write)
         return self._levels[key]
 
     def _on_the_device(self, node: Node) -> Launch:
