@@ -69,7 +69,9 @@ class Tiles(Interpreter):
     windows_a_block = 1
 
     def suited(self, tilings):
-        return tilings
+        import triton.language
+
+        return [each for each in tilings if hasattr(triton.language, "gather") or not each.shifts]
 
 
 class Remote(Cuda):

@@ -223,13 +223,13 @@ def test_auto_leaves_the_interpreter_alone_and_a_cpu_needs_it(monkeypatch):
         pixserve.load(runtime="triton", device="cpu")
 
 
-@pytest.mark.parametrize("lack", ["Triton 3.3", "C compiler"])
+@pytest.mark.parametrize("lack", ["Triton 3.2", "C compiler"])
 def test_a_gpu_without_triton_or_a_compiler_says_that_it_is_slower(monkeypatch, lack):
     model = quickly(device="cpu")
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setattr(target.shutil, "which", lambda _: None)
     if lack != "C compiler":
-        monkeypatch.setattr(TritonTarget, "version", lambda: "3.2.0")
+        monkeypatch.setattr(TritonTarget, "version", lambda: "3.1.0")
     monkeypatch.setattr(TritonTarget, "devices", ("cpu",))
     settings = model.settings.updated({"runtime": "auto", "precision": "fp16"})
     candidates, skipped = list_candidates(model.network, settings)

@@ -59,7 +59,7 @@ class _Heads(Source):
         self.write(f"{name} = tl.full({shape}, {value}, tl.float32)")
 
     def _transposed(self, value: str) -> str:
-        return f"tl.trans({value}, {(0, 2, 1) if self._batch > 1 else (1, 0)})"
+        return f"tl.permute({value}, {'0, 2, 1' if self._batch > 1 else '1, 0'})"
 
     def _head(self, load: Load, y: str, x: str, inside: str) -> str:
         run = self._run

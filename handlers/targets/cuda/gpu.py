@@ -24,7 +24,7 @@ from .tilings import Tiling
 Launcher = Callable[[int, list[Any]], object]
 """It takes the number of blocks, and the arguments."""
 
-_ANY_ADDRESS = {"*u8", "*u16"}
+_ALIGNED = {"*i32", "*fp16", "*fp32", "*fp64"}
 
 
 class Gpu(ABC):
@@ -74,17 +74,17 @@ class Cuda(Gpu):
 
     def _compile(self, jitted: Any, function: Function) -> Any:
         import triton
-        from triton.backends.compiler import GPUTarget
+        from triton.backends import compiler
 
-        aligned = {
-            (index,): [["tt.divisibility", 16]]
-            for index, kind in enumerate(function.types)
-            if kind.startswith("*") and kind not in _ANY_ADDRESS
-        }
+        pointers = (index for index, kind in enumerate(function.types) if kind in _ALIGNED)
+        if older := getattr(compiler, "AttrsDescriptor", None):  # 3.2, which AWS's images have
+            aligned = older.from_hints(dict.fromkeys(pointers, 16))
+        else:
+            aligned = {(index,): [["tt.divisibility", 16]] for index in pointers}
         signature = dict(zip(jitted.arg_names, function.types, strict=True))
         return triton.compile(
             triton.compiler.ASTSource(jitted, signature, {}, aligned),
-            GPUTarget("cuda", self._capability, 32),
+            compiler.GPUTarget("cuda", self._capability, 32),
             {"num_warps": function.warps, "num_stages": function.stages},
         )
 

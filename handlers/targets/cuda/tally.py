@@ -57,7 +57,7 @@ class GpuTally(Tally):
 def note_overflow(source: Source, values: str) -> None:
     """Every stored map is checked, since a later sigmoid would turn an overflow into a colour."""
     flag = source.tensor("overflow", torch.int32, lambda job: job.values.tally.overflow)
-    source.write(f"tl.store({flag}, 1, mask=tl.sum({values} * 0) != 0)")
+    source.write(f"if tl.sum({values} * 0) != 0: tl.store({flag}, 1)")
 
 
 def add_to_moments(source: Source, node: Node, stored: str, channels: Channels, block: str) -> str:

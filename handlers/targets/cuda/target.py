@@ -35,7 +35,7 @@ from .tally import GpuTally, Norm
 from .tuner import Tuner
 from .ways import Generated, Way, ways_for
 
-_OLDEST_TRITON = 3, 3
+_OLDEST_TRITON = 3, 2
 _WITHOUT_UPLOADS = {Op.POOL, Op.PER_PIXEL, Op.CONV_TRANSPOSE, Op.UNFOLD}
 """torch computes these with nothing from the host, so a CUDA graph can hold them."""
 
@@ -58,9 +58,7 @@ class TritonTarget(KernelTarget):
     def missing(cls) -> str | None:
         release = tuple(int(part) for part in (cls.version() or "0.0").split(".")[:2])
         if release < _OLDEST_TRITON or torch.version.hip:
-            return (
-                "Triton 3.3 or later is not installed (it comes with CUDA builds of torch 2.7 on)"
-            )
+            return "Triton 3.2 or later is not installed (it comes with CUDA builds of torch)"
         if not is_interpreted():
             if not any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"])):
                 return "Triton finds no C compiler (`apt-get install gcc libc6-dev`)"
