@@ -246,7 +246,7 @@ def test_out_of_memory_is_retried_in_smaller_bands(tmp_path, monkeypatch):
     def little_room(self, top, bottom, band):
         return (compute if bottom - top <= room else no_room)(self, top, bottom, band)
 
-    monkeypatch.setattr(EagerRuntime, "__call__", no_room)
+    monkeypatch.setattr(EagerRuntime, "forward", no_room)
     monkeypatch.setattr(Conv, "compute", little_room)
     result = result_for(pipeline, photo(400, 400))
     assert result.notes["Fit"] == "bands"
