@@ -94,7 +94,7 @@ def post(url, body):
     """One whole request on a new connection."""
     parts = urlsplit(url)
     connection = HTTPConnection(parts.netloc)
-    connection.request("POST", parts.path, body)
+    connection.request("POST", url.partition(parts.netloc)[2], body)
     reply = connection.getresponse()
     content = reply.read()
     connection.close()

@@ -19,6 +19,7 @@ from ..errors import TooLarge
 from ..images.decode import gif, png, webp
 from ..images.encode import MEDIA_TYPES, encode
 from ..images.encode.png import SIGNATURE, chunk
+from ..images.palette import quantise
 from ..images.picture import Picture
 from . import avif_writer, pages
 from .clip import Clip
@@ -83,13 +84,11 @@ class StillWriter:
                 self.notes["Alpha"] = "rounded to all or nothing, as in any GIF"
             rgb = rgb.copy()
             rgb[hidden] = rgb.reshape(-1, 3)[hidden.argmin()]  # so that they use up no colour
-        # Dithering would make a still background crawl.
-        image = Image.fromarray(rgb).quantize(256 - bool(hidden.any()), Image.Quantize.MEDIANCUT, 1)
-        indices, palette = np.array(image), (image.getpalette() or [])
+        indices, palette = quantise(rgb, 256 - bool(hidden.any()))
         spare = int(indices.max()) + 1
         indices[hidden] = spare % 256
         image = Image.fromarray(indices)
-        image.putpalette([*palette[: 3 * spare], 0, 0, 0][:768])
+        image.putpalette((palette[:spare].tobytes() + bytes(3))[:768])
         options = {"transparency": spare} if spare < 256 else {}
         image.save(file := io.BytesIO(), "GIF", optimize=False, interlace=False, **options)
         return file.getvalue()

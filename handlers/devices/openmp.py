@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -76,13 +76,17 @@ def leave_the_team_flushing() -> None:
     _earlier.flushed_at = -math.inf
 
 
-@contextmanager
-def sparing_the_team(tensor: torch.Tensor) -> Iterator[None]:
+def sparing_the_team(tensor: torch.Tensor) -> AbstractContextManager[None]:
     """Keeps a few quick passes over a small tensor on this thread.
 
     Each would end by waiting for the whole team, and so for any core that a codec has taken.
     """
-    if not (tensor.is_cpu and tensor.numel() <= _FEW_VALUES and parallel_call()):
+    return on_this_thread() if tensor.is_cpu and tensor.numel() <= _FEW_VALUES else nullcontext()
+
+
+@contextmanager
+def on_this_thread() -> Iterator[None]:
+    if not parallel_call():
         yield
         return
     # Unlike `torch.set_num_threads`, this keeps oneDNN's cache.

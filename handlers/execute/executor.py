@@ -25,6 +25,8 @@ logger = logging.getLogger("pixserve")
 
 _RETRIES = 5
 _RELEASE_ABOVE_PIXELS = 2_200_000
+_MOST_KEPT_BYTES = 512 * 2**20
+"""A light network takes longer to fault its memory in again than to run."""
 _UNMIXED_DB = 50.0
 
 
@@ -72,7 +74,10 @@ class Executor:
                 executable.release_memory()
         finally:
             footprint.heap.keep_within(budget)
-            if height * width > _RELEASE_ABOVE_PIXELS:
+            is_cheap = self.network.device.type == "cpu" and not binding.key
+            if height * width > _RELEASE_ABOVE_PIXELS and not (
+                is_cheap and footprint.heap.growth < _MOST_KEPT_BYTES
+            ):
                 # A graph may hold a parameter that is spread over the whole picture.
                 executable.release_memory(with_plans=bool(binding.key))
                 release_freed_memory()

@@ -59,8 +59,13 @@ class HeapLimit:
         if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return
         self._looked_at = time.monotonic()
-        if _resident_bytes() - self._idle > _TRIM_AT * budget:
+        if self.growth > _TRIM_AT * budget:
             release_freed_memory()
+
+    @property
+    def growth(self) -> int:
+        """The bytes that the process has taken since it was idle."""
+        return _resident_bytes() - self._idle
 
 
 def _resident_bytes() -> int:

@@ -11,8 +11,9 @@ from PIL import Image
 
 from ..core.limits import Limits
 from ..errors import BadRequest, FileError, InferenceError
-from . import decode, metadata, resample
+from . import decode, metadata
 from .picture import Picture, Pixels
+from .resample import size_within
 
 ImageLike = Image.Image | Picture | Pixels | bytes | bytearray | str | os.PathLike[str]
 
@@ -21,16 +22,18 @@ def read_picture(
     image: ImageLike, limits: Limits, max_side: int | None = None, keep_metadata: bool = False
 ) -> Picture:
     """An upright sRGB picture within the limits, shrunk to `max_side` if there is one."""
-    max_side = limits.max_side(max_side)
+    max_side, size = limits.max_side(max_side), (0, 0)
 
     def admit(width: int, height: int) -> None:
+        nonlocal size
+        size = height, width
         limits.admit(width, height, max_side)
 
     if isinstance(image, str | os.PathLike):
         image = read_file(image, limits)
     if isinstance(image, bytes | bytearray):
         limits.admit_bytes(len(image))
-        picture = decode.decode(image, admit)
+        picture = decode.decode(image, admit, max_side)
     else:
         if isinstance(image, Image.Image):
             admit(*image.size)
@@ -39,10 +42,14 @@ def read_picture(
     if keep_metadata and isinstance(image, bytes | bytearray | Image.Image):
         kept, notes = metadata.read(image)
         picture = replace(picture, metadata=kept).noting(notes)
-    small = resample.shrink(picture, max_side) if max_side else picture
-    if small is picture:
+    if not max_side or max(picture.width, picture.height) <= max_side:
         return picture
-    return small.noting(resized_note(picture.rgb.shape, small.rgb.shape, max_side))
+    from .resizing import shrink  # the gateway imports this module, and does without torch
+
+    if size[0] * picture.width != size[1] * picture.height:  # so it was not the decoder's shrinking
+        size = picture.height, picture.width
+    small = shrink(picture, *size_within(*size, max_side))
+    return small.noting(resized_note(size, small.rgb.shape, max_side))
 
 
 def resized_note(

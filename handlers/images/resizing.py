@@ -1,7 +1,4 @@
-"""Resizes frames where they are, with Pillow's filters.
-
-On a CPU Pillow itself does it, several times faster than torch could and with less memory.
-"""
+"""Resizes frames where they are, with Pillow's filters."""
 
 from __future__ import annotations
 
@@ -12,10 +9,14 @@ from dataclasses import replace
 import torch
 from PIL.Image import Resampling
 from torch import Tensor
+from torch.nn import functional
 
+from ..devices.openmp import on_this_thread, sparing_the_team
 from . import resample
 from .frames import Frames, as_levels, peak_of
+from .picture import Picture
 
+_HAS_LANCZOS = hasattr(torch.ops.aten, "_upsample_lanczos2d_aa")
 _BLOCK = 512
 """How many rows or columns of the result one product makes."""
 _FILTERS: dict[Resampling, tuple[float, Callable[[Tensor], Tensor]]] = {
@@ -33,7 +34,7 @@ def resize(
     if (height, width) == (frames.height, frames.width):
         return frames
     if frames.rgb.is_cpu:
-        return Frames.of(resample.resize(frames.picture(), height, width, kernel))
+        return Frames.of(resize_picture(frames.picture(), height, width, kernel))
     if frames.alpha is None:
         return replace(frames, rgb=_resized(frames.rgb, height, width, kernel))
     alpha, peak = frames.alpha, frames.peak
@@ -52,6 +53,25 @@ def resize(
     _along(2, narrow, frames.width, kernel, weighted, lambda sums: sums)
     _along(1, both, frames.height, kernel, lambda part: narrow[:, part], unweighted)
     return replace(frames, rgb=both[..., :3], alpha=both[..., 3:])
+
+
+def resize_picture(
+    picture: Picture, height: int, width: int, kernel: Resampling = Resampling.LANCZOS
+) -> Picture:
+    """torch has a vectorised Lanczos filter for bytes, which is several times Pillow's speed."""
+    is_plain = picture.alpha is None and picture.rgb.itemsize == 1
+    if not (is_plain and kernel == Resampling.LANCZOS and _HAS_LANCZOS):
+        return resample.resize(picture, height, width, kernel)
+    levels = as_levels(picture.rgb).permute(0, 3, 1, 2)
+    with sparing_the_team(levels):
+        resized = functional.interpolate(levels, (height, width), mode="lanczos", antialias=True)
+    return replace(picture, rgb=resized[0].permute(1, 2, 0).contiguous().numpy())
+
+
+def shrink(picture: Picture, height: int, width: int) -> Picture:
+    """For a codec's thread, which would otherwise start a team of its own."""
+    with on_this_thread():
+        return resize_picture(picture, height, width)
 
 
 def scale_plane(plane: Tensor, height: int, width: int) -> Tensor:

@@ -59,8 +59,11 @@ class _Refused(Exception):
         self.error = error
 
 
-def decode(data: bytes | bytearray, admit: Admit) -> Picture:
-    """Decodes an image file. `admit(width, height)` may raise before pixels are allocated."""
+def decode(data: bytes | bytearray, admit: Admit, max_side: int | None = None) -> Picture:
+    """Decodes an image file. `admit(width, height)` may raise before pixels are allocated.
+
+    A caller who will shrink the picture to `max_side` may get it smaller than it was admitted.
+    """
 
     def checked_admit(width: int, height: int) -> None:
         if width < 1 or height < 1:
@@ -71,7 +74,9 @@ def decode(data: bytes | bytearray, admit: Admit) -> Picture:
             raise _Refused(error) from None
 
     with explaining(body := bytes(unwrapped(data))):
-        return develop(_reader_for(body)(body, checked_admit))
+        if (read := _reader_for(body)) is jpeg.read:
+            return develop(jpeg.read(body, checked_admit, max_side))
+        return develop(read(body, checked_admit))
 
 
 def unwrapped(data: bytes | bytearray) -> bytes | bytearray:

@@ -47,5 +47,5 @@ def _conversion(raster: Raster) -> Callable[[Pixels], Pixels] | None:
 
 def _plain_inks(cmyk: Pixels) -> Pixels:
     peak = np.iinfo(cmyk.dtype).max
-    light = peak - cmyk.astype(np.uint32)
-    return (light[..., :3] * light[..., 3:] + peak // 2) // peak
+    *inks, black = (peak - cmyk[..., n].astype(f"u{2 * cmyk.itemsize}") for n in range(4))
+    return np.stack([((light * black + peak // 2) // peak).astype(cmyk.dtype) for light in inks], 2)

@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Callable
 from functools import lru_cache, partial
 
 import numpy as np
 from PIL import Image, ImageCms
 
 from ..picture import Pixels
+from .colour_table import Conversion, remembered
 from .spaces import Space, levels
-
-Conversion = Callable[[Pixels], Pixels]
 
 _MODES = {b"GRAY": "L", b"RGB ": "RGB", b"CMYK": "CMYK"}
 _PARAMETER_COUNTS = (1, 3, 4, 5, 7)
@@ -41,7 +39,7 @@ def conversion(profile: bytes, channels: int, sample_bytes: int) -> Conversion |
         if mode != "CMYK" and _changes_nothing(convert, mode):
             return None
         if sample_bytes == 1:
-            return convert
+            return partial(remembered, convert) if channels == 3 else convert
         space = None if mode == "CMYK" else _curves_and_matrix(profile, mode)
     except (ImageCms.PyCMSError, OSError, ValueError, LookupError, struct.error) as error:
         raise UnusableProfile("the ICC profile is damaged") from error

@@ -31,6 +31,9 @@ _JFIF, _ADOBE, _ICC = b"JFIF", b"Adobe", b"ICC_PROFILE\0"
 _EXIF, _MPF, _XMP = b"Exif\0\0", b"MPF\0", b"http://ns.adobe.com/xap/"
 _MPF_COUNT_TAG = 0xB001
 _LONGEST_ZEROS = 64
+_DIVISORS = {8: 24, 4: 8, 2: 4}
+"""What libjpeg may divide a size by, and how much smaller the final picture must then be. Its
+filter is plain, and this keeps photos 45 dB from those that Lanczos' alone has shrunk."""
 _END_MARKER = b"\xff\xd9"
 # Valid as pixel data, whether the decoder next expects more bits or any restart marker.
 _FILLER = b"".join(b"\x5a\x93\x2c" * 1000 + bytes([0xFF, 0xD0 + n % 8]) for n in range(9))
@@ -72,7 +75,8 @@ class _Layout:
         return not missing
 
 
-def read(data: bytes, admit: Admit) -> Raster:
+def read(data: bytes, admit: Admit, max_side: int | None = None) -> Raster:
+    """With `max_side`, the picture may come smaller, though never below twice that."""
     layout = survey(data)
     if not layout.scans:
         raise CutShort
@@ -89,12 +93,13 @@ def read(data: bytes, admit: Admit) -> Raster:
         scans += b"\0" * scans.endswith(b"\xff")
     image, turn = _opened(layout.header, scans), orientation.from_exif(layout.first(_EXIF))
     admit(*orientation.upright_size(*image.size, turn))
-    raster = pillow.to_raster(image)
+    is_closed = layout.has_end_marker and layout.is_whole
+    raster = _decoded(image, max_side := max_side if is_closed else None)
     has_broken_profile = _ICC in layout.metadata and raster.icc is None
     del image
     # libjpeg paints missing rows grey and says nothing. If none is missing, it reads no filler.
-    if not (layout.has_end_marker and layout.is_whole) or (raster.colour[-1, -1] == 128).all():
-        filled = pillow.to_raster(_opened(layout.header, scans.rstrip(b"\xff") + _FILLER))
+    if not is_closed or (raster.colour[-1, -1] == 128).all():
+        filled = _decoded(_opened(layout.header, scans.rstrip(b"\xff") + _FILLER), max_side)
         has_every_scan = layout.has_end_marker or layout.is_whole
         if not (has_every_scan and np.array_equal(raster.colour, filled.colour)):
             raise CutShort
@@ -110,6 +115,17 @@ def _opened(header: bytes, scans: bytes) -> Image.Image:
     image = JpegImagePlugin.JpegImageFile(io.BytesIO(whole))
     image.decodermaxblock = len(whole)  # fed in pieces, libjpeg reads padding again and again
     return image
+
+
+def _decoded(image: Image.Image, max_side: int | None) -> Raster:
+    """A divisor that left a part of a pixel over would shift the picture."""
+    width, height = image.size
+    for divisor, least in _DIVISORS.items():
+        is_exact = width % divisor == height % divisor == 0
+        if is_exact and max_side and max(width, height) >= least * max_side:
+            image.draft(None, (width // divisor, height // divisor))
+            break
+    return pillow.to_raster(image)
 
 
 def survey(data: bytes) -> _Layout:

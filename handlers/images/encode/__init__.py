@@ -23,7 +23,7 @@ def encode(
 ) -> bytes:
     """`quality` (1 to 100) is for JPEG and WebP.
 
-    `threads` and `pause`, which is called now and then, are for PNG. They change no byte.
+    `threads` and `pause`, which is called now and then, are for PNG and JPEG. They change no byte.
     """
     if format not in MEDIA_TYPES:
         raise BadRequest(f"That output format is unknown. Ask for {', '.join(MEDIA_TYPES)}.")
@@ -33,5 +33,6 @@ def encode(
         return png.write(picture, threads, pause)
     if format == "npy":
         return npy.write(picture)
-    write = lossy.write_jpeg if format == "jpeg" else lossy.write_webp
-    return write(picture, quality or lossy.DEFAULT_QUALITY)
+    if format == "jpeg":
+        return lossy.write_jpeg(picture, quality or lossy.DEFAULT_QUALITY, threads, pause)
+    return lossy.write_webp(picture, quality or lossy.DEFAULT_QUALITY)

@@ -3,33 +3,56 @@
 from __future__ import annotations
 
 import io
-from typing import Any
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import IO, Any
 
 from PIL import Image
 
 from ...errors import TooLarge
 from ..picture import Metadata, Picture, to_8_bits
-from .rows import blocks, interleaved
+from .rows import interleaved, mapped
 
 DEFAULT_QUALITY = 90
 _MAX_SIDE = {"JPEG": 65500, "WebP": 16383}
+_STRIP_PIXELS = 1 << 18
+_FRAME, _SCAN, _SCAN_HEADER_BYTES = b"\xff\xc0\0\x11\x08", b"\xff\xda", 14
 
 
-def write_jpeg(picture: Picture, quality: int) -> bytes:
+def write_jpeg(picture: Picture, quality: int, threads: int, pause: Callable[[], None]) -> bytes:
+    """Strips are encoded apart, and joined at restart markers. That changes no pixel."""
     _check_size(picture, "JPEG")
-    file = io.BytesIO()
     # Halved chroma smears the thin coloured lines that generators draw.
-    subsampling = "4:4:4" if quality >= DEFAULT_QUALITY else "4:2:0"
-    _on_canvas(picture, "RGB").save(
-        file, "JPEG", quality=quality, subsampling=subsampling, **_kept(picture)
-    )
-    return file.getvalue()
+    subsampling, block = ("4:4:4", 8) if quality >= DEFAULT_QUALITY else ("4:2:0", 16)
+    height = max(1, _STRIP_PIXELS // (picture.width * block)) * block
+    strips = [slice(top, top + height) for top in range(0, picture.height, height)]
+    options = {"quality": quality, "subsampling": subsampling}
+
+    def encoded(rows: slice, **more: Any) -> bytes:
+        image = _on_white(picture, rows)
+        with _memory_file() as file:
+            image.save(file, "JPEG", **options, **more, **({} if rows.start else _kept(picture)))
+            file.seek(0)
+            return file.read()
+
+    if len(strips) == 1:
+        return encoded(strips[0])
+    work = partial(encoded, restart_marker_rows=height // block)
+    first, *others = mapped(work, strips, threads, pause)
+    # Neither marker can occur in a scan, so the last of each is the real one.
+    at = first.rindex(_FRAME) + len(_FRAME)
+    parts = [first[:at], picture.height.to_bytes(2, "big"), memoryview(first)[at + 2 : -2]]
+    for number, strip in enumerate(others):
+        scan = memoryview(strip)[strip.rindex(_SCAN) + _SCAN_HEADER_BYTES : -2]
+        parts += [bytes([0xFF, 0xD0 + number % 8]), scan]
+    return b"".join([*parts, first[-2:]])
 
 
 def write_webp(picture: Picture, quality: int) -> bytes:
     _check_size(picture, "WebP")
     file = io.BytesIO()
-    image = _on_canvas(picture, "RGB" if picture.alpha is None else "RGBA")
+    image = Image.fromarray(to_8_bits(interleaved(picture, slice(None))))
     try:
         image.save(file, "WEBP", quality=quality, **_kept(picture))
     except ValueError as error:  # A large, busy picture overflows the format's partitions.
@@ -52,10 +75,17 @@ def _check_size(picture: Picture, name: str) -> None:
         )
 
 
-def _on_canvas(picture: Picture, mode: str) -> Image.Image:
-    """Where `mode` has no alpha, the picture is laid on white."""
-    canvas = Image.new(mode, (picture.width, picture.height), "white")
-    for rows in blocks(picture):
-        part = Image.fromarray(to_8_bits(interleaved(picture, rows)))
-        canvas.paste(part, (0, rows.start), None if part.mode == mode else part)
+def _on_white(picture: Picture, rows: slice) -> Image.Image:
+    image = Image.fromarray(to_8_bits(interleaved(picture, rows)))
+    if picture.alpha is None:
+        return image
+    canvas = Image.new("RGB", image.size, "white")
+    canvas.paste(image, mask=image)
     return canvas
+
+
+def _memory_file() -> IO[bytes]:
+    """Pillow's JPEG encoder lets other threads run only while it writes to a descriptor."""
+    return (
+        os.fdopen(os.memfd_create("jpeg"), "w+b") if hasattr(os, "memfd_create") else io.BytesIO()
+    )

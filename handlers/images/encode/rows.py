@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
 import numpy as np
 
 from ..picture import Picture, Pixels
 
 _BLOCK_BYTES = 1 << 18
+_LEAST_SPANS_A_THREAD = 2
+_T = TypeVar("_T")
 
 
 def channels(picture: Picture) -> int:
@@ -16,6 +22,20 @@ def channels(picture: Picture) -> int:
 def blocks(picture: Picture) -> list[slice]:
     step = max(1, _BLOCK_BYTES // (picture.width * channels(picture) * picture.rgb.itemsize))
     return [slice(top, min(top + step, picture.height)) for top in range(0, picture.height, step)]
+
+
+def mapped(
+    work: Callable[[slice], _T], spans: Sequence[slice], threads: int, pause: Callable[[], None]
+) -> Iterator[_T]:
+    """The results in order. `pause` is called after each, and may raise."""
+    threads = min(threads, len(spans) // _LEAST_SPANS_A_THREAD)
+    pool = ThreadPoolExecutor(max(1, threads))
+    try:
+        for result in (pool.map if threads > 1 else map)(work, spans):
+            yield result
+            pause()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def interleaved(picture: Picture, rows: slice) -> Pixels:
