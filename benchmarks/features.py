@@ -136,7 +136,9 @@ def through_python(model, stack):
     def call(case, body):
         format = (options := dict(case.options)).pop("format")
         if case.file != "gif":
-            return loaded(body, **options).save(io.BytesIO(), format, **SAVING[format])
+            image = loaded(body, **options)
+            image = image.convert("RGB") if (image.mode, format) == ("RGBA", "jpeg") else image
+            return image.save(io.BytesIO(), format, **SAVING[format])
         (folder / "in.gif").write_bytes(body)
         return loaded.convert(folder / "in.gif", folder / f"out.{format}", **options)
 

@@ -123,12 +123,12 @@ def _stacked(*rows: Any) -> Tensor:
 def _coefficients(operand: Tensor | float, name: str, channels: int, device: Any = "cpu") -> Tensor:
     if not isinstance(operand, Tensor):  # filled in, because a CUDA graph can hold no upload
         operand = torch.full((), float(operand), device=device)
-    vector = operand.detach().to(device, torch.float32).reshape(-1)
+    vector = operand.detach().to(device, torch.float32)
     vector = vector.reciprocal() if name == "div" else -vector if name == "sub" else vector
-    rows = _array(both := vector.new_zeros(2, channels))
+    rows: Any = np.zeros((2, channels), "f4") if vector.is_cpu else vector.new_zeros(2, channels)
     rows[0] += -1 if name == "rsub" else 1
-    rows[0 if name in {"mul", "div"} else 1] = _array(vector)
-    return both
+    rows[0 if name in {"mul", "div"} else 1] = _array(vector).reshape(-1)
+    return torch.from_numpy(rows) if vector.is_cpu else rows
 
 
 def _compose(inner: Tensor, outer: Tensor) -> Tensor:
@@ -152,7 +152,9 @@ def _reduce(moments: Tensor, count: int, name: str, correction: float, like: Ten
     else:
         result = variance * (count / max(count - correction, 1e-30))
         result = result if name == "var" else result**0.5
-    return _stacked(result).view(like.shape).to(like)
+    if isinstance(result, np.ndarray) and like.is_cpu and like.dtype == torch.float32:
+        return torch.from_numpy(result.astype(np.float32).reshape(like.shape))
+    return torch.as_tensor(result).reshape(like.shape).to(like, copy=True)
 
 
 def _grouped(moments: Tensor, groups: int) -> tuple[Any, Any]:

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.graph import Unsupported
+from ..compiler.graph import Node, Unsupported
 from ..compiler.program import Program
 from ..compiler.symbols import Sizes
+from ..compiler.values import ARITHMETIC
 from ..core.model import Control
 from ..core.steps import Steps, finish, within
 from ..core.traits import RANGES
@@ -259,11 +260,13 @@ class Executable:
 
         def steps() -> Steps[None]:
             with closing(plan.calls()) as calls:
-                for launch, _, done in calls:
+                for launch, computed, done in calls:
                     launch(run)
                     del launch  # it holds its bands
-                    control.checkpoint(done)
-                    yield
+                    # Arithmetic on a few values takes less time than a checkpoint.
+                    if not isinstance(computed, Node) or computed.op not in ARITHMETIC:
+                        control.checkpoint(done)
+                        yield
             _require_finite(run.tally.overflow)
 
         return within(computing, steps())

@@ -42,7 +42,7 @@ def write_jpeg(picture: Picture, quality: int, threads: int, pause: Callable[[],
     first, *others = mapped(work, strips, threads, pause)
     # Neither marker can occur in a scan, so the last of each is the real one.
     at = first.rindex(_FRAME) + len(_FRAME)
-    parts = [first[:at], picture.height.to_bytes(2, "big"), memoryview(first)[at + 2 : -2]]
+    parts: list[Any] = [first[:at], picture.height.to_bytes(2, "big"), first[at + 2 : -2]]
     for number, strip in enumerate(others):
         scan = memoryview(strip)[strip.rindex(_SCAN) + _SCAN_HEADER_BYTES : -2]
         parts += [bytes([0xFF, 0xD0 + number % 8]), scan]

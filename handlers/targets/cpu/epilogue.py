@@ -277,8 +277,9 @@ def _padded(pitch: int, channels: int, values: Any) -> Tensor:
 
 
 def _row(pitch: int, index: int, coefficients: Tensor) -> Tensor:
-    row = coefficients[index]
-    return row if len(row) == pitch else _padded(pitch, len(row), row)
+    if (channels := coefficients.shape[1]) != pitch:
+        return _padded(pitch, channels, coefficients[index])
+    return coefficients[index] if index else coefficients  # only its address is used
 
 
 def _registers(step: _Step) -> list[_Value]:

@@ -19,7 +19,7 @@ _LEAST_WINOGRAD_DEPTH = 72
 _TILE_FLOATS = 100_000
 """Transformed tiles in one task: about what a core's own cache holds."""
 _PATCH_FLOATS = 32_000
-_BATCH_PIXELS, _NARROW_BATCH_PIXELS, _TASK_ROWS = 48, 72, 6
+_BATCH_PIXELS, _NARROW_BATCH_PIXELS, _TASK_ROWS = 48, 96, 6
 _LEAST_TASKS = 8
 
 
