@@ -82,7 +82,8 @@ def at_several_scales(x):
         (as_tokens, 1),
         (among_channels, 1),
         (at_several_scales, 1),
-        (padded_to_windows, 1),
+        # Older releases of torch ask for themselves whether a slice cuts anything off.
+        (padded_to_windows, 1 if torch.__version__ >= "2.13" else 4),
         (padded_by_numpy, 4),
     ],
 )
