@@ -54,6 +54,9 @@ def write_pixels(tensor: Tensor, value_range: str, target: Pixels | Tensor) -> N
             levels = levels.byte() if target.dtype == torch.uint8 else levels.to(target.device)
         if levels.is_cpu and levels.is_contiguous() and target.is_cpu:  # numpy's cast is vectorised
             np.copyto(target.numpy(), levels.detach().numpy(), "unsafe")
+        elif levels.is_cpu and levels.stride(2) > 1:  # at once, the inner loop would be 3 long
+            for plane, place in zip(levels.unbind(2), target.unbind(2), strict=True):
+                place.copy_(plane)
         else:
             target.copy_(levels)
 
