@@ -215,7 +215,8 @@ class Scheduler:
     # Any thread, with the lock held
 
     def _resume(self, task: Task[Any], given: object, delay: float = 0) -> None:
-        advance = partial(task.context.copy().run, self._advance, task, given, delay)
+        start = time.monotonic() + delay
+        advance = partial(task.context.copy().run, self._advance, task, given, start)
         if task.is_small and all(other is task or other.has_ended for other in self._tasks):
             self._chores.append(advance)
         else:
@@ -271,8 +272,8 @@ class Scheduler:
 
     # The codecs' threads
 
-    def _advance(self, task: Task[Any], given: object, delay: float) -> None:
-        if delay:
+    def _advance(self, task: Task[Any], given: object, start: float) -> None:
+        if (delay := start - time.monotonic()) > 0:
             time.sleep(delay)
         try:
             work = task.work

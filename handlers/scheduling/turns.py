@@ -76,10 +76,12 @@ class Turns:
         if len(chosen) < self.batch_size and not first.has_begun:
             end = first.number + self.batch_size
             unready = (task for task in tasks if not (task.calls or task.has_begun))
-            if any(task.number < end and task.wanted_room is None for task in unready):
-                return None  # it came at the same time, and is being decoded
+            is_decoding = any(task.number < end and task.wanted_room is None for task in unready)
+            if is_decoding and not first.waits_for_batch:
+                return None  # no reply leaves before the whole batch is done
+            # The model is idle, so it waits no longer for a picture that is being decoded.
             left = first.arrived + self.delay - now
-            if first.waits_for_batch and self.submitted < end and left > 0:
+            if first.waits_for_batch and (is_decoding or self.submitted < end) and left > 0:
                 return left
         for task in chosen:
             task.has_turn = True

@@ -45,7 +45,7 @@ class Channel(logging.Handler):
         self._worker, self._scheduler = worker, worker.scheduler
         self._link: socket.socket | None = None
         self._writing, self._has_work = threading.RLock(), threading.Event()
-        self._computing: list[str] = []
+        self._computing = set[str]()
         self._is_leaving = False
         if error := self._connect():
             logger.warning(
@@ -58,8 +58,9 @@ class Channel(logging.Handler):
         threading.Thread(target=self._keep_reporting, daemon=True).start()
 
     def computing(self, tickets: Sequence[Ticket]) -> None:
-        if (ids := [ticket.id for ticket in tickets]) != self._computing:
-            self._computing = ids
+        """A batch is announced once, and not again as each of its calls ends."""
+        if not self._computing.issuperset(ids := [ticket.id for ticket in tickets]):
+            self._computing = set(ids)
             self._send(messages.Computing(ids))
             self._has_work.set()
 
@@ -86,7 +87,7 @@ class Channel(logging.Handler):
         except OSError as error:
             link.close()
             return error
-        self._link, self._computing = link, []
+        self._link, self._computing = link, set()
         return None
 
     def _keep_reading(self) -> None:

@@ -174,6 +174,23 @@ def test_requests_that_come_one_by_one_are_batched():
         assert [each.result(WAIT).headers["X-Pixserve-Batch"] for each in replies] == ["3"] * 6
 
 
+@pytest.mark.parametrize("is_gathered", [False, True])
+def test_only_a_servers_own_batch_waits_past_the_delay_for_a_slow_decoder(same, is_gathered):
+    batches, has_run = [], threading.Event()
+    scheduler = Scheduler(same, Steps(lambda ids: (batches.append(ids), has_run.set())))
+    scheduler.turns.batch_size, scheduler.turns.delay = 2, 0.002
+
+    def slow():
+        has_run.wait(0.3 if is_gathered else WAIT)
+        yield call()
+
+    works = {"quick": one(), "slow": slow()}.items()
+    ends = [submit(scheduler, w, name, waits_for_batch=not is_gathered) for name, w in works]
+    for end in ends:
+        scheduler.run_until(end)
+    assert batches[0] == (["quick", "slow"] if is_gathered else ["quick"])
+
+
 def test_what_waits_is_cancelled_or_recalled_while_the_model_is_busy(same):
     entered, release = threading.Event(), threading.Event()
     scheduler = Scheduler(same, Steps(lambda _: (entered.set(), release.wait(WAIT))))
