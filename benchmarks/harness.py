@@ -47,10 +47,11 @@ def checkout(commit):
 
 
 @contextmanager
-def served(model, engine, tree=ROOT, runtime="native", code=None):
+def served(model, engine, tree=ROOT, runtime="native", code=None, flags=()):
     """Yields `pixserve serve`, run from this source tree, with its `url`."""
     words = ["serve", model, "--port", "0", "--engine", engine, "--set", f"runtime={runtime}"]
     words += ["--model-file", code] if code else []
+    words += flags
     with subprocess.Popen(
         [sys.executable, "-m", "pixserve", *words],
         cwd=tree,

@@ -144,5 +144,7 @@ def quoted(value: object) -> str:
 
 def printable(text: str) -> str:
     """Other people's text, without anything that a terminal would act on."""
+    if text.isprintable():
+        return text
     text = re.sub(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)", "", text)
     return "".join(filter(str.isprintable, re.sub(r"[\t\r\n]", " ", text)))

@@ -8,6 +8,7 @@ handlers/worker/channel.py and pixserve/serving/gateway/channels.py.
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast, get_args
 
@@ -57,7 +58,7 @@ class Answered:
     status: int
     headers: dict[str, str]
     account: dict[str, Any]
-    blocks: list[bytes] = field(repr=False)
+    blocks: Sequence[bytes | memoryview] = field(repr=False)
     """The body."""
 
 
@@ -114,7 +115,7 @@ def pack(message: FromWorker | FromGateway) -> list[bytes]:
     return framing.pieces(head, blocks)
 
 
-def unpack(head: Head, blocks: list[bytes]) -> FromWorker | FromGateway:
+def unpack(head: Head, blocks: Sequence[bytes | memoryview]) -> FromWorker | FromGateway:
     kind = _KINDS[head.pop("kind")]
     extra = {"blocks": blocks} if "blocks" in kind.__dataclass_fields__ else {}
     return cast(FromWorker | FromGateway, kind(**head, **extra))

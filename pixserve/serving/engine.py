@@ -23,6 +23,8 @@ PIECE_BYTES = 2**20
 LARGE_BYTES = 2**22
 """Copying more than this on the event loop would delay other requests."""
 
+Body = bytes | memoryview
+
 
 async def joined(pieces: list[bytes]) -> bytes:
     """Joining lets go of the interpreter's lock, so a large body is joined in another thread."""
@@ -66,10 +68,10 @@ class Answer:
 
     status: int
     headers: dict[str, str]
-    body: bytes = b""
+    body: Body = b""
     account: dict[str, Any] | None = None
     """What the request took, if a worker of ours answered it."""
-    rest: AsyncIterator[bytes] | None = None
+    rest: AsyncIterator[Body] | None = None
     """The further parts of a body that the worker streams."""
     is_paced: bool = False
     """Whether `rest` can wait for the client, as a file can. A worker's stream cannot."""

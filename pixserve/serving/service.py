@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ..handlers.errors import ModelError, ServerError
+from ..handlers.host.memory import reuse_some_freed_memory
 from .compatibility import breaking_changes
 from .engine import Deployment, Engine
 from .gateway.app import Gateway
@@ -29,6 +30,7 @@ _POLL_SECONDS = 0.05
 class Service:
     def __init__(self, _: object, engine: str, *options: Any) -> None:
         """`engine` is the dotted name of a class, so that only the one in use is imported."""
+        reuse_some_freed_memory()
         self._listener, self._is_listening = Listener(), threading.Event()
         loop = self._listener.loop
         self._channels, self._deployed = Channels(loop), dict[str, Deployment]()

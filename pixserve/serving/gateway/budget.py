@@ -5,13 +5,17 @@ from __future__ import annotations
 import asyncio
 import os
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack
 from typing import IO
 
 from ...handlers.errors import Overloaded, PixserveError
-from ..engine import Answer
+from ..engine import Answer, Body
 from .visit import PIECE_BYTES, Visit
+
+_VIEW_BYTES = 2**20
+_UNSENT_BYTES = 2**16
+"""With more than this in a connection's buffer, uvicorn waits before it writes again."""
 
 
 class Budget:
@@ -57,7 +61,7 @@ class Outbox:
 
     def __init__(self, visit: Visit, memory: Budget, disk: Budget) -> None:
         self._visit, self._memory, self._disk = visit, memory, disk
-        self._parts = asyncio.Queue[bytes | range | PixserveError | None]()
+        self._parts = asyncio.Queue[Body | range | PixserveError | None]()
         """A range is a part's place in the file, and None is the end."""
         self._in_memory = self._on_disk = 0
         self._file: IO[bytes] | None = None
@@ -79,7 +83,7 @@ class Outbox:
         self._memory.release(self._visit)
         self._disk.release(self._visit)
 
-    async def _follow(self, stream: AsyncIterator[bytes]) -> None:
+    async def _follow(self, stream: AsyncIterator[Body]) -> None:
         try:
             async for part in stream:
                 await self._put(part)
@@ -87,7 +91,7 @@ class Outbox:
         except PixserveError as error:
             self._parts.put_nowait(error)
 
-    async def _put(self, part: bytes) -> None:
+    async def _put(self, part: Body) -> None:
         if self._memory.hold(self._visit, self._in_memory + len(part)):
             self._in_memory += len(part)
             return self._parts.put_nowait(part)
@@ -108,17 +112,27 @@ class Outbox:
         self._on_disk = place.stop
         return self._parts.put_nowait(place)
 
-    async def _pieces(self) -> AsyncIterator[bytes]:
+    async def _pieces(self) -> AsyncIterator[Body]:
         while (part := await self._parts.get()) is not None:
             if isinstance(part, PixserveError):
                 raise part
-            for start in range(0, len(part), PIECE_BYTES):
-                piece = part[start : start + PIECE_BYTES]
-                yield piece if isinstance(piece, bytes) else await self._read(piece)
-            if isinstance(part, bytes):
-                self._in_memory -= len(part)
-                self._memory.hold(self._visit, self._in_memory)
+            if isinstance(part, range):
+                for start in range(0, len(part), PIECE_BYTES):
+                    yield await self._read(part[start : start + PIECE_BYTES])
+                continue
+            for piece in _slices(part):
+                yield piece
+            self._in_memory -= len(part)
+            self._memory.hold(self._visit, self._in_memory)
 
     async def _read(self, place: range) -> bytes:
         assert self._file
         return await asyncio.to_thread(os.pread, self._file.fileno(), len(place), place.start)
+
+
+def _slices(part: Body) -> Iterator[Body]:
+    """An unsent view keeps all of `part`, so two copies push the views out before it is let go."""
+    view = memoryview(part)
+    body, end = view[: -2 * _UNSENT_BYTES], view[-2 * _UNSENT_BYTES :]
+    yield from (body[at : at + _VIEW_BYTES] for at in range(0, len(body), _VIEW_BYTES))
+    yield from (bytes(end[at : at + _UNSENT_BYTES]) for at in range(0, len(end), _UNSENT_BYTES))

@@ -8,48 +8,83 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from ...handlers.blobs.framing import LENGTH_BYTES
 from ...handlers.wire import channel as messages
 from ...handlers.wire.channel import FromGateway, FromWorker, Hello, Invitation, Logged
-from ..engine import PIECE_BYTES, read_exactly
 
 logger = logging.getLogger("pixserve")
 
 _SOCKET_NAME = "workers"
 _GREETING_SECONDS = 30
+_READ_BYTES = 2**18
+"""The event loop reads up to 32 times before it turns to a client."""
 
 
-class Channel:
-    """One worker's connection."""
+class Channel(asyncio.BufferedProtocol):
+    """One worker's connection. Only the kernel copies a body, in either direction."""
 
-    def __init__(self, hello: Hello, writer: asyncio.StreamWriter) -> None:
-        self.hello, self.heard_at = hello, time.monotonic()
+    hello: Hello
+
+    def __init__(self, secret: bytes, on_open: Callable[[Channel], bool]) -> None:
+        self.heard_at = time.monotonic()
         self.on_message: Callable[[Any], None] = lambda _: None
         self.on_close: Callable[[], None] = lambda: None
-        self._writer, self._outbox = writer, asyncio.Queue[list[bytes]]()
+        self._reader = self._listen(secret, on_open)
+        self._unfilled = next(self._reader)
 
     def send(self, message: FromGateway) -> None:
-        self._outbox.put_nowait(messages.pack(message))
+        if not self._transport.is_closing():
+            self._transport.writelines(messages.pack(message))
 
     def close(self) -> None:
-        self._writer.transport.abort()
+        self._transport.abort()
 
-    async def keep_writing(self) -> None:
-        """A large body goes in pieces, so that it is not copied and delays no client."""
-        with suppress(OSError, RuntimeError):  # the reader finds the connection closed too
-            while pieces := await self._outbox.get():
-                if sum(map(len, pieces)) <= PIECE_BYTES:
-                    pieces = [b"".join(pieces)]
-                for piece in pieces:
-                    for start in range(0, len(piece), PIECE_BYTES):
-                        self._writer.write(memoryview(piece)[start : start + PIECE_BYTES])
-                        await self._writer.drain()
-                del pieces, piece
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._greeting = asyncio.get_running_loop().call_later(_GREETING_SECONDS, self.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._greeting.cancel()
+        self._reader.close()
+        del self._unfilled  # a body that was cut off may be large
+        self.on_close()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._unfilled[:_READ_BYTES]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.heard_at, self._unfilled = time.monotonic(), self._unfilled[nbytes:]
+        try:
+            while not self._unfilled:
+                self._unfilled = next(self._reader)
+        except StopIteration:
+            self.close()
+
+    def _listen(
+        self, secret: bytes, on_open: Callable[[Channel], bool]
+    ) -> Generator[memoryview, None, None]:
+        """Yields each buffer that is to be filled next. It ends if the worker is not wanted."""
+        yield (given := memoryview(bytearray(len(secret))))
+        hello = hmac.compare_digest(given, secret) and (yield from _read())
+        if not isinstance(hello, Hello):
+            return
+        self.hello = hello
+        self._greeting.cancel()
+        if on_open(self):
+            while True:
+                self._hear((yield from _read()))
+
+    def _hear(self, message: FromWorker | FromGateway) -> None:
+        if isinstance(message, Logged):
+            logger.log(message.level, "%s", message.text)
+        else:
+            self.on_message(message)
 
 
 class Channels:
@@ -60,48 +95,26 @@ class Channels:
 
     def open(self, host: str | None) -> Invitation:
         """Listens on `host`, or else in the server's own folder."""
+
+        def channel() -> Channel:
+            return Channel(self._secret.encode(), lambda opened: self.on_open(opened))
+
         if host:
-            starting = asyncio.start_server(self._serve, host, 0, limit=PIECE_BYTES)
+            starting = self._loop.create_server(channel, host, 0)
         else:
-            path = Path.cwd() / _SOCKET_NAME
-            starting = asyncio.start_unix_server(self._serve, path, limit=PIECE_BYTES)
+            starting = self._loop.create_unix_server(channel, Path.cwd() / _SOCKET_NAME)
         self._server = asyncio.run_coroutine_threadsafe(starting, self._loop).result()
         return Invitation(self._server.sockets[0].getsockname(), self._secret)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        try:
-            with suppress(EOFError, OSError):
-                greeting = reader.readexactly(len(self._secret))
-                given = await asyncio.wait_for(greeting, _GREETING_SECONDS)
-                if hmac.compare_digest(given, self._secret.encode()):
-                    hello = await _read(reader)
-                    if isinstance(hello, Hello) and self.on_open(opened := Channel(hello, writer)):
-                        await _listen(opened, reader)
-        finally:
-            writer.close()
 
-
-async def _listen(channel: Channel, reader: asyncio.StreamReader) -> None:
-    writing = asyncio.create_task(channel.keep_writing())
-    try:
-        while message := await _read(reader):
-            channel.heard_at = time.monotonic()
-            if isinstance(message, Logged):
-                logger.log(message.level, "%s", message.text)
-            else:
-                channel.on_message(message)
-            del message  # it may be large, and the next may be long in coming
-    finally:
-        writing.cancel()
-        channel.on_close()
-
-
-async def _read(reader: asyncio.StreamReader) -> FromWorker | FromGateway:
-    async def length() -> int:
-        return int.from_bytes(await reader.readexactly(LENGTH_BYTES), "big")
-
-    left, blocks = await length(), list[bytes]()
+def _read() -> Generator[memoryview, None, FromWorker | FromGateway]:
+    length, blocks = memoryview(bytearray(LENGTH_BYTES)), list[memoryview]()
+    yield length
+    left = int.from_bytes(length, "big")
     while left > 0:
-        blocks.append(await read_exactly(reader, await length()))
+        yield length
+        # Unlike a bytearray, this is not filled with zeros first, and gets huge pages.
+        blocks.append(np.empty(int.from_bytes(length, "big"), np.uint8).data)
+        yield blocks[-1]
         left -= LENGTH_BYTES + len(blocks[-1])
-    return messages.unpack(json.loads(blocks[0]), blocks[1:])
+    return messages.unpack(json.loads(bytes(blocks[0])), blocks[1:])

@@ -71,7 +71,9 @@ def timestamp(moment: float) -> str:
 
 
 def _escaped(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_LONGEST_TEXT])
+    if (text := text[:_LONGEST_TEXT]).isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class _LogFile(RotatingFileHandler):

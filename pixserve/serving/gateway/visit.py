@@ -17,14 +17,14 @@ from starlette.types import Receive, Scope, Send
 
 from ...handlers.errors import Overloaded, PixserveError
 from ...handlers.wire.headers import REQUEST_ID
-from ..engine import Answer, joined
+from ..engine import Answer, Body, joined
 from ..tokens import Token
 from .log import log_request
 
 T = TypeVar("T")
 
 PIECE_BYTES = 2**18
-"""A larger reply is written in pieces of this size."""
+"""A larger reply counts against a budget. A file is read in pieces of this size."""
 STEP_BYTES = 2**16
 """A client makes progress each time that it has sent or taken this much."""
 
@@ -191,7 +191,7 @@ class Visit:
             self.received = time.monotonic()
         return piece
 
-    async def _write(self, piece: bytes) -> int:
+    async def _write(self, piece: Body) -> int:
         if self.scope["transport"].is_closing():
             while (await self._receive())["type"] != "http.disconnect":
                 pass
@@ -227,6 +227,6 @@ def _error_in(answer: Answer) -> dict[str, Any] | None:
     """The body of an error that has a type, whoever made it."""
     if answer.status >= 400 and len(answer.body) <= _LONGEST_ERROR and not answer.rest:
         with suppress(ValueError, RecursionError):
-            error = json.loads(answer.body)
+            error = json.loads(bytes(answer.body))
             return error if isinstance(error, dict) and error.get("type") else None
     return None

@@ -22,7 +22,7 @@ from ...handlers.core.failures import own_fault
 from ...handlers.wire.forms import Part, parts_of
 from ...handlers.wire.headers import SEGMENT, TICKET, header_in, tag_for
 from ...handlers.wire.messages import Reply
-from ..engine import Answer, Deployment, Message
+from ..engine import Answer, Body, Deployment, Message
 from ..gateway.queue import Queue
 from .cutter_process import CutterProcess
 from .failures import cannot_write
@@ -217,7 +217,7 @@ class Runner:
         def follow(done: float) -> None:
             job.progress = max(job.progress, min(done, 1 - _JOINING_SHARE))
 
-        async def append(piece: bytes, start: int) -> int:
+        async def append(piece: Body, start: int) -> int:
             # An animation inside JSON is run as one request, but is held to the quota as any clip.
             is_a_clip = header_in(answer.headers, "x-pixserve-frames").isdigit()
             await self._reserve(job, len(piece), is_whole=not (start or is_a_clip))
@@ -268,7 +268,8 @@ class Runner:
                 if answer.status >= 400:
                     raise _Refused(answer)
                 await self._reserve(job, len(answer.body))
-                done = await self._given_room(job, partial(cutter.call, "keep", answer.body))
+                keep = partial(cutter.call, "keep", bytes(answer.body))
+                done = await self._given_room(job, keep)
                 shares[number] = 0
                 show("finished", done)
                 job.starts = job.worker_deaths = 0
@@ -420,7 +421,8 @@ def _check_disk(answer: Answer) -> None:
 
 
 def _error_in(answer: Answer) -> dict[str, Any]:
+    start = bytes(answer.body[: 2**16])
     with suppress(ValueError, RecursionError):
-        if isinstance(error := json.loads(answer.body[: 2**16]), dict):
+        if isinstance(error := json.loads(start), dict):
             return {"code": answer.status} | error
-    return {"code": answer.status, "message": answer.body[:1000].decode("utf-8", "replace")}
+    return {"code": answer.status, "message": start[:1000].decode("utf-8", "replace")}

@@ -192,7 +192,7 @@ class Store:
             self.enlist(job)
             raise
 
-    async def append(self, job: JobRecord, piece: bytes, start: int) -> None:
+    async def append(self, job: JobRecord, piece: bytes | memoryview, start: int) -> None:
         """Writes a piece of the result, wholly or not at all."""
 
         def write() -> None:
