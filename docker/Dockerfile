@@ -2,6 +2,8 @@
 #   docker build -f docker/Dockerfile --target cpu -t pixserve:cpu .
 #   docker build -f docker/Dockerfile --target gpu -t pixserve:gpu .
 ARG PYTHON_IMAGE=python:3.12-slim
+# SageMaker needs root.
+ARG RUN_AS=10001
 
 FROM ${PYTHON_IMAGE} AS wheel
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
@@ -25,7 +27,8 @@ ARG EXTRAS=otel,video
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" "$TORCH"
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[$EXTRAS]"
-USER 10001
+ARG RUN_AS
+USER $RUN_AS
 
 # PyPI's torch brings CUDA 13 with it, which needs NVIDIA's driver 580 or later on the host.
 FROM base AS gpu
@@ -38,5 +41,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
 RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url $TORCH_INDEX} "$TORCH"
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[$EXTRAS]" nvidia-ml-py
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-USER 10001
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
+# GKE mounts the driver here, and sets no path.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+ARG RUN_AS
+USER $RUN_AS

@@ -31,8 +31,8 @@ _IN_NEITHER_IMAGE = {
 _GPUS = {
     r"ml\.p2\.16x": 16,
     r"ml\.(p2\.8x|p3\.16x|p3dn|p4|[gp][\w-]+\.48x)": 8,
-    r"ml\.(p3\.8x|g(4dn|5|6e?)\.12x|g(5|6e?|7e)\.24x|p6e-gb)": 4,
-    r"ml\.g7e\.12x": 2,
+    r"ml\.(p3\.8x|g(4dn|5|6e?)\.12x|g(5|6e?|7e?)\.24x|p6e-gb)": 4,
+    r"ml\.g7e?\.12x": 2,
     r"ml\.[gp]": 1,
 }
 _DRIVER_550, _DRIVER_580 = (

@@ -279,6 +279,7 @@ def test_cancelling_a_running_and_a_queued_job(server):
     workers, jobs = server.worker_pids("same"), [submit(server, LONG)]
     server.model.held()
     jobs += [submit(server, saved(np.zeros((1100, 1100, 3), np.uint8))) for _ in range(11)]
+    assert metric(server, "PixserveQueued", ModelName="same") == 11
     for job in reversed(jobs):
         assert server.call("GET", job).json()["status"] == (
             "running" if job == jobs[0] else "queued"

@@ -137,6 +137,7 @@ def test_the_manifests_fit_their_schemas_and_the_server(tmp_path):
     probes = [pod[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
     routes = [find_route(probe["path"])[0] for probe in probes]
     assert [route.action for route in routes if route.is_open] == ["live", "live", "ready"]
+    assert kinds["Service"]["clusterIP"] == "None" and kinds["Service"]["publishNotReadyAddresses"]
     assert kinds["HorizontalPodAutoscaler"]["metrics"][0]["pods"]["metric"]["name"] in _GAUGES
 
     text = (MANIFESTS / "pixserve.yaml").read_text().replace("/etc/pixserve/secret/", "")

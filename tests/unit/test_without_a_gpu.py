@@ -180,6 +180,9 @@ def test_a_slow_nvidia_smi_is_not_taken_for_no_gpu_in_silence(tmp_path, monkeypa
 def test_instance_types_gpus_are_counted():
     counts = {"c5.12xlarge": 0, "g4dn.16xlarge": 1, "g5.12xlarge": 4, "g6e.48xlarge": 8}
     counts |= {
+        "g7.8xlarge": 1,
+        "g7.12xlarge": 2,
+        "g7.24xlarge": 4,
         "g7e.12xlarge": 2,
         "p3.2xlarge": 1,
         "p4d.24xlarge": 8,

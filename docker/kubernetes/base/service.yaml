@@ -14,6 +14,7 @@ metadata:
   name: pixserve-pods
 spec:
   clusterIP: None
+  publishNotReadyAddresses: true  # its jobs can be asked about while a worker restarts
   selector: {app: pixserve}
   ports:
     - {name: http, port: 8080, targetPort: http}

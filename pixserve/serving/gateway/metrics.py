@@ -113,7 +113,7 @@ class Metrics:
                     name, status
                 ]
             samples["PixserveReadyWorkers", (("ModelName", name),)] = len(queue.deployment.pids)
-            samples["PixserveQueued", (("ModelName", name),)] = queue.length
+            samples["PixserveQueued", (("ModelName", name),)] = queue.length + jobs[name, "queued"]
         families: dict[str, Metric] = {}
         for (name, labels), value in samples.items():
             kind = "gauge" if name in _GAUGES else "unknown"
