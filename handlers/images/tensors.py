@@ -50,13 +50,14 @@ def write_pixels(tensor: Tensor, value_range: str, target: Pixels | Tensor) -> N
         if not math.isfinite(levels.sum()):
             raise NotFinite
         levels.clamp_(0, peak)
+        if levels.is_cpu and not levels.is_contiguous():
+            # A copy would move one value at a time, where this transposes with vectors.
+            planes = levels.permute(2, 0, 1).reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+            levels = torch.channel_shuffle(planes, levels.shape[2]).view(levels.shape)
         if levels.device != target.device:
             levels = levels.byte() if target.dtype == torch.uint8 else levels.to(target.device)
         if levels.is_cpu and levels.is_contiguous() and target.is_cpu:  # numpy's cast is vectorised
             np.copyto(target.numpy(), levels.detach().numpy(), "unsafe")
-        elif levels.is_cpu and levels.stride(2) > 1:  # at once, the inner loop would be 3 long
-            for plane, place in zip(levels.unbind(2), target.unbind(2), strict=True):
-                place.copy_(plane)
         else:
             target.copy_(levels)
 

@@ -28,7 +28,8 @@ Span = tuple[int, int]
 """A first row, and the row after the last."""
 
 _LEVELS = 32_000
-_CPU_STRIP_ROWS, _GPU_STRIP_ROWS = 256, 2048
+_CPU_STRIP_PIXELS, _GPU_STRIP_ROWS = 2**17, 2048
+"""On a CPU, a strip stays in one core's cache from one pass to the next."""
 """More on a GPU, because the CPU waits for it after each strip."""
 _CPU_FLAGS = {
     "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
@@ -316,7 +317,7 @@ class KernelTarget(Target):
 
 
 def write_strips(output: Tensor, network: Network, target: Tensor) -> None:
-    rows = _CPU_STRIP_ROWS if output.is_cpu else _GPU_STRIP_ROWS
+    rows = max(1, _CPU_STRIP_PIXELS // output.shape[3]) if output.is_cpu else _GPU_STRIP_ROWS
     for top in range(0, min(output.shape[2], len(target)), rows):
         strip = output[:, :, top : top + rows]
         write_pixels(strip, network.traits.range, target[top : top + strip.shape[2]])

@@ -12,6 +12,7 @@ from pixserve.handlers.core.model import Call, Control
 from pixserve.handlers.errors import TooLarge
 from pixserve.handlers.images.frames import Frames
 from pixserve.handlers.images.resizing import resize, scale_plane
+from pixserve.handlers.images.tensors import write_pixels
 from pixserve.handlers.images.transparency import fill_transparent
 from pixserve.handlers.worker.handler import Handler
 from tests.fake_cuda import CUDA, FakeCuda, move_to_gpu
@@ -169,3 +170,17 @@ def test_a_413_from_a_later_step_names_a_side_for_the_photo_that_was_sent(tmp_pa
     with pytest.raises(TooLarge, match="Ask for max_side=39 or less"):
         model(photo())
     assert model(photo(), max_side=39).size == (234, 168)
+
+
+@both_depths
+@given(
+    st.tuples(st.integers(1, 4), st.integers(1, 40), st.integers(1, 40)), st.permutations(range(3))
+)
+@settings(max_examples=40, deadline=None)
+def test_floats_become_their_own_levels_however_they_lie_in_memory(dtype, shape, order):
+    levels = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    floats = torch.from_numpy(levels / np.iinfo(dtype).max).float()
+    floats = floats.permute(*order).contiguous().permute(*np.argsort(order))
+    target = np.empty_like(due := levels.transpose(1, 2, 0)[:30, :30], order="C")
+    write_pixels(floats[None], "0..1", target)
+    assert np.array_equal(target, due)
