@@ -1,5 +1,8 @@
 """A CUDA device that computes on the CPU, refuses what a real one would, and counts transfers."""
 
+from contextlib import ExitStack, nullcontext
+from unittest import mock
+
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -30,6 +33,16 @@ class FakeCuda(TorchFunctionMode):
         super().__init__()
         self.uploads, self.downloads = [], []
         """The shape of each."""
+
+    def __enter__(self):
+        self._driver = ExitStack()
+        calls = dict.fromkeys(["Event", "current_stream", "synchronize"], mock.DEFAULT)
+        self._driver.enter_context(mock.patch.multiple(torch.cuda, device=nullcontext, **calls))
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._driver.close()
+        return super().__exit__(*error)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), function.__name__

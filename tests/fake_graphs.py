@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from pixserve.handlers.compiler import values
-from pixserve.handlers.targets.cuda.gpu import Interpreter
+from pixserve.handlers.devices.gpu import Interpreter
 
 _WAITS = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal"}
 _recording = []

@@ -163,6 +163,8 @@ class Call:
     usage: Usage = field(default_factory=Usage)
     loose: bool = False
     """Whether its tensors may lack their batch axis, as they may in CSV and npy."""
+    is_for_a_file: bool = False
+    """Whether its picture will only be encoded, as the options say. A GPU may then begin that."""
     notes: dict[str, str] = field(default_factory=dict)
     """What the model tells the caller. `{"Batch": "3"}` becomes the header `X-Pixserve-Batch`."""
     ticket: Ticket | None = None

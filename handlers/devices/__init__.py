@@ -1,1 +1,1 @@
-"""Where torch computes: the choice of a device, the CPU's threads, and memory for bands."""
+"""Where torch computes: the device, its threads, its memory and the kernels that it launches."""

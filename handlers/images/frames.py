@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..devices.transfers import moved
 from .decode.raster import row_blocks
 from .picture import Metadata, Picture, Pixels
 
@@ -42,8 +43,9 @@ class Frames:
 
     def picture(self) -> Picture:
         """The only frame. On a CPU this copies nothing."""
-        (rgb,) = self.rgb.cpu().numpy()
-        alpha = None if self.alpha is None else self.alpha.cpu().numpy()[0, ..., 0]
+        here = self.to(torch.device("cpu"))
+        (rgb,) = here.rgb.numpy()
+        alpha = None if here.alpha is None else here.alpha.numpy()[0, ..., 0]
         return Picture(rgb, alpha, self.notes, self.metadata)
 
     @property
@@ -71,7 +73,7 @@ class Frames:
         return replace(self, rgb=rgb, alpha=None if self.alpha is None else change(self.alpha))
 
     def to(self, device: torch.device) -> Frames:
-        return self if device == self.device else self.changed(lambda levels: levels.to(device))
+        return self if device == self.device else self.changed(lambda each: moved(each, device))
 
     def with_depth(self, dtype: torch.dtype) -> Frames:
         if dtype == self.rgb.dtype:

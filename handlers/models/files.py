@@ -12,7 +12,7 @@ from ..core.limits import Limits
 from ..core.model import Call, Kind, Model, Options, Outcome, Payload, Values
 from ..errors import BadRequest, InferenceError, NotAcceptable
 from ..images import decode
-from ..images.encode import encode
+from ..images.encode import Encoding, encode
 from ..images.picture import Picture
 from ..images.reading import ImageLike, as_picture, check_one_frame, read_file, read_picture
 from ..scheduling.work import Work, decoded
@@ -28,9 +28,10 @@ def file_work(
     options: Options,
     is_format_open: bool,
     must_be_still: bool = False,
-) -> Work[Picture | bytes | dict[str, Any]]:
+) -> Work[Picture | Encoding | bytes | dict[str, Any]]:
     """One file of `pixserve run`, for the pipeline."""
     call = yield from decoded(partial(call_for, model, content, inputs, options), model.limits)
+    call.is_for_a_file = True
     if must_be_still:
         check_one_frame(next(iter(call.inputs.values())), options.frames, "Or give it as a file.")
     try:
@@ -70,7 +71,7 @@ def call_for(
 
 def result_of(
     model: Model, outcome: Outcome, options: Options | None = None, is_format_open: bool = False
-) -> Picture | bytes | dict[str, Any]:
+) -> Picture | Encoding | bytes | dict[str, Any]:
     """A picture, or what a server would send as JSON. If the outcome is an error, it is raised.
 
     A script's own file stays bytes if it is what `options` ask for, or if any format will do.
@@ -82,7 +83,7 @@ def result_of(
     if model.signature.gives_tensors:
         return {"predictions": predictions(outcome, model.signature)}
     (result,) = outcome.values()
-    if isinstance(result, Picture):
+    if isinstance(result, Picture | Encoding):
         return result
     if not (format := sniff.image_format(head := result.body[:_HEAD])):
         raise InferenceError(

@@ -19,6 +19,7 @@ from ..core.model import Call, Control, Kind, Values
 from ..core.steps import Steps
 from ..errors import BadRequest, FileError, TooLarge
 from ..host.files import content_digest, put, write_atomically
+from ..images.encode import on_gpu
 from ..images.finishing import asked_size, finished
 from ..images.frames import Frames
 from ..images.picture import Picture
@@ -42,7 +43,7 @@ class PictureModel(BatchedModel):
     """A subclass writes `_make`. To batch, it also overrides `_compute`.
 
     A call that brings `Frames` gets `Frames`, on whichever device they were made. One that brings
-    a `Picture` gets a `Picture`.
+    a `Picture` gets a `Picture` or, if it is for a file, perhaps an `Encoding`.
     """
 
     def __call__(
@@ -129,6 +130,9 @@ class PictureModel(BatchedModel):
     def _after(self, call: Call, work: Work, control: Control) -> Values:
         name = next(each.name for each in self.signature.outputs if each.kind is Kind.PICTURE)
         result = self._finished(work)
+        if call.is_for_a_file and result.rgb.is_cuda:
+            with control.computing():  # the first one compiles kernels
+                return {name: on_gpu.begin(result, call.options)}
         return {name: result if isinstance(self._photo_of(call), Frames) else result.picture()}
 
     def _finished(self, work: Work) -> Frames:

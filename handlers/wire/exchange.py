@@ -40,7 +40,7 @@ from ..core.tensors import (
 from ..core.traits import RANGES, Traits
 from ..errors import BadRequest, NotFound, StoreFull, TooLarge
 from ..images import decode
-from ..images.encode import MEDIA_TYPES, encode
+from ..images.encode import MEDIA_TYPES, Encoding, encode
 from ..images.layout import rearranged
 from ..images.picture import Picture, to_8_bits
 from ..images.reading import ImageLike, check_one_frame, read_picture
@@ -150,6 +150,7 @@ class Exchange:
             )
             return self._limit.check(reply, "Ask for the file itself, with `Accept: */*`")
         call = yield from self._call_for(file, options, further)
+        call.is_for_a_file = True
         picture = self._picture_in((yield call))
         with self.usage.timing("encode"):
             reply = image_reply(picture, options, self.threads, self.pause)
@@ -232,6 +233,7 @@ class Exchange:
             call = yield from self._call_for(image, options, further | rows)
             check_one_frame(call.inputs[signature.inputs[0].name], frames, _SEND_IT_ALONE)
             call.span = index / len(images), (index + 1) / len(images)
+            call.is_for_a_file = not write or isinstance(form, _Files)
             picture = self._picture_in((yield call))
             with self.usage.timing("encode"):
                 if not write:
@@ -348,7 +350,7 @@ class Exchange:
         self.usage.input_pixels += picture.width * picture.height
         return Call({signature.inputs[0].name: picture, **inputs}, options, self.usage)
 
-    def _picture_in(self, outputs: Values) -> Picture:
+    def _picture_in(self, outputs: Values) -> Picture | Encoding:
         (picture,) = outputs.values()
         self.usage.output_pixels += picture.width * picture.height
         return picture
@@ -409,7 +411,7 @@ class _Files:
         self.images: Sequence[bytes] = files_in(array)
         self._shape, self._options, self._results = array.shape, options, list[bytes]()
 
-    def add(self, picture: Picture, threads: int) -> int:
+    def add(self, picture: Picture | Encoding, threads: int) -> int:
         """Keeps a result, and returns the bytes kept so far."""
         kind = "png" if self._options.format == "json" else self._options.format
         self._results.append(encode(picture, kind, self._options.quality, threads))
@@ -436,7 +438,8 @@ class _Pixels:
         self._range = traits.range if self._floats else "0..255"
         self.images = list(map(Picture, self._levels(rearranged(array, self._axes, "NHWC"))))
 
-    def add(self, picture: Picture, threads: int) -> int:
+    def add(self, picture: Picture | Encoding, threads: int) -> int:
+        assert isinstance(picture, Picture)
         (low, high), values = RANGES[self._range], picture.rgb
         if self._floats:
             values = values * np.float32((high - low) / np.iinfo(values.dtype).max) + np.float32(

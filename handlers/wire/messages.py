@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.model import Options, Signature, Ticket, Usage
 from ..errors import PixserveError, SettingsError
-from ..images.encode import MEDIA_TYPES, encode
+from ..images.encode import MEDIA_TYPES, Encoding, encode
 from ..images.picture import Picture
 from .headers import cleaned
 
@@ -73,7 +73,10 @@ class Reply:
 
 
 def image_reply(
-    picture: Picture, options: Options, threads: int, pause: Callable[[], None] = lambda: None
+    picture: Picture | Encoding,
+    options: Options,
+    threads: int,
+    pause: Callable[[], None] = lambda: None,
 ) -> Reply:
     if options.format != "json":
         body = encode(picture, options.format, options.quality, threads, pause)
@@ -96,15 +99,15 @@ def error_reply(error: PixserveError) -> Reply:
     return Reply(body, "application/json", error.status, error=error)
 
 
-def file_content(result: Picture | bytes | dict[str, Any], options: Options) -> bytes:
+def file_content(result: Picture | Encoding | bytes | dict[str, Any], options: Options) -> bytes:
     """What `pixserve run` writes for one result: an image file or, from a classifier, JSON."""
-    if isinstance(result, Picture):
+    if isinstance(result, Picture | Encoding):
         return encode(result, options.format, options.quality)
     return result if isinstance(result, bytes) else json.dumps(result).encode() + b"\n"
 
 
-def notes_of(result: Picture | bytes | dict[str, Any]) -> Mapping[str, str]:
-    return result.notes if isinstance(result, Picture) else {}
+def notes_of(result: Picture | Encoding | bytes | dict[str, Any]) -> Mapping[str, str]:
+    return result.notes if isinstance(result, Picture | Encoding) else {}
 
 
 def check_file_format(format: str, signature: Signature) -> None:

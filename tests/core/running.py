@@ -16,12 +16,12 @@ from pixserve.handlers.compiler.graph import Op
 from pixserve.handlers.compiler.program import Compiler
 from pixserve.handlers.core.traits import Traits
 from pixserve.handlers.devices.device import CPU
+from pixserve.handlers.devices.gpu import Cuda, Interpreter, is_interpreted
 from pixserve.handlers.execute import memory
 from pixserve.handlers.execute.executable import UNLIMITED
 from pixserve.handlers.execute.plan import Compiled, Plan, Run
 from pixserve.handlers.loading.binding import UNBOUND
 from pixserve.handlers.targets.cpu.target import CpuTarget
-from pixserve.handlers.targets.cuda.gpu import Cuda, Interpreter, is_interpreted
 from pixserve.handlers.targets.cuda.target import TritonTarget
 from pixserve.handlers.targets.reference.target import TorchTarget
 

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from pixserve.handlers.architectures.animegan import AnimeGANv2
-from pixserve.handlers.targets.cuda.gpu import Cuda
+from pixserve.handlers.devices.gpu import Cuda
+from pixserve.handlers.images.encode import gpu_png
 from pixserve.handlers.targets.cuda.target import TritonTarget
 from pixserve.handlers.targets.interface import Values
 from tests import networks
@@ -73,6 +74,8 @@ def main(capability, every_way=None):
             torch.empty(2, 2, 3, dtype=dtype), target.empty_band((3, 2, 2), torch.float16), values
         )
         target.write_pixels(band, 2, torch.empty(4, 4, 3, dtype=dtype), values)
+    for function in gpu_png.FUNCTIONS:
+        gpu.load(function)
 
 
 if __name__ == "__main__":

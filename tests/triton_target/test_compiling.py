@@ -22,7 +22,8 @@ def test_they_compile_and_fit(capability, how):
     printed = subprocess.check_output(words, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
     functions = list(map(json.loads, printed.splitlines()))
     assert {each["name"] for each in functions} == {
-        *("fused", "norm", "attend", "read_levels", "write_levels")
+        *("fused", "norm", "attend", "read_levels", "write_levels"),
+        *("filter_tile", "code_block", "pack_tile", "probe"),
     }
     assert max(each["shared"] for each in functions) <= SHARED_KB[capability] * 1024
     products = [each for each in functions if each["name"] == "fused" and "tl.dot" in each["text"]]

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import shutil
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -17,7 +19,6 @@ from pixserve.handlers.execute.executable import Executable
 from pixserve.handlers.execute.executor import Executor, reference_for
 from pixserve.handlers.execute.footprint import Footprint
 from pixserve.handlers.loading.binding import UNBOUND, Binding
-from pixserve.handlers.targets.cuda import target
 from pixserve.handlers.targets.cuda.target import TritonTarget
 from pixserve.handlers.tuning.choice import Choice, list_candidates
 from tests import fake_graphs, networks
@@ -227,9 +228,9 @@ def test_auto_leaves_the_interpreter_alone_and_a_cpu_needs_it(monkeypatch):
 def test_a_gpu_without_triton_or_a_compiler_says_that_it_is_slower(monkeypatch, lack):
     model = quickly(device="cpu")
     monkeypatch.delenv("TRITON_INTERPRET")
-    monkeypatch.setattr(target.shutil, "which", lambda _: None)
+    monkeypatch.setattr(shutil, "which", lambda _: None)
     if lack != "C compiler":
-        monkeypatch.setattr(TritonTarget, "version", lambda: "3.1.0")
+        monkeypatch.setattr(metadata, "version", lambda _: "3.1.0")
     monkeypatch.setattr(TritonTarget, "devices", ("cpu",))
     settings = model.settings.updated({"runtime": "auto", "precision": "fp16"})
     candidates, skipped = list_candidates(model.network, settings)

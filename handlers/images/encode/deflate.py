@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..picture import Pixels
 
 isal: Any
@@ -18,11 +20,11 @@ except ImportError:
 _WIDE_WINDOW, _NARROW_WINDOW = -15, -9  # Negative: no header and no checksum.
 _HEADER = b"\x78\x01"
 _LAST_BLOCK = b"\x03\x00"
-_ADLER_MODULUS = 65521
+ADLER_MODULUS = 65521
 
 
 class Piece(NamedTuple):
-    deflated: bytes
+    deflated: bytes | memoryview
     adler: int
     length: int
 
@@ -50,15 +52,20 @@ def piece(rows: Pixels, repeats: bool) -> Piece:
     return Piece(deflated, (isal or zlib).adler32(data), len(data))
 
 
-def stream(pieces: Iterable[Piece]) -> Iterator[bytes]:
+def inflated(piece: Piece) -> Pixels:
+    rows = (isal or zlib).decompressobj(_WIDE_WINDOW).decompress(piece.deflated)
+    return np.frombuffer(rows, np.uint8)
+
+
+def stream(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
     header, low, high = _HEADER, 1, 0
     for deflated, adler, length in pieces:
-        yield header + deflated
+        yield header + deflated if header else deflated
         header = b""
-        high = (high + (adler >> 16) + length * (low - 1)) % _ADLER_MODULUS
-        low = (low + (adler & 0xFFFF) - 1) % _ADLER_MODULUS
+        high = (high + (adler >> 16) + length * (low - 1)) % ADLER_MODULUS
+        low = (low + (adler & 0xFFFF) - 1) % ADLER_MODULUS
     yield _LAST_BLOCK + (high << 16 | low).to_bytes(4, "big")
 
 
-def crc32(data: bytes, start: int) -> int:
+def crc32(data: bytes | memoryview, start: int) -> int:
     return int((isal or zlib).crc32(data, start))

@@ -5,36 +5,50 @@ from __future__ import annotations
 import io
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import call
 
 from ..picture import Picture
 from . import deflate, paeth
 from .rows import blocks, channels, interleaved
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+GREY_SHARE = 0.9
+"""A block counts as grey if more of its last row is."""
 _COLOUR_TYPES = {3: 2, 4: 6}
 _MIN_BLOCKS_A_THREAD = 4
 _INCH = 0.0254
 
 
 def write(picture: Picture, threads: int = 1, pause: Callable[[], None] = lambda: None) -> bytes:
-    """`pause` is called after each block of rows, and may raise."""
+    return assemble(picture, pieces_of(picture), threads, pause)
 
-    def paced(pieces: Iterable[deflate.Piece]) -> Iterator[deflate.Piece]:
-        for piece in pieces:
+
+def pieces_of(picture: Picture) -> list[Callable[[], deflate.Piece]]:
+    return [partial(_compressed, picture, rows) for rows in blocks(picture)]
+
+
+def assemble(
+    picture: Picture,
+    pieces: Sequence[Callable[[], deflate.Piece]],
+    threads: int,
+    pause: Callable[[], None],
+) -> bytes:
+    """It reads none of the picture's pixels. `pause` is called after each piece, and may raise."""
+
+    def paced(made: Iterable[deflate.Piece]) -> Iterator[deflate.Piece]:
+        for piece in made:
             yield piece
             pause()
 
-    spans = blocks(picture)
-    compress = partial(_compressed, picture)
-    threads = min(threads, len(spans) // _MIN_BLOCKS_A_THREAD)
+    threads = min(threads, len(pieces) // _MIN_BLOCKS_A_THREAD)
     if threads <= 1:
-        return _file(picture, paced(map(compress, spans)))
+        return _file(picture, paced(map(call, pieces)))
     pool = ThreadPoolExecutor(threads)
     try:
-        return _file(picture, paced(pool.map(compress, spans)))
+        return _file(picture, paced(pool.map(call, pieces)))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -43,20 +57,24 @@ def _compressed(picture: Picture, rows: slice) -> deflate.Piece:
     # Filters predict from the row above, so that row comes too.
     samples = interleaved(picture, slice(max(rows.start - 1, 0), rows.stop))
     stored = samples.astype(samples.dtype.newbyteorder(">"), copy=False).view("u1")
-    is_grey = bool((samples[-1, :, 0] == samples[-1, :, 1]).mean() > 0.9)
+    is_grey = bool((samples[-1, :, 0] == samples[-1, :, 1]).mean() > GREY_SHARE)
     return deflate.piece(paeth.filtered(stored, has_row_above=rows.start > 0), repeats=is_grey)
 
 
 def chunk(name: bytes, body: bytes) -> bytes:
+    return b"".join(_parts(name, body))
+
+
+def _parts(name: bytes, body: bytes | memoryview) -> list[bytes | memoryview]:
     checksum = deflate.crc32(body, zlib.crc32(name))
-    return b"".join([struct.pack(">I4s", len(body), name), body, struct.pack(">I", checksum)])
+    return [struct.pack(">I4s", len(body), name), body, struct.pack(">I", checksum)]
 
 
 def _file(picture: Picture, pieces: Iterable[deflate.Piece]) -> bytes:
     file = io.BytesIO()
 
-    def put(name: bytes, body: bytes) -> None:
-        file.write(chunk(name, body))
+    def put(name: bytes, body: bytes | memoryview) -> None:
+        file.writelines(_parts(name, body))
 
     file.write(SIGNATURE)
     depth, kind = 8 * picture.rgb.itemsize, _COLOUR_TYPES[channels(picture)]

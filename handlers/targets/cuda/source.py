@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 from ...compiler.graph import Node, Op, in_order
 from ...compiler.symbols import Sizes
 from ...compiler.weights import WeightCache
+from ...devices.gpu import Function
 from ..interface import Values
 
 LANES = 8
@@ -29,16 +30,6 @@ _POINTERS = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
 }
-
-
-class Function(NamedTuple):
-    """All that Triton compiles. It holds no size, and equal layers have equal functions."""
-
-    name: str
-    text: str
-    types: tuple[str, ...]
-    warps: int
-    stages: int
 
 
 @dataclass(slots=True)

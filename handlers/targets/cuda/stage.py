@@ -12,10 +12,11 @@ from torch import Tensor
 from ...compiler.graph import Op
 from ...compiler.kernel import Kernel
 from ...compiler.symbols import Sizes
+from ...devices.gpu import Function
 from ..interface import Launch, Span, Stage, Values, Window
 from ..reference.target import TorchStage
 from .attention import CORES
-from .source import Function, Job, pitch
+from .source import Job, pitch
 from .tuner import Tuner
 from .ways import Way
 

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import sysconfig
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,12 +18,12 @@ from ...compiler.tracer.trace import why_torch_cannot_trace
 from ...compiler.values import ARITHMETIC, evaluate
 from ...compiler.weights import WeightCache
 from ...core.traits import RANGES
+from ...devices.gpu import Gpu, gpu_of, is_interpreted, why_no_triton
 from ...loading.network import Network
 from ..interface import KernelTarget, Launch, Stage, Values
 from . import attention
 from .anatomy import Anatomy
 from .fused import CORES
-from .gpu import Gpu, gpu_of, is_interpreted
 from .levels import Levels, Transfer
 from .source import LANES, stored_as
 from .stage import Layer, TritonStage, with_padding
@@ -35,7 +31,6 @@ from .tally import GpuTally, Norm
 from .tuner import Tuner
 from .ways import Generated, Way, ways_for
 
-_OLDEST_TRITON = 3, 2
 _WITHOUT_UPLOADS = {Op.POOL, Op.PER_PIXEL, Op.CONV_TRANSPOSE, Op.UNFOLD}
 """torch computes these with nothing from the host, so a CUDA graph can hold them."""
 
@@ -56,15 +51,7 @@ class TritonTarget(KernelTarget):
 
     @classmethod
     def missing(cls) -> str | None:
-        release = tuple(int(part) for part in (cls.version() or "0.0").split(".")[:2])
-        if release < _OLDEST_TRITON or torch.version.hip:
-            return "Triton 3.2 or later is not installed (it comes with CUDA builds of torch)"
-        if not is_interpreted():
-            if not any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"])):
-                return "Triton finds no C compiler (`apt-get install gcc libc6-dev`)"
-            if not Path(sysconfig.get_path("include"), "Python.h").exists():
-                return "Triton finds no headers of Python (`apt-get install python3-dev`)"
-        return why_torch_cannot_trace()
+        return why_no_triton() or why_torch_cannot_trace()
 
     @classmethod
     def unfit(cls, network: Network, precision: str) -> str | None:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ...compiler.kernel import Kernel
 from ...core.failures import is_out_of_memory
+from ...devices.gpu import Gpu
 from ...errors import FileError, summarise
 from ...host.files import cache_folder, write_atomically
-from .gpu import Gpu
 from .source import Job
 from .ways import Way
 

@@ -17,12 +17,12 @@ from ...compiler.kernel import Kernel, Load
 from ...compiler.layers import reach
 from ...compiler.values import constant
 from ...compiler.weights import WeightCache
+from ...devices.gpu import Function, Gpu, Launcher, checksum
 from . import attention
 from .anatomy import Anatomy
 from .fused import Fused
-from .gpu import Gpu, Launcher, checksum
 from .products import weight_of, window_of
-from .source import Function, Job, pitch, stored_as
+from .source import Job, pitch, stored_as
 from .tilings import tilings_for
 
 

@@ -5,26 +5,39 @@ from __future__ import annotations
 import hashlib
 import linecache
 import os
+import shutil
+import sysconfig
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ...host.files import cache_folder
-from ...host.machine import usable_cores
-from .source import Function
-from .tilings import Tiling
+from ..host.files import cache_folder
+from ..host.machine import usable_cores
 
 Launcher = Callable[[int, list[Any]], object]
 """It takes the number of blocks, and the arguments."""
 
+_OLDEST_TRITON = 3, 2
 _ALIGNED = {"*i32", "*fp16", "*fp32", "*fp64"}
+
+
+class Function(NamedTuple):
+    """All that Triton compiles. It holds no size, and equal layers have equal functions."""
+
+    name: str
+    text: str
+    types: tuple[str, ...]
+    warps: int
+    stages: int
 
 
 class Gpu(ABC):
@@ -41,7 +54,7 @@ class Gpu(ABC):
     def load(self, function: Function) -> Launcher:
         """Raises if it does not compile or does not fit."""
 
-    def suited(self, tilings: list[Tiling]) -> list[Tiling]:
+    def suited(self, tilings: list[Any]) -> list[Any]:
         return tilings
 
     def milliseconds(self, launch: Callable[[], object]) -> float:
@@ -111,9 +124,23 @@ class Interpreter(Gpu):
 
         return launch
 
-    def suited(self, tilings: list[Tiling]) -> list[Tiling]:
+    def suited(self, tilings: list[Any]) -> list[Any]:
         first = tilings[0]
         return [first._replace(pixels=8 * first.pixels, depth=256)]
+
+
+def why_no_triton() -> str | None:
+    release = "0.0"
+    with suppress(metadata.PackageNotFoundError):
+        release = metadata.version("triton")
+    if tuple(map(int, release.split(".")[:2])) < _OLDEST_TRITON or torch.version.hip:
+        return "Triton 3.2 or later is not installed (it comes with CUDA builds of torch)"
+    if not is_interpreted():
+        if not any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"])):
+            return "Triton finds no C compiler (`apt-get install gcc libc6-dev`)"
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            return "Triton finds no headers of Python (`apt-get install python3-dev`)"
+    return None
 
 
 def is_interpreted() -> bool:
@@ -147,4 +174,5 @@ def _jit(function: Function, **names: object) -> Any:
     linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
     scope = {"tl": triton.language, "__name__": __name__, **names}
     exec(compile(text, path, "exec"), scope)
-    return triton.jit(scope[function.name])
+    found = scope[function.name]  # in a whole module's text, it is decorated already
+    return found if hasattr(found, "fn") else triton.jit(found)
