@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -84,6 +84,32 @@ def stock_torchserve(handler, weights):
         config = "disable_token_authorization=true\ndefault_workers_per_model=1"
         with plain_torchserve(store, "stock=stock", config) as server:
             yield f"{server.url}/predictions/stock"
+
+
+@contextmanager
+def litserve(words_for):
+    """Yields a LitServe server with its `url`. `words_for` gives Python's arguments for a port."""
+    from pixserve.serving.ports import reserve
+    from tests.support import eventually
+
+    (port,) = reserve("127.0.0.1", 0, 0)
+    url, words = f"http://127.0.0.1:{port}", [sys.executable, *map(str, words_for(port))]
+
+    def is_ready():
+        if server.poll() is not None:
+            raise RuntimeError("LitServe has ended.")
+        with suppress(urllib3.exceptions.HTTPError):
+            return urllib3.request("GET", f"{url}/health", retries=False).status == 200
+
+    with subprocess.Popen(words, cwd=ROOT, stdout=subprocess.DEVNULL) as server:
+        try:
+            eventually(is_ready, 300)
+            server.url = f"{url}/predict"
+            yield server
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+                    process.kill()
 
 
 def described(server):

@@ -6,41 +6,19 @@ Each server has one worker, and gets the picture as a form upload over connectio
 """
 
 import argparse
-import subprocess
-import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import psutil
 import urllib3
 
-from benchmarks.harness import interleaved, photo_file, served, stock_torchserve, turn
+from benchmarks.harness import interleaved, litserve, photo_file, served, stock_torchserve, turn
 from pixserve.handlers.host.machine import cpu_name, usable_cores
-from pixserve.serving.ports import reserve
-from tests.support import UPSCALER, decibels, eventually
+from tests.support import UPSCALER, decibels
 
 PEERS = Path(__file__).with_name("small_peers.py")
 OURS = "pixserve"
 _REQUESTS = 160
-
-
-@contextmanager
-def litserve():
-    (port,) = reserve("127.0.0.1", 0, 0)
-    url, words = f"http://127.0.0.1:{port}", [sys.executable, PEERS, UPSCALER, str(port)]
-
-    def is_ready():
-        with suppress(urllib3.exceptions.HTTPError):
-            return urllib3.request("GET", f"{url}/health", retries=False).status == 200
-
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL) as server:
-        try:
-            eventually(is_ready)
-            yield f"{url}/predict"
-        finally:
-            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-                process.kill()
 
 
 def main():
@@ -51,7 +29,7 @@ def main():
     with ExitStack() as stack:
         urls = {
             OURS: stack.enter_context(served("upscale-x2", "torchserve", runtime="auto")).url,
-            "LitServe": stack.enter_context(litserve()),
+            "LitServe": stack.enter_context(litserve(lambda port: [PEERS, UPSCALER, port])).url,
             "TorchServe": stack.enter_context(stock_torchserve(PEERS, UPSCALER)),
         }
         for side, clients in (32, 1), (32, 16), (64, 1), (64, 16):
