@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
-from functools import cache, partial
-from itertools import accumulate
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +16,10 @@ from ...devices.gpu import Function, gpu_of, why_no_triton
 from ...devices.transfers import download
 from ...errors import InternalError
 from ..frames import Frames, bits
-from ..picture import Picture, Pixels
+from ..picture import Picture
 from . import Finish, deflate, png
-from .rows import blocks
+from .deflate import ADLER_MODULUS
+from .rows import blocks, mapped
 
 _TEXT = Path(__file__).with_name("png_kernels.py").read_text()
 _SIZES, _LAYOUT = ("i32",) * 2, ("i32",) * 5
@@ -40,6 +41,21 @@ _LEAST_BYTES = 4096
 """In a smaller piece, the plain header of our code would show."""
 
 
+class _Band(NamedTuple):
+    facts: list[list[int]]
+    """Each block's deflated size and its two Adler sums."""
+    lengths: list[int]
+    stream: Callable[[], Tensor]
+    """It waits until the bytes are on the host."""
+
+
+class _Block(NamedTuple):
+    piece: deflate.Piece
+    is_grey: bool
+    repeats: bool
+    """Whether the CPU's matches might make it smaller."""
+
+
 class Writer:
     def __init__(self, device: torch.device) -> None:
         if why := why_no_triton():
@@ -53,49 +69,33 @@ class Writer:
     def __call__(self, frames: Frames, quality: int | None) -> Finish | None:
         if frames.width > _MOST_WIDTH:
             return None
-        shape, kind = (frames.height, frames.width), f"u{frames.rgb.itemsize}"
-        blank = np.broadcast_to(np.zeros(3, kind), (*shape, 3))
-        outline = Picture(
-            blank, None if frames.alpha is None else blank[..., 0], {}, frames.metadata
-        )
-        return partial(png.assemble, outline, self._pieces(frames, blocks(outline)))
+        shape = frames.height, frames.width, 3
+        blank = np.broadcast_to(np.zeros(3, f"u{frames.rgb.itemsize}"), shape)
+        alpha = None if frames.alpha is None else blank[..., 0]
+        outline = Picture(blank, alpha, metadata=frames.metadata)
+        return partial(_finish, outline, self._bands(frames, blocks(outline)))
 
     def _try_out(self, device: torch.device) -> None:
-        levels = np.random.default_rng(0).geometric(0.1, (130, 257, 4)).astype(np.uint16)
-        levels[40:60, 30:] = 999
-        for picture in (
-            Picture(levels[:50, :, :3].astype("u1")),
-            Picture(levels[..., :3] * 7, levels[..., 3]),
-        ):
-            ours, cpus = (
-                zlib.decompress(b"".join(deflate.stream(piece() for piece in pieces)))
-                for pieces in (
-                    self._pieces(Frames.of(picture).to(device), blocks(picture)),
-                    png.pieces_of(picture),
-                )
-            )
-            if ours != cpus:
+        levels = np.random.default_rng(0).geometric(0.1, (24, 257, 4)).astype(np.uint16)
+        levels[8:12, 30:] = 999
+        deep, spans = Picture(levels[..., :3] * 7, levels[..., 3]), [slice(0, 17), slice(17, 24)]
+        for picture in deep, Picture(levels[..., :3].astype(np.uint8)):
+            (band,) = self._bands(Frames.of(picture).to(device), spans)
+            ours = (block.piece for block in _blocks_in(band))
+            cpus = (png.compressed(picture, rows) for rows in spans)
+            if len({zlib.decompress(b"".join(deflate.stream(each))) for each in (ours, cpus)}) > 1:
                 raise InternalError("The GPU's trial picture differs from the CPU's.")
 
-    def _pieces(self, frames: Frames, spans: list[slice]) -> list[Callable[[], deflate.Piece]]:
-        """For each block, what any thread can call to get its piece."""
-        pieces = list[Callable[[], deflate.Piece]]()
+    def _bands(self, frames: Frames, spans: list[slice]) -> list[_Band]:
+        bands = list[_Band]()
         for first in range(0, len(spans), _BAND_BLOCKS):
-            facts, arrived = self._band(frames, spans[first : first + _BAND_BLOCKS])
-            if first + _BAND_BLOCKS < len(spans):  # so that only one band is pinned at a time
-                arrived = partial(torch.from_numpy, arrived().numpy().copy())
-            stream = cache(partial(_as_array, arrived))
-            starts = accumulate((size for size, *_ in facts), initial=8 * _FINDINGS)
-            pieces += [
-                partial(_piece, stream, index, start, *own)
-                for index, (own, start) in enumerate(zip(facts, starts, strict=False))
-            ]
-        return pieces
+            if bands:  # so that only one is ever pinned
+                kept = bands[-1].stream().numpy().copy()
+                bands[-1] = bands[-1]._replace(stream=partial(torch.from_numpy, kept))
+            bands.append(self._band(frames, spans[first : first + _BAND_BLOCKS]))
+        return bands
 
-    def _band(
-        self, frames: Frames, spans: list[slice]
-    ) -> tuple[list[tuple[int, ...]], Callable[[], Tensor]]:
-        """Each block's size, Adler sums and length, and the stream on its way to the host."""
+    def _band(self, frames: Frames, spans: list[slice]) -> _Band:
         top, bottom = spans[0].start, spans[-1].stop
         above = min(top, 1)  # filters predict from the row above
         layers = [
@@ -118,28 +118,28 @@ class Writer:
         stream = torch.zeros(room, dtype=torch.int64, device=frames.device)
         self._pack(tiles, [words, counts, codes, facts, stream, *sizes])
         self._probe(count * _PROBES // 16, [samples, facts, stream, *sizes, row, pixel, above])
-        return [(*own, n) for own, n in zip(known, lengths, strict=True)], download(stream)
+        return _Band(known, lengths, download(stream))
 
 
-def _as_array(arrived: Callable[[], Tensor]) -> Pixels:
-    return arrived().numpy().view(np.uint32)
+def _finish(outline: Picture, bands: list[_Band], threads: int, pause: Callable[[], None]) -> bytes:
+    found = [block for band in bands for block in _blocks_in(band)]
+    threads = min(threads, sum(block.repeats for block in found) // 2)
+    return png.file_of(outline, mapped(_smallest, found, threads, pause))
 
 
-def _piece(
-    stream: Callable[[], Pixels],
-    index: int,
-    start: int,
-    size: int,
-    low: int,
-    high: int,
-    length: int,
-) -> deflate.Piece:
-    """The CPU deflates a block again if its matches might make it smaller."""
-    adler = (high + length) % deflate.ADLER_MODULUS << 16 | (low + 1) % deflate.ADLER_MODULUS
-    piece = deflate.Piece(stream().view(np.uint8)[start : start + size].data, adler, length)
-    repeats, greys = stream()[2 * index : 2 * index + 2].tolist()
-    is_grey = greys > png.GREY_SHARE * _PROBES
-    if repeats <= _MOST_REPEATS * _PROBES and size >= _LEAST_BYTES and not is_grey:
-        return piece
-    again = deflate.piece(deflate.inflated(piece), is_grey)
-    return again if len(again.deflated) < size else piece
+def _blocks_in(band: _Band) -> Iterator[_Block]:
+    words, start = band.stream().numpy(), 8 * _FINDINGS
+    stream, findings = words.view(np.uint8).data, words[: len(band.facts)].tolist()
+    for (size, low, high), length, found in zip(band.facts, band.lengths, findings, strict=True):
+        adler = (high + length) % ADLER_MODULUS << 16 | (low + 1) % ADLER_MODULUS
+        greys, repeats = (count / _PROBES for count in divmod(found, 2**32))
+        is_grey = greys > png.GREY_SHARE
+        piece = deflate.Piece(stream[start : (start := start + size)], adler, length)
+        yield _Block(piece, is_grey, is_grey or repeats > _MOST_REPEATS or size < _LEAST_BYTES)
+
+
+def _smallest(block: _Block) -> deflate.Piece:
+    if not block.repeats:
+        return block.piece
+    again = deflate.piece(deflate.inflated(block.piece), block.is_grey)
+    return min(block.piece, again, key=lambda piece: len(piece.deflated))

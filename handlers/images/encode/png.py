@@ -5,14 +5,12 @@ from __future__ import annotations
 import io
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from functools import partial
-from operator import call
 
 from ..picture import Picture
 from . import deflate, paeth
-from .rows import blocks, channels, interleaved
+from .rows import blocks, channels, interleaved, mapped
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 GREY_SHARE = 0.9
@@ -23,37 +21,13 @@ _INCH = 0.0254
 
 
 def write(picture: Picture, threads: int = 1, pause: Callable[[], None] = lambda: None) -> bytes:
-    return assemble(picture, pieces_of(picture), threads, pause)
+    """`pause` is called after each block of rows, and may raise."""
+    spans = blocks(picture)
+    threads = min(threads, len(spans) // _MIN_BLOCKS_A_THREAD)
+    return file_of(picture, mapped(partial(compressed, picture), spans, threads, pause))
 
 
-def pieces_of(picture: Picture) -> list[Callable[[], deflate.Piece]]:
-    return [partial(_compressed, picture, rows) for rows in blocks(picture)]
-
-
-def assemble(
-    picture: Picture,
-    pieces: Sequence[Callable[[], deflate.Piece]],
-    threads: int,
-    pause: Callable[[], None],
-) -> bytes:
-    """It reads none of the picture's pixels. `pause` is called after each piece, and may raise."""
-
-    def paced(made: Iterable[deflate.Piece]) -> Iterator[deflate.Piece]:
-        for piece in made:
-            yield piece
-            pause()
-
-    threads = min(threads, len(pieces) // _MIN_BLOCKS_A_THREAD)
-    if threads <= 1:
-        return _file(picture, paced(map(call, pieces)))
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return _file(picture, paced(pool.map(call, pieces)))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _compressed(picture: Picture, rows: slice) -> deflate.Piece:
+def compressed(picture: Picture, rows: slice) -> deflate.Piece:
     # Filters predict from the row above, so that row comes too.
     samples = interleaved(picture, slice(max(rows.start - 1, 0), rows.stop))
     stored = samples.astype(samples.dtype.newbyteorder(">"), copy=False).view("u1")
@@ -70,7 +44,8 @@ def _parts(name: bytes, body: bytes | memoryview) -> list[bytes | memoryview]:
     return [struct.pack(">I4s", len(body), name), body, struct.pack(">I", checksum)]
 
 
-def _file(picture: Picture, pieces: Iterable[deflate.Piece]) -> bytes:
+def file_of(picture: Picture, pieces: Iterable[deflate.Piece]) -> bytes:
+    """It reads none of the picture's pixels."""
     file = io.BytesIO()
 
     def put(name: bytes, body: bytes | memoryview) -> None:

@@ -12,7 +12,7 @@ from ..picture import Picture, Pixels
 
 _BLOCK_BYTES = 1 << 18
 _LEAST_SPANS_A_THREAD = 2
-_T = TypeVar("_T")
+_S, _T = TypeVar("_S"), TypeVar("_T")
 
 
 def channels(picture: Picture) -> int:
@@ -25,7 +25,7 @@ def blocks(picture: Picture) -> list[slice]:
 
 
 def mapped(
-    work: Callable[[slice], _T], spans: Sequence[slice], threads: int, pause: Callable[[], None]
+    work: Callable[[_S], _T], spans: Sequence[_S], threads: int, pause: Callable[[], None]
 ) -> Iterator[_T]:
     """The results in order. `pause` is called after each, and may raise."""
     threads = min(threads, len(spans) // _LEAST_SPANS_A_THREAD)
