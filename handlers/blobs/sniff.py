@@ -29,9 +29,26 @@ _IMAGE_NAMES = {
     "heic": "a HEIC image",
     "npy": "a NumPy array",
 }
+_VIDEO_SIGNATURES = {
+    "mov": rb"....(ftyp(?!crx |M4A )|moov)|\0...(wide|mdat)",
+    "matroska": rb"\x1a\x45\xdf\xa3",
+    "avi": rb"RIFF....AVI ",
+    "asf": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+    "flv": rb"FLV\x01",
+    "mxf": rb"\x06\x0e\x2b\x34\x02\x05",
+    "dv": rb"\x1f\x07\0[\x3f\xbf]",
+    "ogg": rb"OggS.*(\x80theora|\x01video\0)",
+    "rm": rb"\.RMF\0",
+    "yuv4mpegpipe": rb"YUV4MPEG2 ",
+    "mpeg": rb"\0{2,}\x01\xba|RIFF....CDXA",
+    "mpegvideo": rb"\0{2,}\x01\xb3",
+    # A recording may start within a packet. Each begins with a G, and never with two.
+    "mpegts": rb"(?=.*\0).{0,203}?((G[^G].{186}){4}|(G[^G].{190}){4}|(G[^G].{202}){4})",
+}
+"""By the name of FFmpeg's demuxer. None of these follows a reference to another file."""
 
 _EXPORT = "Export it as PNG or JPEG."
-_REWRAP = "Export it as MP4, MOV, WebM or MKV."
+_AS_A_CLIP = "Only a model that makes pictures can run it, and only as a clip. Or export one frame."
 _UNPACK = "Unpack it and use the file inside."
 _RECOPY = "Copy or download it again, in binary mode."
 
@@ -55,20 +72,8 @@ _BINARY_KINDS = (
         _UNPACK,
     ),
     (rb"II\*\0....CR|IIR[OS]|IIU\0|FUJIFILMCCD|....ftypcrx ", "a camera RAW", _EXPORT),
-    (rb"OggS.{24}\x80theora", "an Ogg video", _REWRAP),
     (rb"ID3[\x02-\x04]|fLaC|OggS|RIFF....WAVE|....ftypM4A ", "a sound recording", ""),
-    (
-        rb"....(ftyp|moov)|\0...(wide|mdat)|\x1a\x45\xdf\xa3",
-        "a video",
-        "Only a model that makes pictures can run it, and only as a clip. Or export one frame.",
-    ),
-    (rb"RIFF....AVI ", "an AVI video", _REWRAP),
-    (rb"FLV\x01", "a Flash video", _REWRAP),
-    (rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", "a Windows Media file", _REWRAP),
-    (rb"\0\0\x01[\xba\xb3]", "an MPEG or VOB video", _REWRAP),
-    (rb"(.{4})?G(.{187}(.{4})?G){3}.{0,255}\0", "an MPEG transport stream", _REWRAP),
-    (rb"\x06\x0e\x2b\x34\x02\x05", "an MXF video", _REWRAP),
-    (rb"YUV4MPEG2|\0\0\0\x01[\x09\x27\x40\x46\x67]", "a video with no container", _REWRAP),
+    (rb"\0\0\0\x01[\x09\x27\x40\x46\x67]", "a video with no container", "Export it as MP4."),
     (rb"8BPS", "a Photoshop document", _EXPORT),
     (rb"\xff\x0a|\0\0\0\x0cJXL ", "a JPEG XL image", _EXPORT),
     (rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ", "a JPEG 2000 image", _EXPORT),
@@ -119,15 +124,18 @@ def image_format(head: bytes) -> str | None:
     return None
 
 
-def video_format(head: bytes) -> str | None:
-    """One of mp4, mov, webm and mkv, or None."""
+def video_demuxer(head: bytes) -> str | None:
     head = bytes(head[:_HEAD_BYTES])
-    if head.startswith(b"\x1a\x45\xdf\xa3"):
-        return "webm" if b"webm" in head[:64] else "mkv"
-    if re.match(rb"....(ftypqt  |moov)|\0...(wide|mdat)", head, re.DOTALL):
-        return "mov"
-    is_other = head[8:12] in {b"crx ", b"M4A "} or image_format(head)
-    return "mp4" if head[4:8] == b"ftyp" and not is_other else None
+    found = (name for name, start in _VIDEO_SIGNATURES.items() if re.match(start, head, re.DOTALL))
+    return None if image_format(head) else next(found, None)
+
+
+def video_format(head: bytes) -> str | None:
+    """That in which a video comes back: its own if it is mov, webm or mkv, and else mp4."""
+    if (demuxer := video_demuxer(head)) == "matroska":
+        return "webm" if b"webm" in bytes(head[:64]) else "mkv"
+    is_quicktime = demuxer == "mov" and (head[4:8] != b"ftyp" or head[8:12] == b"qt  ")
+    return "mov" if is_quicktime else demuxer and "mp4"
 
 
 def media_format(head: bytes) -> str | None:
@@ -150,6 +158,8 @@ def _identify(head: bytes) -> tuple[str, str]:
         return "empty", "Check that the upload or download finished."
     if name := image_format(head):
         return _IMAGE_NAMES[name], ""
+    if video_demuxer(head):
+        return "a video", _AS_A_CLIP
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()
     for subject, kinds in ((head, _BINARY_KINDS), (text, _TEXT_KINDS)):
         for signature, description, fix in kinds:

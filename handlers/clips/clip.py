@@ -43,6 +43,8 @@ class StreamInfo:
     transfer: int = SRGB_CURVE
     hdr_peak: float | None = None
     """For HDR: its brightest light, in multiples of white. One value for all avoids flicker."""
+    chroma: str = "420"
+    """How finely a video's colour is sampled: 420 or less, 422 or 444."""
 
 
 class Clip(ABC):

@@ -30,14 +30,15 @@ from ..scheduling.work import Work
 from . import animation_writer
 from .animation_reader import Animation
 from .clip import NO_ROOM, Clip, damaged
+from .encodings import check_codec
 from .formats import VIDEO_TYPES, moving_format, need_pyav, runs_every_frame
 from .pages import Pages
 from .rendering import check_size, render
 
-FORMAT_VERSION = 2
-"""Of a finished segment's file. One of a later version is made again. In version 1, the frames for
-an AVIF were always PNGs, and those are still joined. A MOV or MKV had no alpha, so a transparent
-one is made again."""
+FORMAT_VERSION = 3
+"""Of a finished segment's file. One of a later version is made again. So is an earlier one for a
+video, whose encoding has changed, or of frames that are now mended. In version 1, the frames for an
+AVIF were always PNGs, and those are still joined."""
 
 _MOST_IN_A_FORMAT = dict.fromkeys(["webp", "avif", "tiff"], 2**32 - 2**24)
 """Their offsets have 32 bits."""
@@ -66,6 +67,7 @@ class Conversion:
     ) -> None:
         """`recipe` must change with anything that the result depends on, if `folder` is reused."""
         self._folder, self._options, self._lock = folder, options, threading.Lock()
+        check_codec(options)
         self._clip = clip = _open(file, options, limits)
         is_whole = runs_every_frame(options) if clip.is_video else options.frames != "first"
         self._count = len(clip) if is_whole else 1
@@ -90,23 +92,21 @@ class Conversion:
         self._finished_frames = self._stored_bytes = 0
         self._most_bytes = _MOST_IN_A_FORMAT.get(options.format, 2**63)
         self._remedy, self._weights = "ask for mp4", cache(clip.weights)
-        may_be_prores = options.format in {"mov", "mkv"}
-        if may_be_prores and clip.info.may_have_alpha:  # every segment must have the same codec
+        if options.format in {"mov", "mkv"} and clip.info.may_have_alpha:  # it decides the codec
             clip.info = replace(clip.info, may_have_alpha=clip.is_transparent())
+        oldest = FORMAT_VERSION if options.format in VIDEO_TYPES or clip.notes else 1
         for start in self._ranges:
             with suppress(OSError, EOFError, ValueError), self._path(start).open("rb") as saved:
                 head, blocks = framing.read(saved)
-                if head.get("version") in (1, FORMAT_VERSION) and head["recipe"] == self._recipe:
-                    has_alpha = clip.info.may_have_alpha or head["has_alpha"]
-                    if head["version"] == 1 and may_be_prores and has_alpha:
-                        continue
+                is_readable = head.get("version") in range(oldest, FORMAT_VERSION + 1)
+                if is_readable and head["recipe"] == self._recipe:
                     is_bulkier = head["version"] == 1 and options.format == "avif"
                     self._record(head, [] if is_bulkier else blocks)
         self._resumed = self._finished_frames
         if options.format in VIDEO_TYPES and not self._resumed:
             from . import video_writer
 
-            video_writer.try_tracks(options.format, clip)
+            video_writer.try_tracks(options, clip)
 
     @property
     def done(self) -> float:
@@ -232,8 +232,7 @@ class Conversion:
             from . import video_writer
 
             segments = ((head["frames"], self._blocks(head["range"][0])[1]) for head in heads)
-            keeps = options.metadata == "keep"
-            return video_writer.join(target, options.format, self._clip, segments, keeps)
+            return video_writer.join(target, options, self._clip, segments)
 
         def files() -> Iterator[bytes]:
             for head in heads:

@@ -26,13 +26,20 @@ CLIP_TYPES = {"png": MEDIA_TYPES["png"], "webp": MEDIA_TYPES["webp"], **ONLY_FOR
 ALL_TYPES = FORMATS
 SUFFIXES = {name: f".{name}" for name in [*ALL_TYPES, "json"]} | {"jpeg": ".jpg"}
 BY_SUFFIX = {suffix: name for name, suffix in SUFFIXES.items()} | {".jpeg": "jpeg", ".tif": "tiff"}
-VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".qt", ".3gp", ".webm", ".mkv"})
+VIDEO_SUFFIXES = frozenset(
+    f".{name}"
+    for names in (
+        "mp4 m4v mov qt 3gp 3g2 f4v webm mkv avi divx wmv asf flv mxf dv ogv rm rmvb y4m",
+        "mpg mpeg m1v m2v vob vro ts mts m2ts m2t mod tod",
+    )
+    for name in names.split()
+)
 
 _SNIFFED_BYTES = 4096
 
 
 def moving_format(file: bytes | bytearray | memoryview | mmap) -> str | None:
-    """The format of a video, an animation or a TIFF of several pages. None for anything else.
+    """The format in which a video, an animation or a TIFF of several pages comes back, or None.
 
     It needs the whole file, or as much as `bytes_to_tell` says, but looks at little of it.
     """

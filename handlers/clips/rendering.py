@@ -27,6 +27,7 @@ from ..images.reading import read_picture
 from ..scheduling.work import Room, Stream, Work
 from .animation_writer import StillWriter
 from .clip import SegmentWriter, StreamInfo
+from .encodings import keeps_pixel_shape
 from .formats import VIDEO_TYPES, need_pyav
 
 _FRAMES_BETWEEN_TRIMS = 30
@@ -91,7 +92,7 @@ def render(
         write_repeats()
         (result,) = outputs.values()
         usage.output_pixels += result.width * result.height
-        last.append(_with_square_pixels(result, info, options.format))
+        last.append(_with_square_pixels(result, info, options))
         made.note(last[0], options.format)
         write_frame()
 
@@ -140,7 +141,7 @@ def _writer(head: Head, info: StreamInfo, options: Options, threads: int) -> Seg
     need_pyav()
     from .video_writer import VideoWriter
 
-    return VideoWriter(options.format, info, options.quality, threads)
+    return VideoWriter(options, info, threads)
 
 
 def _frames(
@@ -151,7 +152,7 @@ def _frames(
     pictures: Iterator[tuple[int, Picture]]
     if head["is_video"]:
         need_pyav()
-        from .video_reader import frames_in
+        from .video_decoder import frames_in
 
         most, threads = model.settings.max_pixels, max(1, model.threads // 4)
         pictures = frames_in(
@@ -180,10 +181,10 @@ def _thumbnail(picture: Picture) -> Pixels:
     return np.asarray(Picture(picture.rgb).to_pil().resize(_THUMBNAIL, Image.Resampling.BOX), float)
 
 
-def _with_square_pixels(result: Picture, info: StreamInfo, format: str) -> Picture:
+def _with_square_pixels(result: Picture, info: StreamInfo, options: Options) -> Picture:
     """For the formats in which we cannot state a pixel's shape."""
     aspect = Fraction(*info.pixel_aspect[:: -1 if info.orientation > 4 else 1])
-    if aspect == 1 or (format in VIDEO_TYPES and format != "webm"):
+    if aspect == 1 or keeps_pixel_shape(options, info):
         return result
     size = round(result.height / min(float(aspect), 1)), round(result.width * max(float(aspect), 1))
     return resample.resize(result, *size).noting({"Pixels": f"stretched from {aspect} to square"})

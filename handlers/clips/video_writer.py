@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import io
 import os
 from collections.abc import Iterable, Iterator
@@ -18,14 +17,18 @@ import av.filter
 import numpy as np
 from av.video.reformatter import ColorRange
 
+from ..core.model import Options
 from ..errors import InferenceError, TooLarge
 from ..host.machine import keeping_priority
 from ..images.decode.orientation import upright
 from ..images.encode.lossy import DEFAULT_QUALITY
 from ..images.picture import Picture, Pixels
+from . import captions, encodings
 from .clip import BT709, Clip, StreamInfo, damaged
-from .tracks import Tracks
-from .video_reader import ORIENTATIONS, Video, opened
+from .demuxing import opened, opened_with_every_stream
+from .encodings import Encoding
+from .tracks import Tracks, in_order
+from .video_reader import ORIENTATIONS, Video
 
 KEEPS_ROTATION = frozenset({"mp4", "mov"})
 """Few players turn a Matroska file, so its frames are stored upright."""
@@ -33,44 +36,35 @@ KEEPS_ROTATION = frozenset({"mp4", "mov"})
 _MUXERS = {"mp4": "mp4", "mov": "mov", "webm": "webm", "mkv": "matroska"}
 _UNDONE_BY = {6: 8, 8: 6}
 _LONGEST_SIDE = 16_384
-_LEAST_HEVC_SIDE = 64
+_RGB = 0
+"""Its code as a matrix."""
 
 
 class VideoWriter:
     """A segment is a Matroska file. Its frames are never reordered, so any can get any time."""
 
-    def __init__(self, format: str, info: StreamInfo, quality: int | None, threads: int) -> None:
-        self._format, self._info, self._threads = format, info, threads
-        self._loss = (100 - (quality or DEFAULT_QUALITY)) / 100
-        self._file, self._count = io.BytesIO(), 0
+    def __init__(self, options: Options, info: StreamInfo, threads: int) -> None:
+        self._options, self._format, self._info = options, options.format, info
+        self._file, self._count, self._threads = io.BytesIO(), 0, threads
         self._container = av.open(self._file, "w", "matroska")
         self._stream: Any = None
-        self._to_yuv: Any = None
+        self._scaler: Any = None
         self.notes: dict[str, str] = {}
 
-    @property
-    def _is_prores(self) -> bool:
-        """H.264 and HEVC would lose the transparency."""
-        return self._info.may_have_alpha and self._format in {"mov", "mkv"}
-
     def add(self, picture: Picture) -> None:
-        if not self._stream and picture.alpha is not None:  # the model may make it
-            self._info = replace(self._info, may_have_alpha=True)
-        if self._format == "webm" and self._info.may_have_alpha and self._info.is_deep:
-            self._info = replace(self._info, is_deep=False)
-            self.notes["Depth"] = "8 bits, since only those can have transparency"
-        info = self._info
-        samples = self._samples(picture.with_depth(np.dtype("u2" if info.is_deep else "u1")))
+        if not self._stream:
+            self._choose_encoding(picture)
+        is_deep = self._info.is_deep or self._encoding.bits == 10
+        samples = self._samples(picture.with_depth(np.dtype("u2" if is_deep else "u1")))
+        height, width = samples.shape[:2]
+        if self._encoding.needs_even_sides and (height % 2 or width % 2):
+            samples = np.pad(samples, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
+            self.notes["Padded"] = f"from {width}x{height} to even sides, which players need"
         if self._format in KEEPS_ROTATION:
-            samples = upright(samples, _UNDONE_BY.get(info.orientation, info.orientation))
-        self._stream = stream = self._stream or self._start(samples)
-        layouts = ("rgb48le", "rgba64le") if info.is_deep else ("rgb24", "rgba")
-        rgb = av.VideoFrame.from_numpy_buffer(
-            np.ascontiguousarray(samples), layouts[samples.shape[2] - 3]
-        )
-        self._to_yuv = self._to_yuv or self._scaler(rgb)
-        self._to_yuv.vpush(rgb)
-        frame = self._to_yuv.vpull()
+            orientation = self._info.orientation
+            samples = upright(samples, _UNDONE_BY.get(orientation, orientation))
+        self._stream = stream = self._stream or self._start(*samples.shape[:2])
+        frame = self._to_yuv(samples)
         frame.time_base = stream.codec_context.time_base
         frame.pts, self._count = self._count, self._count + 1
         self._container.mux(stream.encode(frame))
@@ -82,152 +76,173 @@ class VideoWriter:
         with self._file:  # PyAV's objects refer to each other, and would keep it for a while
             return [self._file.getvalue()] if self._stream else []
 
+    def _choose_encoding(self, first: Picture) -> None:
+        if max(first.height, first.width) > _LONGEST_SIDE:
+            raise TooLarge(
+                f"The frames would be {first.width}x{first.height}, and a video may have "
+                f"{_LONGEST_SIDE:,} pixels a side. Ask for a smaller `max_side`."
+            )
+        if first.alpha is not None:  # the model may make it
+            self._info = replace(self._info, may_have_alpha=True)
+        self._encoding = encodings.choose(self._options, self._info, min(first.height, first.width))
+        self.notes |= encodings.losses(self._encoding, self._options, self._info)
+
     def _samples(self, picture: Picture) -> Pixels:
         peak, alpha = np.iinfo(picture.rgb.dtype).max, picture.alpha
-        if self._info.may_have_alpha and self._format != "mp4":
+        if self._encoding.has_alpha:
             opaque = np.full(picture.rgb.shape[:2], peak, picture.rgb.dtype)
             return np.dstack([picture.rgb, opaque if alpha is None else alpha])
         if alpha is None:
             return picture.rgb
-        self.notes["Alpha"] = "laid on white; ask for webm, mov, webp or apng to keep it"
+        remedy = "codec=lossless" if self._options.codec else "webm, mov, webp or apng"
+        self.notes["Alpha"] = f"laid on white; ask for {remedy} to keep it"
         cover = alpha[..., None] / np.float32(peak)
         return np.rint(peak - (peak - picture.rgb) * cover).astype(picture.rgb.dtype)
 
-    def _start(self, samples: Pixels) -> Any:
-        info, (height, width, channels) = self._info, samples.shape
-        if max(height, width) > _LONGEST_SIDE:
-            raise TooLarge(
-                f"The frames would be {width}x{height}, and a video may have {_LONGEST_SIDE:,} "
-                "pixels a side. Ask for a smaller `max_side`."
-            )
-        codec, options = self._encoder(min(height, width))
-        chroma, is_deep = "444" if self._is_prores else "420", info.is_deep or self._is_prores
-        if (height % 2 or width % 2) and self._format != "webm" and not self._is_prores:
-            chroma = "444"
-            self.notes["Chroma"] = (
-                "4:4:4, because a side is odd; some players need even sides, or webm"
-            )
+    def _start(self, height: int, width: int) -> Any:
+        info, is_rgb = self._info, self._encoding.codec == "lossless"
+        name, options = _encoder(self._encoding, self._options.quality, self._threads)
         rate = Fraction(min(max(info.rate, 1), 240)).limit_denominator(1001)
         stream: Any = self._container.add_stream(
-            codec, rate, options, time_base=1 / rate, width=width, height=height
+            name, rate, options, time_base=1 / rate, width=width, height=height
         )
         coder = stream.codec_context
-        coder.pix_fmt = f"yuv{'a' * (channels == 4)}{chroma}p{'10le' * is_deep}"
+        coder.pix_fmt = self._encoding.pixel_format
         coder.thread_type, coder.thread_count, coder.max_b_frames = "FRAME", self._threads, 0
         is_tone_mapped = info.hdr_peak is not None
-        coder.colorspace, coder.color_primaries, coder.color_trc = (
+        matrix, coder.color_primaries, coder.color_trc = (
             (BT709,) * 3 if is_tone_mapped else (info.matrix, info.primaries, info.transfer)
         )
-        coder.color_range = ColorRange.JPEG if info.is_full_range else ColorRange.MPEG
-        if self._format != "webm":
-            is_turned = info.orientation > 4 and self._format not in KEEPS_ROTATION
-            aspect = Fraction(*info.pixel_aspect)
-            coder.sample_aspect_ratio = 1 / aspect if is_turned else aspect
+        coder.colorspace = _RGB if is_rgb else matrix
+        coder.color_range = ColorRange.JPEG if info.is_full_range or is_rgb else ColorRange.MPEG
+        coder.sample_aspect_ratio = _stored_aspect(self._options, info)
         with keeping_priority():  # as root, SVT-AV1 takes the highest there is
             coder.open()
         return stream
 
-    def _scaler(self, rgb: av.VideoFrame) -> av.filter.Graph:
-        """Only the filter can put colour samples where players take them to be."""
-        coder, graph = self._stream.codec_context, av.filter.Graph()
-        graph.threads = 1
-        scaling = {
-            "flags": "lanczos+accurate_rnd+full_chroma_inp",
-            "out_color_matrix": str(int(coder.colorspace)),
-            "out_range": "full" if self._info.is_full_range else "limited",
-            "out_chroma_loc": "center" if self._format == "webm" else "left",
-        }
-        graph.link_nodes(
-            graph.add_buffer(
-                width=rgb.width, height=rgb.height, format=rgb.format, time_base=Fraction(1)
-            ),
-            graph.add("scale", **scaling),
-            graph.add("format", coder.pix_fmt),
-            graph.add("buffersink"),
-        ).configure()
-        return graph
+    def _to_yuv(self, samples: Pixels) -> Any:
+        """The frame in the encoder's pixel format."""
+        layouts = ("rgb48le", "rgba64le") if samples.itemsize == 2 else ("rgb24", "rgba")
+        rgb = av.VideoFrame.from_numpy_buffer(
+            np.ascontiguousarray(samples), layouts[samples.shape[2] - 3]
+        )
+        self._scaler = self._scaler or _scaler(rgb, self._stream.codec_context, self._encoding)
+        self._scaler.vpush(rgb)
+        return self._scaler.vpull()
 
-    def _encoder(self, shorter_side: int) -> tuple[str, dict[str, str]]:
-        """Every segment must have the same headers, so nothing here may follow the content."""
-        if self._is_prores:
-            return "prores_ks", {"profile": "4444"}
-        if self._format == "webm" and self._info.is_deep:  # PyAV's libvpx has only 8 bits
-            os.environ.setdefault("SVT_LOG", "1")
-            options = {"preset": "10", "svtav1-params": f"lp={min(self._threads, 4)}"}
-            return "libsvtav1", options | {"crf": f"{min(63, 1 + 80 * self._loss):.0f}"}
-        if self._format == "webm":
-            options = {"deadline": "realtime", "cpu-used": "6", "row-mt": "1", "b": "0"}
-            return "libvpx-vp9", options | {
-                "crf": f"{60 * self._loss:.0f}",
-                "lag-in-frames": "0",
-            }
-        options = {"preset": "veryfast", "crf": f"{min(51, max(1, 80 * self._loss)):.1f}"}
-        # Little hardware plays 10-bit H.264, and most plays 10-bit HEVC.
-        if self._info.is_deep and shorter_side >= _LEAST_HEVC_SIDE:
-            own = f"log-level=none:info=0:bframes=0:pools={self._threads}"
-            return "libx265", options | {"x265-params": own}
-        return "libx264", options | {"x264-params": "stitchable=1"}
+
+def _scaler(rgb: av.VideoFrame, coder: Any, encoding: Encoding) -> av.filter.Graph:
+    """Only the filter can put colour samples where players take them to be."""
+    graph = av.filter.Graph()
+    graph.threads = 1
+    scaling = {
+        "flags": "lanczos+accurate_rnd+full_chroma_inp",
+        "out_color_matrix": str(int(coder.colorspace)),
+        "out_range": "full" if coder.color_range == ColorRange.JPEG else "limited",
+        "out_chroma_loc": "center" if encoding.codec in {"vp9", "av1"} else "left",
+    }
+    graph.link_nodes(
+        graph.add_buffer(
+            width=rgb.width, height=rgb.height, format=rgb.format, time_base=Fraction(1)
+        ),
+        graph.add("scale", **scaling),
+        graph.add("format", coder.pix_fmt),
+        graph.add("buffersink"),
+    ).configure()
+    return graph
+
+
+def _encoder(encoding: Encoding, quality: int | None, threads: int) -> tuple[str, dict[str, str]]:
+    """FFmpeg's name for it, and its options. They must give every segment the same headers."""
+    loss = (100 - (quality or DEFAULT_QUALITY)) / 100
+    x26x = {"preset": "veryfast", "crf": f"{min(51, max(1, 80 * loss)):.1f}"}
+    vpx = {"deadline": "realtime", "cpu-used": "6", "row-mt": "1", "b": "0", "lag-in-frames": "0"}
+    svt = {"preset": "10", "svtav1-params": f"lp={min(threads, 4)}"}
+    os.environ.setdefault("SVT_LOG", "1")
+    return {
+        "h264": ("libx264", x26x | {"x264-params": "stitchable=1"}),
+        "hevc": (
+            "libx265",
+            x26x | {"x265-params": f"log-level=none:info=0:bframes=0:pools={threads}"},
+        ),
+        "vp9": ("libvpx-vp9", vpx | {"crf": f"{60 * loss:.0f}"}),
+        "av1": ("libsvtav1", svt | {"crf": f"{min(63, 1 + 80 * loss):.0f}"}),
+        "prores": ("prores_ks", {"profile": "4444" if encoding.chroma == "444" else "hq"}),
+        "lossless": ("ffv1", {"level": "3", "g": "1"}),
+    }[encoding.codec]
+
+
+def _stored_aspect(options: Options, info: StreamInfo) -> Fraction:
+    if not encodings.keeps_pixel_shape(options, info):
+        return Fraction(1)
+    is_turned = info.orientation > 4 and options.format not in KEEPS_ROTATION
+    return Fraction(*info.pixel_aspect[:: -1 if is_turned else 1])
 
 
 def join(
-    target: Path,
-    format: str,
-    clip: Clip,
-    segments: Iterable[tuple[list[int], bytes]],
-    keeps_metadata: bool,
+    target: Path, options: Options, clip: Clip, segments: Iterable[tuple[list[int], bytes]]
 ) -> dict[str, str]:
     """`segments` are each one's frame numbers and file. Returns notes for the caller."""
     # Sound may start before zero, and moving everything for that would change the frames' times.
-    options = {"avoid_negative_ts": "disabled"}
+    format, muxing = options.format, {"avoid_negative_ts": "disabled"}
     if format in KEEPS_ROTATION:
-        flags = "+faststart" + "+use_metadata_tags" * keeps_metadata
-        options = {"movflags": flags}
+        muxing = {"movflags": "+faststart" + "+use_metadata_tags" * (options.metadata == "keep")}
     segments = iter(segments)
     first = next(segments)
     with ExitStack() as stack:
         template = stack.enter_context(opened(io.BytesIO(first[1]))).streams.video[0]
-        source = stack.enter_context(opened(clip.file)) if isinstance(clip, Video) else None
         output = stack.enter_context(
-            av.open(f"file:{target}", "w", _MUXERS[format], container_options=options)
+            av.open(f"file:{target}", "w", _MUXERS[format], container_options=muxing)
         )
-        stream: Any = output.add_stream_from_template(template, opaque=True)
-        stream.time_base = clip.time_base
-        stream.metadata.update(
-            {k.lower(): v for k, v in template.metadata.items() if k.lower() == "alpha_mode"}
-        )
-        if format in KEEPS_ROTATION:
-            _orient(stream, clip.info.orientation)
-            if template.codec_context.name == "prores":
-                stream.codec_context.codec_tag = "ap4h"
-            if template.codec_context.name == "hevc":
-                stream.codec_context.codec_tag = "hvc1"  # Apple's players take no other
-        packets = [_timed(chain([first], segments), clip, stream)]
-        notes = {}
-        if source and isinstance(clip, Video):
-            tracks = Tracks(source, clip.stream_index, output, keeps_metadata)
-            tracks.label(stream, source.streams[clip.stream_index])
-            packets.append(tracks.packets())
-            notes = tracks.notes
+        stream, codec = _add_picture(output, template, options, clip), template.codec_context.name
+        packets, tracks = _timed(chain([first], segments), clip, stream), None
+        if isinstance(clip, Video):
+            source = stack.enter_context(opened_with_every_stream(clip.file))
+            tracks = Tracks(source, clip, output, options)
+            tracks.label(stream, source.streams[clip.index.stream_index])
+            if clip.index.captions and codec in captions.CARRIERS:
+                packets = captions.embedded(packets, clip.captions, codec)
+            elif clip.index.captions:
+                tracks.add_captions_as_text()
+            packets = in_order(packets, tracks.packets())
         output.start_encoding()
-        for packet in heapq.merge(*packets, key=lambda each: (each.dts or 0) * each.time_base):
+        for packet in packets:
             output.mux(packet)
-    return notes
+    return tracks.notes if tracks else {}
 
 
-def try_tracks(format: str, clip: Clip) -> None:
+def try_tracks(options: Options, clip: Clip) -> None:
     """Finds any fault in the sound or the subtitles now, and not once all frames are done."""
     if not isinstance(clip, Video):
         return
     try:
         with (
-            opened(clip.file) as source,
+            opened_with_every_stream(clip.file) as source,
             Path(os.devnull).open("wb") as nowhere,
-            av.open(nowhere, "w", _MUXERS[format]) as output,
+            av.open(nowhere, "w", _MUXERS[options.format]) as output,
         ):
-            for packet in Tracks(source, clip.stream_index, output, keeps_metadata=False).packets():
+            for packet in Tracks(
+                source, clip, output, replace(options, metadata="strip")
+            ).packets():
                 output.mux(packet)
     except (av.FFmpegError, ValueError) as error:
         raise damaged("a video", "its sound or its subtitles are damaged") from error
+
+
+def _add_picture(output: Any, template: Any, options: Options, clip: Clip) -> Any:
+    stream = output.add_stream_from_template(template, opaque=True)
+    coder, stream.time_base = stream.codec_context, clip.time_base
+    stream.metadata.update(
+        {k.lower(): v for k, v in template.metadata.items() if k.lower() == "alpha_mode"}
+    )
+    if options.format in KEEPS_ROTATION:
+        coder.sample_aspect_ratio = _stored_aspect(options, clip.info)
+        _orient(stream, clip.info.orientation)
+        if coder.name == "prores":
+            coder.codec_tag = "ap4h" if "444" in coder.pix_fmt else "apch"
+        if coder.name == "hevc":
+            coder.codec_tag = "hvc1"  # Apple's players take no other
+    return stream
 
 
 def _orient(stream: Any, orientation: int) -> None:

@@ -23,6 +23,11 @@ FORMATS = {
 }
 """The media type of each format that a result can have."""
 
+CODECS = (
+    *(name + more for name in ("h264", "hevc") for more in ("", "-10bit", "-444", "-444-10bit")),
+    *("vp9", "vp9-444", "av1", "av1-10bit", "prores", "prores-4444", "lossless"),
+)
+
 _SMOOTHING, _USUAL_SMOOTHING = Parameter(min=0, max=0.999), 0.9
 
 
@@ -111,6 +116,19 @@ class Options:
         _SMOOTHING,
         _smoothing,
     )
+    codec: str | None = _choice(
+        None,
+        "A video's codec, with its chroma and depth. By default, an MP4 or a MOV is 8-bit H.264 "
+        "in 4:2:0, which plays anywhere.",
+        *CODECS,
+    )
+
+    def __repr__(self) -> str:
+        """Stored segments are known by this, so an option that came later shows only if it is set."""
+        given = [(each.name, getattr(self, each.name), each.default) for each in fields(self)]
+        later = [name for name, *_ in given].index("smoothing") + 1
+        shown = given[:later] + [each for each in given[later:] if each[1] != each[2]]
+        return f"Options({', '.join(f'{name}={value!r}' for name, value, _ in shown)})"
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}

@@ -84,7 +84,7 @@ def request_choices(
     given, unknown = given_in(in_body, headers, names)
     own = {name: given.pop(name) for name in inputs if name in given}
     # Many callers send data of their own under these names.
-    doubtful = ["metadata", *(() if moving in VIDEO_TYPES else ("frames", "smoothing"))]
+    doubtful = ["metadata", *(() if moving in VIDEO_TYPES else ("frames", "smoothing", "codec"))]
     for name in filter(given.__contains__, doubtful):
         try:
             parse_options({name: given[name]})
@@ -95,6 +95,7 @@ def request_choices(
     if not given.get("format"):
         options = _negotiated(options, headers.get("accept", ""), moving)
     unknown += ["smoothing"] if options.smoothing and not is_clip(moving, options) else []
+    unknown += ["codec"] if options.codec and options.format not in VIDEO_TYPES else []
     ignored = name_ignored(unknown, [*names.all, "metadata=keep", "frames=all"])
     if ignored and options.strict:
         raise BadRequest(f"The model takes no {ignored}. Choose from {', '.join(names.all)}.")

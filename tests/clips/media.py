@@ -46,14 +46,20 @@ def video(
     sound=None,
     subtitles=None,
     prepare=lambda container, stream: None,
+    unit=Fraction(1, 1000),
+    layout="stereo",
+    beep=None,
 ):
-    """`times` are in milliseconds. `sound` and `subtitles` name their codecs."""
+    """`times` are in milliseconds. `sound` and `subtitles` name their codecs.
+
+    The sound is a tone, which lasts a tenth of a second if `beep` says when it starts.
+    """
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, 25, options or {}, time_base=Fraction(1, 1000))
+        stream = container.add_stream(codec, 25, options or {}, time_base=unit)
         coder = stream.codec_context
         (coder.height, coder.width), coder.pix_fmt = frames[0].shape[:2], pixels
         prepare(container, stream)
-        audio = sound and container.add_stream(sound, 48000, layout="stereo")
+        audio = sound and container.add_stream(sound, 48000, layout=layout)
         text = subtitles and container.add_stream(subtitles)
         if text:
             text.codec_context.subtitle_header = ASS_HEADER
@@ -68,6 +74,8 @@ def video(
         container.mux(stream.encode(None))
         if audio:
             wave = np.sin(np.arange(1920 * len(frames)) * 2 * np.pi * 440 / 48000).astype("f4") / 2
+            if beep is not None:
+                wave[: round(48000 * beep)] = wave[round(48000 * beep) + 4800 :] = 0
             frame = av.AudioFrame.from_ndarray(np.stack([wave, wave]), "fltp", "stereo")
             frame.sample_rate, frame.pts, frame.time_base = 48000, 0, Fraction(1, 48000)
             container.mux([*audio.encode(frame), *audio.encode(None)])
@@ -102,6 +110,20 @@ def played(file):
         sound=[content for content, _ in sound],
         sound_times=np.array([time for _, time in sound]),
     )
+
+
+def heard(file, track=0):
+    """The codec of a video's sound, and when it starts and stops being loud, in seconds."""
+    with _opened(file) as container:
+        stream, loud = container.streams.audio[track], []
+        for frame in container.decode(stream):
+            for mono in av.AudioResampler("flt", "mono").resample(frame):
+                start = loud[-1][1] if frame.time is None else frame.time
+                times = start + np.flatnonzero(np.abs(mono.to_ndarray()[0]) > 0.02) / mono.rate
+                loud.append((times, start + frame.samples / frame.rate))
+        times, codec = np.concatenate([each for each, _ in loud]), stream.codec_context.codec
+    starts, stops = np.diff(times, prepend=-9) > 0.1, np.diff(times, append=np.inf) > 0.1
+    return SimpleNamespace(codec=codec.canonical_name, starts=times[starts], stops=times[stops])
 
 
 def shown(file):

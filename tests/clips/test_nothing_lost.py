@@ -95,11 +95,12 @@ def test_a_transparent_video_stays_so_in_its_own_container(suffix, least, same, 
     assert "Alpha" not in same.convert(clip, result)
     with av.open(str(result)) as container:
         assert container.streams.video[0].codec_context.name == ("h264" if least else "prores")
-        made = [frame.to_ndarray(format="rgba") for frame in container.decode(video=0)]
+        made = [frame.to_ndarray(format="rgba")[:47, :63] for frame in container.decode(video=0)]
     assert levels_apart([alpha] * 7, [each[..., 3] for each in made]) < 1
     assert levels_apart([f[:, 8:] for f in frames], [f[:, 8:] for f in made]) < 2
     same.convert(result, tmp_path / "back.png")
-    assert levels_apart([alpha] * 7, [f[..., 3] for f in shown(tmp_path / "back.png").pixels]) < 1
+    back = shown(tmp_path / "back.png").pixels
+    assert levels_apart([alpha] * 7, [f[:47, :63, 3] for f in back]) < 1
 
 
 @pytest.mark.parametrize(
@@ -308,25 +309,6 @@ def test_a_full_disk_is_named_and_the_segments_wait(tmp_path):
     with room_for(100):
         reply = ask(model, clip, 2**30, "frames=all")
     assert reply.status == 507
-
-
-@pytest.mark.parametrize(
-    ("suffix", "codec", "named"),
-    [
-        (".avi", "mpeg4", "AVI"),
-        (".wmv", "wmv2", "Windows Media"),
-        (".vob", "libx264", "VOB"),
-        (".ts", "libx264", "transport stream"),
-        (".m2ts", "libx264", "transport stream"),
-        (".flv", "flv", "Flash"),
-    ],
-)
-def test_a_video_that_cannot_be_read_is_told_the_formats_for_video(
-    suffix, codec, named, same, tmp_path
-):
-    reply = ask(same, video(tmp_path / f"in{suffix}", panning(3), codec), 2**30)
-    assert reply.status == 415 and named in str(reply.error)
-    assert "MP4, MOV, WebM or MKV" in str(reply.error) and "PNG" not in str(reply.error)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from pixserve.handlers import Picture, errors
 from pixserve.handlers.clips.clip import StreamInfo
 from pixserve.handlers.clips.video_reader import ORIENTATIONS
 from pixserve.handlers.clips.video_writer import VideoWriter
+from pixserve.handlers.core.model import Options
 from pixserve.handlers.images.decode.develop import develop
 from pixserve.handlers.images.decode.raster import Raster
 from tests.clips.media import counting, identity, levels_apart, panning, played, shown, video
@@ -54,7 +55,8 @@ def test_a_real_clip_comes_back_as_it_was(clip, same, tmp_path):
     assert after.sound == before.sound and notes["Frames"] == str(len(before.pixels))
     np.testing.assert_allclose(after.sound_times, before.sound_times, atol=0.001)
     assert (after.aspect, after.first.rotation) == (before.aspect, before.first.rotation)
-    assert after.first.format.components[0].bits == before.first.format.components[0].bits
+    bits = before.first.format.components[0].bits if clip.suffix == ".webm" else 8
+    assert after.first.format.components[0].bits == bits
     assert 2 not in (after.first.colorspace, after.first.color_primaries, after.first.color_trc)
     assert [path.name for path in tmp_path.iterdir()] == [result.name]
 
@@ -130,7 +132,7 @@ def test_other_codecs(codec, pixels, suffix, in_short_segments, tmp_path):
 @pytest.mark.parametrize("is_deep", [False, True])
 @pytest.mark.parametrize("format", ["webm", "mp4"])
 def test_no_encoder_makes_a_thread_real_time(format, is_deep):
-    writer = VideoWriter(format, StreamInfo(96, 64, 25, is_deep), quality=None, threads=2)
+    writer = VideoWriter(Options(format), StreamInfo(96, 64, 25, is_deep), threads=2)
     for frame in panning(3, 64, 96):
         writer.add(Picture(frame))
     policies = {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}
@@ -169,7 +171,9 @@ def test_files_as_people_save_them(name, muxing, first_time, trailer, in_short_s
 def test_any_size(size, suffix, same, tmp_path):
     frames = [np.full((*size, 3), 40 * n, np.uint8) for n in range(4)]
     same.convert(video(tmp_path / "in.mkv", frames, "ffv1", pixels="bgr0"), tmp_path / f"o{suffix}")
-    assert levels_apart(frames, played(tmp_path / f"o{suffix}").pixels) < 1.5
+    made = played(tmp_path / f"o{suffix}").pixels
+    assert made[0].shape[:2] == tuple(side + side % 2 * (suffix == ".mp4") for side in size)
+    assert levels_apart([frame[:1, :1] for frame in frames], made) < 1.5
 
 
 @pytest.mark.parametrize("corner", ORIENTATIONS)

@@ -139,10 +139,7 @@ def _reader_for(body: bytes) -> Callable[[bytes, Admit], Raster]:
     if name is None:
         fix = sniff.advice(body)
         if not sniff.video_format(body) and "MP4" not in fix:
-            fix += (
-                " Send PNG, JPEG, WebP, AVIF, GIF, BMP, TIFF, HEIC or npy, "
-                "or a video as MP4, MOV, WebM or MKV."
-            )
+            fix += " Send PNG, JPEG, WebP, AVIF, GIF, BMP, TIFF, HEIC or npy, or a video."
         raise UnsupportedMedia(f"The file is {sniff.describe(body)}. {fix.lstrip()}")
     return _READERS[name]
 
