@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from itertools import islice
 from typing import IO, Any
 
 import av
@@ -136,8 +137,15 @@ def is_shorter_than_stated(file: IO[bytes]) -> bool:
     """FFmpeg reads what there is, and says nothing. But most containers state their length."""
     demuxer, size = demuxer_of(file), file.seek(0, io.SEEK_END)
     if demuxer == "mov":
-        found = zip(range(_MOST_BOXES), boxes(file, 0, size), strict=False)
-        return any(end > size for _, (name, _, end) in found if name in {b"moov", b"moof", b"mdat"})
+        found = list(islice(boxes(file, 0, size), _MOST_BOXES))
+        # A browser's recording is in fragments, each of which has a moof and then an mdat.
+        if any(name == b"moof" for name, *_ in found[-2:]):
+            return found[-1][0] == b"moof" or (found[-1][0] == b"mdat" and found[-1][2] != size)
+        return any(end > size for name, _, end in found if name in {b"moov", b"moof", b"mdat"})
+    if demuxer == "flv":  # each tag ends with its length, which its header also gives
+        file.seek(max(size - 4, 0))
+        file.seek(max(size - 3 - (length := int.from_bytes(file.read(4))), 0))
+        return int.from_bytes(file.read(3)) + 11 != length
     if demuxer == "avi":
         return _end_of_avi(file) > size
     file.seek(0)

@@ -27,7 +27,8 @@ _CAPTIONS, _CAPTIONS_WITHIN = re.compile(rb"GA94\x03"), 4096
 _KEYFRAMES_IN_A_ROW = 32
 """Where every frame is a keyframe, one in so many shows the size."""
 _PACKETS_OF_A_FRAME = 2
-_MISSING_SECONDS = 1
+_MISSING_SECONDS = {"mxf": 0.1, "flv": 1}
+"""These state only their duration. A file that falls short of it by more was cut off."""
 _STEADY_FRAMES, _MOST_STRAY_FRAMES = 32, 3
 
 
@@ -117,7 +118,7 @@ class FrameIndex:
                 limits.admit_clip(len(rows) // 5, 0)
                 is_plain &= not _CAPTIONS.search(packet, 0, _CAPTIONS_WITHIN)
         stated = (container.duration or 0) / 1e6
-        if self._demuxer in {"flv", "mxf", "rm"} and stated > end + self.origin + _MISSING_SECONDS:
+        if stated > end + self.origin + _MISSING_SECONDS.get(self._demuxer, np.inf):
             raise cut_short()
         stamps, durations, self.sizes, keys, shown = np.array(rows, np.int64).reshape(-1, 5).T
         self.keys = np.flatnonzero(keys) if keys.any() else np.zeros(1, np.int64)
@@ -208,17 +209,16 @@ def side_data(frame: Any, name: str) -> bytes:
 def _times(stamps: Pixels, durations: Pixels, step: int, is_rough: bool) -> array[int]:
     """When each frame starts and the last one ends. Those with no time get one from the others.
 
-    A VOB states one time in each sector, and FFmpeg's guesses at the others stray by a frame or two.
+    A VOB states one time a sector, and FFmpeg's guesses at the others stray by a frame or two.
     """
     lengths = np.where(durations > 0, durations, step)
     steady, known = np.cumsum(lengths) - lengths, np.flatnonzero(stamps != _NO_TIME)
     lag = (stamps[known] if is_rough else np.sort(stamps[known])) - steady[known]
-    for some in (
-        np.array_split(lag, len(lag) // _STEADY_FRAMES or 1) if is_rough and len(lag) else ()
-    ):
-        usual = np.sort(some)[len(some) // 2]
-        if np.mean(abs(some - usual) < step / 8) > 0.5:  # else the rate varies
-            some[abs(some - usual) <= _MOST_STRAY_FRAMES * step] = usual
+    if is_rough and len(lag):
+        for some in np.array_split(lag, len(lag) // _STEADY_FRAMES or 1):
+            strays = np.rint((some - np.sort(some)[len(some) // 2]) / step).astype(np.int64)
+            if np.mean(strays == 0) > 0.5:  # else the rate varies
+                some -= step * strays * (abs(strays) <= _MOST_STRAY_FRAMES)
     if len(known) < len(stamps):
         lag = np.interp(np.arange(len(stamps)), known, lag) if len(known) else 0 * steady
     starts = np.sort(steady + lag.round().astype(np.int64))

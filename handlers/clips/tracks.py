@@ -192,6 +192,8 @@ def _valid(tags: dict[str, str]) -> dict[str, str]:
 
 def _fits(stream: Any, muxer: str) -> bool:
     """Some muxers claim a codec that they then refuse, so a header is written to find out."""
+    if muxer == "mp4" and stream.codec_context.name.startswith("pcm_"):
+        return False  # it fails only at the end, if the channels have no names
     try:
         with av.open(io.BytesIO(), "w", muxer) as trial:
             trial.add_stream_from_template(stream, opaque=True)

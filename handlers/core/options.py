@@ -124,7 +124,7 @@ class Options:
     )
 
     def __repr__(self) -> str:
-        """Stored segments are known by this, so an option that came later shows only if it is set."""
+        """Stored segments are known by this, so a later option shows only if it is set."""
         given = [(each.name, getattr(self, each.name), each.default) for each in fields(self)]
         later = [name for name, *_ in given].index("smoothing") + 1
         shown = given[:later] + [each for each in given[later:] if each[1] != each[2]]

@@ -5,6 +5,11 @@ import { element } from "./dom.js";
 
 const HEAD_BYTES = 2 ** 16;
 const SHORTEST_DELAY = 0.011; // browsers show a frame with less for 0.1 s
+// AVI, WMV, FLV, MXF, DV, Ogg, RealMedia, Y4M, VOB and TS. The server reads them, and few browsers do.
+const OLD_VIDEO = new RegExp(`^(${[
+  "RIFF....(AVI |CDXA)", "0&\xb2u", "FLV\x01", "\x06\x0e\\+4", "\x1f\x07\0[?\xbf]", "OggS.{0,999}theora",
+  "\\.RMF", "YUV4MPEG2", "\0{2,}\x01[\xba\xb3]", ".{0,191}?((G[^G].{186}){5}|(G[^G].{190}){5})",
+].join("|")})`, "s");
 
 const latin1 = (bytes) => new TextDecoder("latin1").decode(bytes);
 
@@ -22,7 +27,8 @@ async function sniff(blob) {
     return { kind: "animation", type: "image/png" };
   }
   const isMp4 = brand && !/^(avif|hei|hev|m[is]f1|crx)/.test(brand);
-  return { kind: isMp4 || head.startsWith("\x1aEß£") ? "video" : "still" };
+  const isVideo = isMp4 || head.startsWith("\x1aEß£") || OLD_VIDEO.test(head);
+  return { kind: isVideo ? "video" : "still" };
 }
 
 /** Gives {kind, track}. The track is null if this browser cannot decode the file. */

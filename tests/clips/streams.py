@@ -5,9 +5,20 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from tests.clips.media import video
+from tests.clips.media import panning, video
 
 FRAME = Fraction(1, 25)
+
+
+def dvd(path):
+    """Interlaced MPEG-2 with wide pixels, and AC-3."""
+
+    def widen(_, stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+
+    options = {"flags": "+ildct+ilme", "bf": "2"}
+    more = {"sound": "ac3", "unit": FRAME, "prepare": widen}
+    return video(path, panning(15, 96, 128), "mpeg2video", options, **more)
 
 
 def remuxed(source, target, change, **muxing):

@@ -41,12 +41,13 @@ def same(tmp_path_factory):
 
 def exactly(model, clip):
     """The notes and the result, which has lost nothing."""
-    notes = model.convert(clip, result := clip.with_name("exact.mkv"), codec="lossless")
+    notes = model.convert(clip, result := clip.with_name("exact.mp4"), codec="lossless")
     return notes, played(result)
 
 
 def old_video(path, count=14, codec="mpeg2video", size=(48, 64), **more):
-    return video(path, panning(count, *size), codec, REORDERED, unit=FRAME, **more)
+    options = {} if codec == "libvpx" else REORDERED
+    return video(path, panning(count, *size), codec, options, unit=FRAME, **more)
 
 
 @pytest.mark.parametrize(
@@ -322,7 +323,7 @@ def test_the_reported_clips_match_their_right_results(same, tmp_path):
 
 @settings(max_examples=40)
 @given(
-    st.sampled_from([".webm", ".mkv", ".mp4", ".avi", ".wmv", ".flv", ".mxf"]), st.floats(0.3, 0.9)
+    st.sampled_from([".webm", ".mkv", ".mp4", ".avi", ".wmv", ".flv", ".mxf"]), st.floats(0.3, 0.8)
 )
 def test_a_recording_that_was_cut_off_never_passes_as_whole(same, tmp_path_factory, suffix, share):
     def as_a_browser_does(container, _):

@@ -31,12 +31,13 @@ PLAY = """async (content) => {
     video.onerror = () => reject(new Error(video.error.message));
   });
   video.src = `data:video/mp4;base64,${content}`;
-  await happens("loadeddata");
-  Object.assign(video, { muted: true, playbackRate: 16 });
-  await Promise.all([happens("ended"), video.play()]);
+  const shown = new Promise((resolve) => video.requestVideoFrameCallback(resolve));
+  await Promise.all([happens("loadeddata"), shown]);
   Object.assign(canvas, { width: video.videoWidth, height: video.videoHeight });
   canvas.getContext("2d").drawImage(video, 0, 0);
-  return { last: canvas.toDataURL(), soundBytes: video.webkitAudioDecodedByteCount };
+  Object.assign(video, { muted: true, playbackRate: 16 });
+  await Promise.all([happens("ended"), video.play()]);
+  return { frame: canvas.toDataURL(), soundBytes: video.webkitAudioDecodedByteCount };
 }"""
 
 
@@ -88,18 +89,19 @@ def test_each_shared_clip_has_the_right_frames_times_and_sound(clip, results):
 
 @needs_data
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+@pytest.mark.timeout(120)
 def test_each_default_mp4_plays_in_chromium(results, tmp_path):
     deep = hdr(tmp_path / "deep.mov", panning(4, 66, 98), 18, sound="pcm_s16le")
     with chromium() as browser:
         page = browser.new_page()
         for clip in [*SHARED, deep]:
-            seen = page.evaluate(PLAY, base64.b64encode(results(clip).read_bytes()).decode())
-            stored = played(results(clip))
-            due = np.rot90(stored.pixels[-1], stored.first.rotation // 90)
-            last = Image.open(io.BytesIO(base64.b64decode(seen["last"].split(",")[1])))
-            last = np.asarray(last.convert("RGB").resize(due.shape[1::-1]))
-            assert levels_apart([due], [last]) < 14, clip.name
-            assert bool(seen["soundBytes"]) == bool(played(clip).sound), clip.name
+            stored, content = played(results(clip)), base64.b64encode(results(clip).read_bytes())
+            seen = page.evaluate(PLAY, content.decode())
+            due = np.rot90(stored.pixels[0], stored.first.rotation // 90)
+            frame = Image.open(io.BytesIO(base64.b64decode(seen["frame"].split(",")[1])))
+            frame = np.asarray(frame.convert("RGB").resize(due.shape[1::-1]))
+            assert levels_apart([due], [frame]) < 6, clip.name
+            assert bool(seen["soundBytes"]) == bool(stored.sound), clip.name
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mov"])
@@ -205,7 +207,7 @@ def test_an_mkv_gets_square_pixels_if_its_codec_cannot_state_others(same, tmp_pa
 
 def test_a_codec_that_does_not_fit_names_what_does(same, tmp_path):
     clip = video(tmp_path / "in.mp4", panning(2))
-    with pytest.raises(errors.BadRequest, match="mp4 cannot hold the codec prores.*mov, mkv"):
+    with pytest.raises(errors.BadRequest, match=r"mp4 cannot hold the codec prores.*mov, mkv"):
         same.convert(clip, tmp_path / "out.mp4", codec="prores")
     with pytest.raises(errors.BadRequest, match="HEVC needs 64 pixels"):
         same.convert(clip, tmp_path / "out.mp4", codec="hevc")

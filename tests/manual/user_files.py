@@ -10,6 +10,7 @@ from PIL import Image
 import pixserve
 from tests.architectures import generators
 from tests.clips.media import panning, video
+from tests.clips.streams import dvd
 from tests.formats import with_tensorflow
 from tests.manual.pages import SHOWN
 from tests.servers import BIN
@@ -75,6 +76,10 @@ def _make(name, path):
         subprocess.run([BIN / "torch-model-archiver", *words, handler], cwd=path.parent, check=True)
     elif name == "clip.mp4":
         video(path, panning(5), sound="aac")
+    elif name.endswith("_1.VOB"):
+        whole = dvd(path.with_name("title.vob")).read_bytes()
+        path.write_bytes(whole[: (middle := len(whole) // 4096 * 2048)])
+        path.with_name(name.replace("_1.", "_2.")).write_bytes(whole[middle:])
     elif name == "sticker.gif":
         first, *rest = map(Image.fromarray, panning(3))
         first.save(path, save_all=True, append_images=rest)
