@@ -38,6 +38,11 @@ class FrameIndex:
     There a packet may be one field, two frames or none, and may lack its time or have another's.
     """
 
+    sizes: Pixels
+    """Each packet's, in bytes."""
+    keys: Pixels
+    """The positions of the packets from which decoding can start."""
+
     def __init__(self, file: IO[bytes], limits: Limits, max_side: int | None) -> None:
         self._file, self._demuxer = file, demuxing.demuxer_of(file)
         self.max_pixels = 2 * limits.settings.max_pixels  # a decoder pads its frames
@@ -127,7 +132,7 @@ class FrameIndex:
         is_plain &= _NO_TIME not in stamps and (
             is_reordered or not stream.codec_context.has_b_frames
         )
-        return stamps, durations, np.flatnonzero(shown), is_plain
+        return stamps, durations, np.flatnonzero(shown), bool(is_plain)
 
     def _sample(self) -> bool:
         """Looks at the keyframes, where a size changes. Returns whether that was enough."""
@@ -203,7 +208,7 @@ class FrameIndex:
 
 def side_data(frame: Any, name: str) -> bytes:
     """`frame.side_data` would tie the frame into a cycle, which only a collection frees."""
-    return bytes(SideDataContainer(frame).get(name) or b"")
+    return bytes(SideDataContainer(frame).get(name) or b"")  # type: ignore[call-arg]
 
 
 def _times(stamps: Pixels, durations: Pixels, step: int, is_rough: bool) -> array[int]:

@@ -88,9 +88,9 @@ def samples_in(
     with explaining(f" between frames {frames.start + 1:,} and {frames.stop:,}"):
         decoded = _decoded(head, blocks, around, max_pixels, threads)
         for frame in deinterlaced(decoded, head["parity"]):
-            if frame.pts in frames:
+            if (number := frame.pts or 0) in frames:
                 width, height = fits.get((frame.width, frame.height), (info.width, info.height))
-                yield frame.pts, _between_bars(to_rgb(frame, info, width, height, scaler), info)
+                yield number, _between_bars(to_rgb(frame, info, width, height, scaler), info)
 
 
 def open_decoder(head: Head, extradata: bytes, max_pixels: int, threads: int) -> Any:
@@ -140,7 +140,8 @@ def _packets(head: Head, blocks: Iterator[bytes]) -> Iterator[Any]:
         packet.update(content)
         packet.pts, packet.is_keyframe = number, is_keyframe
         for name, content in zip(sides, blocks, strict=False):
-            side: Any = PacketSideData(packet_sidedata_type_from_literal(name), len(content))
+            kind = packet_sidedata_type_from_literal(name)
+            side: Any = PacketSideData(kind, len(content))  # type: ignore[call-arg]
             side.update(content)
             packet.set_sidedata(side)
         yield packet

@@ -217,7 +217,7 @@ def _fit(
 ) -> tuple[int, int]:
     """The size to which such a frame is scaled, so that it keeps its shape."""
     width, height = largest
-    wider = (size[0] * shapes[size] / size[1]) / (width * shapes[largest] / height)
+    wider = float(size[0] * shapes[size] / size[1] / (width * shapes[largest] / height))
     if abs(wider - 1) < _SAME_SHAPE:
         return largest
     return max(1, round(width * min(wider, 1))), max(1, round(height / max(wider, 1)))

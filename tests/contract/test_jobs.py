@@ -17,7 +17,8 @@ from PIL import Image
 
 import pixserve
 from pixserve.handlers import errors
-from tests.clips.media import levels_apart, panning, played, shown, video
+from tests.clips.media import heard, levels_apart, panning, played, shown, video
+from tests.clips.streams import dvd
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.contract.long_work import CRASHES, HELD, SLOW, Holding, kill_everything, marked, starved
 from tests.servers import metric, serve_command
@@ -411,6 +412,24 @@ def test_an_animation_gives_all_its_frames_unless_one_is_asked_for(server, tmp_p
     assert np.array_equal(server.client.predict(content, frames="first"), pixels_of(plain.content))
     wrong = server.call("POST", "/predictions/same?frames=all&format=jpeg", content)
     assert wrong.status_code == 400 and "holds one" in wrong.json()["message"]
+
+
+def test_an_old_video_comes_back_as_an_mp4_however_it_is_sent(server, tmp_path):
+    content = (clip := dvd(tmp_path / "in.vob")).read_bytes()
+    replies = [
+        server.call("PUT", "/predictions/same", content),
+        server.call("POST", "/predictions/same", content, {"Content-Type": "video/mpeg"}),
+        server.call("POST", "/predictions/same", None, files={"file": content}),
+        server.call("POST", "/predictions/same", json={"file": base64.b64encode(content).decode()}),
+    ]
+    for reply in replies:
+        assert reply.headers["Content-Type"] == "video/mp4" and heard(reply.content).codec == "aac"
+        assert len(played(reply.content).pixels) == 15 and "X-Pixserve-Interlaced" in reply.headers
+    job = server.client.submit(clip, format="mkv", codec="lossless")
+    made = played(server.client.result(job))
+    assert (made.first.format.name, made.sound) == ("bgr0", played(clip).sound)
+    unfit = server.call("POST", "/predictions/same?codec=prores", content)
+    assert unfit.status_code == 400 and "cannot hold" in unfit.json()["message"]
 
 
 def test_only_a_video_may_be_larger_than_max_bytes(server, tmp_path):

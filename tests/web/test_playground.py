@@ -17,6 +17,7 @@ from pixserve.serving.ports import reserve
 from pixserve.serving.server import Server
 from tests.certificates import self_signed
 from tests.clips.media import panning, played, shown, video
+from tests.clips.streams import FRAME
 from tests.servers import plain_torchserve
 from tests.support import eventually, noise, photo, pixels_of, saved
 from tests.web.browser import CHROMIUM, chromium
@@ -378,6 +379,16 @@ def test_a_clip_and_its_result_play_in_step(page, tmp_path, name):
         page.get_by_label("Format").select_option(label="First frame")
     assert pixels_of(downloaded(page)[1]).shape[:2] == (96, 128)
     expect(page.locator("#player")).to_be_hidden()
+
+
+@pytest.mark.parametrize("name", ["tape.avi", "film.vob", "camcorder.m2ts", "old.wmv", "old.mxf"])
+def test_a_video_that_the_browser_cannot_play_comes_back_as_one_that_it_can(page, tmp_path, name):
+    frames = [np.full((48, 64, 3), 10 + 12 * number, np.uint8) for number in range(5)]
+    page.set_input_files("#file", video(tmp_path / name, frames, "mpeg2video", unit=FRAME))
+    finished(page, name)
+    output, content = downloaded(page)
+    assert output.endswith("-twice.mp4") and np.shape(played(content).pixels) == (5, 96, 128, 3)
+    expect(page.locator("video#after")).to_be_visible()
 
 
 def held(server):
