@@ -77,7 +77,7 @@ def run(
 
         loaded = load(model, **options)
         if loaded.signature.gives_tensors and any(item.is_clip for item in plan.items):
-            loaded.signature.require_no_state()
+            loaded.signature.require_clips()
         if loaded.signature.gives_tensors and plan.journal and not format:
             plan = replan("json", quality, params, takes_clips=False)
         elif not loaded.signature.takes_clips and any(item.is_clip for item in plan.items):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
@@ -94,12 +94,19 @@ class Clip(ABC):
 class PictureClip(Clip):
     """One whose frames are decoded here, and travel as PNG."""
 
+    _last_cut: Mapping[int, bytes] = {}
+    """The next may overlap it, and an animation can only be decoded from its start."""
+
     @abstractmethod
     def pictures(self, frames: Iterable[int]) -> Iterator[Picture]:
         """Ask in rising order."""
 
     def cut(self, frames: range) -> list[bytes]:
-        return [encode(picture, "png") for picture in self.pictures(frames)]
+        known = {n: self._last_cut[n] for n in frames if n in self._last_cut}
+        new = [number for number in frames if number not in known]
+        known |= {n: encode(each, "png") for n, each in zip(new, self.pictures(new), strict=True)}
+        self._last_cut = known
+        return [known[number] for number in frames]
 
     def is_transparent(self) -> bool:
         return any(picture.alpha is not None for picture in self.pictures(range(len(self))))

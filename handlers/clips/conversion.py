@@ -23,6 +23,7 @@ from ..blobs import framing, sniff
 from ..blobs.framing import Head
 from ..core.limits import Limits
 from ..core.model import Model, Options, Usage, Values
+from ..core.stream import INTERPOLATES, Reach
 from ..errors import BadRequest, FileError, PixserveError, TooLarge
 from ..host.files import cache_folder, write_atomically, writing
 from ..images.encode import MEDIA_TYPES
@@ -33,7 +34,9 @@ from .clip import NO_ROOM, Clip, damaged
 from .encodings import check_codec
 from .formats import VIDEO_TYPES, moving_format, need_pyav, runs_every_frame
 from .pages import Pages
+from .reel import course_of
 from .rendering import check_size, render
+from .retiming import retimed, segments_of
 
 FORMAT_VERSION = 3
 """Of a finished segment's file. One of a later version is made again. So is an earlier one for a
@@ -70,43 +73,68 @@ class Conversion:
         check_codec(options)
         self._clip = clip = _open(file, options, limits)
         is_whole = runs_every_frame(options) if clip.is_video else options.frames != "first"
-        self._count = len(clip) if is_whole else 1
+        self._taken = len(clip) if is_whole else 1
         is_sized = options.format == "tiff" or (options.output_width and options.output_height)
-        if not (clip.has_one_size or is_sized or self._count == 1):
+        if not (clip.has_one_size or is_sized or self._taken == 1):
             raise BadRequest(
                 f"The TIFF's pages differ in size, and those of {options.format} cannot. Ask for "
                 "tiff or frames=first, or give output_width and output_height."
             )
-        limits.admit(
-            clip.info.width, clip.info.height, limits.max_side(options.max_side), self._count
-        )
-        self._is_animated = options.format not in MEDIA_TYPES or self._count > 1
+        self._is_animated = options.format not in MEDIA_TYPES or self._taken > 1
+        self._is_in_time = self._taken > 1 and not isinstance(clip, Pages)
+        self._limits, self._own_recipe = limits, recipe
+        self._most_bytes = _MOST_IN_A_FORMAT.get(options.format, 2**63)
+        self._remedy, self._weights = "ask for mp4", cache(clip.weights)
+        self._plan([INTERPOLATES if options.fps and self._is_in_time else Reach()])
+        if options.format in {"mov", "mkv"} and clip.info.may_have_alpha:  # it decides the codec
+            clip.info = replace(clip.info, may_have_alpha=clip.is_transparent())
+        self._resume()
+        if options.format in VIDEO_TYPES and not self._resumed:
+            from . import video_writer
+
+            video_writer.try_tracks(options, clip)
+
+    def _plan(self, stages: list[Reach]) -> None:
+        """Divides the result's frames into segments. The first reply may name other stages."""
+        clip, options, limits = self._clip, self._options, self._limits
+        self._stages, self._timed, self._places = stages, clip, None
+        self._is_sequential = bool(options.smoothing) or any(s.is_recurrent for s in stages)
+        if any(each.interpolates for each in stages):
+            self._timed, self._places = retimed(clip, options, limits)
+        self._count = self._taken if self._places is None else len(self._places)
+        width, height = clip.info.width, clip.info.height
+        limits.admit(width, height, limits.max_side(options.max_side), self._count)
         pixels = _SEGMENT_PIXELS[clip.is_video and options.format in VIDEO_TYPES]
-        most = min(limits.settings.segment_frames, pixels // (clip.info.width * clip.info.height))
-        ranges = clip.split(max(most, 1)) if self._count > 1 else [range(1)]
-        self._recipe = hashlib.sha256(ascii((recipe, options, ranges)).encode()).hexdigest()
+        most = max(1, min(limits.settings.segment_frames, pixels // (width * height)))
+        ranges = clip.split(most) if self._taken > 1 else [range(1)]
+        if self._places is not None:
+            ranges = segments_of(ranges, self._places, most)
+        text = ascii((self._own_recipe, options, ranges))
+        text += ascii(stages) if self._is_sequential or stages != [Reach()] else ""
+        self._recipe = hashlib.sha256(text.encode()).hexdigest()
         self._ranges = {frames.start: frames for frames in ranges}
         self._before = {frames.stop: frames.start for frames in ranges}
         self._finished: dict[int, Head] = {}
         self._waiting = dict.fromkeys(self._ranges)
         self._finished_frames = self._stored_bytes = 0
-        self._most_bytes = _MOST_IN_A_FORMAT.get(options.format, 2**63)
-        self._remedy, self._weights = "ask for mp4", cache(clip.weights)
-        if options.format in {"mov", "mkv"} and clip.info.may_have_alpha:  # it decides the codec
-            clip.info = replace(clip.info, may_have_alpha=clip.is_transparent())
-        oldest = FORMAT_VERSION if options.format in VIDEO_TYPES or clip.notes else 1
+
+    def _resume(self) -> None:
+        format, found, usable = self._options.format, list[tuple[Head, int]](), 0
+        oldest = FORMAT_VERSION if format in VIDEO_TYPES or self._clip.notes else 1
         for start in self._ranges:
             with suppress(OSError, EOFError, ValueError), self._path(start).open("rb") as saved:
                 head, blocks = framing.read(saved)
                 is_readable = head.get("version") in range(oldest, FORMAT_VERSION + 1)
                 if is_readable and head["recipe"] == self._recipe:
-                    is_bulkier = head["version"] == 1 and options.format == "avif"
-                    self._record(head, [] if is_bulkier else blocks)
+                    is_bulkier = head["version"] == 1 and format == "avif"
+                    found.append((head, 0 if is_bulkier else sum(map(len, blocks[1:]))))
+                    usable = len(found) if blocks[0] or not self._is_sequential else usable
+                    continue
+            if self._is_sequential:  # it can go on only from an unbroken row that ends in memory
+                break
+        for head, size in found[:usable]:
+            self._record(head, size)
         self._resumed = self._finished_frames
-        if options.format in VIDEO_TYPES and not self._resumed:
-            from . import video_writer
-
-            video_writer.try_tracks(options, clip)
 
     @property
     def done(self) -> float:
@@ -130,45 +158,58 @@ class Conversion:
             self._most_bytes, self._remedy = most_bytes, remedy
 
     def take(self) -> Segment | None:
-        """The next segment, or None if all are taken. With smoothing, each waits for the last."""
+        """The next segment, or None if all are taken. With memory, each waits for the last."""
         with self._lock:
             if not self._waiting:
                 return None
             frames, carried = self._ranges[next(iter(self._waiting))], b""
-            if self._options.smoothing and frames.start:
+            if self._is_sequential and frames.start:
                 if self._before[frames.start] not in self._finished:
                     return None
                 carried = self._blocks(self._before[frames.start])[0]
-            content = self._clip.cut(frames)
+            cut, course = self._course(frames)
+            content = self._clip.cut(cut)
             del self._waiting[frames.start]
-        head = {
-            "version": FORMAT_VERSION,
-            "recipe": self._recipe,
-            "range": (frames.start, frames.stop),
-            "info": asdict(self._clip.info),
-            "is_video": self._clip.is_video,
-            "options": asdict(self._options),
-            "is_animated": self._is_animated,
-            "is_in_time": self._count > 1 and not isinstance(self._clip, Pages),
-        }
-        return Segment(framing.pack(head, [carried, *content]), len(frames) / self._count)
+            head = {
+                "version": FORMAT_VERSION,
+                "recipe": self._recipe,
+                "range": (frames.start, frames.stop),
+                "info": asdict(self._clip.info),
+                "rate": self._clip.info.rate * (len(self._timed) / len(self._clip)),
+                "is_video": self._clip.is_video,
+                "options": asdict(self._options),
+                "is_animated": self._is_animated,
+                "is_in_time": self._is_in_time,
+            }
+            share = len(frames) / self._count
+        return Segment(framing.pack(head | course, [carried, *content]), share)
 
-    def keep(self, finished: bytes) -> None:
-        """Stores what `render` returned. This may put segments back among those to take."""
+    def keep(self, finished: bytes) -> int:
+        """Stores what `render` returned. This may put segments back among those to take.
+
+        Returns the bytes that it has freed on disk.
+        """
         head, blocks = framing.unpack(finished)
-        start = head["range"][0]
+        start, size = head["range"][0], sum(map(len, blocks[1:]))
         with self._lock:
-            if head["frames"][:1] != [start] and self._clip.start_earlier(self._ranges[start]):
+            if head["recipe"] != self._recipe:  # it was taken before the stages were known
+                return 0
+            if "stages" in head:
+                self._plan([Reach(**each) for each in head["stages"]])
+                self._resume()
+                return 0
+            if head["is_late"] and self._clip.start_earlier(self._course(self._ranges[start])[0]):
                 self._waiting = dict.fromkeys(sorted([*self._waiting, start]))
-                return
-            self._foresee(start, sum(map(len, blocks[1:])))
+                return 0
+            self._foresee(start, size)
             try:
                 with write_atomically(self._path(start)) as file:
                     file.write(finished)
             except FileError as error:
                 self._waiting = dict.fromkeys(sorted({*self._waiting, start}))
                 raise error.__cause__ or error from None
-            self._record(head, blocks)
+            self._record(head, size)
+            return self._drop_memory(self._before[start]) if self._is_sequential and start else 0
 
     def run(self, model: Model, inputs: Values, usage: Usage) -> Work[None]:
         """Does every segment in this process."""
@@ -204,6 +245,18 @@ class Conversion:
     def close(self) -> None:
         self._clip.close()
 
+    def _course(self, frames: range) -> tuple[range, Head]:
+        return course_of(self._stages, frames, self._taken, self._places, self._is_sequential)
+
+    def _drop_memory(self, start: int) -> int:
+        """Only the latest is needed, and a network's may dwarf its segment's frames."""
+        with suppress(FileError, OSError), self._path(start).open("rb") as saved:
+            head, (memory, *content) = framing.read(saved)
+            with write_atomically(self._path(start)) as file:
+                file.write(framing.pack(head, [b"", *content]))
+            return len(memory)
+        return 0
+
     def _foresee(self, start: int, size: int) -> None:
         """Raises if the result will pass its limit, judging by this segment and those before."""
         if start in self._finished:
@@ -211,7 +264,8 @@ class Conversion:
         frames, stored = self._finished_frames + len(self._ranges[start]), self._stored_bytes + size
         most, expected = _MARGIN * self._most_bytes, stored * self._count / frames
         if expected > most >= stored:  # but the other frames may be plainer than these
-            least, highest = self._weights()
+            shown = slice(None) if self._places is None else self._places.astype(int)
+            least, highest = (each[shown] for each in self._weights())
             done = [n for first in [*self._finished, start] for n in self._ranges[first]]
             share = highest[done].sum() / (highest[done].sum() + least.sum() - least[done].sum())
             # A codec's size follows the motion, which the weights of stills do not show.
@@ -232,7 +286,7 @@ class Conversion:
             from . import video_writer
 
             segments = ((head["frames"], self._blocks(head["range"][0])[1]) for head in heads)
-            return video_writer.join(target, options, self._clip, segments)
+            return video_writer.join(target, options, self._timed, segments)
 
         def files() -> Iterator[bytes]:
             for head in heads:
@@ -245,7 +299,7 @@ class Conversion:
             frames = [number for head in heads for number in head["frames"]]
             has_alpha = any(head["has_alpha"] for head in heads)
             stills = animation_writer.Stills(
-                self._clip, frames, files, self.size, has_alpha, options.quality
+                self._timed, frames, files, self.size, has_alpha, options.quality
             )
             notes = animation_writer.join(file, options.format, stills)
         return notes | ({"Streams": "an animation holds no sound"} if self._clip.has_sound else {})
@@ -253,24 +307,29 @@ class Conversion:
     def _counts(self, heads: list[Head]) -> dict[str, str]:
         made, computed = (sum(len(h["frames"]) for h in heads), sum(h["computed"] for h in heads))
         notes = {
-            "Frames": str(made) if self._count == len(self._clip) else f"first of {len(self._clip)}"
+            "Frames": str(made) if self._taken == len(self._clip) else f"first of {len(self._clip)}"
         }
         if made < self._count:
             notes["Frames"] += f" ({self._count - made} further packets held no picture)"
         if computed < made:
             notes["Repeats"] = f"{made - computed} of the frames, which were not computed again"
+        if cuts := sum(head.get("cuts", 0) for head in heads):
+            notes["Cuts"] = str(cuts)
         return notes | ({"Resumed": f"after {self._resumed} frames"} if self._resumed else {})
 
-    def _record(self, head: Head, blocks: list[bytes]) -> None:
+    def _record(self, head: Head, size: int) -> None:
         """If the model was replaced meanwhile, what the old one made is done again."""
         other = next(iter(self._finished.values()), head)
         if other["model"] != head["model"]:
             self._waiting = dict.fromkeys(sorted([*self._waiting, *self._finished]))
             self._finished, self._finished_frames, self._stored_bytes = {}, 0, 0
         start = head["range"][0]
+        if self._is_sequential and start and self._before[start] not in self._finished:
+            self._waiting = dict.fromkeys(sorted({*self._waiting, start}))  # its memory was stale
+            return
         if start not in self._finished:
             self._finished_frames += len(self._ranges[start])
-            self._stored_bytes += sum(map(len, blocks[1:]))
+            self._stored_bytes += size
         self._finished[start] = head
         self._waiting.pop(start, None)
 

@@ -1,38 +1,37 @@
 """Runs one segment's frames through a model. Decoding, the model and encoding overlap.
 
 A segment goes in and comes out as one message of bytes, so any worker on any machine can take it.
-The message's head says what it holds. Its first block is what smoothing carries from one segment to
+The message's head says what it holds. Its first block is the memory that goes from one segment to
 the next, and the others are the frames.
 """
 
 from __future__ import annotations
 
-import io
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from fractions import Fraction
 
 import numpy as np
-from PIL import Image
 
 from ..blobs import framing
 from ..blobs.framing import Head
 from ..core.model import Call, Model, Options, Usage, Values
-from ..core.smoothing import Smoothing
-from ..errors import InferenceError
+from ..core.stream import Reach
+from ..errors import BadRequest, InferenceError
 from ..host import memory
 from ..images import decode, resample
-from ..images.picture import Picture, Pixels
+from ..images.picture import Picture
 from ..images.reading import read_picture
 from ..scheduling.work import Room, Stream, Work
 from .animation_writer import StillWriter
 from .clip import SegmentWriter, StreamInfo
 from .encodings import keeps_pixel_shape
 from .formats import VIDEO_TYPES, need_pyav
+from .reel import Reel
 
 _FRAMES_BETWEEN_TRIMS = 30
 """Frames and packets of all sizes fragment the heap, which would otherwise keep growing."""
-_THUMBNAIL = (32, 18)
 _NO_SMOOTHING = "no effect, because the model does not run in exact bands or has no norm layer"
 _OF_ONE_FRAME = {"Faces", "Face-Points", "Batch"}
 
@@ -45,20 +44,26 @@ def render(
     span: tuple[float, float] = (0, 1),
     fingerprint: str = "",
 ) -> Work[bytes]:
-    """Streams a call for each new frame, and returns the finished segment."""
+    """Streams a call for each new frame, and returns the finished segment.
+
+    Whoever cuts a clip has no model. If it was cut for other stages, the reply only names these.
+    """
     head, (carried, *content) = framing.unpack(segment)
-    if head["is_in_time"]:
-        model.signature.require_no_state()
     info, numbers = StreamInfo(**head["info"]), range(*head["range"])
     options = Options(**head["options"] | {"metadata": "strip"})
-    smoothing = Smoothing(options.smoothing, _arrays(carried)) if options.smoothing else None
-    yield Room(info.width * info.height * (1 + model.limits.traits.scale**2))
-    writer, made = _writer(head, info, options, model.threads), _Made()
+    stages = _stages_for(model, options) if head["is_in_time"] else [Reach()]
+    facts = {key: head[key] for key in ("version", "recipe", "range")} | {"model": fingerprint}
+    if head["stages"] != (own := list(map(asdict, stages))):
+        return framing.pack(facts | {"stages": own})
+    reel = Reel(head, carried, options.smoothing, model.settings.scene_cuts)
+    held = sum(1 + each.before + each.after for each in stages)
+    yield Room(info.width * info.height * (held + model.limits.traits.scale**2))
+    writer, made = _writer(head, replace(info, rate=head["rate"]), options, model.threads), _Made()
     name, unwritten = model.signature.inputs[0].name, deque[tuple[int, bool]]()
-    thumbnails, last = deque[Pixels](), deque[Picture](maxlen=1)
+    unbegun, last = deque[int](), deque[Picture](maxlen=1)
 
     def calls() -> Iterator[Call]:
-        frames = _frames(head, content, info, model, options)
+        frames = reel.frames(_frames(head, content, info, model, options))
         while True:
             with usage.timing("decode"):
                 number, picture = next(frames, (None, None))
@@ -70,14 +75,15 @@ def render(
             if picture:
                 start, end = (np.interp(n, (0, len(numbers)), span) for n in (done, done + 1))
                 call = Call({name: picture, **inputs}, options, usage)
-                call.span, call.smoothing = (float(start), float(end)), smoothing
+                call.span, call.stream = (float(start), float(end)), reel.stream
                 usage.input_pixels += picture.width * picture.height
-                thumbnails.extend([_thumbnail(picture)] if smoothing else [])
+                unbegun.append(number)
                 yield call
 
-    def begin(_: Call) -> None:
-        if smoothing:
-            smoothing.begin_frame(thumbnails.popleft())
+    def begin(call: Call) -> None:
+        number = unbegun.popleft()
+        if call.stream:
+            call.stream.begin(number)
 
     def write_repeats() -> None:
         while unwritten and not unwritten[0][1]:
@@ -100,12 +106,27 @@ def render(
     write_repeats()
     with usage.timing("encode"):
         content = writer.finish()
-    made.is_smoothed = bool(smoothing and made.computed and smoothing.statistics)
+    made.is_smoothed = reel.is_smoothed
     made.notes |= writer.notes
-    made.notes |= {"Smoothing": _NO_SMOOTHING} if smoothing and not made.is_smoothed else {}
-    facts = {key: head[key] for key in ("version", "recipe", "range")} | vars(made)
-    np.savez(file := io.BytesIO(), *smoothing.state if smoothing else ())
-    return framing.pack(facts | {"model": fingerprint}, [file.getvalue(), *content])
+    made.notes |= {"Smoothing": _NO_SMOOTHING} if options.smoothing and not made.is_smoothed else {}
+    facts |= vars(made) | {"is_late": reel.is_late, "cuts": reel.cuts}
+    return framing.pack(facts, [reel.handed_on(), *content])
+
+
+def _stages_for(model: Model, options: Options) -> list[Reach]:
+    model.signature.require_clips()
+    interpolates = any(each.interpolates for each in model.signature.stages)
+    if options.fps and not interpolates:
+        raise BadRequest(
+            "The option fps needs a model that makes frames between others. Load one with "
+            "`--set task=interpolate`, or leave fps out."
+        )
+    if options.strength < 1 and interpolates:
+        raise BadRequest(
+            "An interpolated frame has no original to be blended with. Leave `strength` out, or "
+            "give it to another step of the chain."
+        )
+    return list(model.signature.stages)
 
 
 class _Made:
@@ -148,7 +169,7 @@ def _frames(
     head: Head, content: list[bytes], info: StreamInfo, model: Model, options: Options
 ) -> Iterator[tuple[int, Picture | None]]:
     """Each with its number. None stands for a repeat of the frame before."""
-    numbers = range(*head["range"])
+    numbers = range(*head["cut"])
     pictures: Iterator[tuple[int, Picture]]
     if head["is_video"]:
         need_pyav()
@@ -177,10 +198,6 @@ def _is_equal(picture: Picture, other: Picture) -> bool:
     return all(np.array_equal(*pair) for pair in pairs)  # type: ignore[arg-type]
 
 
-def _thumbnail(picture: Picture) -> Pixels:
-    return np.asarray(Picture(picture.rgb).to_pil().resize(_THUMBNAIL, Image.Resampling.BOX), float)
-
-
 def _with_square_pixels(result: Picture, info: StreamInfo, options: Options) -> Picture:
     """For the formats in which we cannot state a pixel's shape."""
     aspect = Fraction(*info.pixel_aspect[:: -1 if info.orientation > 4 else 1])
@@ -188,7 +205,3 @@ def _with_square_pixels(result: Picture, info: StreamInfo, options: Options) -> 
         return result
     size = round(result.height / min(float(aspect), 1)), round(result.width * max(float(aspect), 1))
     return resample.resize(result, *size).noting({"Pixels": f"stretched from {aspect} to square"})
-
-
-def _arrays(saved: bytes) -> list[Pixels]:
-    return list(np.load(io.BytesIO(saved)).values()) if saved else []

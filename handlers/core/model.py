@@ -22,6 +22,7 @@ from .options import Options as Options
 from .parameters import Parameter
 from .settings import Settings
 from .smoothing import Smoothing
+from .stream import Reach, Stream
 from .tensors import BYTES, Tensors, TensorSpec
 
 
@@ -60,17 +61,15 @@ class Field:
 class Signature:
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
-    state: tuple[str, ...] = ()
-    """The inputs by which a recurrent network is given its memory of the frames before."""
+    stages: tuple[Reach, ...] = (Reach(),)
+    """What it sees of a clip. A chain has a further stage for each later step that sees time."""
+    why_no_clips: str = ""
+    """For a network that sees time in a way that is not known, with what would tell."""
 
-    def require_no_state(self) -> None:
+    def require_clips(self) -> None:
         """Called before frames are run."""
-        if self.state:
-            raise BadRequest(
-                f"The model is recurrent: it takes its memory of earlier frames as "
-                f"{', '.join(self.state)}. pixserve does not carry that from frame to frame, so a "
-                "clip would come out wrong. Send single frames, or run the clip with `--script`."
-            )
+        if self.why_no_clips:
+            raise BadRequest(self.why_no_clips)
 
     def takes(self, kind: Kind) -> bool:
         return any(each.kind is kind and each.required for each in self.inputs)
@@ -170,8 +169,8 @@ class Call:
     ticket: Ticket | None = None
     span: tuple[float, float] = (0.0, 1.0)
     """The part of its request's progress that this call stands for."""
-    smoothing: Smoothing | None = None
-    """For a frame: what it shares with the frames before it."""
+    stream: Stream | None = None
+    """For a frame that depends on others."""
 
 
 @dataclass
@@ -198,7 +197,7 @@ class Control:
     cancelled: threading.Event = field(default_factory=threading.Event)
     tickets: Sequence[Ticket] = ()
     """Those of the calls that this part computes."""
-    smoothing: Smoothing | None = None
+    stream: Stream | None = None
     holds_network: bool = False
     """A hook may have left state in the network, so work must not yield before a `forward`."""
     span: tuple[float, float] = (0.0, 1.0)
@@ -209,6 +208,10 @@ class Control:
     def done(self) -> float:
         """How much of the run is done, from 0 to 1."""
         return self._progress.done
+
+    @property
+    def smoothing(self) -> Smoothing | None:
+        return self.stream.smoothing if self.stream else None
 
     @property
     def is_cancelled(self) -> bool:
@@ -241,7 +244,7 @@ class Control:
             self,
             span=(self._in_run(start), self._in_run(end)),
             tickets=[call.ticket or Ticket("") for call in calls] if has_tickets else self.tickets,
-            smoothing=calls[0].smoothing or self.smoothing,
+            stream=calls[0].stream or self.stream,
         )
 
     @contextmanager

@@ -6,7 +6,9 @@ manual all follow from that.
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, fields
+from fractions import Fraction
 from typing import Any
 
 from . import values
@@ -28,6 +30,7 @@ CODECS = (
     *("vp9", "vp9-444", "av1", "av1-10bit", "prores", "prores-4444", "lossless"),
 )
 
+MOST_FPS, _MOST_MULTIPLE = 480, 100
 _SMOOTHING, _USUAL_SMOOTHING = Parameter(min=0, max=0.999), 0.9
 
 
@@ -63,6 +66,20 @@ def _smoothing(value: object) -> float:
         return _USUAL_SMOOTHING * values.boolean(value)
     except ValueError:
         return float(_SMOOTHING.parse(value))
+
+
+def _frame_rate(value: object) -> str:
+    """Text, such as `60`, `60000/1001` or `2x`, so that it is stored exactly."""
+    text = str(value).strip().lower().replace("×", "x")
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d{1,20})?|\d{1,6}/[1-9]\d{0,5})\s*(x?)", text, re.ASCII)
+    rate, times = (Fraction(match[1]), match[2]) if match else (Fraction(0), "")
+    if not 1 <= rate <= (_MOST_MULTIPLE if times else MOST_FPS):
+        raise ValueError(
+            f"a rate from 1 to {MOST_FPS}, such as 60, or a multiple from 1x to {_MOST_MULTIPLE}x"
+        )
+    ntsc = Fraction(1000 * round(rate), 1001)  # people write 59.94 for 60000/1001
+    is_ntsc = not times and round(rate) % 6 == 0 and abs(rate - ntsc) < 0.005
+    return f"{ntsc if is_ntsc else rate.limit_denominator(1001)}{times}"
 
 
 @dataclass(frozen=True)
@@ -121,6 +138,13 @@ class Options:
         "A video's codec, with its chroma and depth. By default, an MP4 or a MOV is 8-bit H.264 "
         "in 4:2:0, which plays anywhere.",
         *CODECS,
+    )
+    fps: str | None = _option(
+        None,
+        "The result's frame rate, for a model that interpolates. Give a rate of up to "
+        f"{MOST_FPS}, such as `60` or `59.94`, or a multiple. The default is `2x`.",
+        Parameter("text"),
+        _frame_rate,
     )
 
     def __repr__(self) -> str:

@@ -51,9 +51,12 @@ def _runtime_name(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    task: str = _setting(_NETWORK, "auto", values.one_of("auto", "pictures", "mask", "tensors"))
-    """What kind of model it is. `mask` makes a segmenter cut its subject out, and `tensors` passes
-    arrays in and out. By default, pixserve finds out by running the model.
+    task: str = _setting(
+        _NETWORK, "auto", values.one_of("auto", "pictures", "mask", "interpolate", "tensors")
+    )
+    """What kind of model it is. `mask` makes a segmenter cut its subject out, `interpolate` makes
+    frames between a clip's own, and `tensors` passes arrays in and out. By default, pixserve finds
+    out by running the model.
     """
     range: str | None = _setting(_NETWORK, None, values.value_range)
     """The pixel values that the network takes and gives. By default, pixserve reads them from
@@ -174,6 +177,16 @@ class Settings:
     checkpoint_key: str | None = _setting(_NETWORK, None, values.text)
     """Where the weights lie in a checkpoint that holds several sets, as in `netG_A` or
     `models.best`.
+    """
+    window: tuple[int, int] | None = _setting(_NETWORK, None, values.window)
+    """The frames that the network sees round the current one, as in `[-3, 3]`."""
+    state: Mapping[str, Any] | None = _setting(_NETWORK, None, values.state)
+    """For a recurrent network: the output that each input gets at the next frame, as in
+    `{hidden: 1}`. By default, pixserve pairs them where their names or shapes make it plain.
+    """
+    scene_cuts: bool = _setting(_SERVING, True, values.boolean)
+    """Whether to look for cuts between scenes. State and smoothing start anew at each, and neither
+    a window nor an interpolated frame reaches across one.
     """
 
     @property

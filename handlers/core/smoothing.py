@@ -8,38 +8,31 @@ statistics follow. In a pan or a fade they follow at full speed, and at a cut th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .tensors import Array
 
-_CUT_LEVELS = 30
-"""The mean change of a thumbnail, of 255, above which a new scene has begun."""
 _STILL_LEVELS = 3
+_KEY = "#smoothing"
 
 
 class Smoothing:
-    def __init__(self, weight: float, state: Sequence[Array] = ()) -> None:
-        """`weight` is the least share of the earlier frames. `state` is from the last segment."""
-        self._weight, self._rate = weight, 1.0
-        self._thumbnails = list(state[:2])
-        """The last frame's, and their average over the frames that the statistics stand for."""
+    def __init__(self, weight: float, memory: dict[str, Any]) -> None:
+        """`weight` is the least share of the earlier frames, and `memory` is the stream's."""
+        self._weight, self._memory, self._rate = weight, memory, 1.0
         self._earlier: list[Array] = []
-        self.statistics = list(state[2:])
+        self.statistics: list[Array] = []
         """Those that the latest frame ran with, in the order in which it needed them."""
 
-    @property
-    def state(self) -> list[Array]:
-        return [*self._thumbnails, *self.statistics]
-
     def begin_frame(self, thumbnail: Array) -> None:
-        last, average = self._thumbnails or (thumbnail, thumbnail)
+        thumbnail = thumbnail.astype(float)
+        # The average is over the frames that the statistics stand for.
+        average, self._earlier = self._memory.get(_KEY, (thumbnail, []))
         changed = (np.abs(thumbnail - average).max(axis=2) > _STILL_LEVELS).mean()
-        is_a_cut = np.abs(thumbnail - last).mean() > _CUT_LEVELS
-        self._rate = 1.0 if is_a_cut else (1 - self._weight) * changed**3
-        self._thumbnails = [thumbnail, self._moved(average, thumbnail)]
-        self._earlier, self.statistics = self.statistics, []
+        self._rate, self.statistics = (1 - self._weight) * changed**3, []
+        self._memory[_KEY] = self._moved(average, thumbnail), self.statistics
 
     def blend(self, own: Array) -> Array:
         """Returns what the frame should use in place of its own statistics of one layer."""

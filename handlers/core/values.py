@@ -18,6 +18,7 @@ import yaml
 from .traits import RANGES
 
 Parser = Callable[[Any], Any]
+_FARTHEST_FRAME = 32
 
 
 def whole_number(least: int, most: int = 2**53) -> Parser:
@@ -88,6 +89,27 @@ def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(parsed, dict) or not all(isinstance(key, str) for key in parsed):
         raise ValueError('a mapping, such as "{scale: 4, width: 64}"')
     return parsed
+
+
+def window(value: Any) -> tuple[int, int]:
+    text = re.sub(r"[\s\[\]()']", "", str(value)).replace("−", "-")
+    match = re.fullmatch(r"(-\d{1,3}|0)(?:,|\.\.)\+?(\d{1,3})", text)
+    if not match or not 0 < max(-int(match[1]), int(match[2])) <= _FARTHEST_FRAME:
+        raise ValueError(
+            "the first and the last frame, counted from the current one and at most "
+            f"{_FARTHEST_FRAME} away, such as [-3, 3] or [-1, 0]"
+        )
+    return int(match[1]), int(match[2])
+
+
+def state(value: Any) -> dict[str, Any]:
+    """Several outputs in a list go to their input as one tuple."""
+    with suppress(ValueError):
+        pairs = mapping(value)
+        outputs = [n for each in pairs.values() for n in (each if type(each) is list else [each])]
+        if outputs and {*map(type, outputs)} <= {str, int}:
+            return pairs
+    raise ValueError('inputs, each with the name or index of an output, such as "{hidden: 1}"')
 
 
 def labels(value: Any) -> tuple[str, ...] | str:

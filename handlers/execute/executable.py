@@ -26,14 +26,14 @@ from ..devices.openmp import adapt_to_neighbours, flushing_denormals
 from ..errors import InferenceError
 from ..images.frames import bits, empty
 from ..images.tensors import NotFinite, psnr, to_tensor
-from ..loading.binding import Binding
+from ..loading.binding import RECALL, Binding
 from ..runtimes.interface import LEAST_DB, Runtime
 from ..samples import COFFEE, sample
 from ..targets.interface import KernelTarget, Target, Unavailable, write_strips
 from .footprint import Footprint
 from .plan import Compiled, Plan, Run
 from .tiles import blended_tiles
-from .trial import require_faithful_tiles
+from .trial import require_faithful_tiles, too_large_for_state
 
 UNLIMITED = 2**50
 _MOST_PLANS, _MOST_PROOFS = 8, 64
@@ -203,10 +203,13 @@ class Executable:
             return self.runtime, "whole"
 
         def run(part: Tensor, start: float, end: float) -> Steps[Tensor]:
-            steps = self._whole(part, binding, control.part(start, end))
+            steps = self._whole(part, binding.for_tile(start), control.part(start, end))
             # The next tile may need the user's `forward`, and so what a hook has left there.
             return finish(steps) if control.holds_network else (yield from steps)
 
+        if RECALL in binding.values and not traits.fixed_size:
+            # Each tile would have its own state, and another worker might choose other tiles.
+            raise too_large_for_state(size, footprint, footprint.at_once(self.runtime, budget))
         fit = f"tiles of {tile[1]}x{tile[0]}, blended and not exact, because {obstacle}"
         if not (traits.fixed_size or self.network.settings.tiles):
             room = footprint.at_once(self.runtime, budget)

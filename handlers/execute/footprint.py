@@ -42,6 +42,8 @@ class Footprint:
         """Why pictures too large for memory get tiles, or None if they get exact bands."""
         if network.traits.fixed_size:
             self.inexact_because = "the model takes one size only"
+        elif network.is_recurrent:
+            self.inexact_because = "it is recurrent"
         elif network.backend:
             self.inexact_because = f"{network.backend.name} runs its graph as a whole"
 

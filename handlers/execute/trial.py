@@ -36,20 +36,34 @@ def require_faithful_tiles(
     decibels = yield from decibels_of_tiles(pixels.cpu().numpy(), tile, network, run)
     if decibels >= LEAST_TILED_DB:
         return decibels
-    longer = max(height, width)
-
-    def bytes_at(side: int) -> int:
-        size = (math.ceil(each * side / longer) for each in (height, width))
-        return footprint.bytes_for(math.prod(network.traits.padded(*size)))
-
-    side = max(1, bisect.bisect(range(1, longer), _ROUNDING_MARGIN * room, key=bytes_at))
+    side, more = _what_would_fit((height, width), footprint, room)
     raise TooLarge(
         f"A {width}x{height} picture does not fit in memory whole, and tiles would change it: "
         f"in a trial they were {decibels:.0f} dB from a whole run, and {LEAST_TILED_DB:.0f} "
         f"are needed. {network.name} cannot run in exact bands, because {why}. Send it with `",
-        f"`, raise the setting `memory_mb` by {(bytes_at(longer) - room >> 20) + 1:,}, or "
+        f"`, raise the setting `memory_mb` by {more:,}, or "
         "accept the tiles with the setting `tiles=true`.",
-    ).fits_at(side, longer)
+    ).fits_at(side, max(height, width))
+
+
+def too_large_for_state(size: tuple[int, int], footprint: Footprint, room: int) -> TooLarge:
+    side, more = _what_would_fit(size, footprint, room)
+    return TooLarge(
+        f"A {size[1]}x{size[0]} frame does not fit in memory whole, and a recurrent network cannot "
+        "run it in parts. Send the clip with `",
+        f"`, or raise the setting `memory_mb` by {more:,}.",
+    ).fits_at(side, max(size))
+
+
+def _what_would_fit(size: tuple[int, int], footprint: Footprint, room: int) -> tuple[int, int]:
+    """The longer side that fits, and the further MiB that this size needs."""
+
+    def bytes_at(side: int) -> int:
+        shrunk = (math.ceil(each * side / max(size)) for each in size)
+        return footprint.bytes_for(math.prod(footprint.network.traits.padded(*shrunk)))
+
+    side = bisect.bisect(range(1, max(size)), _ROUNDING_MARGIN * room, key=bytes_at)
+    return max(1, side), (bytes_at(max(size)) - room >> 20) + 1
 
 
 def decibels_of_tiles(

@@ -74,13 +74,21 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class _Declared:
+class Declared:
     """One argument of a `forward`."""
 
     name: str
     annotation: Any
     default: Any
     is_positional: bool
+
+    @property
+    def is_needed(self) -> bool:
+        return self.default is _NONE
+
+    @property
+    def is_number(self) -> bool:
+        return bool(type_of(_unwrapped(self.annotation)[0]) or type_of(self.default))
 
 
 def photo_first(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
@@ -101,26 +109,26 @@ def is_bare(spec: TensorSpec | None) -> bool:
 def from_specs(specs: Sequence[TensorSpec], photo: ImageSpec, settings: Settings) -> Arguments:
     """For a file that records its inputs' shapes."""
     name = photo.spec.name
-    further = tuple(_from_spec(spec, photo, settings) for spec in specs if spec.name != name)
+    further = tuple(argument_from(spec, photo, settings) for spec in specs if spec.name != name)
     return Arguments(further, tuple(spec.name for spec in specs), name)
 
 
 def from_forward(module: nn.Module, settings: Settings) -> Iterator[Arguments]:
     """Each way in which a class's or a TorchScript module's arguments may be meant."""
-    found = [each for each in _declared_by(module) if each.name != "align_corners"]
-    needed = [each.name for each in found if each.default is _NONE and each.is_positional]
+    found = [each for each in declared_by(module) if each.name != "align_corners"]
+    needed = [each.name for each in found if each.is_needed and each.is_positional]
     if not found:
         yield Arguments()
         return
     photo = min(needed or [found[0].name], key=is_secondary)
-    guesses = [_guesses(each, settings) for each in found if each.name != photo]
+    guesses = [guesses_for(each, settings) for each in found if each.name != photo]
     for further in itertools.islice(itertools.product(*filter(None, guesses)), _MOST_GUESSES):
         yield Arguments(further, tuple(needed or [photo]), photo)
 
 
 def optional_tensors(module: nn.Module) -> list[str]:
     """The arguments of `forward` that are None by default, and may be tensors."""
-    optional = (each for each in _declared_by(module) if each.default is None)
+    optional = (each for each in declared_by(module) if each.default is None)
     return [each.name for each in optional if not type_of(_unwrapped(each.annotation)[0])]
 
 
@@ -149,7 +157,7 @@ def parameter_field(
     return Field(name, Kind.PARAMETER, required=is_required, parameter=parameter)
 
 
-def _from_spec(spec: TensorSpec, photo: ImageSpec, settings: Settings) -> Argument:
+def argument_from(spec: TensorSpec, photo: ImageSpec, settings: Settings) -> Argument:
     declaration = _declaration(spec.name, settings)
     kind, image = declaration.get("kind"), ImageSpec.of(spec)
     if image and kind in (None, "picture", "reference", "mask"):
@@ -176,9 +184,9 @@ def _from_spec(spec: TensorSpec, photo: ImageSpec, settings: Settings) -> Argume
     return Argument(Field(spec.name, Kind.TENSOR, spec), Form.TENSOR, spec=spec)
 
 
-def _guesses(given: _Declared, settings: Settings) -> list[Argument]:
+def guesses_for(given: Declared, settings: Settings) -> list[Argument]:
     """Empty for an optional argument that callers cannot set."""
-    name, needed = given.name, given.default is _NONE
+    name, needed = given.name, given.is_needed
     declaration = _declaration(name, settings)
     kind, default = declaration.get("kind"), None if needed else given.default
     annotation, choices = _unwrapped(given.annotation)
@@ -237,10 +245,10 @@ def is_secondary(name: str) -> bool:
     return bool(_MASK.search(name) or _REFERENCE.search(name))
 
 
-def _declared_by(module: nn.Module) -> list[_Declared]:
+def declared_by(module: nn.Module) -> list[Declared]:
     if schema := getattr(module.forward, "schema", None):
         return [
-            _Declared(
+            Declared(
                 each.name,
                 _SCRIPT_TYPES.get(re.sub(r"Optional\[|\]", "", str(each.type)), object),
                 each.default_value if each.has_default_value() else _NONE,
@@ -252,7 +260,7 @@ def _declared_by(module: nn.Module) -> list[_Declared]:
     with suppress(Exception):  # an annotation may name what was imported for type checkers only
         hints = typing.get_type_hints(module.forward)
     return [
-        _Declared(p.name, hints.get(p.name, _NONE), p.default, p.kind < p.VAR_POSITIONAL)
+        Declared(p.name, hints.get(p.name, _NONE), p.default, p.kind < p.VAR_POSITIONAL)
         for p in inspect.signature(module.forward).parameters.values()
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]

@@ -7,7 +7,7 @@ cut them with the photo, and no runtime needs to know of them. All other values 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,17 @@ from ..samples import COFFEE, sample
 from .arguments import Argument, Arguments, Form
 
 _SAMPLE_REFERENCE = (96, 128)
+RECALL = "#state"
+"""The argument that takes a `Recall`. A name that starts so is for pixserve's own use."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recall:
+    """A recurrent network's state for each tile: from the last frame, and for the next."""
+
+    earlier: Mapping[float, Any]
+    later: dict[float, Any] = field(default_factory=dict)
+    tile: float = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,13 @@ class Binding:
         if any(isinstance(value, np.ndarray) for value in self.values.values()):
             return {}  # such a call is traced for itself anyway
         return {name: value for name, value in self.values.items() if type(value) in (int, float)}
+
+    def for_tile(self, tile: float) -> Binding:
+        if RECALL not in self.values:
+            return self
+        return replace(
+            self, values={**self.values, RECALL: replace(self.values[RECALL], tile=tile)}
+        )
 
     @cached_property
     def key(self) -> Hashable:

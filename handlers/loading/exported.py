@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,29 @@ from .margins import may_be_unpadded
 from .outputs import choose_output
 from .probing import find_interface
 from .programs import Size
+from .temporal import Found, find_wiring
 from .undecided import Undecided
+from .wiring import Feeds
 
 
 class ExportedNetwork(nn.Module):
     """Takes and gives N×C×H×W floats, whatever layout and type the model has."""
 
     def __init__(
-        self, backend: Backend, image: ImageSpec, pictures: dict[str, int], settings: Settings
+        self,
+        backend: Backend,
+        image: ImageSpec,
+        pictures: dict[str, int],
+        settings: Settings,
+        timed: Found | None = None,
     ) -> None:
         """`pictures` are the outputs that may be the picture, each with its channels."""
         super().__init__()
         self.backend, self.image, self._pictures = backend, image, pictures
-        self.arguments = from_specs(backend.inputs, image, settings)
+        self.wiring, self._timed = timed.wiring if timed else None, timed
+        self.arguments = (
+            self.wiring.arguments if self.wiring else from_specs(backend.inputs, image, settings)
+        )
         self.output = ""
         """Until it is chosen, `forward` returns every output by its name."""
         self.is_unpadded = False
@@ -53,6 +64,8 @@ class ExportedNetwork(nn.Module):
     @property
     def is_a_guess(self) -> bool:
         """Whether its file alone does not show it to be a model of pictures."""
+        if self.wiring:
+            return False
         further = self.arguments.further
         is_plain = not further or any(e.field.required and not is_bare(e.spec) for e in further)
         return self.may_be_features or not (is_plain and self.image.spec in self.backend.inputs)
@@ -71,6 +84,9 @@ class ExportedNetwork(nn.Module):
 
     @property
     def sample_run(self) -> tuple[Tensors, Tensors]:
+        if self._timed:
+            feeds = _as_arrays(self.backend, self._timed.feeds)
+            return feeds, self.backend(feeds)
         return _sample_run(self.backend, self.image)
 
     @property
@@ -80,6 +96,9 @@ class ExportedNetwork(nn.Module):
         return "0..255" if spec.dtype.kind in "iu" and not spec.quantisation else None
 
     def forward(self, images: Tensor, /, **further: Tensor) -> Any:
+        if self.wiring:
+            run = partial(_in_tensors, self.backend, images.device)
+            return self.wiring.call(run, images, further, self.output)
         if images.shape[1] != self.image.channels:
             raise ModelError(f"it takes {self.image.channels} channel, not {images.shape[1]}")
         results = []
@@ -96,6 +115,29 @@ class ExportedNetwork(nn.Module):
         if self.output:
             return picture(self.output)
         return {n: picture(n) if n in self._pictures else torch.empty(0) for n in results[0]}
+
+
+def as_timed_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:
+    """None unless the model sees time."""
+    run, name = partial(_in_tensors, backend, CPU), backend.path.name
+    found = find_wiring(run, backend.inputs, settings, CPU, name, backend.kind != "tflite")
+    if not (found and found.photo):
+        return None
+    image, pictures = ImageSpec(found.photo, "NCHW"), dict.fromkeys(found.wiring.pictures, 3)
+    network = ExportedNetwork(backend, image, pictures, settings, found)
+    known = replace(settings, range=settings.range or image.range or found.wiring.usual_range)
+    chosen = find_interface(network, [network.by_name], known, CPU, found.size, bool(image.size))
+    network.output = chosen.output or ""
+    return network
+
+
+def _as_arrays(backend: Backend, feeds: Feeds) -> Tensors:
+    return {spec.name: spec.from_real(feeds[spec.name].cpu().numpy()) for spec in backend.inputs}
+
+
+def _in_tensors(backend: Backend, device: torch.device, feeds: Feeds) -> dict[str, Tensor]:
+    outputs = backend(_as_arrays(backend, feeds)).items()
+    return {name: torch.from_numpy(array.astype(np.float32)).to(device) for name, array in outputs}
 
 
 def as_network(backend: Backend, settings: Settings) -> ExportedNetwork | None:

@@ -39,6 +39,7 @@ from .arguments import (
     Argument,
     Arguments,
     Form,
+    declared_by,
     from_forward,
     from_specs,
     mask_argument,
@@ -54,7 +55,9 @@ from .recognition import recognise, with_stored_statistics
 from .source import Source, digest
 from .state import refuse_kept_state, refuse_leaks, state_inputs
 from .state_dicts import check_choice, state_dicts
+from .temporal import find_wiring, is_asked_for
 from .undecided import Undecided
+from .wiring import Wired, Wiring, call_with
 
 _SAME_SHARE = 0.01
 """Of the value range: two networks whose outputs differ by less are the same network."""
@@ -110,7 +113,13 @@ class Network:
     margin: int = 0
     """How far `module` pads each edge, for a network that has no padding of its own."""
     state: tuple[str, ...] = ()
-    """The inputs that take what it gave for the frame before."""
+    """Inputs that seem to take what it gave for the frame before, though no output is known to."""
+    wiring: Wiring | None = None
+    """For a network that sees time."""
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.wiring and self.wiring.state)
 
     @property
     def is_lifted(self) -> bool:
@@ -144,7 +153,8 @@ class Network:
             "output",
             "inputs",
         )
-        shaping += ("channels", "checkpoint_key", "range")
+        shaping += ("channels", "checkpoint_key", "range", "window", "state")
+        shaping += ("task",) if self.wiring else ()
         settings = Settings(**{name: getattr(self.settings, name) for name in shaping})
         source = self.source
         own = Source(source.weights, source.model_file, is_first_version=source.is_first_version)
@@ -215,6 +225,24 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
     return Loaded(path, module, name, inputs, traits, warnings, None if traits else weights)
 
 
+def in_time(loaded: Loaded, settings: Settings, device: torch.device) -> Loaded:
+    """Wires up a module that sees time, and returns any other as it is."""
+    module = loaded.module
+    if isinstance(module, Wired | ExportedNetwork) or (
+        loaded.traits and not is_asked_for(settings)
+    ):
+        return loaded
+    own = module.inner if isinstance(module, Unaligned) else module
+    positional = [spec.name for spec in loaded.inputs] or [
+        each.name for each in declared_by(own) if each.is_needed and each.is_positional
+    ]
+    run = partial(call_with, module, positional)
+    if not (found := find_wiring(run, loaded.inputs or own, settings, device, loaded.name)):
+        return loaded
+    wired, inputs = Wired(module, positional, found.wiring), [found.photo] if found.photo else []
+    return replace(loaded, module=wired, inputs=inputs, weights=None)
+
+
 @dataclass(frozen=True)
 class _Wrapping:
     """All that stands round a network to make it map one RGB tensor to another."""
@@ -266,7 +294,9 @@ def load_network(
         )
     if not isinstance(loaded, Loaded):
         loaded = load_module(source, settings, device)
+    loaded = in_time(loaded, settings, device)
     name, traits, inner = loaded.name, loaded.traits, loaded.module
+    wiring = inner.wiring if isinstance(inner, Wired | ExportedNetwork) else None
     image = exported.image if exported else _photo_spec(loaded)
     size = recorded = settings.input_height_and_width or (image.size if image else None)
     only = bool(settings.input_size or (exported and size))
@@ -276,8 +306,16 @@ def load_network(
         channels = inner.inputs, inner.outputs
     takes, gives = _conventions(exported, settings, channels)
     value_range = settings.range or takes.range or ("0..1" if takes.mean else None)
+    value_range = value_range or (wiring.usual_range if wiring else None)
     output_range = settings.output_range or (exported.output_range if exported else None)
-    wrap = _Wrapping(interface, bool(exported), takes, gives).giving(output_range)
+    if settings.task == "mask":
+        output_range = output_range or "0..1"
+        if not value_range:
+            raise SettingsError(
+                f"Nothing shows which pixel values {name} was trained on. Give them as "
+                f"{', '.join(f'`--set range={label}`' for label in RANGES)}."
+            )
+    wrap = _Wrapping(interface, bool(exported or wiring), takes, gives).giving(output_range)
 
     if traits is None or only:
         module = wrap(inner, device, value_range or (traits.range if traits else "0..1"))
@@ -331,11 +369,13 @@ def load_network(
     warnings = list(loaded.warnings)
     if loaded.traits:
         warnings += settings.without_effect(["output"], f"{name} has only one")
+    state = state_inputs(exported.backend, exported.output) if exported else interface.state
     return Network(
         *(around(inner, device), name, traits, device, source, settings, backend),
         *(warnings, further, channels, exported, around),
         margin=interface.margin.width if interface.margin else 0,
-        state=state_inputs(exported.backend, exported.output) if exported else interface.state,
+        state=() if wiring else state,
+        wiring=wiring,
     )
 
 
@@ -376,6 +416,8 @@ def _interface(
     module = loaded.module
     if isinstance(module, ExportedNetwork):  # it has picked its own output
         guesses, settings = [module.by_name], replace(settings, output=None)
+    elif isinstance(module, Wired):
+        guesses = [module.wiring.arguments]
     elif loaded.traits:
         return Interface(mask_argument(settings) if isinstance(module, Inpainter) else Arguments())
     elif image and len(loaded.inputs) > 1:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import random
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -20,12 +19,8 @@ from ..core.tensors import Array
 from ..errors import ModelError
 from .arguments import is_secondary, optional_tensors, photo_first
 from .leaks import leaks
+from .pairing import STATE
 
-_STATE = re.compile(
-    r"(prev|past)\w*|\w+_prev|hidden|memory|r\di?|"
-    r"(h|c|hidden|rnn|lstm|gru|recurrent|in|input)?_?states?_?(in|\d*)",
-    re.IGNORECASE,
-)
 _ROUNDING = 1e-5
 """Of the largest value: results that differ by less, on average, are the same."""
 _ALIKE = 1.5
@@ -149,7 +144,7 @@ def state_arguments(
         result = call()
     outputs = named_outputs(result)
     spare = [tensor for name, tensor in outputs.items() if name != served and len(outputs) > 1]
-    if found := (*_handed_on(further, spare), *filter(_STATE.fullmatch, optional)):
+    if found := (*_handed_on(further, spare), *filter(STATE.fullmatch, optional)):
         return found
     if not (spare and isinstance(result, list | tuple | dict)):
         return ()
@@ -172,5 +167,5 @@ def _handed_on(further: Mapping[str, Any], spare: Sequence[Array | Tensor]) -> t
         name
         for name, value in further.items()
         if getattr(value, "ndim", 0) > 1
-        and (_STATE.fullmatch(name) or (tuple(value.shape) in shapes and not is_secondary(name)))
+        and (STATE.fullmatch(name) or (tuple(value.shape) in shapes and not is_secondary(name)))
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from .arguments import Form
 from .exported import ExportedNetwork
 from .network import Network
 from .probing import NotPictures, find_size_rules
+from .wiring import Feeds, Wiring
 
 logger = logging.getLogger("pixserve")
 
@@ -58,9 +60,29 @@ class TranslatedNetwork(nn.Module):
         return rearranged(self.interpreter(feeds), self._output_axes, "NCHW")
 
 
+class TranslatedInTime(nn.Module):
+    """The same for one that sees time, whose state is among the program's kept results."""
+
+    def __init__(self, wiring: Wiring, program: Program, output: str) -> None:
+        super().__init__()
+        self.interpreter, self._wiring, self._output = Interpreter(program), wiring, output
+        self._kept = program.kept
+
+    def forward(self, images: Tensor, /, **further: Any) -> Tensor:
+        return self._wiring.call(self.outputs, images, further, self._output)
+
+    def outputs(self, feeds: Feeds) -> dict[str, Tensor]:
+        found = dict[str, Tensor]()
+
+        def watch(name: str, value: Tensor) -> None:
+            found.update((own, value) for own, inner in self._kept.items() if inner == name)
+
+        return {self._output: self.interpreter(feeds, watch)} | found
+
+
 @dataclass(frozen=True)
 class Translation:
-    own: TranslatedNetwork
+    own: TranslatedNetwork | TranslatedInTime
     """For the sizes that the file takes."""
     lifted: TranslatedNetwork | str
     """For any size if the file takes only one, or else why there is none."""
@@ -129,15 +151,23 @@ def translate(exported: ExportedNetwork) -> Translation:
         sample, outputs = exported.sample_run
         example = {name: torch.tensor(array.astype(np.float32)) for name, array in sample.items()}
         expected = torch.tensor(outputs[exported.output].astype(np.float32))
-        program = READERS[backend.kind](backend.path, list(example), exported.output).simplified()
+        kept = list(exported.wiring.state.values()) if exported.wiring else []
+        read = READERS[backend.kind]
+        program = read(backend.path, list(example), exported.output, kept).simplified()
+        if exported.wiring:
+            timed = TranslatedInTime(exported.wiring, program, exported.output)
+            with torch.inference_mode():
+                made = timed.outputs(example)
+            for name in (exported.output, *kept):
+                _require_same(made[name], torch.tensor(outputs[name].astype(np.float32)))
+            return Translation(timed, "")
         with torch.inference_mode():
             run = Run.of(program, example)
     except Untranslatable:
         raise
     except Exception as error:
         raise Untranslatable(f"its translation fails ({summarise(error, 120)})") from error
-    if (decibels := agreement(run.result, expected)) < _SAME_DB:
-        raise Untranslatable(f"its translation is only {decibels:.0f} dB from its own engine")
+    _require_same(run.result, expected)
     axes = image_axes(expected.shape, image.axes, alpha=True) or image.axes
     own = TranslatedNetwork(exported, program, axes)
     if not image.size:
@@ -153,6 +183,11 @@ def translate(exported: ExportedNetwork) -> Translation:
     except Exception as error:
         return Translation(own, f"its constants cannot be followed ({summarise(error, 120)})")
     return Translation(own, TranslatedNetwork(exported, free, axes))
+
+
+def _require_same(made: Tensor, expected: Tensor) -> None:
+    if (decibels := agreement(made, expected)) < _SAME_DB:
+        raise Untranslatable(f"its translation is only {decibels:.0f} dB from its own engine")
 
 
 def _photo_axes(exported: ExportedNetwork) -> dict[str, list[int]]:

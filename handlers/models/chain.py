@@ -14,6 +14,7 @@ from ..core.limits import Limits
 from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
 from ..core.settings import Settings
 from ..core.steps import Steps
+from ..core.stream import Reach, Stream
 from ..core.traits import Traits
 from ..core.values import nearest, quoted
 from ..errors import BadRequest, ModelError, SettingsError
@@ -33,9 +34,12 @@ REQUEST = "request"
 _PHOTO = (REQUEST, "image")
 _PICTURES = (Kind.PICTURE, Kind.MASK)
 _STEP_OPTIONS = OPTION_NAMES - {"format", "quality", "metadata", "strict", "frames", "smoothing"}
+_STEP_OPTIONS -= {"fps"}
+_NOTES = ("", "notes")
 
 Origin = tuple[str, str]
 """A step's name or `request`, and the name of one of its values."""
+Made = dict[Origin, Any]
 
 
 @dataclass
@@ -74,7 +78,16 @@ class Chain(PictureModel):
                 f"No later step uses the result of the chain's step {idle[0]}. Name it in one, "
                 f"as in `from: {{INPUT: {idle[0]}}}`, or remove it."
             )
-        self.signature = Signature(tuple(self._requested.values()), (Field("image", Kind.PICTURE),))
+        self._check_time()
+        reaches = [model.signature.stages[0] for model in models]
+        self._starts = [n for n, reach in enumerate(reaches) if not n or reach != Reach()]
+        """The first step of each stage."""
+        self.signature = Signature(
+            tuple(self._requested.values()),
+            (Field("image", Kind.PICTURE),),
+            tuple(reaches[start] for start in self._starts),
+            next(filter(None, (model.signature.why_no_clips for model in models)), ""),
+        )
         scale = math.prod(model.limits.traits.scale for model in models)
         is_resized = any(link.options != Options() for link in self._links)
         # Each step checks its own result too. This refuses a request before any of them has run.
@@ -183,12 +196,44 @@ class Chain(PictureModel):
         self._requested[name] = replace(earlier, required=earlier.required or own.required)
 
     def _make(self, call: Call, photo: Frames, control: Control) -> Steps[Frames]:
-        values: dict[Origin, Any] = {(REQUEST, name): v for name, v in call.inputs.items()}
+        stream = call.stream
+        if stream and stream.earlier:
+            made = yield from self._stage(len(self._starts) - 1, stream, call, photo, control)
+        else:
+            made = yield from self._through(
+                0, len(self._links), self._given(call, photo), stream, control
+            )
+        notes = {key: "; ".join(dict.fromkeys(texts)) for key, texts in made[_NOTES].items()}
+        return replace(made[self._latest], notes=notes).with_depth(photo.rgb.dtype)
+
+    def _given(self, call: Call, photo: Frames) -> Made:
+        values: Made = {(REQUEST, name): value for name, value in call.inputs.items()}
         depth = torch.uint16 if len(self._links) > 1 else photo.rgb.dtype
         values[_PHOTO] = replace(photo, metadata=None).with_depth(depth)
-        notes = {name: [text] for name, text in photo.notes.items()}
-        for index, link in enumerate(self._links):
-            step = Call(self._inputs_of(link, values), link.options)
+        return values | {_NOTES: {name: [text] for name, text in photo.notes.items()}}
+
+    def _stage(
+        self, index: int, stream: Stream, call: Call, photo: Frames, control: Control
+    ) -> Steps[Made]:
+        """Makes the stream's current frame, once the earlier stages have made all that it needs."""
+        start, stop = [*self._starts, len(self._links)][index : index + 2]
+        centre, link = stream.centre(stream.number), self._links[start]
+        if not (earlier := stream.earlier):
+            values = self._given(call, Frames.of(stream.beside[centre]).to(photo.device))
+            return (yield from self._through(start, stop, values, stream, control))
+        while earlier.number < stream.last_needed(stream.number):
+            earlier.begin(earlier.number + 1)
+            made = yield from self._stage(index - 1, earlier, call, photo, control.part(0, 0))
+            stream.held[earlier.number] = made[link.origins[link.model.signature.inputs[0].name]]
+            stream.beside[earlier.number] = made
+        return (yield from self._through(start, stop, stream.beside[centre], stream, control))
+
+    def _through(
+        self, start: int, stop: int, values: Made, stream: Stream | None, control: Control
+    ) -> Steps[Made]:
+        notes = {key: list(texts) for key, texts in values[_NOTES].items()}
+        for index, link in enumerate(self._links[start:stop], start):
+            step = Call(self._inputs_of(link, values), link.options, stream=stream)
             later = {o for other in self._links[index + 1 :] for o in other.origins.values()}
             values = {origin: value for origin, value in values.items() if origin in later}
             part = control.part(index / len(self._links), (index + 1) / len(self._links))
@@ -197,8 +242,36 @@ class Chain(PictureModel):
                 values[link.name, name] = value
                 for key, text in value.notes.items() if isinstance(value, Frames) else ():
                     notes.setdefault(key, []).append(text)
-        merged = {key: "; ".join(dict.fromkeys(texts)) for key, texts in notes.items()}
-        return replace(values[self._latest], notes=merged).with_depth(photo.rgb.dtype)
+        return values | {_NOTES: notes}
+
+    def _check_time(self) -> None:
+        """A frame's neighbours must come from the clip, and an interpolated one has no others."""
+        for index, link in enumerate(self._links):
+            (reach,), signature = link.model.signature.stages, link.model.signature
+            origin = link.origins[signature.inputs[0].name]
+            if reach != Reach() and origin[0] == REQUEST and origin != _PHOTO:
+                raise SettingsError(
+                    f"The chain's step {link.name} sees time, but its picture is "
+                    f"{'.'.join(origin)}, which is a still. Leave its `from` out."
+                )
+            if reach.interpolates and link.options.strength < 1:
+                raise SettingsError(
+                    f"The chain's step {link.name} makes new frames, which have no original to "
+                    "be blended with. Leave its `strength` out."
+                )
+            stale = {each.name for each in self._links[:index]}
+            for other in self._links[index + 1 :] if reach.interpolates else ():
+                if other.model.signature.stages[0].interpolates:
+                    raise SettingsError(
+                        f"The chain's steps {link.name} and {other.name} both interpolate. One can "
+                        "reach any rate, so remove the other."
+                    )
+                for old in other.origins.values():
+                    if old == _PHOTO or (old[0] in stale and self._made[old].kind in _PICTURES):
+                        raise SettingsError(
+                            f"The chain's step {other.name} takes {'.'.join(old)}, which does not "
+                            f"exist for the frames that {link.name} adds. Make that step the last."
+                        )
 
     def _inputs_of(self, link: _Link, values: Mapping[Origin, Any]) -> Values:
         inputs, model = {}, link.model

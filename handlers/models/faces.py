@@ -17,6 +17,7 @@ from ..core.limits import Limits
 from ..core.model import Call, Control, Field, Kind, Options, Signature
 from ..core.parameters import Parameter
 from ..core.steps import Steps
+from ..core.stream import Reach
 from ..core.tensors import Array
 from ..core.traits import Traits
 from ..errors import BadRequest, ModelError, TooLarge
@@ -80,7 +81,13 @@ class Faces(PictureModel):
         self._detect = FaceDetector(inner.source.face_detector, self.threads)
         self.limits = Limits(self.settings, Traits("0..1"))
         photo = Field(inner.signature.inputs[0].name, Kind.PICTURE)
-        self.signature = Signature((photo, *further.values(), _AVATAR), (photo,))
+        why = inner.signature.why_no_clips
+        if inner.signature.stages != (Reach(),):
+            why = (
+                "region=faces runs each face on its own, so this model would not see the frames "
+                "round it. To run a clip, leave `region` out."
+            )
+        self.signature = Signature((photo, *further.values(), _AVATAR), (photo,), why_no_clips=why)
 
     def attach(self, handler: Any) -> None:
         self.inner.attach(handler)

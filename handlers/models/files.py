@@ -56,7 +56,7 @@ def call_for(
         if signature.gives_tensors:
             check_one_frame(value, options.frames)
     elif not signature.takes_files:
-        signature.require_no_state()
+        signature.require_clips()
         raise BadRequest(
             f"The model expected {' and '.join(map(str, signature.input_specs))}, but got a "
             "file. Send tensors."

@@ -31,7 +31,7 @@ from ..images.resample import size_within
 from ..images.resizing import resize, scale_plane
 from ..images.transparency import fill_transparent
 from ..loading.arguments import RESERVED, Form, parameter_field
-from ..loading.binding import Binding
+from ..loading.binding import RECALL, Binding
 from ..loading.exported import ExportedNetwork
 from ..loading.network import Network, load_network
 from ..loading.source import Source
@@ -153,7 +153,7 @@ class Generator(PictureModel):
         try:
             result, how = yield from self._executor.run(pixels, binding, control, self.memory_bytes)
         except Exception as error:
-            numbers = {k: v for k, v in binding.values.items() if not isinstance(v, np.ndarray)}
+            numbers = {k: v for k, v in binding.values.items() if isinstance(v, int | float | str)}
             if not numbers or is_ours(error) or as_our_error(error).status != InferenceError.status:
                 raise
             if lost_gpu(network.device.type, network.device.index):  # no other value would help
@@ -175,6 +175,8 @@ class Generator(PictureModel):
                 over.append(each)
             elif each.form is Form.REFERENCE:
                 values[each.name] = planes.reference(each, value, notes)
+            elif each.name == RECALL:
+                values[RECALL] = value
             elif not each.field.parameter:
                 spec = each.spec or TensorSpec(each.name, value.dtype)
                 values |= conform({each.name: value}, [spec.dequantised()], False, loose=True)
@@ -242,9 +244,9 @@ class Generator(PictureModel):
         return self._through("preprocess", super()._before(call, control), control)
 
     def _shape(self, work: Work) -> Hashable:
-        """A call runs alone if it brings the network further inputs, or is a frame to smooth."""
+        """A call runs alone if it brings the network further inputs, or depends on others."""
         call, rgb = work.call, work.frames.rgb
-        is_alone = call.smoothing or any(each.name in call.inputs for each in self.network.further)
+        is_alone = call.stream or any(each.name in call.inputs for each in self.network.further)
         return call if is_alone else (rgb.shape, rgb.dtype, work.frames.alpha is None)
 
     def _most_together(self, work: Work) -> int:
@@ -312,7 +314,8 @@ class Generator(PictureModel):
 
 
 def _signature(network: Network) -> Signature:
-    further, exported = [each.field for each in network.further], network.exported
+    further = [each.field for each in network.further if not each.name.startswith("#")]
+    exported = network.exported
     further += _for_hooks(network, {each.name for each in further})
     if not exported:
         # Only an exported model's callers can send its own tensors.

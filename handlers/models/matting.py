@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from PIL import Image, ImageColor
+from torch import Tensor
 
 from ..backends.interface import Backend
-from ..core.model import Call, Control, Field, Kind, Signature
+from ..core.model import Call, Control, Field, Kind, Signature, Values
 from ..core.parameters import Parameter
 from ..core.settings import Settings
 from ..core.steps import Steps
@@ -91,21 +93,38 @@ class Matting(PictureModel):
         return torch.device(self.backend.device) if is_torchs else None
 
     def _make(self, call: Call, photo: Frames, control: Control) -> Steps[Frames]:
-        chosen = self.parameters_of(call)
-        colour = _colour(chosen["background"])
-        if colour and chosen["matte"]:
-            raise BadRequest("A matte has no background. Give `matte` or `background`, not both.")
+        return (
+            yield from cut_out(
+                photo, self._matte(photo, control), self.parameters_of(call), control
+            )
+        )
+
+    def _matte(self, photo: Frames, control: Control) -> Steps[tuple[Tensor, Mapping[str, str]]]:
         small = resize(photo, *self._photo.size, Image.Resampling.BILINEAR).picture()
         feeds = self._photo.feeds(self._photo.values(small), self._scaling)
         with control.computing():
             outputs = self.backend(feeds)
         matte = yield from along_edges(self._read(outputs), photo, control)
-        alpha = matte if photo.alpha is None else least(matte, photo.alpha)
-        notes = {**photo.notes, "Runtime": self.backend.label}
-        if chosen["matte"]:
-            return Frames(joined(alpha, alpha, alpha), None, notes)
-        cut = Frames((yield from foreground(photo, matte, control)), alpha, notes)
-        return Frames(over(cut, colour), None, notes) if colour else cut
+        return matte, {"Runtime": self.backend.label}
+
+
+def cut_out(
+    photo: Frames,
+    finding: Steps[tuple[Tensor, Mapping[str, str]]],
+    chosen: Values,
+    control: Control,
+) -> Steps[Frames]:
+    """`finding` returns the matte, as levels of the photo's size, and notes for the caller."""
+    colour = _colour(chosen["background"])
+    if colour and chosen["matte"]:
+        raise BadRequest("A matte has no background. Give `matte` or `background`, not both.")
+    matte, notes = yield from finding
+    alpha = matte if photo.alpha is None else least(matte, photo.alpha)
+    notes = {**photo.notes, **notes}
+    if chosen["matte"]:
+        return Frames(joined(alpha, alpha, alpha), None, notes)
+    cut = Frames((yield from foreground(photo, matte, control)), alpha, notes)
+    return Frames(over(cut, colour), None, notes) if colour else cut
 
 
 def _colour(text: str) -> tuple[int, ...] | None:

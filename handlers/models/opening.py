@@ -22,11 +22,12 @@ from ..host import machine
 from ..host.memory import reuse_freed_memory, seldom_collecting
 from ..images.layout import ImageSpec
 from ..loading.arguments import is_bare
-from ..loading.exported import as_network
-from ..loading.network import Loaded, Network, load_module, load_network
+from ..loading.exported import as_network, as_timed_network
+from ..loading.network import Loaded, Network, in_time, load_module, load_network
 from ..loading.probing import MaybeNotRgba, NotPictures
 from ..loading.source import Source, Step
 from ..loading.state import refuse_state_in, state_inputs
+from ..loading.temporal import is_asked_for
 from ..loading.translated import READERS, Translation, translate
 from ..loading.undecided import Undecided
 from ..translation.spatial import Untranslatable
@@ -38,6 +39,7 @@ from .generator import Generator
 from .matting import Matting
 from .pictures import PictureModel
 from .script import ScriptModel
+from .temporal import TemporalGenerator, TemporalMatting
 from .tensors import TensorModel
 
 logger = logging.getLogger("pixserve")
@@ -58,14 +60,12 @@ def open_model(
     if source.steps:
         steps = [_open_step(step, settings, gpu_id, workers) for step in source.steps]
         model: BatchedModel = Chain(source, settings, steps)
-        state = tuple(name for step in steps for name in step.signature.state)
     else:
-        model, state = _open_as_built(source, settings, gpu_id, workers, threads)
+        model = _open_as_built(source, settings, gpu_id, workers, threads)
     if settings.region != "whole":
         if not isinstance(model, PictureModel):
             raise SettingsError("region=faces is for a model that makes pictures. Leave it out.")
         model = Faces(model)
-    model.signature = replace(model.signature, state=state)
     return model
 
 
@@ -85,7 +85,7 @@ def _open_step(step: Step, chain: Settings, gpu_id: int | None, workers: int) ->
 
 def _open_as_built(
     source: Source, settings: Settings, gpu_id: int | None, workers: int, threads: int
-) -> tuple[BatchedModel, tuple[str, ...]]:
+) -> BatchedModel:
     """An archive of the first version records none of the choices that it was built with."""
     try:
         return _open_network(source, settings, gpu_id, workers, threads)
@@ -111,8 +111,12 @@ def _scalars_as_built(source: Source, specs: list[TensorSpec], settings: Setting
 
 def _open_network(
     source: Source, settings: Settings, gpu_id: int | None, workers: int, threads: int
-) -> tuple[BatchedModel, tuple[str, ...]]:
-    """Also returns the inputs that take its state, if it is recurrent."""
+) -> BatchedModel:
+    if is_asked_for(settings) and (settings.task == "tensors" or settings.labels):
+        raise SettingsError(
+            "Only a model that makes pictures runs clips. Leave out `window` and `state`, or else "
+            "`task` and `labels`."
+        )
     if settings.labels and settings.task in {"pictures", "mask"}:
         raise SettingsError(
             f"`labels` is for a classifier, and `task` is {settings.task}. Leave one out."
@@ -125,7 +129,7 @@ def _open_network(
             )
         opened = _open_exported(source, kind, settings, gpu_id, threads)
         if not isinstance(opened, Backend):
-            return Generator(source, settings, gpu_id, workers, loaded=opened), opened[0].state
+            return _generator(source, settings, workers, opened)
         backend = opened
     else:
         reuse_freed_memory()
@@ -134,9 +138,7 @@ def _open_network(
             settings, gpu_id, threads, partial(_in_torch, source, settings, threads)
         )
         if isinstance(found, Network):
-            return Generator(
-                source, settings, gpu_id, workers, loaded=(found, warning)
-            ), found.state
+            return _generator(source, settings, workers, (found, warning))
         if settings.runtime not in {"auto", "torch"} or settings.precision not in {"auto", "fp32"}:
             raise SettingsError(
                 "A torch model that makes no pictures runs in torch fp32. Leave `runtime` and "
@@ -149,13 +151,37 @@ def _open_network(
         raise ModelError("A handler's hooks do not run with task=mask. Leave out `--handler`.")
     if settings.task == "mask":
         torch.set_num_threads(threads)
-        return Matting(backend, source, settings), state_inputs(backend)
+        return _unless_recurrent(Matting(backend, source, settings), state_inputs(backend))
     if source.handler:
         raise ModelError(
             f"{source.weights.name} makes no pictures, so a handler's hooks would get none. "
             "Use `--script` instead of `--handler`."
         )
-    return TensorModel(backend, source, settings), state_inputs(backend)
+    return _unless_recurrent(TensorModel(backend, source, settings), state_inputs(backend))
+
+
+def _generator(
+    source: Source, settings: Settings, workers: int, loaded: tuple[Network, str | None]
+) -> BatchedModel:
+    network = loaded[0]
+    if not network.wiring:
+        return _unless_recurrent(
+            Generator(source, settings, None, workers, loaded=loaded), network.state
+        )
+    model = TemporalGenerator(source, settings, workers, loaded)
+    return TemporalMatting(model) if settings.task == "mask" else model
+
+
+def _unless_recurrent(model: BatchedModel, state: tuple[str, ...]) -> BatchedModel:
+    """Without the state that no output could be found for, a clip would come out wrong."""
+    if state:
+        why = (
+            f"The model is recurrent: it takes its memory of earlier frames as {', '.join(state)}. "
+            "To run clips, load it with the output that each of them gets, as in `--set "
+            f"'state={{{state[0]}: 1}}'`, and with `window` if it takes several frames at once."
+        )
+        model.signature = replace(model.signature, why_no_clips=why)
+    return model
 
 
 def _open_exported(
@@ -168,7 +194,7 @@ def _open_exported(
     device = settings.device if settings.device == "cpu" else "auto"
     precision = settings.precision if settings.precision == "fp32" else "auto"
     lenient = replace(settings, runtime="auto", precision=precision, device=device)
-    opening = lenient if translates and not _wants_tensors(settings) else settings
+    opening = lenient if translates and _may_see_time(settings) else settings
     backend = open_backend(source.weights, kind, opening, threads, gpu_id)
     network, translation = _as_generator(source, backend, settings)
     if network and translates and isinstance(translation, Translation):
@@ -196,7 +222,10 @@ def _as_generator(
 ) -> tuple[Network | None, Translation | str]:
     """The network on this backend if it makes pictures, and its translation or why it has none."""
     settings = _scalars_as_built(source, backend.inputs, settings)
-    if _wants_tensors(settings) or not (exported := as_network(backend, settings)):
+    exported = as_timed_network(backend, settings) if _may_see_time(settings) else None
+    if not exported and (
+        _wants_tensors(settings) or not (exported := as_network(backend, settings))
+    ):
         return None, ""
     reuse_freed_memory()
     torch.set_num_threads(backend.threads)
@@ -210,7 +239,7 @@ def _as_generator(
         return load_network(source, settings, CPU, exported, stand_in), translation
     except ModelError as error:
         is_open = exported.may_be_features if isinstance(error, Undecided) else exported.is_a_guess
-        if settings.task == "pictures" or not is_open:
+        if settings.task == "pictures" or exported.wiring or not is_open:
             raise
         backend.warnings.append(f"The model is served for tensors only. {error}")
         return None, ""
@@ -220,10 +249,17 @@ def _wants_tensors(settings: Settings) -> bool:
     return settings.task in {"tensors", "mask"} or bool(settings.labels)
 
 
+def _may_see_time(settings: Settings) -> bool:
+    return settings.task != "tensors" and not settings.labels
+
+
 def _in_torch(
     source: Source, settings: Settings, threads: int, device: torch.device
 ) -> Network | Backend:
     loaded = load_module(source, settings, device)
+    timed = in_time(loaded, settings, device) if _may_see_time(settings) else loaded
+    if timed is not loaded:
+        return load_network(source, settings, device, timed)
     if _wants_tensors(settings):
         return _as_backend(loaded, settings, threads, device)
     try:

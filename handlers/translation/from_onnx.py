@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ from torch import Tensor
 from .program import Node, Program
 
 
-def read(path: Path, inputs: list[str], output: str) -> Program:
+def read(path: Path, inputs: list[str], output: str, kept: Sequence[str] = ()) -> Program:
     import onnx
 
     model = onnx.load(path)
     opset = next(entry.version for entry in model.opset_import if entry.domain in {"", "ai.onnx"})
     constants = {each.name: _tensor(each) for each in model.graph.initializer}
     nodes = [_node(node, opset, model.producer_name) for node in model.graph.node]
-    return Program(nodes, constants, inputs, output)
+    return Program(nodes, constants, inputs, output, kept={name: name for name in kept})
 
 
 def _node(node: Any, opset: int, producer: str) -> Node:

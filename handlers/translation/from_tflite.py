@@ -5,6 +5,7 @@ Its images keep their channels last. The transposes round each convolution move 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ _BOUNDS = {1: (0, None), 2: (-1, 1), 3: (0, 6)}
 """Of the activations that a layer may have fused into it."""
 
 
-def read(path: Path, inputs: list[str], output: str) -> Program:
+def read(path: Path, inputs: list[str], output: str, kept: Sequence[str] = ()) -> Program:
     from ai_edge_litert import schema_py_generated as schema
 
     model = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
@@ -44,7 +45,8 @@ def read(path: Path, inputs: list[str], output: str) -> Program:
         code = model.operatorCodes[operator.opcodeIndex]
         name = names.get(max(code.builtinCode, code.deprecatedBuiltinCode), "CUSTOM")
         reader.add(code.customCode.decode() if code.customCode else name, operator)
-    return Program(reader.nodes, reader.constants, inputs, f"#{gives[output]}")
+    further = {name: f"#{gives[name]}" for name in kept}
+    return Program(reader.nodes, reader.constants, inputs, f"#{gives[output]}", kept=further)
 
 
 class _Reader:

@@ -115,6 +115,12 @@ def _product(x: Tensor, dim: Sequence[int], keepdim: bool) -> Tensor:
     return x
 
 
+def _running_sum(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    (dim,) = numbers(axis)
+    sums = x.flip(dim).cumsum(dim).flip(dim) if reverse else x.cumsum(dim)
+    return (sums - x if exclusive else sums).to(x.dtype)
+
+
 def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, **options: Any) -> Tensor:
     a, b = a.T if options.get("transA") else a, b.T if options.get("transB") else b
     product = a @ b * options.get("alpha", 1.0)
@@ -244,6 +250,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "GroupNormalization": _group_norm,
     "LayerNormalization": _layer_norm,
     "Gemm": _gemm,
+    "CumSum": _running_sum,
     "Einsum": lambda *xs, equation: torch.einsum(equation, *xs),
     "CastLike": lambda x, like, **_: x.to(like.dtype),
     "Constant": lambda **given: torch.as_tensor(*given.values()),

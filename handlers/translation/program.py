@@ -35,10 +35,12 @@ class Program:
     output: str
     folded: Sequence[Node] = ()
     """The nodes that some of its constants were worked out by."""
+    kept: Mapping[str, str] = field(default_factory=dict)
+    """Further results, by the names that the file gives them."""
 
     def pruned(self) -> Program:
         """Without what the output does not need."""
-        needed, kept = {self.output}, list[Node]()
+        needed, kept = {self.output, *self.kept.values()}, list[Node]()
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 needed.update(node.inputs)

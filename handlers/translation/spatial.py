@@ -164,6 +164,20 @@ def _space_to_depth(x: Tensor, blocksize: int) -> Tensor:
     return packed.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
 
 
+def _grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Tensor:
+    """Opset 20 has renamed `bilinear` and `bicubic`."""
+    if x.ndim != 4:
+        raise Untranslatable("it uses GridSample on more than two dimensions")
+    mode = mode if mode == "nearest" else f"bi{mode.removeprefix('bi')}"
+    return functional.grid_sample(x, grid, mode, padding_mode, bool(align_corners))
+
+
 OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
@@ -172,6 +186,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "GlobalMaxPool": lambda x: x.amax(tuple(range(2, x.ndim)), keepdim=True),
     "GlobalAveragePool": lambda x: x.mean(tuple(range(2, x.ndim)), keepdim=True),
     "Pad": _pad,
+    "GridSample": _grid_sample,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,
 }

@@ -161,6 +161,10 @@ def list_candidates(
             reason = "takes only the size that the file was exported for"
         elif needed and not (runtime.takes_inputs or runs_the_file):
             reason = f"cannot pass {needed[0]} to the network"
+        elif network.is_recurrent and not (name == "torch" or runs_the_file):
+            reason = "cannot carry state from frame to frame"
+        elif network.is_recurrent and precision not in {"fp32", settings.precision}:
+            reason = "might let errors grow from frame to frame"
         elif unfit := runtime.unfit(network, precision):
             reason = unfit
         elif settings.runtime == "auto" and settings.tune_seconds < runtime.least_tune_seconds:

@@ -281,7 +281,7 @@ class Exchange:
             outputs = yield Call({signature.inputs[0].name: bytes(payload)}, usage=self.usage)
         else:
             if moving_format(payload):
-                signature.require_no_state()
+                signature.require_clips()
             raise BadRequest(
                 f"The model expected {' and '.join(map(str, signature.input_specs))}, but the body "
                 f"is {sniff.describe(bytes(payload[:4096]))}. "

@@ -85,6 +85,7 @@ def request_choices(
     own = {name: given.pop(name) for name in inputs if name in given}
     # Many callers send data of their own under these names.
     doubtful = ["metadata", *(() if moving in VIDEO_TYPES else ("frames", "smoothing", "codec"))]
+    doubtful += [] if moving else ["fps"]
     for name in filter(given.__contains__, doubtful):
         try:
             parse_options({name: given[name]})
@@ -94,7 +95,8 @@ def request_choices(
     options = parse_options(given)
     if not given.get("format"):
         options = _negotiated(options, headers.get("accept", ""), moving)
-    unknown += ["smoothing"] if options.smoothing and not is_clip(moving, options) else []
+    for_clips = [name for name in ("smoothing", "fps") if getattr(options, name)]
+    unknown += for_clips if for_clips and not is_clip(moving, options) else []
     unknown += ["codec"] if options.codec and options.format not in VIDEO_TYPES else []
     ignored = name_ignored(unknown, [*names.all, "metadata=keep", "frames=all"])
     if ignored and options.strict:

@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from importlib import metadata
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -63,7 +64,9 @@ def executables(model, gpu):
 
 def run(executable, *pictures, binding=UNBOUND, smoothing=None):
     pixels = torch.from_numpy(np.stack(pictures))
-    return finish(executable.run(pixels, binding, Control(smoothing=smoothing)))[0].numpy()
+    return finish(
+        executable.run(pixels, binding, Control(stream=SimpleNamespace(smoothing=smoothing)))
+    )[0].numpy()
 
 
 @pytest.fixture
@@ -120,7 +123,7 @@ def test_a_clips_frames_get_smoothed_statistics(tmp_path, graphs):
     model, frames = loaded(tmp_path), [photo(24, 32), photo(24, 32) // 2]
     results = []
     for executable in executables(model, Recorded()):
-        smoothing = Smoothing(0.9)
+        smoothing = Smoothing(0.9, {})
         for frame in frames:
             smoothing.begin_frame(np.zeros((4, 4, 3)))
             result = run(executable, frame, smoothing=smoothing)[0]

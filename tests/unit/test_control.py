@@ -102,7 +102,7 @@ def test_the_encoding_of_a_result_is_cancelled_too():
 
 @pytest.mark.parametrize(("rows", "least", "most"), [(0, 0, 0), (4, 0.01, 0.1), (18, 0.85, 1)])
 def test_statistics_follow_a_fade_and_hardly_a_change_in_one_corner(rows, least, most):
-    smoothing, thumbnail = Smoothing(0.9), np.zeros((18, 32, 3))
+    smoothing, thumbnail = Smoothing(0.9, {}), np.zeros((18, 32, 3))
     for level in range(100):
         thumbnail = thumbnail.copy()
         thumbnail[:rows] = level
@@ -114,7 +114,7 @@ def test_statistics_follow_a_fade_and_hardly_a_change_in_one_corner(rows, least,
 def test_a_frame_to_smooth_does_not_join_a_batch():
     model = quickly(batch_size=4)
     calls = [Call({"image": Picture(photo())}) for _ in range(3)]
-    calls[0].smoothing = Smoothing(0.9)
+    calls[0].stream = SimpleNamespace(smoothing=Smoothing(0.9, {}))
     notes = {call: got["image"].notes for call, got in filter(None, model.run(calls, Control()))}
     assert [notes[call].get("Batch") for call in calls] == [None, "2", "2"]
     assert notes[calls[0]]["Fit"] == "bands"

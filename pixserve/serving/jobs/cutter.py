@@ -33,12 +33,13 @@ class Cutter:
     def take(self) -> Segment | None:
         return self._conversion.take()
 
-    def keep(self, finished: bytes) -> float:
+    def keep(self, finished: bytes) -> tuple[float, int]:
+        """Returns the share that is done, and the bytes that were freed."""
         try:
-            self._conversion.keep(finished)
+            freed = self._conversion.keep(finished)
         except OSError as error:
             raise cannot_write(error) from None
-        return self.done()
+        return self.done(), freed
 
     def join(self, most_bytes: int) -> dict[str, str] | None:
         """Returns the notes for the reply, or None if the result needs more bytes."""

@@ -269,7 +269,8 @@ class Runner:
                     raise _Refused(answer)
                 await self._reserve(job, len(answer.body))
                 keep = partial(cutter.call, "keep", bytes(answer.body))
-                done = await self._given_room(job, keep)
+                done, freed = await self._given_room(job, keep)
+                store.resize(job, job.size - freed)
                 shares[number] = 0
                 show("finished", done)
                 job.starts = job.worker_deaths = 0
