@@ -228,9 +228,7 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
 def in_time(loaded: Loaded, settings: Settings, device: torch.device) -> Loaded:
     """Wires up a module that sees time, and returns any other as it is."""
     module = loaded.module
-    if isinstance(module, Wired | ExportedNetwork) or (
-        loaded.traits and not is_asked_for(settings)
-    ):
+    if loaded.traits and not is_asked_for(settings):
         return loaded
     own = module.inner if isinstance(module, Unaligned) else module
     positional = [spec.name for spec in loaded.inputs] or [
@@ -293,8 +291,7 @@ def load_network(
             source.weights, exported, name, [exported.image.spec], warnings=exported.warnings
         )
     if not isinstance(loaded, Loaded):
-        loaded = load_module(source, settings, device)
-    loaded = in_time(loaded, settings, device)
+        loaded = in_time(load_module(source, settings, device), settings, device)
     name, traits, inner = loaded.name, loaded.traits, loaded.module
     wiring = inner.wiring if isinstance(inner, Wired | ExportedNetwork) else None
     image = exported.image if exported else _photo_spec(loaded)

@@ -257,15 +257,15 @@ def _in_torch(
     source: Source, settings: Settings, threads: int, device: torch.device
 ) -> Network | Backend:
     loaded = load_module(source, settings, device)
-    timed = in_time(loaded, settings, device) if _may_see_time(settings) else loaded
-    if timed is not loaded:
-        return load_network(source, settings, device, timed)
-    if _wants_tensors(settings):
+    chosen = _scalars_as_built(source, loaded.inputs, settings)
+    timed = in_time(loaded, chosen, device) if _may_see_time(settings) else loaded
+    if _wants_tensors(settings) and timed is loaded:
         return _as_backend(loaded, settings, threads, device)
     try:
-        chosen = _scalars_as_built(source, loaded.inputs, settings)
-        return load_network(source, chosen, device, loaded)
+        return load_network(source, chosen, device, timed)
     except NotPictures as error:
+        if is_asked_for(settings):
+            raise
         backend = _as_backend(loaded, settings, threads, device)
         if isinstance(error, MaybeNotRgba) and backend.outputs:
             backend.warnings.append(f"The model is served for tensors only. {error}")

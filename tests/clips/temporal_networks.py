@@ -107,7 +107,7 @@ class Carry(nn.Module):
 
     def forward(self, x, h):
         h = (3 * self.mix(torch.cat([self.first(x), h], 1))).tanh()
-        return h, x + resized(self.last(h), 2) / 4
+        return h, x + resized(self.last(h), 2)
 
 
 class Window(nn.Module):
