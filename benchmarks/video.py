@@ -1,6 +1,6 @@
 """A clip's frame rate beside the model's own, its memory by length, and what smoothing does.
 
-scripts/bench video [rate] [memory] [flicker] [--rounds N]
+scripts/bench video [rate] [memory] [flicker] [time_rate] [time_memory] [--rounds N]
 """
 
 import argparse
@@ -15,15 +15,21 @@ from tempfile import TemporaryDirectory
 import av
 import numpy as np
 import psutil
+import torch
 from PIL import Image
 
 import pixserve
 from benchmarks.harness import DATA, MODELS, interleaved, peak_kilobytes, seconds, served
 from pixserve.handlers import Picture
+from pixserve.handlers.core.model import Control
+from pixserve.handlers.core.steps import finish
 from pixserve.handlers.host.machine import cpu_name, usable_cores
+from pixserve.handlers.loading.binding import RECALL, Binding, Recall
 from pixserve.handlers.models.files import call_for
+from tests.clips import loops
 
 ANIMEGAN = MODELS["AnimeGANv2"][0]
+TEMPORALFIX = DATA / "weights/temporalfix_s2_fp16.onnx"
 FILM = DATA / "video/sample_with_increasing_timestamps_320w_240h_5s.mp4"
 
 
@@ -92,6 +98,76 @@ def memory(folder, _):
     for way, (short, long) in peaks.items():
         print(
             f"Peak memory of {way}: {short:.0f} MB for 300 frames, "
+            f"{long:.0f} MB for 3,000 ({long / short:.2f}x)"
+        )
+
+
+def seeing_time(folder):
+    """What loads each, and the size of its frames."""
+    rife = loops.seeded(folder, "Rife", width=96)[1] | {"task": "interpolate"}
+    rvm = loops.seeded(folder, "Rvm", width=48)[1] | {"output": 0}
+    return {
+        "RRN": ({"model": DATA / "weights/rrn_32.tflite", "window": [-1, 0]}, (180, 320)),
+        "temporalfix": ({"model": TEMPORALFIX, "window": [-3, 3]}, (640, 360)),
+        "shaped like RIFE": (rife, (640, 384)),
+        "shaped like RVM": (rvm, (512, 288)),
+    }
+
+
+def time_rate(folder, rounds, names=None):
+    for name, (keywords, size) in seeing_time(folder).items():
+        if names and name not in names:
+            continue
+        model = pixserve.load(**keywords)
+        count = 16 if name == "temporalfix" else 60
+        clip = film(folder / "in.mp4", islice(frames_of(FILM, size), count))
+        ways = {
+            "model": plain_loop(model, list(frames_of(clip))),
+            "file": lambda model=model, clip=clip: model.convert(clip, folder / "out.mp4"),
+        }
+        ways["file"]()
+        times = interleaved(
+            {way: lambda act=act: seconds(act) for way, act in ways.items()}, rounds
+        )
+        print(
+            f"{name}, {count} frames of {size[0]}x{size[1]}, {model.choice.target.label}: "
+            f"the model alone {count / times['model']:.2f} a second; file to file "
+            f"{times['model'] / times['file']:.1%}"
+        )
+
+
+def plain_loop(model, frames):
+    """The chosen executable on frames that are decoded and stacked already, with its state."""
+    wiring, executable = model.network.wiring, model.choice.executable
+    planes = tuple(each for each in model.network.further if each.name in wiring.frames)
+    steps = [n for n in range(-wiring.reach.before, wiring.reach.after + 1) if n]
+    numbers = np.arange(len(frames) - wiring.reach.interpolates)[:, None] + [0, *steps]
+    stacks = [np.dstack([frames[n] for n in row]) for row in numbers.clip(0, len(frames) - 1)]
+
+    def run():
+        recall = Recall({})
+        for stack in stacks:
+            values = {RECALL: (recall := Recall(recall.later))} if wiring.state else {}
+            binding = Binding(planes=planes, values=values)
+            finish(executable.run(torch.from_numpy(stack[None]), binding, Control()))
+
+    return run
+
+
+def time_memory(folder, _, names=None):
+    for name, (keywords, _) in seeing_time(folder).items():
+        if names and name not in names:
+            continue
+        words = [sys.executable, "-m", "pixserve", "run", keywords.pop("model")]
+        words += ["--model-file", keywords.pop("model_file")] if "model_file" in keywords else []
+        words += [word for key, value in keywords.items() for word in ("--set", f"{key}={value}")]
+        scene, peaks = list(frames_of(FILM, (160, 96))), []
+        for count in (30, 300, 3000):  # the first run times the runtimes
+            clip = film(folder / "in.mp4", islice(cycle(scene), count))
+            peaks.append(commands_peak([*words, clip, "-o", folder / f"{count}{name}.mp4"]))
+        _, short, long = peaks
+        print(
+            f"Peak memory of {name}: {short:.0f} MB for 300 frames, "
             f"{long:.0f} MB for 3,000 ({long / short:.2f}x)"
         )
 
@@ -167,7 +243,7 @@ def flicker(folder, _):
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (rate, memory, flicker)}
+    parts = {each.__name__: each for each in (rate, memory, flicker, time_rate, time_memory)}
     parser = argparse.ArgumentParser("scripts/bench video", description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)

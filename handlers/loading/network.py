@@ -28,6 +28,7 @@ from ..core.settings import Settings
 from ..core.tensors import Array, TensorSpec
 from ..core.traits import RANGES, Traits
 from ..devices.device import CPU
+from ..devices.dispatch import Watching
 from ..errors import ModelError, SettingsError
 from ..images.layout import ImageSpec
 from ..images.tensors import to_tensor
@@ -120,6 +121,21 @@ class Network:
     @property
     def is_recurrent(self) -> bool:
         return bool(self.wiring and self.wiring.state)
+
+    @cached_property
+    def warps(self) -> bool:
+        """Whether it moves pixels from frame to frame by their coordinates."""
+        called, size = set[str](), self.traits.fixed_size or self.traits.padded(32, 32)
+        if self.wiring:
+            with (
+                torch.inference_mode(),
+                torchscript.unoptimised(),
+                Watching(lambda name, _: called.add(name)),
+            ):
+                self.module(
+                    to_tensor(sample(PORTRAIT, *size), self.traits.range, self.device).contiguous()
+                )
+        return any("grid_sampler" in name for name in called)
 
     @property
     def is_lifted(self) -> bool:

@@ -105,8 +105,8 @@ def find_size_rules(
         raise NotPictures(
             f"{name} does not turn an RGB image into one of the same size or a whole multiple: "
             f"{prober.faults[0]}.{untried} Correct that; if it takes one size only, give it as "
-            "`--set input_size=WIDTHxHEIGHT`. To serve its tensors as they are, "
-            "add `--set task=tensors`."
+            "`--set input_size=WIDTHxHEIGHT`, and if it takes several frames, set `window`. "
+            "To serve its tensors as they are, add `--set task=tensors`."
         )
     fixed = Traits("0..1", scale, fixed_size=size)
     if only:

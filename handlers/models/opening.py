@@ -157,7 +157,15 @@ def _open_network(
             f"{source.weights.name} makes no pictures, so a handler's hooks would get none. "
             "Use `--script` instead of `--handler`."
         )
-    return _unless_recurrent(TensorModel(backend, source, settings), state_inputs(backend))
+    model = TensorModel(backend, source, settings)
+    if any(len(spec.shape or ()) > 3 and not ImageSpec.of(spec) for spec in backend.inputs):
+        why = (
+            f"The model expected {' and '.join(map(str, backend.inputs))}, but got a file. Send "
+            "tensors. If that is a stack of frames, load it with their `window`, as in "
+            "`--set 'window=[-1, 1]'`, or with `--set task=interpolate`."
+        )
+        model.signature = replace(model.signature, why_no_clips=why)
+    return _unless_recurrent(model, state_inputs(backend))
 
 
 def _generator(

@@ -159,12 +159,10 @@ def list_candidates(
             reason = missing
         elif runs_the_file and network.is_lifted:
             reason = "takes only the size that the file was exported for"
+        elif unfit := _unfit_for_time(network, settings, runtime, precision, runs_the_file):
+            reason = unfit
         elif needed and not (runtime.takes_inputs or runs_the_file):
-            reason = f"cannot pass {needed[0]} to the network"
-        elif network.is_recurrent and not (name == "torch" or runs_the_file):
-            reason = "cannot carry state from frame to frame"
-        elif network.is_recurrent and precision not in {"fp32", settings.precision}:
-            reason = "might let errors grow from frame to frame"
+            reason = f"cannot pass {needed[0].lstrip('#')} to the network"
         elif unfit := runtime.unfit(network, precision):
             reason = unfit
         elif settings.runtime == "auto" and settings.tune_seconds < runtime.least_tune_seconds:
@@ -174,6 +172,25 @@ def list_candidates(
             continue
         skipped.append(Measurement(name, precision, skipped=reason, installed=not missing))
     return candidates, skipped
+
+
+def _unfit_for_time(
+    network: Network, settings: Settings, runtime: type[Target], precision: str, runs_the_file: bool
+) -> str | None:
+    """What would go wrong here shows on no small sample."""
+    if not network.wiring:
+        return None
+    if network.is_recurrent and not (runtime.name == "torch" or runs_the_file):
+        return "cannot carry state from frame to frame"
+    is_unasked = precision not in {"fp32", settings.precision} and settings.runtime != "triton"
+    if is_unasked and network.is_recurrent:
+        return "might let errors grow from frame to frame"
+    if is_unasked and network.warps:
+        return "has too few bits for a large frame's coordinates"
+    is_pinned = network.wiring.reach.interpolates and network.warps
+    if is_pinned and issubclass(runtime, KernelTarget) and settings.runtime == "auto":
+        return "would trace the network anew for each time between two frames"
+    return None
 
 
 def _offered(network: Network, settings: Settings) -> Iterator[Candidate]:

@@ -22,9 +22,11 @@ from ..errors import ModelError, summarise
 from ..execute.executable import Executable
 from ..execute.executor import reference_for
 from ..execute.footprint import Footprint
+from ..images.frames import bits, joined
 from ..images.picture import Pixels
 from ..images.tensors import IDENTICAL_DB, NotFinite, psnr
-from ..loading.binding import UNBOUND
+from ..loading.binding import UNBOUND, Binding
+from ..loading.network import Network
 from ..runtimes.interface import LEAST_DB, LOSSY, Runtime
 from ..samples import COFFEE, PORTRAIT, sample
 from ..targets.interface import KernelTarget, Unavailable
@@ -188,8 +190,11 @@ class FidelityCheck:
     def why_not_exact(self, executable: Executable) -> str | None:
         """Proves that its bands give the picture of a whole run."""
         footprint, photo, kernels = executable.footprint, self.odd, executable.kernels
-        height, width = photo.pixels.shape[1:3]
-        obstacle = partial(footprint.obstacle, binding=UNBOUND, with_breaks=not executable.runtime)
+        (height, width), (pixels, binding) = (
+            photo.pixels.shape[1:3],
+            _moving(self.network, photo.pixels),
+        )
+        obstacle = partial(footprint.obstacle, binding=binding, with_breaks=not executable.runtime)
         # A window spans the image too, where the picture has shrunk to one.
         if (why := obstacle((height, width))) == SPANS_THE_IMAGE:
             why = obstacle(self.network.traits.padded(_TALL, width))
@@ -197,7 +202,7 @@ class FidelityCheck:
             return why or "its result for a photo has NaN"
         output, rows = torch.empty_like(photo.expected), height // 3
         try:
-            finish(executable.in_bands(output[0], photo.pixels[0], UNBOUND, Control(), 2**30, rows))
+            finish(executable.in_bands(output[0], pixels[0], binding, Control(), 2**30, rows))
         except Exception as error:
             return f"its graph could not be run in bands ({summarise(error, 120)})"
         is_fp32 = kernels.precision == "fp32" and self.network.device == CPU
@@ -233,8 +238,17 @@ class FidelityCheck:
 def result_of(executable: Executable, pixels: Tensor) -> Tensor | None:
     """None if it has NaN."""
     with suppress(NotFinite):
-        return finish(executable.run(pixels, UNBOUND, Control()))[0]
+        return finish(executable.run(*_moving(executable.network, pixels), Control()))[0]
     return None
+
+
+def _moving(network: Network, pixels: Tensor) -> tuple[Tensor, Binding]:
+    """A network that sees several frames gets a pan, since it would do little with a still."""
+    frames = network.wiring.frames if network.wiring else ()
+    if not (planes := tuple(each for each in network.further if each.name in frames)):
+        return pixels, UNBOUND
+    others = (bits(pixels).roll(n + 1, 2).view(pixels.dtype) for n in range(len(planes)))
+    return joined(pixels, *others), Binding(planes=planes)
 
 
 def _decibels(executable: Executable, photo: Photo) -> float:

@@ -1,6 +1,5 @@
 """Models that see time give what a plain loop over the frames gives."""
 
-import os
 import signal
 import subprocess
 from fractions import Fraction
@@ -8,7 +7,6 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-import yaml
 from PIL import Image
 
 import pixserve
@@ -17,11 +15,30 @@ from pixserve.handlers.clips.conversion import Conversion
 from pixserve.handlers.clips.rendering import render
 from pixserve.handlers.core.model import Options, Usage
 from pixserve.handlers.core.scenes import THUMBNAIL, is_cut
+from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import BadRequest, ModelError, SettingsError, TooLarge
 from pixserve.handlers.samples import PORTRAIT, sample
+from pixserve.handlers.tuning.choice import list_candidates
 from pixserve.handlers.wire.messages import Request
 from tests.clips import temporal_networks as nets
-from tests.clips.media import panning, played, shown, video
+from tests.clips.loops import (
+    FIRST,
+    FRAMES,
+    SCENES,
+    chain,
+    export_like,
+    exported,
+    interpolating_loop,
+    levels,
+    lossless,
+    recurrent_loop,
+    run,
+    seeded,
+    tensor,
+    window_loop,
+    worst,
+)
+from tests.clips.media import panning, played, shown
 from tests.support import (
     DATA,
     PIXSERVE,
@@ -33,80 +50,8 @@ from tests.support import (
     pixels_of,
     quickly,
     saved,
-    write,
 )
 from tests.viewer import needs_data
-
-FIRST, SECOND = panning(7, 64, 96), [sample(PORTRAIT, 64, 104)[:, n : n + 96] for n in range(4)]
-SCENES = [FIRST, SECOND]
-FRAMES = FIRST + SECOND
-
-
-def seeded(folder, name, **arguments):
-    """The module, and the keywords that load it."""
-    torch.manual_seed(0)
-    module = getattr(nets, name)(**arguments).eval().requires_grad_(False)
-    torch.save(module.state_dict(), path := folder / f"{name}.pt")
-    keywords = {"model": path, "model_file": f"{nets.__file__}:{name}"}
-    return module, keywords | ({"model_args": arguments} if arguments else {})
-
-
-def exported(module, path, inputs, outputs, free=()):
-    axes = {name: {n: f"{name}{n}" for n in free} for name, t in inputs.items() if t.ndim > 3}
-    torch.onnx.export(
-        *(module, tuple(inputs.values()), path),
-        **{"input_names": list(inputs), "output_names": outputs, "dynamic_axes": axes},
-        **{"dynamo": False, "opset_version": 17},
-    )
-    return path
-
-
-def tensor(rgb):
-    return torch.tensor(rgb).permute(2, 0, 1)[None] / 255
-
-
-def levels(image):
-    return (image[0].permute(1, 2, 0).clamp(0, 1) * 255).round().byte().numpy()
-
-
-def lossless(folder, frames=FRAMES, name="in.mkv", **options):
-    return video(folder / name, frames, "ffv1", pixels="bgr0", **options)
-
-
-def run(model, clip, **options):
-    """The frames before any lossy encoding, and the notes."""
-    notes = model.convert(clip, result := clip.with_name("out.png"), **options)
-    return [each[..., :3] for each in shown(result).pixels], notes
-
-
-def worst(made, expected):
-    return min(decibels(*pair) for pair in zip(made, expected, strict=True))
-
-
-def recurrent_loop(module, output=0, scenes=SCENES):
-    for scene in scenes:
-        state = []
-        for frame in scene:
-            fgr, pha, *state = module(tensor(frame), *state)
-            yield levels((fgr, pha.expand_as(fgr))[output])
-
-
-def window_loop(call, scenes, before, after):
-    for scene in scenes:
-        for number in range(len(scene)):
-            around = np.arange(number - before, number + after + 1).clip(0, len(scene) - 1)
-            yield levels(call([tensor(scene[n]) for n in around]))
-
-
-def interpolating_loop(call, scenes, factor):
-    for scene in scenes:
-        for first, second in zip(scene, [*scene[1:], None], strict=True):
-            for step in range(factor):
-                is_held = not step or second is None
-                yield (
-                    first if is_held else levels(call(tensor(first), tensor(second), step / factor))
-                )
-
 
 # State
 
@@ -137,12 +82,7 @@ def test_cuts_need_not_be_looked_for(rvm, tmp_path):
 def test_video_matting_needs_only_its_task(runtime, rvm, tmp_path):
     module, _, keywords = rvm
     if runtime:
-        inputs = {"src": tensor(FIRST[0])} | {
-            f"r{n}i": torch.zeros(1, 1, 1, 1) for n in range(1, 5)
-        }
-        outputs = ["fgr", "pha", *(f"r{n}o" for n in range(1, 5))]
-        path = exported(module, tmp_path / "rvm.onnx", inputs, outputs, (1, 2, 3))
-        keywords = {"model": path, "runtime": runtime}
+        keywords = {"model": export_like(tmp_path / "rvm.onnx"), "runtime": runtime}
     model = quickly(**keywords, task="mask", segment_frames=4)
     expected, clip = list(recurrent_loop(module, 1)), lossless(tmp_path)
     assert worst(run(model, clip, matte=True)[0], expected) > 55
@@ -260,12 +200,12 @@ def test_a_repeated_frame_is_computed_until_its_whole_window_repeats(tmp_path):
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime", None])
 def test_rifes_signatures_need_no_further_settings(name, runtime, tmp_path):
     module, keywords = seeded(tmp_path, name)
-    first = tensor(FIRST[0])
     if runtime:
-        inputs = {"img0": first, "img1": first.flip(3), "timestep": torch.tensor([0.5])}
-        inputs = inputs if name == "Rife" else {"x": torch.cat([first, first, first[:, :1]], 1)}
-        path = exported(module, tmp_path / "rife.onnx", inputs, ["out"], (2, 3))
-        keywords = {"model": path, "runtime": runtime}
+        keywords, stack = {"runtime": runtime}, {"x": torch.rand(1, 7, 64, 96)}
+        if name == "Rife":
+            keywords["model"] = export_like(tmp_path / "rife.onnx")
+        else:
+            keywords["model"] = exported(module, tmp_path / "m.onnx", stack, ["y"], (2, 3))
     model = quickly(**keywords, task="interpolate", segment_frames=4)
     expected = list(interpolating_loop(lambda *given: nets.Rife.forward(module, *given), SCENES, 3))
     assert worst(run(model, lossless(tmp_path), fps="3x")[0], expected) > 55
@@ -318,14 +258,6 @@ def test_an_animation_gets_twice_the_frames_by_default_and_its_outline_moves(fad
 # Chains, segments and resuming
 
 
-def chain(folder, *steps, **settings):
-    def plain(step):
-        return {key: str(v) if isinstance(v, os.PathLike) else v for key, v in step.items()}
-
-    text = yaml.safe_dump({"steps": [plain(step) for step in steps]})
-    return quickly(write(folder / "chain.yaml", text), **settings)
-
-
 @pytest.mark.parametrize("order", ["iu", "ui", "rwi", "iwr", "wir"])
 def test_a_chain_gives_in_one_pass_what_its_steps_give_in_turn(order, tmp_path):
     steps = {
@@ -341,7 +273,7 @@ def test_a_chain_gives_in_one_pass_what_its_steps_give_in_turn(order, tmp_path):
             options = {"fps": fps} if step == "i" else {}
             quickly(**steps[step]).convert(source, source := tmp_path / f"{number}.png", **options)
         expected = [each[..., :3] for each in shown(source).pixels]
-        model = chain(tmp_path, *map(steps.get, order), segment_frames=3)
+        model = quickly(chain(tmp_path, *map(steps.get, order)), segment_frames=3)
         assert worst(run(model, clip, fps=fps)[0], expected) > 48  # those were rounded to 8 bits
 
 
@@ -403,6 +335,15 @@ def test_cuts_are_told_from_motion_even_in_the_dark():
         assert not cut(scene[:, :320], crossed, gain) and not cut(scene, scene * 0.9, gain)
 
 
+def test_only_a_network_that_warps_is_kept_from_16_bits(tmp_path):
+    def offered(name, **settings):
+        network = quickly(**seeded(tmp_path, name)[1], **settings).network
+        return set(list_candidates(network, Settings(**settings))[0])
+
+    assert offered("Rife", task="interpolate") == {("torch", "fp32")} == offered("Rvm", output="0")
+    assert ("native", "int16") in offered("Window", window=(-1, 1), range="0..1")
+
+
 # Bad input
 
 
@@ -456,10 +397,10 @@ def test_fps_needs_an_interpolator_and_counts_towards_max_frames(tmp_path):
 def test_a_chain_cannot_take_an_earlier_picture_for_a_new_frame(tmp_path):
     between = seeded(tmp_path, "Fade")[1] | {"task": "interpolate"}
     with pytest.raises(SettingsError, match="both interpolate"):
-        chain(tmp_path, between | {"name": "a"}, between | {"name": "b"})
+        quickly(chain(tmp_path, between | {"name": "a"}, between | {"name": "b"}))
     guided = seeded(tmp_path, "Rife")[1] | {"task": "pictures", "range": "0..1"}
     with pytest.raises(SettingsError, match=r"request\.image, which does not exist"):
-        chain(tmp_path, between, guided | {"from": {"img1": "request.image"}})
+        quickly(chain(tmp_path, between, guided | {"from": {"img1": "request.image"}}))
 
 
 # Trained networks
@@ -501,7 +442,6 @@ def test_rrn_scores_as_it_does_in_a_plain_loop(runtime, tmp_path):
     sharp, small = astronauts(6)
     model = pixserve.load(RRN, window=[-1, 0], runtime=runtime, segment_frames=4)
     scores = list(map(decibels, run(model, lossless(tmp_path, small))[0], sharp))
-    print(scores)
     assert scores == pytest.approx(RRN_DECIBELS, abs=0.02)
 
 
@@ -510,7 +450,6 @@ def test_rrn_scores_as_it_does_in_a_plain_loop(runtime, tmp_path):
 def test_temporalfix_scores_as_it_does_in_a_plain_loop(runtime, tmp_path):
     clean, noisy = noisy_cats(7)
     model = pixserve.load(TEMPORALFIX, window=[-3, 3], runtime=runtime, segment_frames=2)
-    print(decibels(run(model, lossless(tmp_path, noisy))[0][3], clean))
     assert decibels(run(model, lossless(tmp_path, noisy))[0][3], clean) == pytest.approx(
         43.79, abs=0.05
     )
@@ -525,9 +464,7 @@ def test_trained_networks_score_the_same_when_they_are_killed_half_way(tmp_path)
     settings = ["--set", "segment_frames=1", "--set", "runtime=torch", "--set"]
     clip = lossless(tmp_path, small)
     made = killed_half_way(clip, tmp_path / "a.png", RRN, *settings, "window=[-1, 0]")
-    print(list(map(decibels, made, sharp)))
     assert list(map(decibels, made, sharp))[:6] == pytest.approx(RRN_DECIBELS, abs=0.02)
     clip = lossless(tmp_path, noisy + noisy[::-1] * 4)
     made = killed_half_way(clip, tmp_path / "b.png", TEMPORALFIX, *settings, "window=[-3, 3]")
-    print(decibels(made[3], clean))
     assert decibels(made[3], clean) == pytest.approx(43.79, abs=0.05)

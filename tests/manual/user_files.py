@@ -9,6 +9,7 @@ from PIL import Image
 
 import pixserve
 from tests.architectures import generators
+from tests.clips import loops
 from tests.clips.media import panning, video
 from tests.clips.streams import dvd
 from tests.formats import with_tensorflow
@@ -36,6 +37,8 @@ COPIES = {
     "style_transfer.tflite": DATA / "weights/style_transfer_f16_384.tflite",
     "style_predict_quantized_256.tflite": DATA / "weights/style_predict_quantized_256.tflite",
     "style_transfer_f16_384.tflite": DATA / "weights/style_transfer_f16_384.tflite",
+    "rrn_32.tflite": DATA / "weights/rrn_32.tflite",
+    "temporalfix_s2_fp16.onnx": DATA / "weights/temporalfix_s2_fp16.onnx",
     "portrait.png": DATA / "images/photos/astronaut.png",
     "painting.png": DATA / "images/photos/coffee.png",
     "examples": ROOT / "examples",
@@ -80,6 +83,8 @@ def _make(name, path):
         whole = dvd(path.with_name("title.vob")).read_bytes()
         path.write_bytes(whole[: (middle := len(whole) // 4096 * 2048)])
         path.with_name(name.replace("_1.", "_2.")).write_bytes(whole[middle:])
+    elif name in {"rife.onnx", "rvm.onnx"}:
+        loops.export_like(path)
     elif name == "sticker.gif":
         first, *rest = map(Image.fromarray, panning(3))
         first.save(path, save_all=True, append_images=rest)

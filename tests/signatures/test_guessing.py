@@ -246,25 +246,43 @@ RECURRENT = {
     ", carry=None": """
         h, c = carry or (0 * image[:, :2], 0)
         return image + 0.01 * h[:, :1], (h + image[:, :2], image.mean())""",
-    ", prev=None": "return image if prev is None else (image + prev) / 2",
 }
 
 
+def last_frame(model, clip):
+    model.convert(clip, result := clip.with_name("out.png"))
+    with Image.open(result) as made:
+        made.seek(2)
+        return made.convert("RGB")
+
+
 @pytest.mark.parametrize("arguments", RECURRENT)
-def test_a_recurrent_class_runs_a_photo_and_refuses_a_clip(tmp_path, arguments):
-    model = network(tmp_path, RECURRENT[arguments], arguments=arguments)
+def test_a_recurrent_class_runs_a_photo_and_remembers_in_a_clip(tmp_path, arguments):
+    settings = {"arguments": arguments, "segment_frames": 1, "scene_cuts": False}
+    model = network(tmp_path, RECURRENT[arguments], **settings)
     assert decibels(model(PHOTO), PHOTO) > 35
-    clip = animation(tmp_path / "in.gif")
-    with pytest.raises(BadRequest, match="recurrent"):
-        model.convert(clip, tmp_path / "out.gif")
+    assert 35 < decibels(last_frame(model, animation(tmp_path / "in.png")), model(PHOTO // 3)) < 50
+
+
+def test_state_that_no_output_plainly_fits_refuses_a_clip_until_it_is_named(tmp_path):
+    body, clip = (
+        "return image if prev is None else (image + prev) / 2",
+        animation(tmp_path / "a.png"),
+    )
+    model = network(tmp_path, body, arguments=", prev=None")
     (reply,) = answer(model, [Request({"body": clip.read_bytes(), "frames": b"all"}, {})], 2**30)
-    assert reply.status == 400 and b"recurrent" in reply.body
+    assert reply.status == 400 and b"state={prev: " in reply.body
+    named = network(tmp_path, body, arguments=", prev=None", state={"prev": 0}, scene_cuts=False)
+    assert decibels(last_frame(named, clip), (PHOTO / 2 + PHOTO // 2 / 2 + PHOTO // 3) / 2) > 50
 
 
-def test_a_recurrent_export_refuses_a_clip_in_a_chain_too(tmp_path):
+def test_such_an_export_refuses_a_clip_in_a_chain_too(tmp_path):
     picture, state = ("float32", [1, 3, "H", "W"]), ("float32", [1, 1, 1, 1, 2])
-    nodes = [("Relu", "x", "y"), ("Neg", "a", "b")]
-    graphs.graph(tmp_path / "m.onnx", nodes, {"x": picture, "a": state}, {"y": picture, "b": state})
+    nodes, outputs = (
+        [("Relu", "x", "y"), ("Neg", "a", "b"), ("Abs", "a", "c")],
+        {"b": state, "c": state},
+    )
+    graphs.graph(tmp_path / "m.onnx", nodes, {"x": picture, "a": state}, {"y": picture, **outputs})
     chain = write(
         tmp_path / "c.yaml", "steps: [{model: m.onnx, range: 0..1, runtime: onnxruntime}]"
     )
