@@ -19,7 +19,7 @@ from tests.formats import graphs
 from tests.support import decibels, photo
 
 ROUNDS = 150
-LEAST_PASSING = 815
+LEAST_PASSING = 838
 """Of the node cases in onnx 1.24. Raise it when more are translated."""
 
 
