@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
@@ -24,8 +24,9 @@ from ..blobs.framing import Head
 from ..core.limits import Limits
 from ..core.model import Model, Options, Usage, Values
 from ..core.stream import INTERPOLATES, Reach
-from ..errors import BadRequest, FileError, PixserveError, TooLarge
+from ..errors import BadRequest, FileError, InferenceError, PixserveError, TooLarge
 from ..host.files import cache_folder, write_atomically, writing
+from ..host.machine import usable_cores
 from ..images.encode import MEDIA_TYPES
 from ..scheduling.work import Work
 from . import animation_writer
@@ -175,7 +176,7 @@ class Conversion:
                 "recipe": self._recipe,
                 "range": (frames.start, frames.stop),
                 "info": asdict(self._clip.info),
-                "rate": self._clip.info.rate * (len(self._timed) / len(self._clip)),
+                "rate": self._rate,
                 "is_video": self._clip.is_video,
                 "options": asdict(self._options),
                 "is_animated": self._is_animated,
@@ -283,10 +284,7 @@ class Conversion:
     def _write(self, target: Path, heads: list[Head]) -> dict[str, str]:
         options = self._options
         if options.format in VIDEO_TYPES:
-            from . import video_writer
-
-            segments = ((head["frames"], self._blocks(head["range"][0])[1]) for head in heads)
-            return video_writer.join(target, options, self._timed, segments)
+            return self._write_video(target, heads)
 
         def files() -> Iterator[bytes]:
             for head in heads:
@@ -303,6 +301,30 @@ class Conversion:
             )
             notes = animation_writer.join(file, options.format, stills)
         return notes | ({"Streams": "an animation holds no sound"} if self._clip.has_sound else {})
+
+    def _write_video(self, target: Path, heads: list[Head]) -> dict[str, str]:
+        from . import video_writer
+
+        def segments(without_nvenc: bool) -> Iterator[tuple[list[int], bytes]]:
+            for head in heads:
+                content = self._blocks(head["range"][0])[1]
+                if without_nvenc and "Encoder" in head["notes"]:
+                    info = replace(self._clip.info, rate=self._rate)
+                    writer = video_writer.VideoWriter(self._options, info, usable_cores())
+                    writer.add_segment(content)
+                    (content,) = writer.finish()
+                yield head["frames"], content
+
+        join = partial(video_writer.join, target, self._options, self._timed)
+        if not any("Encoder" in head["notes"] for head in heads):
+            return join(segments(False))
+        with suppress(InferenceError):  # another machine had no NVENC, or another kind
+            return join(segments(False))
+        return join(segments(True)) | {"Encoder": "libx264"}
+
+    @property
+    def _rate(self) -> float:
+        return self._clip.info.rate * (len(self._timed) / len(self._clip))
 
     def _counts(self, heads: list[Head]) -> dict[str, str]:
         made, computed = (sum(len(h["frames"]) for h in heads), sum(h["computed"] for h in heads))

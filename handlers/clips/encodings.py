@@ -35,6 +35,10 @@ class Encoding:
         return (("bgr0", "bgra"), ("gbrp16le", "gbrap16le"))[self.bits > 8][self.has_alpha]
 
     @property
+    def has_centred_chroma(self) -> bool:
+        return self.codec in {"vp9", "av1"}
+
+    @property
     def needs_even_sides(self) -> bool:
         return self.codec in {"h264", "hevc", "prores"} and self.chroma != "444"
 

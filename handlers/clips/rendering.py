@@ -7,10 +7,12 @@ the next, and the others are the frames.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from fractions import Fraction
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +31,9 @@ from .clip import SegmentWriter, StreamInfo
 from .encodings import keeps_pixel_shape
 from .formats import VIDEO_TYPES, need_pyav
 from .reel import Reel
+
+if TYPE_CHECKING:
+    from .on_gpu import Planes, Uploader
 
 _FRAMES_BETWEEN_TRIMS = 30
 """Frames and packets of all sizes fragment the heap, which would otherwise keep growing."""
@@ -58,12 +63,16 @@ def render(
     reel = Reel(head, carried, options.smoothing, model.settings.scene_cuts)
     held = sum(1 + each.before + each.after for each in stages)
     yield Room(info.width * info.height * (held + model.limits.traits.scale**2))
-    writer, made = _writer(head, replace(info, rate=head["rate"]), options, model.threads), _Made()
+    gpu = model.gpu_for(info.width, info.height) if options.format in VIDEO_TYPES else None
+    writer = _writer(head, replace(info, rate=head["rate"]), options, model.threads, gpu)
+    made, uploader = _Made(), gpu and _uploader(info, gpu)
     name, unwritten = model.signature.inputs[0].name, deque[tuple[int, bool]]()
     unbegun, last = deque[int](), deque[Picture](maxlen=1)
 
     def calls() -> Iterator[Call]:
-        frames = reel.frames(_frames(head, content, info, model, options))
+        frames = reel.frames(
+            _frames(head, content, info, model, options, None if reel.stream else uploader)
+        )
         while True:
             with usage.timing("decode"):
                 number, picture = next(frames, (None, None))
@@ -74,9 +83,10 @@ def render(
                 memory.release_freed_memory()
             if picture:
                 start, end = (np.interp(n, (0, len(numbers)), span) for n in (done, done + 1))
-                call = Call({name: picture, **inputs}, options, usage)
+                given = uploader.frames(picture) if uploader else picture
+                call = Call({name: given, **inputs}, options, usage)
                 call.span, call.stream = (float(start), float(end)), reel.stream
-                usage.input_pixels += picture.width * picture.height
+                usage.input_pixels += given.width * given.height
                 unbegun.append(number)
                 yield call
 
@@ -156,17 +166,34 @@ def check_size(first: tuple[int, int], size: tuple[int, int], format: str) -> No
         )
 
 
-def _writer(head: Head, info: StreamInfo, options: Options, threads: int) -> SegmentWriter:
+def _writer(
+    head: Head, info: StreamInfo, options: Options, threads: int, gpu: Any
+) -> SegmentWriter:
     if options.format not in VIDEO_TYPES:
         return StillWriter(options.format, options.quality, head["is_animated"])
     need_pyav()
+    if gpu:
+        from .on_gpu import GpuVideoWriter
+
+        return GpuVideoWriter(options, info, threads, gpu)
     from .video_writer import VideoWriter
 
     return VideoWriter(options, info, threads)
 
 
+def _uploader(info: StreamInfo, gpu: Any) -> Uploader:
+    from .on_gpu import Uploader
+
+    return Uploader(info, gpu)
+
+
 def _frames(
-    head: Head, content: list[bytes], info: StreamInfo, model: Model, options: Options
+    head: Head,
+    content: list[bytes],
+    info: StreamInfo,
+    model: Model,
+    options: Options,
+    uploader: Uploader | None,
 ) -> Iterator[tuple[int, Picture | None]]:
     """Each with its number. None stands for a repeat of the frame before."""
     numbers = range(*head["cut"])
@@ -176,20 +203,30 @@ def _frames(
         from .video_decoder import frames_in
 
         most, threads = model.settings.max_pixels, max(1, model.threads // 4)
-        pictures = frames_in(
-            content[0], numbers, info, most, threads, options.format not in VIDEO_TYPES
-        )
+        instead, as_srgb = None, options.format not in VIDEO_TYPES
+        if uploader and (model.limits.max_side(options.max_side) or math.inf) >= max(
+            info.width, info.height
+        ):
+            model.limits.admit(info.width, info.height, None)
+            instead = uploader.planes
+        pictures = frames_in(content[0], numbers, info, most, threads, as_srgb, instead)
     else:
         stills = (decode.decode(still, lambda *_: None) for still in content)
         pictures = zip(numbers, stills, strict=True)
     before = None
     for number, picture in pictures:
         is_new, before = not before or not _is_equal(picture, before), picture
-        yield number, read_picture(picture, model.limits, options.max_side) if is_new else None
+        if is_new and isinstance(picture, Picture):
+            picture = read_picture(picture, model.limits, options.max_side)
+        yield number, picture if is_new else None
 
 
-def _is_equal(picture: Picture, other: Picture) -> bool:
+def _is_equal(picture: Picture | Planes, other: Picture | Planes) -> bool:
     """No difference is let pass for a codec's noise, since a faint thing that moves makes less."""
+    if not isinstance(picture, Picture):
+        return not isinstance(other, Picture) and np.array_equal(picture.samples, other.samples)
+    if not isinstance(other, Picture):
+        return False
     pairs = (
         (picture.rgb[::8], other.rgb[::8]),
         (picture.rgb, other.rgb),
@@ -198,10 +235,11 @@ def _is_equal(picture: Picture, other: Picture) -> bool:
     return all(np.array_equal(*pair) for pair in pairs)  # type: ignore[arg-type]
 
 
-def _with_square_pixels(result: Picture, info: StreamInfo, options: Options) -> Picture:
+def _with_square_pixels(result: Any, info: StreamInfo, options: Options) -> Picture:
     """For the formats in which we cannot state a pixel's shape."""
     aspect = Fraction(*info.pixel_aspect[:: -1 if info.orientation > 4 else 1])
     if aspect == 1 or keeps_pixel_shape(options, info):
         return result
+    result = result if isinstance(result, Picture) else result.picture()  # it was on a GPU
     size = round(result.height / min(float(aspect), 1)), round(result.width * max(float(aspect), 1))
     return resample.resize(result, *size).noting({"Pixels": f"stretched from {aspect} to square"})

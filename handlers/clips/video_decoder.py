@@ -6,7 +6,7 @@ to set the decoder up, and whose blocks are the codec's own header and the packe
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..blobs import framing
 from ..blobs.framing import Head
 from ..images.decode.develop import develop
 from ..images.decode.raster import Raster
-from ..images.picture import Picture, Pixels
+from ..images.picture import Pixels
 from .clip import StreamInfo, damaged
 from .demuxing import ANY_SIZE, explaining
 from .interlacing import deinterlaced
@@ -34,6 +34,9 @@ LASTING = ("palette", "new_extradata")
 _SIDE_DATA = (*LASTING, "matroska_block_additional")
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 """FFmpeg's own decoders leave it out."""
+
+Instead = Callable[[av.VideoFrame], object]
+"""What it makes of a frame is yielded in place of the frame's RGB, unless it is None."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,19 @@ def pack(head: Head, extradata: bytes, packets: Sequence[Packet]) -> bytes:
 
 
 def frames_in(
-    cut: bytes, frames: range, info: StreamInfo, max_pixels: int, threads: int, as_srgb: bool
-) -> Iterator[tuple[int, Picture]]:
+    cut: bytes,
+    frames: range,
+    info: StreamInfo,
+    max_pixels: int,
+    threads: int,
+    as_srgb: bool,
+    instead: Instead | None = None,
+) -> Iterator[tuple[int, Any]]:
     """Upright pictures, each with its number. Unless `as_srgb`, a wide gamut is left as it is."""
-    for number, samples in samples_in(cut, frames, info, 2 * max_pixels, threads):
+    for number, samples in samples_in(cut, frames, info, 2 * max_pixels, threads, instead):
+        if not isinstance(samples, np.ndarray):
+            yield number, samples
+            continue
         raster = Raster.interleaved(samples)
         raster.orientation, raster.hdr_peak = info.orientation, info.hdr_peak
         if as_srgb or info.hdr_peak is not None:
@@ -78,8 +90,13 @@ def frames_in(
 
 
 def samples_in(
-    cut: bytes, frames: range, info: StreamInfo, max_pixels: int, threads: int = 1
-) -> Iterator[tuple[int, Pixels]]:
+    cut: bytes,
+    frames: range,
+    info: StreamInfo,
+    max_pixels: int,
+    threads: int = 1,
+    instead: Instead | None = None,
+) -> Iterator[tuple[int, Any]]:
     """Progressive frames in RGB, all of the clip's size, each with its number."""
     head, blocks = framing.unpack(cut)
     fits = {(width, height): fit for width, height, *fit in head["fits"]}
@@ -88,7 +105,11 @@ def samples_in(
     with explaining(f" between frames {frames.start + 1:,} and {frames.stop:,}"):
         decoded = _decoded(head, blocks, around, max_pixels, threads)
         for frame in deinterlaced(decoded, head["parity"]):
-            if (number := frame.pts or 0) in frames:
+            if (number := frame.pts or 0) not in frames:
+                continue
+            if instead and (taken := instead(frame)):
+                yield number, taken
+            else:
                 width, height = fits.get((frame.width, frame.height), (info.width, info.height))
                 yield number, _between_bars(to_rgb(frame, info, width, height, scaler), info)
 

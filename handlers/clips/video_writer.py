@@ -33,8 +33,10 @@ from .video_reader import ORIENTATIONS, Video
 KEEPS_ROTATION = frozenset({"mp4", "mov"})
 """Few players turn a Matroska file, so its frames are stored upright."""
 
+NVENC = "h264_nvenc"
+
 _MUXERS = {"mp4": "mp4", "mov": "mov", "webm": "webm", "mkv": "matroska"}
-_UNDONE_BY = {6: 8, 8: 6}
+UNDONE_BY = {6: 8, 8: 6}
 _LONGEST_SIDE = 16_384
 _RGB = 0
 """Its code as a matrix."""
@@ -62,9 +64,21 @@ class VideoWriter:
             self.notes["Padded"] = f"from {width}x{height} to even sides, which players need"
         if self._format in KEEPS_ROTATION:
             orientation = self._info.orientation
-            samples = upright(samples, _UNDONE_BY.get(orientation, orientation))
-        self._stream = stream = self._stream or self._start(*samples.shape[:2])
-        frame = self._to_yuv(samples)
+            samples = upright(samples, UNDONE_BY.get(orientation, orientation))
+        self._stream = self._stream or self._start(*samples.shape[:2])
+        self._encode(self._to_yuv(samples))
+
+    def add_segment(self, segment: bytes) -> None:
+        """Takes the frames of a segment that NVENC has made, as they are stored."""
+        with opened(io.BytesIO(segment)) as source:
+            for frame in source.decode(video=0):
+                if not self._stream:
+                    self._encoding = Encoding("h264", "420", 8)
+                    self._stream = self._start(frame.height, frame.width)
+                self._encode(av.VideoFrame.from_ndarray(frame.to_ndarray(), "yuv420p"))
+
+    def _encode(self, frame: Any) -> None:
+        stream = self._stream
         frame.time_base = stream.codec_context.time_base
         frame.pts, self._count = self._count, self._count + 1
         self._container.mux(stream.encode(frame))
@@ -100,8 +114,13 @@ class VideoWriter:
         return np.rint(peak - (peak - picture.rgb) * cover).astype(picture.rgb.dtype)
 
     def _start(self, height: int, width: int) -> Any:
+        return self._open(*self._encoder(), height, width)
+
+    def _encoder(self) -> tuple[str, dict[str, str]]:
+        return _encoder(self._encoding, self._options.quality, self._threads)
+
+    def _open(self, name: str, options: dict[str, str], height: int, width: int) -> Any:
         info, is_rgb = self._info, self._encoding.codec == "lossless"
-        name, options = _encoder(self._encoding, self._options.quality, self._threads)
         rate = Fraction(min(max(info.rate, 1), 240)).limit_denominator(1001)
         stream: Any = self._container.add_stream(
             name, rate, options, time_base=1 / rate, width=width, height=height
@@ -139,7 +158,7 @@ def _scaler(rgb: av.VideoFrame, coder: Any, encoding: Encoding) -> av.filter.Gra
         "flags": "lanczos+accurate_rnd+full_chroma_inp",
         "out_color_matrix": str(int(coder.colorspace)),
         "out_range": "full" if coder.color_range == ColorRange.JPEG else "limited",
-        "out_chroma_loc": "center" if encoding.codec in {"vp9", "av1"} else "left",
+        "out_chroma_loc": "center" if encoding.has_centred_chroma else "left",
     }
     graph.link_nodes(
         graph.add_buffer(

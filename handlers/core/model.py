@@ -311,6 +311,10 @@ class Model(ABC):
     def warm_up(self) -> None:  # noqa: B027
         """Tries a model whose signature does not show what to send it. Raises if it is broken."""
 
+    def gpu_for(self, width: int, height: int) -> Any:
+        """The CUDA device on which it takes and gives pictures of this size as `Frames`, if any."""
+        return None
+
     def seconds_a_pixel(self) -> float | None:
         """Measures the model's pace, if its time grows with the picture."""
         return None

@@ -105,6 +105,11 @@ class PictureModel(BatchedModel):
         """Where the model wants to work on this photo, or None if any device will do."""
         return None
 
+    def gpu_for(self, width: int, height: int) -> torch.device | None:
+        shaped = torch.empty(1, height, width, 3, dtype=torch.uint8, device="meta")
+        device = self.device_for(Frames(shaped))
+        return device if device and device.type == "cuda" else None
+
     def _photo_of(self, call: Call) -> Picture | Frames:
         return call.inputs[self.signature.inputs[0].name]
 
