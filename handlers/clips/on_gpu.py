@@ -61,7 +61,8 @@ class Uploader:
             return None
         if key not in self._colours:
             self._colours[key] = self._as_ffmpeg_would(frame)
-        return (colours := self._colours[key]) and Planes(frame.to_ndarray(), colours)
+        colours = self._colours[key]
+        return Planes(frame.to_ndarray(), colours) if colours else None
 
     def frames(self, frame: Planes | Picture) -> Frames:
         if isinstance(frame, Picture):
@@ -75,7 +76,8 @@ class Uploader:
         if trial is frame:
             return None
         for plane in trial.planes:
-            plane.update(np.random.default_rng(0).integers(64, 192, plane.buffer_size, np.uint8))
+            noise = np.random.default_rng(0).integers(64, 192, plane.buffer_size, np.uint8)
+            plane.update(noise.tobytes())
         due = to_rgb(trial, info, side, side + 2, VideoReformatter()).astype(float)
         samples = torch.from_numpy(trial.to_ndarray())
         for siting in yuv.SITINGS:

@@ -12,7 +12,8 @@ from ..picture import Picture, Pixels
 
 _BLOCK_BYTES = 1 << 18
 _LEAST_SPANS_A_THREAD = 2
-_S, _T = TypeVar("_S"), TypeVar("_T")
+_S = TypeVar("_S")
+_T = TypeVar("_T")
 
 
 def channels(picture: Picture) -> int:
