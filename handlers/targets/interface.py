@@ -29,8 +29,8 @@ Span = tuple[int, int]
 
 _LEVELS = 32_000
 _CPU_STRIP_PIXELS, _GPU_STRIP_ROWS = 2**17, 2048
-"""On a CPU, a strip stays in one core's cache from one pass to the next."""
-"""More on a GPU, because the CPU waits for it after each strip."""
+"""On a CPU, a strip stays in one core's cache from one pass to the next. A GPU gets more, because
+the CPU waits for it after each strip."""
 _CPU_FLAGS = {
     "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
     "fp16": {"avx512_fp16", "asimdhp"},

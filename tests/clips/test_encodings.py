@@ -36,7 +36,8 @@ PLAY = """async (content) => {
   Object.assign(canvas, { width: video.videoWidth, height: video.videoHeight });
   canvas.getContext("2d").drawImage(video, 0, 0);
   Object.assign(video, { muted: true, playbackRate: 16 });
-  await Promise.all([happens("ended"), video.play()]);
+  const unlessEnded = (error) => video.ended || Promise.reject(error); // a short clip may end first
+  await Promise.all([happens("ended"), video.play().catch(unlessEnded)]);
   return { frame: canvas.toDataURL(), soundBytes: video.webkitAudioDecodedByteCount };
 }"""
 
