@@ -15,9 +15,10 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
+from ..core.options import Options
 from ..errors import TooLarge
 from ..images.decode import gif, png, webp
-from ..images.encode import MEDIA_TYPES, encode
+from ..images.encode import MEDIA_TYPES, encode, encode_as
 from ..images.encode.png import SIGNATURE, chunk
 from ..images.palette import quantise
 from ..images.picture import Picture
@@ -32,8 +33,9 @@ _NOTHING_SEEN_BELOW = 128
 class StillWriter:
     """A segment of an animation is a still for each frame. For AVIF it is one sequence."""
 
-    def __init__(self, format: str, quality: int | None, is_animated: bool) -> None:
-        self._format, self._quality, self._is_animated = format, quality, is_animated
+    def __init__(self, options: Options, is_animated: bool) -> None:
+        self._options, self._is_animated = options, is_animated
+        self._format, self._quality = options.format, options.quality
         self._stills: list[bytes] = []
         self._last: Picture | None = None
         self._has_alpha = False
@@ -56,7 +58,9 @@ class StillWriter:
 
     def _encoded(self, picture: Picture) -> bytes:
         if self._format in MEDIA_TYPES and not self._is_animated:
-            return encode(picture, self._format, self._quality)
+            still, notes = encode_as(picture, self._options)
+            self.notes |= notes
+            return still
         if self._format == "tiff":
             return pages.encoded(picture)
         if self._format == "gif":

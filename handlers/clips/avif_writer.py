@@ -14,14 +14,13 @@ from typing import IO
 import numpy as np
 from PIL import AvifImagePlugin, Image
 
-from ..errors import UnsupportedMedia
+from ..host.machine import usable_cores
 from ..images.decode import png
-from ..images.encode.lossy import DEFAULT_QUALITY
+from ..images.encode.lossy import write_avif
 from ..images.encode.png import SIGNATURE
 from .avif_timing import found
 from .clip import boxes
 
-_SPEED = 8
 _MOST_AT_ONCE = 60
 """Of frames that were stored as PNG."""
 _TO_SAMPLES = (b"mdia", b"minf", b"stbl")
@@ -38,7 +37,7 @@ def from_stills(stills: Sequence[bytes], quality: int | None, has_alpha: bool) -
         raster = png.read(stills[number], lambda *_: None)
         return Image.fromarray(np.dstack([raster.colour, raster.alpha][: 1 + has_alpha]))  # type: ignore[arg-type]
 
-    return _encoded(_Played(frame, len(stills)), quality)
+    return write_avif(_Played(frame, len(stills)), quality, usable_cores())
 
 
 def _with_alpha(sequence: bytes, quality: int | None) -> bytes:
@@ -48,18 +47,7 @@ def _with_alpha(sequence: bytes, quality: int | None) -> bytes:
         opaque.seek(number)
         return opaque.convert("RGBA")
 
-    return _encoded(_Played(frame, opaque.n_frames), quality)
-
-
-def _encoded(image: Image.Image, quality: int | None) -> bytes:
-    if not AvifImagePlugin.SUPPORTED:
-        raise UnsupportedMedia("This build of Pillow cannot write AVIF. Ask for webp.")
-    options = {"quality": quality or DEFAULT_QUALITY, "subsampling": "4:4:4", "speed": _SPEED}
-    # Chromium takes a sequence for limited range, and lossy alpha would show what is hidden.
-    advanced = {"alpha:lossless": "1"} if image.mode == "RGBA" else {}
-    options |= {"range": "limited", "advanced": advanced}
-    image.save(file := io.BytesIO(), "AVIF", save_all=True, duration=1, **options)
-    return file.getvalue()
+    return write_avif(_Played(frame, opaque.n_frames), quality, usable_cores())
 
 
 class _Played(Image.Image):

@@ -23,6 +23,7 @@ from ..blobs import framing, sniff
 from ..blobs.framing import Head
 from ..core.limits import Limits
 from ..core.model import Model, Options, Usage, Values
+from ..core.options import NO_TRIM_IN_CLIPS
 from ..core.stream import INTERPOLATES, Reach
 from ..errors import BadRequest, FileError, InferenceError, PixserveError, TooLarge
 from ..host.files import cache_folder, write_atomically, writing
@@ -72,17 +73,25 @@ class Conversion:
         """`recipe` must change with anything that the result depends on, if `folder` is reused."""
         self._folder, self._options, self._lock = folder, options, threading.Lock()
         check_codec(options)
+        options.check_format()
         self._clip = clip = _open(file, options, limits)
         is_whole = runs_every_frame(options) if clip.is_video else options.frames != "first"
         self._taken = len(clip) if is_whole else 1
         is_sized = options.format == "tiff" or (options.output_width and options.output_height)
-        if not (clip.has_one_size or is_sized or self._taken == 1):
+        self._is_in_time = self._taken > 1 and not isinstance(clip, Pages)
+        if options.trim and self._is_in_time:
+            raise BadRequest(NO_TRIM_IN_CLIPS)
+        if options.target_bytes and self._taken > 1:
+            raise BadRequest(
+                f"The option target_bytes is for a still picture, and this has {self._taken:,} "
+                "frames. Give `quality` instead, or ask for frames=first."
+            )
+        if not ((clip.has_one_size and not options.trim) or is_sized or self._taken == 1):
             raise BadRequest(
                 f"The TIFF's pages differ in size, and those of {options.format} cannot. Ask for "
                 "tiff or frames=first, or give output_width and output_height."
             )
         self._is_animated = options.format not in MEDIA_TYPES or self._taken > 1
-        self._is_in_time = self._taken > 1 and not isinstance(clip, Pages)
         self._limits, self._own_recipe = limits, recipe
         self._most_bytes = _MOST_IN_A_FORMAT.get(options.format, 2**63)
         self._remedy, self._weights = "ask for mp4", cache(clip.weights)

@@ -20,9 +20,10 @@ from ..images.decode.raster import Damaged
 from ..images.encode import MEDIA_TYPES
 
 VIDEO_TYPES = {name: kind for name, kind in FORMATS.items() if kind.startswith("video/")}
-ONLY_FOR_CLIPS = {name: kind for name, kind in FORMATS.items() if name not in MEDIA_TYPES}
+_FIRST_FRAME_ONLY = ("png", "jpeg", "webp", "npy")
+FOR_EVERY_FRAME = {name: kind for name, kind in FORMATS.items() if name not in _FIRST_FRAME_ONLY}
 """To ask for one of these is to ask for every frame."""
-CLIP_TYPES = {"png": MEDIA_TYPES["png"], "webp": MEDIA_TYPES["webp"], **ONLY_FOR_CLIPS}
+CLIP_TYPES = {"png": MEDIA_TYPES["png"], "webp": MEDIA_TYPES["webp"], **FOR_EVERY_FRAME}
 ALL_TYPES = FORMATS
 SUFFIXES = {name: f".{name}" for name in [*ALL_TYPES, "json"]} | {"jpeg": ".jpg"}
 BY_SUFFIX = {suffix: name for name, suffix in SUFFIXES.items()} | {".jpeg": "jpeg", ".tif": "tiff"}
@@ -96,7 +97,7 @@ def in_own_format(options: Options, own: str | None) -> Options:
 def runs_every_frame(options: Options, own: str | None = None) -> bool:
     """WebP is a still format for a video or for pages, but not for an animation."""
     is_animated_webp = options.format == "webp" and own in {"gif", "png", "webp", "avif"}
-    is_implied = options.format in ONLY_FOR_CLIPS or is_animated_webp
+    is_implied = options.format in FOR_EVERY_FRAME or is_animated_webp
     return options.frames == "all" or (not options.frames and is_implied)
 
 
@@ -113,7 +114,7 @@ def is_clip(own: str | None, options: Options) -> bool:
         )
     return (
         own in VIDEO_TYPES
-        or options.format in ONLY_FOR_CLIPS
+        or options.format not in MEDIA_TYPES
         or (bool(own) and runs_every_frame(options, own))
     )
 

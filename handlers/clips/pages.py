@@ -15,12 +15,11 @@ from ..images import decode
 from ..images.decode import tiff
 from ..images.decode.develop import develop
 from ..images.decode.tiff_tags import Tag
-from ..images.encode import deflate, rows
+from ..images.encode.tiff import LONG, SHORT, page_of
 from ..images.picture import Picture
 from .clip import PictureClip, StreamInfo
 
-_SHORT, _LONG = 3, 4
-_DEFLATE, _RGB, _DIFFERENCES, _STRAIGHT_ALPHA, _PAGE = 8, 2, 2, 2, 2
+_PAGE = 2
 
 
 class Pages(PictureClip):
@@ -50,27 +49,9 @@ class Pages(PictureClip):
 
 
 def encoded(picture: Picture) -> bytes:
-    """A page's tags and its strips, for `write`. Pillow cannot write 16-bit colour."""
-    blocks, channels = rows.blocks(picture), rows.channels(picture)
-    strips = []
-    for block in blocks:
-        samples = rows.interleaved(picture, block)
-        steps = np.diff(samples, axis=1, prepend=samples.dtype.type(0))
-        little = steps.astype(steps.dtype.newbyteorder("<"), copy=False)
-        strips.append(b"".join(deflate.stream([deflate.piece(little.view(np.uint8), True)])))
-    tags = {
-        Tag.SUBFILE_TYPE: (_LONG, [_PAGE]),
-        Tag.WIDTH: (_LONG, [picture.width]),
-        Tag.HEIGHT: (_LONG, [picture.height]),
-        Tag.BITS: (_SHORT, [8 * picture.rgb.itemsize] * channels),
-        Tag.COMPRESSION: (_SHORT, [_DEFLATE]),
-        Tag.PHOTOMETRIC: (_SHORT, [_RGB]),
-        Tag.SAMPLES: (_SHORT, [channels]),
-        Tag.ROWS_PER_STRIP: (_LONG, [blocks[0].stop]),
-        Tag.STRIP_BYTES: (_LONG, [len(strip) for strip in strips]),
-        Tag.PREDICTOR: (_SHORT, [_DIFFERENCES]),
-    } | ({Tag.EXTRA_SAMPLES: (_SHORT, [_STRAIGHT_ALPHA])} if channels == 4 else {})
-    return framing.pack({"tags": list(tags.items())}, strips)
+    """A page's tags and its strips, for `write`."""
+    tags, strips = page_of(picture)
+    return framing.pack({"tags": [(Tag.SUBFILE_TYPE, (LONG, [_PAGE])), *tags.items()]}, strips)
 
 
 def write(file: IO[bytes], pages: Iterable[bytes]) -> None:
@@ -82,9 +63,9 @@ def write(file: IO[bytes], pages: Iterable[bytes]) -> None:
     link = append(b"II*\0\0\0\0\0") + 4
     for head, strips in map(framing.unpack, pages):
         entries, tags = [], dict(head["tags"])
-        tags[Tag.STRIP_OFFSETS] = _LONG, [append(strip) for strip in strips]
+        tags[Tag.STRIP_OFFSETS] = LONG, [append(strip) for strip in strips]
         for tag, (kind, numbers) in sorted(tags.items()):
-            value = np.array(numbers, "<u2" if kind == _SHORT else "<u4").tobytes()
+            value = np.array(numbers, "<u2" if kind == SHORT else "<u4").tobytes()
             value = value if len(value) <= 4 else struct.pack("<I", append(value))
             entries.append(struct.pack("<HHI4s", tag, kind, len(numbers), value))
         start = append(struct.pack("<H", len(entries)) + b"".join(entries) + bytes(4))

@@ -170,7 +170,7 @@ def _writer(
     head: Head, info: StreamInfo, options: Options, threads: int, gpu: Any
 ) -> SegmentWriter:
     if options.format not in VIDEO_TYPES:
-        return StillWriter(options.format, options.quality, head["is_animated"])
+        return StillWriter(options, head["is_animated"])
     need_pyav()
     if gpu:
         from .on_gpu import GpuVideoWriter

@@ -7,10 +7,14 @@ manual all follow from that.
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from typing import Any
 
+from PIL import ImageColor
+
+from ..errors import BadRequest
 from . import values
 from .parameters import Parameter
 
@@ -24,14 +28,21 @@ FORMATS = {
     "mkv": "video/x-matroska",
 }
 """The media type of each format that a result can have."""
+LOSSY = ("jpeg", "webp", "avif")
 
 CODECS = (
     *(name + more for name in ("h264", "hevc") for more in ("", "-10bit", "-444", "-444-10bit")),
     *("vp9", "vp9-444", "av1", "av1-10bit", "prores", "prores-4444", "lossless"),
 )
 
+NO_TRIM_IN_CLIPS = (
+    "The subject moves in a clip, so `trim` would crop each frame differently. Leave it out, or "
+    "ask for frames=first."
+)
+
 MOST_FPS, _MOST_MULTIPLE = 480, 100
 _SMOOTHING, _USUAL_SMOOTHING = Parameter(min=0, max=0.999), 0.9
+_MARGIN = Parameter(min=0, max=1)
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,23 @@ def _frame_rate(value: object) -> str:
     ntsc = Fraction(1000 * round(rate), 1001)  # people write 59.94 for 60000/1001
     is_ntsc = not times and round(rate) % 6 == 0 and abs(rate - ntsc) < 0.005
     return f"{ntsc if is_ntsc else rate.limit_denominator(1001)}{times}"
+
+
+def _margin(value: object) -> float:
+    return float(_MARGIN.parse(re.sub(r"\s*%\s*$", "/100", str(value))))
+
+
+def _background(value: object) -> str:
+    """A colour becomes `#rrggbb`. A picture is set apart before this, and travels as an input."""
+    if (text := str(value).strip().lower()) in {"transparent", "blur"}:
+        return text
+    for spelling in (text, f"#{text}"):  # in a URL, a # would have to be escaped
+        with suppress(ValueError):
+            return "#" + bytes(min(n, 255) for n in ImageColor.getrgb(spelling)[:3]).hex()
+    raise ValueError(
+        "a colour as in background=white or background=00b140, transparent, blur, or a picture's "
+        "file as in `-F background=@beach.jpg`"
+    )
 
 
 @dataclass(frozen=True)
@@ -146,6 +174,49 @@ class Options:
         Parameter("text"),
         _frame_rate,
     )
+    fit: str | None = _choice(
+        None,
+        "How the result meets `output_width` and `output_height`, when you give both. `contain` "
+        "pads it, and `cover` crops it. The default is `stretch`.",
+        *("contain", "cover", "stretch"),
+    )
+    trim: bool = _option(
+        False,
+        "With `true`, a cut-out or any other transparent result is cropped to its subject.",
+        Parameter("boolean"),
+        values.boolean,
+    )
+    margin: float = _option(
+        0.0,
+        "The room that `trim` leaves on each side, as a share of the subject's longer side.",
+        _MARGIN,
+        _margin,
+    )
+    background: str | None = _option(
+        None,
+        "What shows through a cut-out, and fills any padding: a colour such as `white` or "
+        "`00b140`, `blur`, or a picture's file. The default is `transparent`.",
+        Parameter("text"),
+        _background,
+    )
+    target_bytes: int | None = _whole(
+        "A still JPEG, WebP or AVIF gets the best quality that stays within this size. `quality` "
+        "is then the most that it may get.",
+        1,
+    )
+
+    @property
+    def has_colour(self) -> bool:
+        """Whether the background is one."""
+        return (self.background or "").startswith("#")
+
+    def check_format(self) -> None:
+        """For when the format is settled, which may be after the other options."""
+        if self.target_bytes and self.format not in LOSSY:
+            raise BadRequest(
+                "The option target_bytes is for a still picture in a lossy format, and this result "
+                f"is {self.format}. Ask for one of the formats {', '.join(LOSSY)}."
+            )
 
     def __repr__(self) -> str:
         """Stored segments are known by this, so a later option shows only if it is set."""

@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..core.model import Control
 from ..core.steps import Steps
 from ..core.tensors import Array
-from .frames import Frames, bits, blocks, computed, empty
+from .frames import Frames, bits, blocks, empty
 from .resizing import resize
 
 _GUIDE_SIDE = 512
@@ -55,10 +55,10 @@ def along_edges(matte: Array, photo: Frames, control: Control) -> Steps[Tensor]:
         return planes
 
     colour, level = mean(guide), mean(target)
-    spread = mean(guide[:, None] * guide) - colour[:, None] * colour
+    variance = mean(guide[:, None] * guide) - colour[:, None] * colour
     shared = mean(guide * target) - colour * level
     # Cramer's rule, since a solver takes far longer over so many 3×3 systems.
-    rows = spread + _FLAT * torch.eye(3, device=device)[..., None, None]
+    rows = variance + _FLAT * torch.eye(3, device=device)[..., None, None]
     minors = torch.linalg.cross(rows.roll(-1, 0), rows.roll(-2, 0), dim=1)
     slopes = (minors * shared).sum(1) / (minors[0] * rows[0]).sum(0)
     offset = (level - (slopes * colour).sum(0)) * peak + 0.5
@@ -97,7 +97,7 @@ def foreground(photo: Frames, matte: Tensor, control: Control) -> Steps[Tensor]:
     weights = torch.stack([cover, 1 - cover]).clamp_(min=0.3) ** _PURITY
     if own_alpha is not None:  # what is hidden may have any colour
         weights *= (own_alpha[::step, ::step] != 0) + 1e-6
-    pure = _spread(colours.permute(2, 0, 1) * weights[:, None], weights[:, None])
+    pure = spread(colours.permute(2, 0, 1) * weights[:, None], weights[:, None])
     to_grid = 2 / cover.new_tensor(cover.shape[::-1])
 
     result = empty(photo.rgb.shape, rgb.dtype, rgb.device).copy_(photo.rgb)
@@ -128,7 +128,7 @@ def _unmixed(seen: Tensor, alpha: Tensor, front: Tensor, back: Tensor) -> Tensor
     return front + alpha * (doubtful + (rest - doubtful) / (alpha.square() + (1 - alpha).square()))
 
 
-def _spread(sums: Tensor, weights: Tensor) -> Tensor:
+def spread(sums: Tensor, weights: Tensor) -> Tensor:
     """Weighted colours, which come from ever further away where there is little weight."""
     if max(sums.shape[2:]) == 1:
         return sums / weights
@@ -136,12 +136,5 @@ def _spread(sums: Tensor, weights: Tensor) -> Tensor:
         functional.avg_pool2d(each, 2, ceil_mode=True, divisor_override=2)
         for each in (sums, weights)
     )
-    coarse = functional.interpolate(_spread(*halved), sums.shape[2:], mode="bilinear")
+    coarse = functional.interpolate(spread(*halved), sums.shape[2:], mode="bilinear")
     return sums.add(coarse, alpha=_FROM_AFAR).div_(weights + _FROM_AFAR)
-
-
-def over(frames: Frames, colour: tuple[int, ...]) -> Tensor:
-    assert frames.alpha is not None
-    peak = frames.peak
-    behind = torch.tensor(colour, device=frames.device).clamp(0, 255) * (peak / 255)
-    return computed(lambda rgb, cover: behind.lerp(rgb, cover.div_(peak)), frames.rgb, frames.alpha)

@@ -152,10 +152,12 @@ def read_params(
     """For `pixserve run`, which has chosen the format and the quality in `written`."""
     try:
         inputs, options = model.read_keywords(params)
+        options = replace(options, format=written.format, quality=written.quality)
     except BadRequest as error:
         advice = " Here it is given as `--param NAME=VALUE`, with a path for a file."
         raise SettingsError(f"{error}{advice * bool(model.signature.further)}") from None
-    return inputs, replace(options, format=written.format, quality=written.quality)
+    options.check_format()
+    return inputs, options
 
 
 def attempt(call: Call, stage: str, step: Callable[..., Any], *arguments: Any) -> Any:

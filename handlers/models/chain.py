@@ -12,6 +12,7 @@ from PIL import Image
 
 from ..core.limits import Limits
 from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
+from ..core.options import NO_TRIM_IN_CLIPS
 from ..core.settings import Settings
 from ..core.steps import Steps
 from ..core.stream import Reach, Stream
@@ -24,8 +25,8 @@ from ..images.reading import resized_note
 from ..images.resample import size_within
 from ..images.resizing import resize
 from ..loading.source import Source, Step
-from ..wire.inputs import read_input
-from ..wire.options import OPTION_NAMES, parse_options
+from ..wire.inputs import SCENE, read_input
+from ..wire.options import OPTION_NAMES, cuts_out, with_background
 from .base import BatchedModel
 from .pictures import PictureModel
 from .tensors import TensorModel
@@ -34,7 +35,7 @@ REQUEST = "request"
 _PHOTO = (REQUEST, "image")
 _PICTURES = (Kind.PICTURE, Kind.MASK)
 _STEP_OPTIONS = OPTION_NAMES - {"format", "quality", "metadata", "strict", "frames", "smoothing"}
-_STEP_OPTIONS -= {"fps"}
+_STEP_OPTIONS -= {"fps", "target_bytes"}
 _NOTES = ("", "notes")
 
 Origin = tuple[str, str]
@@ -51,6 +52,8 @@ class _Link:
     options: Options
     defaults: Values = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
+    scene: Values = field(default_factory=dict)
+    """The picture that is its background, if it has one."""
 
 
 class Chain(PictureModel):
@@ -82,11 +85,13 @@ class Chain(PictureModel):
         reaches = [model.signature.stages[0] for model in models]
         self._starts = [n for n, reach in enumerate(reaches) if not n or reach != Reach()]
         """The first step of each stage."""
+        obstacles = [model.signature.why_no_clips for model in models]
+        obstacles += [NO_TRIM_IN_CLIPS for link in self._links if link.options.trim]
         self.signature = Signature(
             tuple(self._requested.values()),
             (Field("image", Kind.PICTURE),),
             tuple(reaches[start] for start in self._starts),
-            next(filter(None, (model.signature.why_no_clips for model in models)), ""),
+            next(filter(None, obstacles), ""),
         )
         scale = math.prod(model.limits.traits.scale for model in models)
         is_resized = any(link.options != Options() for link in self._links)
@@ -136,8 +141,9 @@ class Chain(PictureModel):
             return found
 
         params, wires = named(step.params, _STEP_OPTIONS), named(step.wires, frozenset())
-        options = parse_options({key: v for key, v in params.items() if key not in fields})
+        options, scene = with_background({k: v for k, v in params.items() if k not in fields})
         link = _Link(step.name, model, options)
+        link.scene = {name: read_input(SCENE, v, model.limits) for name, v in scene.items()}
         for name, each in fields.items():
             if name in params:
                 link.defaults[name] = read_input(each, params[name], model.limits)
@@ -197,12 +203,16 @@ class Chain(PictureModel):
 
     def _make(self, call: Call, photo: Frames, control: Control) -> Steps[Frames]:
         stream = call.stream
+        if call.options.strength < 1 and any(_reframes(link.options) for link in self._links):
+            raise BadRequest(
+                "A step of the chain has `trim` or `fit`, so the result no longer lies over the "
+                "photo. Leave `strength` out, or give it to that step."
+            )
         if stream and stream.earlier:
             made = yield from self._stage(len(self._starts) - 1, stream, call, photo, control)
         else:
-            made = yield from self._through(
-                0, len(self._links), self._given(call, photo), stream, control
-            )
+            given = self._given(call, photo)
+            made = yield from self._through(0, len(self._links), given, call, stream, control)
         notes = {key: "; ".join(dict.fromkeys(texts)) for key, texts in made[_NOTES].items()}
         return replace(made[self._latest], notes=notes).with_depth(photo.rgb.dtype)
 
@@ -220,20 +230,27 @@ class Chain(PictureModel):
         centre, link = stream.centre(stream.number), self._links[start]
         if not (earlier := stream.earlier):
             values = self._given(call, Frames.of(stream.beside[centre]).to(photo.device))
-            return (yield from self._through(start, stop, values, stream, control))
+            return (yield from self._through(start, stop, values, call, stream, control))
         while earlier.number < stream.last_needed(stream.number):
             earlier.begin(earlier.number + 1)
             made = yield from self._stage(index - 1, earlier, call, photo, control.part(0, 0))
             stream.held[earlier.number] = made[link.origins[link.model.signature.inputs[0].name]]
             stream.beside[earlier.number] = made
-        return (yield from self._through(start, stop, stream.beside[centre], stream, control))
+        return (yield from self._through(start, stop, stream.beside[centre], call, stream, control))
 
     def _through(
-        self, start: int, stop: int, values: Made, stream: Stream | None, control: Control
+        self,
+        start: int,
+        stop: int,
+        values: Made,
+        call: Call,
+        stream: Stream | None,
+        control: Control,
     ) -> Steps[Made]:
         notes = {key: list(texts) for key, texts in values[_NOTES].items()}
         for index, link in enumerate(self._links[start:stop], start):
-            step = Call(self._inputs_of(link, values), link.options, stream=stream)
+            inputs = self._inputs_of(link, values) | link.scene
+            step = Call(inputs, self._options_of(link, call.options), stream=stream)
             later = {o for other in self._links[index + 1 :] for o in other.origins.values()}
             values = {origin: value for origin, value in values.items() if origin in later}
             part = control.part(index / len(self._links), (index + 1) / len(self._links))
@@ -243,6 +260,17 @@ class Chain(PictureModel):
                 for key, text in value.notes.items() if isinstance(value, Frames) else ():
                     notes.setdefault(key, []).append(text)
         return values | {_NOTES: notes}
+
+    def _options_of(self, link: _Link, asked: Options) -> Options:
+        """A request's background replaces the steps' own, and is laid at the end.
+
+        Later steps see a colour behind a cut-out, unless its transparency is still needed.
+        """
+        if not asked.background:
+            return link.options
+        is_needed = _reframes(asked) or any(_reframes(each.options) for each in self._links)
+        is_early = asked.has_colour and cuts_out(link.model.signature.further) and not is_needed
+        return replace(link.options, background=asked.background if is_early else None)
 
     def _check_time(self) -> None:
         """A frame's neighbours must come from the clip, and an interpolated one has no others."""
@@ -294,6 +322,10 @@ class Chain(PictureModel):
                 return inputs | {first.name: photo.picture()}
             inputs[first.name] = photo
         return inputs
+
+
+def _reframes(options: Options) -> bool:
+    return options.trim or options.fit in {"contain", "cover"}
 
 
 def _admitted(frames: Frames, limits: Limits, max_side: int | None) -> Frames:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..blobs import sniff
+from ..clips.formats import FOR_EVERY_FRAME
 from ..core.limits import Limits
 from ..core.model import Call, Kind, Model, Options, Outcome, Payload, Values
 from ..errors import BadRequest, InferenceError, NotAcceptable
@@ -32,7 +33,7 @@ def file_work(
     """One file of `pixserve run`, for the pipeline."""
     call = yield from decoded(partial(call_for, model, content, inputs, options), model.limits)
     call.is_for_a_file = True
-    if must_be_still:
+    if must_be_still or options.format in FOR_EVERY_FRAME:
         check_one_frame(next(iter(call.inputs.values())), options.frames, "Or give it as a file.")
     try:
         outcome = yield call

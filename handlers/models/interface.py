@@ -8,6 +8,7 @@ from typing import Any
 from ..core.model import Kind, Model
 from ..core.tensors import TensorSpec
 from ..wire.inputs import describe_inputs
+from ..wire.options import cuts_out
 from .script import ScriptModel
 from .tensors import TensorModel
 
@@ -20,8 +21,7 @@ def interface_of(model: Model) -> dict[str, Any]:
         return {"is_script": True} | (known if model.warm_up_reply else {})
     facts = {"takes_files": signature.takes_files, "takes_clips": signature.takes_clips}
     if signature.gives(Kind.PICTURE):
-        cuts_out = {"background", "matte"} <= signature.further.keys()
-        gives = "cut-outs" if cuts_out else "pictures"
+        gives = "cut-outs" if cuts_out(signature.further) else "pictures"
         return facts | {"gives": gives, "inputs": describe_inputs(signature)}
     specs = {"tensors_in": _by_name(signature.input_specs)}
     if isinstance(model, TensorModel) and model.ranking:

@@ -7,18 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from PIL import Image, ImageColor
+from PIL import Image
 from torch import Tensor
 
 from ..backends.interface import Backend
-from ..core.model import Call, Control, Field, Kind, Signature, Values
+from ..core.model import Call, Control, Field, Kind, Signature
 from ..core.parameters import Parameter
 from ..core.settings import Settings
 from ..core.steps import Steps
-from ..core.values import quoted
 from ..errors import BadRequest, ModelError, SettingsError
 from ..host import machine
-from ..images.edges import along_edges, foreground, over
+from ..images.edges import along_edges, foreground
 from ..images.frames import Frames, joined, least
 from ..images.layout import ImageSpec
 from ..images.resizing import resize
@@ -31,17 +30,13 @@ from .pictures import PictureModel
 logger = logging.getLogger("pixserve")
 
 _USUAL_SIDE = 512
-_PARAMETERS = {"background": Parameter("text", "transparent"), "matte": Parameter("boolean", False)}
 
 
 class Matting(PictureModel):
     signature = Signature(
         (
             Field("image", Kind.PICTURE),
-            *(
-                Field(k, Kind.PARAMETER, required=False, parameter=p)
-                for k, p in _PARAMETERS.items()
-            ),
+            Field("matte", Kind.PARAMETER, required=False, parameter=Parameter("boolean", False)),
         ),
         (Field("image", Kind.PICTURE),),
     )
@@ -93,11 +88,7 @@ class Matting(PictureModel):
         return torch.device(self.backend.device) if is_torchs else None
 
     def _make(self, call: Call, photo: Frames, control: Control) -> Steps[Frames]:
-        return (
-            yield from cut_out(
-                photo, self._matte(photo, control), self.parameters_of(call), control
-            )
-        )
+        return (yield from cut_out(photo, self._matte(photo, control), call, control))
 
     def _matte(self, photo: Frames, control: Control) -> Steps[tuple[Tensor, Mapping[str, str]]]:
         small = resize(photo, *self._photo.size, Image.Resampling.BILINEAR).picture()
@@ -111,31 +102,16 @@ class Matting(PictureModel):
 def cut_out(
     photo: Frames,
     finding: Steps[tuple[Tensor, Mapping[str, str]]],
-    chosen: Values,
+    call: Call,
     control: Control,
 ) -> Steps[Frames]:
     """`finding` returns the matte, as levels of the photo's size, and notes for the caller."""
-    colour = _colour(chosen["background"])
-    if colour and chosen["matte"]:
+    is_bare = call.inputs.get("matte")
+    if is_bare and call.options.background not in {None, "transparent"}:
         raise BadRequest("A matte has no background. Give `matte` or `background`, not both.")
     matte, notes = yield from finding
     alpha = matte if photo.alpha is None else least(matte, photo.alpha)
     notes = {**photo.notes, **notes}
-    if chosen["matte"]:
+    if is_bare:
         return Frames(joined(alpha, alpha, alpha), None, notes)
-    cut = Frames((yield from foreground(photo, matte, control)), alpha, notes)
-    return Frames(over(cut, colour), None, notes) if colour else cut
-
-
-def _colour(text: str) -> tuple[int, ...] | None:
-    if (text := text.strip().lower()) == "transparent":
-        return None
-    for spelling in (text, f"#{text}"):  # in a URL, a # would have to be escaped
-        try:
-            return ImageColor.getrgb(spelling)[:3]
-        except ValueError:
-            continue
-    raise BadRequest(
-        f"The input background is {quoted(text)}, but must be transparent or a colour, as in "
-        "background=white or background=00b140."
-    )
+    return Frames((yield from foreground(photo, matte, control)), alpha, notes)

@@ -20,11 +20,11 @@ from ..core.steps import Steps
 from ..errors import BadRequest, FileError, TooLarge
 from ..host.files import content_digest, put, write_atomically
 from ..images.encode import on_gpu
-from ..images.finishing import asked_size, finished
+from ..images.finishing import admit, finished
 from ..images.frames import Frames
 from ..images.picture import Picture
 from ..images.reading import ImageLike, check_one_frame
-from ..wire.options import parse_options
+from ..wire.options import BACKGROUND, parse_options
 from .base import BatchedModel
 from .files import call_for
 
@@ -57,6 +57,8 @@ class PictureModel(BatchedModel):
         if unfit := keywords.keys() & {"format", "quality"}:
             raise BadRequest(f"A PIL image has no {min(unfit)}. Give that to its `save`.")
         inputs, options = self.read_keywords(keywords | {"max_side": max_side})
+        if options.target_bytes:
+            raise BadRequest("A PIL image has no target_bytes. Write a file with `pixserve.run`.")
         if options.frames == "all":
             raise BadRequest("This returns one image. For every frame, use `convert(IN, OUT)`.")
         call = call_for(self, image, inputs, options)
@@ -115,8 +117,7 @@ class PictureModel(BatchedModel):
 
     def _before(self, call: Call, control: Control) -> Work:
         photo = Frames.of(self._photo_of(call))
-        if size := asked_size(call.options, photo, photo):  # refused before any work is done
-            self.limits.admit_result(*size)
+        admit(call.options, photo, self.limits)
         photo = photo.to(self.device_for(photo) or photo.device)
         return Work(call, photo, photo)
 
@@ -141,4 +142,5 @@ class PictureModel(BatchedModel):
         return {name: result if isinstance(self._photo_of(call), Frames) else result.picture()}
 
     def _finished(self, work: Work) -> Frames:
-        return finished(work.frames, work.photo, work.call.options, self.limits)
+        scene = work.call.inputs.get(BACKGROUND)
+        return finished(work.frames, work.photo, work.call.options, self.limits, scene)

@@ -135,7 +135,7 @@ class TemporalMatting(PictureModel):
 
     def _make(self, call: Call, photo: Frames, control: Control) -> Steps[Frames]:
         matte = self._matte(call, photo, control)
-        return (yield from cut_out(photo, matte, self.parameters_of(call), control))
+        return (yield from cut_out(photo, matte, call, control))
 
     def _matte(
         self, call: Call, photo: Frames, control: Control

@@ -22,7 +22,7 @@ import numpy as np
 
 from ..blobs import sniff
 from ..clips.conversion import Conversion, naming_a_full_disk
-from ..clips.formats import ALL_TYPES, in_own_format, is_clip, moving_format
+from ..clips.formats import ALL_TYPES, FOR_EVERY_FRAME, in_own_format, is_clip, moving_format
 from ..clips.rendering import render
 from ..core.limits import Limits
 from ..core.model import Call, Field, Kind, Model, Options, Payload, Usage, Values
@@ -40,7 +40,7 @@ from ..core.tensors import (
 from ..core.traits import RANGES, Traits
 from ..errors import BadRequest, NotFound, StoreFull, TooLarge
 from ..images import decode
-from ..images.encode import MEDIA_TYPES, Encoding, encode
+from ..images.encode import MEDIA_TYPES, Encoding, encode_as
 from ..images.layout import rearranged
 from ..images.picture import Picture, to_8_bits
 from ..images.reading import ImageLike, check_one_frame, read_picture
@@ -54,6 +54,7 @@ from .headers import ROUTE, SEGMENT
 from .inputs import read_inputs
 from .messages import Reply, Request, image_reply, json_reply
 from .options import (
+    BACKGROUND,
     OPTION_NAMES,
     Names,
     accept_rank,
@@ -196,7 +197,9 @@ class Exchange:
         accept, threads, signature = self._accept, self.threads, self._signature
         names = Names(signature.further, options=())
         named: dict[str, Any] = names.sort(given.tensors)[0]
-        key, array = _the_images({k: v for k, v in given.tensors.items() if not names.find(k)})
+        others = {k: v for k, v in given.tensors.items() if not names.find(k)}
+        scenes = others.pop(BACKGROUND, None) if len(others) > 1 else None
+        key, array = _the_images(others)
         envelope = max(accept_rank(accept, kind) for kind in given.writers)
         prefers_image = any(accept_rank(accept, kind) > envelope for kind in _IMAGE_TYPES)
         write = None if prefers_image else choose_writer(given.writers, accept)
@@ -218,7 +221,8 @@ class Exchange:
             raise BadRequest("A tensor holds stills. Send a clip as the body, or as a form field.")
         # As anywhere, to name a still format is to ask for the first frame.
         is_still = not write or given_in(in_body, headers, Names())[0].get("format")
-        frames = "first" if is_still and options.format != "json" else options.frames
+        is_first = is_still and options.format not in {"json", *FOR_EVERY_FRAME}
+        frames = "first" if is_first else options.frames
         traits = self._model.limits.traits
         form = _Files(array, options) if array.dtype == BYTES else _Pixels(array, traits)
         if not write and len(form.images) > 1:
@@ -230,6 +234,10 @@ class Exchange:
             rows = {
                 k: _row(signature.further[k], v, index, len(form.images)) for k, v in named.items()
             }
+            if scenes is not None and scenes.size == len(images) > 1:  # each has its own
+                options, further = self._choices(
+                    in_body | {BACKGROUND: scenes.item(index)}, headers
+                )
             call = yield from self._call_for(image, options, further | rows)
             check_one_frame(call.inputs[signature.inputs[0].name], frames, _SEND_IT_ALONE)
             call.span = index / len(images), (index + 1) / len(images)
@@ -324,7 +332,7 @@ class Exchange:
                 # The script has read the request, so only the options for encoding can apply.
                 idle = [
                     k
-                    for k in OPTION_NAMES - {"format", "quality", "strict"}
+                    for k in OPTION_NAMES - {"format", "quality", "target_bytes", "strict"}
                     if getattr(options, k) != getattr(Options, k)
                 ]
                 self._ignored = ", ".join(filter(None, [self._ignored, *sorted(idle)]))
@@ -413,8 +421,7 @@ class _Files:
 
     def add(self, picture: Picture | Encoding, threads: int) -> int:
         """Keeps a result, and returns the bytes kept so far."""
-        kind = "png" if self._options.format == "json" else self._options.format
-        self._results.append(encode(picture, kind, self._options.quality, threads))
+        self._results.append(encode_as(picture, self._options, threads)[0])
         return sum(map(len, self._results))
 
     def outputs(self) -> Tensors:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,27 +21,31 @@ from ..core.tensors import BYTES, UNNAMED, Array
 from ..core.traits import Traits
 from ..core.values import nearest, quoted
 from ..errors import BadRequest, FileError, InferenceError, PixserveError
+from ..images.decode import SUFFIXES
 from ..images.encode import encode
 from ..images.picture import Picture
 from ..images.reading import read_file, read_picture
 from ..samples import COFFEE, PORTRAIT
 from .body import decoded, unwrap
 from .dialects import json_arrays, plain
-from .options import Names, parse_options
+from .options import BACKGROUND, Names, with_background
 
 _PICTURES = (Kind.PICTURE, Kind.MASK)
+SCENE = Field(BACKGROUND, Kind.PICTURE, required=False)
+"""Any model's call may bring it, unless the model has an input of that name."""
 
 
 def read_inputs(signature: Signature, given: Mapping[str, object], limits: Limits) -> Values:
     """From a request, in which text is never a path."""
+    further = {SCENE.name: SCENE} | signature.further
     sent = {name: value for name, value in given.items() if not _is_blank(value)}
     for name, value in sent.items():
         is_array = isinstance(value, np.ndarray) and value.dtype != BYTES
-        if signature.further[name].kind in _PICTURES and not is_array:
-            with _naming(signature.further[name]):
+        if further[name].kind in _PICTURES and not is_array:
+            with _naming(further[name]):
                 value = value.ravel().tolist() if isinstance(value, np.ndarray) else value
                 sent[name] = unwrap({"file": value})[0]
-        elif signature.further[name].kind is Kind.TENSOR and isinstance(value, str):
+        elif further[name].kind is Kind.TENSOR and isinstance(value, str):
             sent[name] = value.encode("utf-8", "replace")
     return _read_all(signature, sent, limits)
 
@@ -57,15 +62,19 @@ def read_keywords(
             suggestion = "It is a setting, which is given when the model is loaded."
         raise BadRequest(f"There is no input or option {quoted(unknown[0])}. {suggestion}")
     inputs = {k: v for k, v in known.items() if k in signature.further and v is not None}
-    options = parse_options({k: v for k, v in known.items() if k not in signature.further})
-    return _read_all(signature, inputs, limits), options
+    given = {k: v for k, v in known.items() if k not in signature.further}
+    if isinstance(path := given.get(BACKGROUND), str) and path.lower().endswith(tuple(SUFFIXES)):
+        given[BACKGROUND] = Path(path)
+    options, scene = with_background(given)
+    return _read_all(signature, inputs | scene, limits), options
 
 
 def _read_all(signature: Signature, given: Mapping[str, object], limits: Limits) -> Values:
     for name, field in signature.further.items():
         if field.required and name not in given:
             raise BadRequest(f"The model also needs {name}, which is {_expected(field)}.")
-    return {name: read_input(signature.further[name], v, limits) for name, v in given.items()}
+    further = signature.further
+    return {name: read_input(further.get(name, SCENE), v, limits) for name, v in given.items()}
 
 
 def read_input(field: Field, value: Any, limits: Limits) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.model import Options, Signature, Ticket, Usage
 from ..errors import PixserveError, SettingsError
-from ..images.encode import MEDIA_TYPES, Encoding, encode
+from ..images.encode import MEDIA_TYPES, Encoding, encode_as
 from ..images.picture import Picture
 from .headers import cleaned
 
@@ -78,16 +78,16 @@ def image_reply(
     threads: int,
     pause: Callable[[], None] = lambda: None,
 ) -> Reply:
+    body, notes = encode_as(picture, options, threads, pause)
     if options.format != "json":
-        body = encode(picture, options.format, options.quality, threads, pause)
-        return Reply(body, MEDIA_TYPES[options.format]).note(picture.notes)
+        return Reply(body, MEDIA_TYPES[options.format]).note(notes)
     envelope = {
         "content_type": MEDIA_TYPES["png"],
         "width": picture.width,
         "height": picture.height,
-        "image": base64.b64encode(encode(picture, "png", None, threads, pause)).decode(),
+        "image": base64.b64encode(body).decode(),
     }
-    return Reply(json.dumps(envelope).encode(), "application/json").note(picture.notes)
+    return Reply(json.dumps(envelope).encode(), "application/json").note(notes)
 
 
 def json_reply(content: object) -> Reply:
@@ -102,7 +102,7 @@ def error_reply(error: PixserveError) -> Reply:
 def file_content(result: Picture | Encoding | bytes | dict[str, Any], options: Options) -> bytes:
     """What `pixserve run` writes for one result: an image file or, from a classifier, JSON."""
     if isinstance(result, Picture | Encoding):
-        return encode(result, options.format, options.quality)
+        return encode_as(result, options)[0]
     return result if isinstance(result, bytes) else json.dumps(result).encode() + b"\n"
 
 

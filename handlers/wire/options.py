@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from urllib.parse import parse_qsl
 
+import numpy as np
+from PIL import Image
+
+from ..blobs import sniff
 from ..clips.formats import ALL_TYPES, CLIP_TYPES, VIDEO_TYPES, in_own_format, is_clip
 from ..core import values
 from ..core.model import Options
 from ..core.options import OPTIONS
 from ..errors import BadRequest, NotAcceptable
 from ..images.encode import MEDIA_TYPES
+from ..images.picture import Picture
 from .headers import QUERY
 
 OPTION_NAMES = frozenset(OPTIONS)
 
 HEADER_PREFIX = "x-pixserve-"
 SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"
+BACKGROUND = "background"
+"""The option, and also the name under which its picture travels among a call's inputs."""
 _MOST_NAMED = 10
+_BASE64 = re.compile(rb"data:|[\w+/-]{24}")
 
 
 class Names:
@@ -67,7 +76,26 @@ def parse_options(given: Mapping[str, object]) -> Options:
             ) from None
     if "output_scale" in parsed and parsed.keys() & {"output_width", "output_height"}:
         raise BadRequest("Give output_scale, or output_width and output_height, but not both.")
+    if "fit" in parsed and not parsed.keys() >= {"output_width", "output_height"}:
+        raise BadRequest("The option fit needs both output_width and output_height. Give them.")
+    if parsed.get("margin") and not parsed.get("trim"):
+        raise BadRequest("The option margin is the room that `trim` leaves. Add trim=true.")
     return Options(**parsed)
+
+
+def with_background(given: Mapping[str, object]) -> tuple[Options, dict[str, object]]:
+    """The options, and the picture that is their background, if there is one."""
+    if not _is_a_picture(scene := given.get(BACKGROUND)):
+        return parse_options(given), {}
+    options = parse_options({**given, BACKGROUND: None})
+    return replace(options, background="picture"), {BACKGROUND: scene}
+
+
+def _is_a_picture(value: object) -> bool:
+    head = value[:4096].encode("utf-8", "replace") if isinstance(value, str) else value
+    if isinstance(head, bytes | bytearray):
+        return bool(sniff.media_format(head := bytes(head[:4096])) or _BASE64.match(head))
+    return isinstance(value, os.PathLike | Image.Image | Picture | np.ndarray)
 
 
 def request_choices(
@@ -86,22 +114,40 @@ def request_choices(
     # Many callers send data of their own under these names.
     doubtful = ["metadata", *(() if moving in VIDEO_TYPES else ("frames", "smoothing", "codec"))]
     doubtful += [] if moving else ["fps"]
+    is_sized = bool(given.get("output_width") and given.get("output_height"))
+    doubtful += [] if is_sized else ["fit"]
+    doubtful += [] if cuts_out(inputs) or (is_sized and "fit" in given) else ["trim", BACKGROUND]
+    doubtful += [] if _is_true(given.get("trim")) else ["margin"]
     for name in filter(given.__contains__, doubtful):
         try:
-            parse_options({name: given[name]})
+            with_background({name: given[name]})
         except BadRequest:
+            if _is_true(given.get("strict")):
+                raise
             del given[name]
             unknown.append(name)
-    options = parse_options(given)
+    options, scene = with_background(given)
     if not given.get("format"):
         options = _negotiated(options, headers.get("accept", ""), moving)
+    options.check_format()
     for_clips = [name for name in ("smoothing", "fps") if getattr(options, name)]
     unknown += for_clips if for_clips and not is_clip(moving, options) else []
     unknown += ["codec"] if options.codec and options.format not in VIDEO_TYPES else []
     ignored = name_ignored(unknown, [*names.all, "metadata=keep", "frames=all"])
     if ignored and options.strict:
         raise BadRequest(f"The model takes no {ignored}. Choose from {', '.join(names.all)}.")
-    return Choices(options, own, ignored)
+    return Choices(options, own | scene, ignored)
+
+
+def cuts_out(inputs: Collection[str]) -> bool:
+    """Whether a model with these further inputs makes cut-outs."""
+    return "matte" in inputs
+
+
+def _is_true(value: object) -> bool:
+    with suppress(ValueError):
+        return values.boolean(_as_text(value))
+    return False
 
 
 def custom_attributes(header: str) -> list[tuple[str, str]]:

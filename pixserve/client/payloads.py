@@ -123,7 +123,7 @@ def as_image(reply: bytes) -> Image.Image:
             "Use `invoke`, which returns its bytes."
         )
     # Pillow would cut 16-bit colour down to 8 bits, where `pixserve.load` rounds it.
-    if kind == "npy" or (kind == "png" and reply[24:26] in (b"\x10\x02", b"\x10\x06")):
+    if kind in {"npy", "tiff"} or (kind == "png" and reply[24:26] in (b"\x10\x02", b"\x10\x06")):
         return decode.decode(reply, lambda width, height: None).to_pil()
     with allowing(sys.maxsize):  # an enlarged photo is easily over Pillow's limit
         image = Image.open(io.BytesIO(reply))

@@ -120,7 +120,7 @@ def plan_run(
         journal = Journal(out) if isinstance(out, Path) else S3Journal(out)
         found = list(_distinct(_images(sources, out, journal)))
         # A camera's folder holds both, and its videos could take days.
-        wants_videos = takes_clips and (frames or options.format in formats.ONLY_FOR_CLIPS)
+        wants_videos = takes_clips and (frames or options.format in formats.FOR_EVERY_FRAME)
         videos = {path for path, _ in found if _suffix(path) in VIDEO_SUFFIXES}
         unwanted = set() if wants_videos else videos - set(sources)
         advice = f"To run the {len(unwanted)} videos too, add `--param frames=all`."

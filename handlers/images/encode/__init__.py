@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ...core.options import FORMATS
+from ...core.options import FORMATS, Options
 from ...errors import BadRequest
 from ..picture import Picture
-from . import lossy, npy, png
+from . import lossy, npy, png, sizing, tiff
 
-__all__ = ["MEDIA_TYPES", "Encoding", "encode"]
+__all__ = ["MEDIA_TYPES", "Encoding", "encode", "encode_as"]
 
-MEDIA_TYPES = {name: FORMATS[name] for name in ("png", "jpeg", "webp", "npy")}
+MEDIA_TYPES = {name: FORMATS[name] for name in ("png", "jpeg", "webp", "npy", "avif", "tiff")}
 
 Finish = Callable[[int, Callable[[], None]], bytes]
 """It takes `encode`'s `threads` and `pause`."""
@@ -35,9 +35,9 @@ def encode(
     threads: int = 1,
     pause: Callable[[], None] = lambda: None,
 ) -> bytes:
-    """`quality` (1 to 100) is for JPEG and WebP.
+    """`quality` (1 to 100) is for the lossy formats.
 
-    `threads` and `pause`, which is called now and then, are for PNG and JPEG. They change no byte.
+    `threads` and `pause`, which is called now and then, change no byte.
     """
     if format not in MEDIA_TYPES:
         raise BadRequest(f"That output format is unknown. Ask for {', '.join(MEDIA_TYPES)}.")
@@ -49,6 +49,30 @@ def encode(
         return png.write(picture, threads, pause)
     if format == "npy":
         return npy.write(picture)
+    if format == "tiff":
+        return tiff.write(picture, threads, pause)
+    if format == "avif":
+        return lossy.write_avif(picture.to_pil(), quality, threads, **lossy.kept(picture))
     if format == "jpeg":
         return lossy.write_jpeg(picture, quality or lossy.DEFAULT_QUALITY, threads, pause)
     return lossy.write_webp(picture, quality or lossy.DEFAULT_QUALITY)
+
+
+def encode_as(
+    picture: Picture | Encoding,
+    options: Options,
+    threads: int = 1,
+    pause: Callable[[], None] = lambda: None,
+) -> tuple[bytes, Mapping[str, str]]:
+    """The file that a request's options ask for, and the notes for the caller."""
+    format = "png" if options.format == "json" else options.format
+    if not options.target_bytes:
+        return encode(picture, format, options.quality, threads, pause), picture.notes
+
+    def write(picture: Picture, quality: int) -> bytes:
+        pause()
+        return encode(picture, format, quality, threads, pause)
+
+    assert isinstance(picture, Picture)
+    file, quality = sizing.best_within(options.target_bytes, picture, write, options.quality or 100)
+    return file, {**picture.notes, "Quality": str(quality)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -12,7 +11,7 @@ from PIL import Image
 
 from ...devices.transfers import download
 from ...errors import InternalError
-from ..edges import over
+from ..backgrounds import WHITE, over
 from ..frames import Frames
 from ..picture import Picture
 from . import Finish, encode
@@ -47,7 +46,7 @@ class Writer:
         if frames.metadata or quality < DEFAULT_QUALITY or not fits:
             return None
         if frames.alpha is not None:
-            frames = replace(frames, rgb=over(frames, (255, 255, 255)), alpha=None)
+            frames = over(frames, WHITE)
         planes = frames.with_depth(torch.uint8).rgb[0].permute(2, 0, 1).contiguous()
         # It works on a stream of its own, which some releases do not order with ours.
         torch.cuda.synchronize(frames.device)

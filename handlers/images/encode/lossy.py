@@ -1,4 +1,4 @@
-"""Writes JPEG and WebP, at 8 bits, through Pillow."""
+"""Writes JPEG, WebP and AVIF, at 8 bits, through Pillow."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
-from PIL import Image
+from PIL import Image, features
 
-from ...errors import TooLarge
+from ...errors import TooLarge, UnsupportedMedia
 from ..picture import Metadata, Picture, to_8_bits
 from .rows import interleaved, mapped
 
 DEFAULT_QUALITY = 90
-_MAX_SIDE = {"JPEG": 65500, "WebP": 16383}
+_MAX_SIDE = {"JPEG": 65500, "WebP": 16383, "AVIF": 16384}
+_AVIF_SPEED = 8
 _STRIP_PIXELS = 1 << 18
 _FRAME, _SCAN, _SCAN_HEADER_BYTES = b"\xff\xc0\0\x11\x08", b"\xff\xda", 14
 
@@ -32,7 +33,7 @@ def write_jpeg(picture: Picture, quality: int, threads: int, pause: Callable[[],
     def encoded(rows: slice, **more: Any) -> bytes:
         image = _on_white(picture, rows)
         with _memory_file() as file:
-            image.save(file, "JPEG", **options, **more, **({} if rows.start else _kept(picture)))
+            image.save(file, "JPEG", **options, **more, **({} if rows.start else kept(picture)))
             file.seek(0)
             return file.read()
 
@@ -54,7 +55,7 @@ def write_webp(picture: Picture, quality: int) -> bytes:
     file = io.BytesIO()
     image = Image.fromarray(to_8_bits(interleaved(picture, slice(None))))
     try:
-        image.save(file, "WEBP", quality=quality, **_kept(picture))
+        image.save(file, "WEBP", quality=quality, **kept(picture))
     except ValueError as error:  # A large, busy picture overflows the format's partitions.
         raise TooLarge(
             f"The result, {picture.width}x{picture.height}, has more detail than WebP can hold. "
@@ -63,11 +64,25 @@ def write_webp(picture: Picture, quality: int) -> bytes:
     return file.getvalue()
 
 
-def _kept(picture: Picture) -> dict[str, Any]:
-    return {key: kept for key, kept in vars(picture.metadata or Metadata()).items() if kept}
+def write_avif(image: Image.Image, quality: int | None, threads: int, **more: Any) -> bytes:
+    """All of the image's frames. `more` goes to Pillow."""
+    _check_size(image, "AVIF")
+    if not features.check_module("avif"):
+        raise UnsupportedMedia("This build of Pillow cannot write AVIF. Ask for webp.")
+    options = {"quality": quality or DEFAULT_QUALITY, "subsampling": "4:4:4", "speed": _AVIF_SPEED}
+    # Chromium takes a sequence for limited range, and lossy alpha would show what is hidden.
+    advanced = {"alpha:lossless": "1"} if image.mode == "RGBA" else {}
+    options |= {"range": "limited", "advanced": advanced}
+    options["max_threads"] = max(2, threads)  # libaom writes other bytes with one
+    image.save(file := io.BytesIO(), "AVIF", save_all=True, duration=1, **options, **more)
+    return file.getvalue()
 
 
-def _check_size(picture: Picture, name: str) -> None:
+def kept(picture: Picture) -> dict[str, Any]:
+    return {key: fact for key, fact in vars(picture.metadata or Metadata()).items() if fact}
+
+
+def _check_size(picture: Picture | Image.Image, name: str) -> None:
     if max(picture.width, picture.height) > _MAX_SIDE[name]:
         raise TooLarge(
             f"The result is {picture.width}x{picture.height}, and {name} allows at most "

@@ -33,7 +33,7 @@ _made: dict[tuple[str, torch.device], Writer | None] = {}
 def begin(frames: Frames, options: Options) -> Picture | Encoding:
     """Gives the picture itself where the CPU has to encode it."""
     format = "png" if options.format == "json" else options.format
-    if format in _WRITERS:
+    if format in _WRITERS and not options.target_bytes:
         key = format, frames.device
         try:
             with torch.cuda.device(frames.device):

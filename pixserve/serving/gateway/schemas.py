@@ -114,6 +114,8 @@ def forms(inputs: Mapping[str, Schema], options: Mapping[str, Schema]) -> Conten
 
     def form(file: Schema, tensor: Schema) -> Schema:
         fields = dict(options)
+        if "background" in fields:
+            fields["background"] = _saying(OPTIONS["background"].meaning, _either(TEXT, file))
         for name, schema in inputs.items():
             facts = {key: fact for key, fact in schema.items() if key not in {"type", "format"}}
             carriers = {Kind.PARAMETER.value: schema, Kind.TENSOR.value: tensor}
