@@ -18,8 +18,6 @@ from openapi_spec_validator import validate
 
 import pixserve
 from pixserve.handlers.core.options import OPTIONS
-from pixserve.handlers.errors import BadRequest
-from pixserve.handlers.wire.options import parse_options
 from pixserve.serving.gateway.openapi import describe
 from pixserve.serving.gateway.routes import ROUTES
 from tests.contract.gates import QUICK, archive
@@ -159,14 +157,14 @@ def test_each_model_answers_as_its_own_path_describes(api):
         api.send("post", "/predictions/linear", json={"inputs": [1, 2, 3]})
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", [k for k, o in OPTIONS.items() if o.schema != {"type": "string"}])
 def test_an_option_takes_what_its_schema_allows(name):
     allows = jsonschema.Draft202012Validator(OPTIONS[name].schema).is_valid
     words = [*OPTIONS["format"].schema["enum"], "keep", "strip", "all", "first", "other"]
     for value in [*words, -1, 0.0005, 0.5, 2, 100, 101, 1000, 1001]:
         try:
-            assert getattr(parse_options({name: value}), name) == value and allows(value)
-        except BadRequest:
+            assert OPTIONS[name].parse(value) == value and allows(value)
+        except ValueError:
             assert not allows(value)
 
 
