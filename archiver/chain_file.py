@@ -21,7 +21,7 @@ MOST_STEPS = 32
 
 _SERVER_SETTINGS = {
     *("workers", "batch_size", "batch_delay_ms", "max_queue", "stall_seconds", "max_bytes"),
-    *("max_reply_bytes", "scene_cuts"),
+    *("max_reply_bytes", "scene_cuts", "idle_seconds"),
 }
 _CHAIN_SETTINGS = {*_SERVER_SETTINGS, *STEP_INHERITS, "max_side", "region", "face_detector"}
 _CHAIN_SETTINGS |= {"segment_frames", "max_video_bytes", "max_frames", "max_clip_seconds"}

@@ -10,7 +10,7 @@ groups:
           summary: "{{ $labels.instance }} gives no metrics. Check that it is running."
 
       - alert: PixserveNoWorker
-        expr: PixserveReadyWorkers{job="pixserve"} == 0
+        expr: PixserveModelState{job="pixserve", State=~"loading|broken"} == 1
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -189,6 +189,11 @@ class Settings:
     a window nor an interpolated frame reaches across one.
     """
 
+    idle_seconds: int | None = _setting(_SERVING, None, values.whole_number(1))
+    """Makes `pixserve serve` load the model at its first request, and unload it after so long
+    without one, or sooner if memory is short. By default, a model stays loaded.
+    """
+
     @property
     def load_seconds(self) -> int:
         """How long loading may take. That includes waiting for other workers to autotune."""

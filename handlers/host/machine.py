@@ -16,6 +16,11 @@ NEEDS_GPU = "PIXSERVE_NEEDS_GPU"
 """With `true`, `device=auto` never gives way to the CPU, since a GPU is being paid for."""
 GPU_NEIGHBOURS = "PIXSERVE_GPU_NEIGHBOURS"
 """How many workers share this one's GPU, where Ray has hidden the machine's other GPUs from it."""
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+"""In each version of cgroups: the limit, the usage, and what starts the keys of memory.stat."""
 _BRIEF_SPIN = "31415"
 """About a tenth of libgomp's own count. It is no round number, so that a user's is told from it."""
 
@@ -46,7 +51,7 @@ def memory_limit() -> int | None:
     limits = [
         int(word)
         for folder in _folders("memory")
-        for name in ("memory.max", "memory.limit_in_bytes")
+        for name, _, _ in _MEMORY_FILES
         for word in _words(folder / name)
         if word.isdigit()
     ]
@@ -131,6 +136,26 @@ def _cpuinfo() -> dict[str, str]:
 def host_memory() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min(physical, memory_limit() or physical)
+
+
+def available_memory() -> int:
+    """What can be taken without swapping or passing a limit. Cached files give way."""
+    import psutil
+
+    left = [psutil.virtual_memory().available]
+    for folder in _folders("memory"):
+        for limit, usage, prefix in _MEMORY_FILES:
+            words, counts = (
+                _words(folder / limit) + _words(folder / usage),
+                _words(folder / "memory.stat"),
+            )
+            if len(words) == 2 and all(map(str.isdigit, words)):
+                stat = dict(zip(counts[::2], counts[1::2], strict=False))
+                cached = sum(
+                    int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")
+                )
+                left.append(int(words[0]) - int(words[1]) + cached)
+    return min(left)
 
 
 def describe_exit(status: int) -> str:

@@ -31,11 +31,11 @@ SECTION = "pixserveFiles"
 SECTION_VERSION = 2
 """The first had no `version`."""
 
-_NO_EFFECT_ON_RESULTS = (
+NO_EFFECT_ON_RESULTS = (
     *("runtime", "device", "threads", "tune_seconds", "memory_mb", "workers", "batch_size"),
     *("batch_delay_ms", "max_queue", "stall_seconds", "max_bytes", "max_pixels"),
     *("max_output_pixels", "max_reply_bytes", "face_detector"),
-    *("max_video_bytes", "max_frames", "max_clip_seconds", "tiles"),
+    *("max_video_bytes", "max_frames", "max_clip_seconds", "tiles", "idle_seconds"),
 )
 _FOR_EVERY_FORMAT = ("device", "threads", "memory_mb", "max_pixels", "max_output_pixels", "tiles")
 STEP_INHERITS = ("runtime", "precision", "tune_seconds", *_FOR_EVERY_FORMAT)
@@ -81,7 +81,7 @@ class Source:
 
         It needs no loaded model, so it is the same on every machine and engine.
         """
-        defaults = {name: getattr(Settings, name) for name in _NO_EFFECT_ON_RESULTS}
+        defaults = {name: getattr(Settings, name) for name in NO_EFFECT_ON_RESULTS}
         code = [self.model_file, self.handler, self.script and Code(self.script)]
         files = files_in(self.weights) if self.script or self.steps else files_of(self.weights)
         files += preprocessor_of(self.weights)

@@ -29,6 +29,12 @@ _FIELDS = ("busy", "used", "total")
 
 def figures() -> tuple[dict[int, dict[str, float]], list[str]]:
     """Each GPU's figures by `Name.Unit`, and the trouble met on the way, if there was any."""
+    known, problems = readings()
+    return _named(known), problems
+
+
+def readings() -> tuple[dict[int, dict[str, float]], list[str]]:
+    """The same by the keys of `Readings`."""
     known: dict[int, dict[str, float]] = {}
     problems, failed = [], False
     for name, (present, _) in _SOURCES.items():
@@ -36,18 +42,18 @@ def figures() -> tuple[dict[int, dict[str, float]], list[str]]:
             problems.append(f"{name} is not installed")
             continue
         try:
-            readings = _ask(name)
+            given = _ask(name)
         except RuntimeError as error:
             problems.append(f"{name} {error}")
             failed = True
             continue
-        for index, reading in readings.items():
+        for index, reading in given.items():
             numbers = {key: float(value) for key, value in reading.items() if _is_number(value)}
             known[int(index)] = numbers | known.get(int(index), {})
         if known and all(len(numbers) == len(_FIELDS) for numbers in known.values()):
-            return _named(known), problems if failed else []
-        problems.append(f"{name} gives {'only some figures' if readings else 'no GPU'}")
-    return _named(known), problems
+            return known, problems if failed else []
+        problems.append(f"{name} gives {'only some figures' if given else 'no GPU'}")
+    return known, problems
 
 
 def is_plugged_in() -> bool:

@@ -15,6 +15,8 @@ SEGMENT = "pixserve-segment"
 """Names the field that holds one segment of a clip, which the gateway has cut."""
 REQUEST_ID = "x-request-id"
 """Names the request in replies and in logs. A client may choose it, so it need not be unique."""
+MODEL_VERSION = "X-Pixserve-Model-Version"
+"""The gateway adds it to each reply of a worker."""
 ONLY_FROM_THE_GATEWAY = (TICKET, SEGMENT)
 OF_THE_CONNECTION = {"content-length", "transfer-encoding", "connection"}
 NOT_FROM_HOOKS = {"content-type", *OF_THE_CONNECTION}

@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import api
 from ..archiver.model import resolve, sorted_out
+from ..handlers.errors import SettingsError
 from ..serving.gateway.log import JsonLines, logging_to
 from ..serving.hosting import TOKEN_VARIABLE, Hosting
 from ..serving.replacing import ask_to_replace, connection_to, taking_replacements
@@ -130,7 +131,11 @@ def _register_serve(commands: Commands) -> None:
 def _register_replace(commands: Commands) -> None:
     summary = "swap a model of a running server, with no failed request"
     replace = add_model_command(commands, "replace", summary)
-    replace.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    which = replace.add_mutually_exclusive_group(required=True)
+    which.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    which.add_argument(
+        "--rollback", action="store_true", help="go back to the version that was last replaced"
+    )
     replace.add_argument("--name", help="the model to replace, if the server has several")
     replace.add_argument("--port", type=int, default=8080, help="the server's port (default: 8080)")
     replace.add_argument(
@@ -183,9 +188,15 @@ def _curl(options: Mapping[str, Any]) -> str:
 
 
 def _replace(arguments: Namespace) -> int:
-    options = sorted_out(model_options(arguments))
+    given = model_options(arguments)
+    if arguments.rollback and any(given.values()):
+        raise SettingsError(
+            "`--rollback` brings a version back with the files and settings that it had. Leave out "
+            "the flags for a model, or give a MODEL."
+        )
+    options = sorted_out(given)
     with connection_to(arguments.port) as server, TemporaryDirectory(prefix="pixserve-") as scratch:
-        model = resolve(arguments.model, Path(scratch), **options)
+        model = None if arguments.rollback else resolve(arguments.model, Path(scratch), **options)
         name = ask_to_replace(server, arguments.name, model, arguments.force)
-    print(f"{arguments.model} now serves as {name}.")
+    print(f"{arguments.model or 'The version before'} now serves as {name}.")
     return 0

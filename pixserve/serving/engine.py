@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
+from ..handlers.errors import ModelUnavailable
 from ..handlers.wire.channel import Invitation
 from ..handlers.wire.forms import Part
 from .shipment import Shipment
@@ -45,6 +47,15 @@ class State(enum.IntEnum):
     Restarting = 2
     Unhealthy = 3
     Stopping = 4
+
+
+class Condition(enum.StrEnum):
+    """What /ping, /ui/signatures and the metrics say of each model."""
+
+    READY = "ready"
+    NOT_LOADED = "not loaded"
+    LOADING = "loading"
+    BROKEN = "broken"
 
 
 @dataclass(frozen=True)
@@ -102,12 +113,26 @@ class Deployment(ABC):
         self.batch_size, self.max_queue = 1, shipment.settings.max_queue
         self.calls: set[asyncio.Task[Answer]] = set()
         """The requests that the engine holds."""
+        self.streams = set[str]()
+        """The ids of those whose replies a worker has begun and not finished."""
         self.direct_pids: set[int] = set()
         """Its workers that take requests over a channel, or did until they died."""
         self.demand = 0
         """How many requests wait for it or are with its workers. Its queue keeps this current."""
+        self.used_at = time.monotonic()
+        self.on_demand: Callable[[], object] = lambda: None
+        """Its queue calls this while there is any."""
         self.on_change: Callable[[], object] = lambda: None
         """The engine calls this, from any thread, once it has changed the attributes above."""
+
+    @property
+    def condition(self) -> Condition:
+        known = {State.Healthy: Condition.READY, State.Unhealthy: Condition.BROKEN}
+        return known.get(self.state, Condition.LOADING)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.demand or self.streams)
 
     @property
     def slots(self) -> int:
@@ -140,6 +165,45 @@ class Deployment(ABC):
         """Whether its workers are ready. Raises `ModelUnavailable` if they never will be."""
 
 
+class Standby(Deployment):
+    """Has a model's queue while the model is not loaded. Requests wait there for its workers."""
+
+    def __init__(self, shipment: Shipment) -> None:
+        super().__init__(shipment)
+        self.is_loading, self._slots = False, 0
+
+    @classmethod
+    def after(cls, last: Deployment, failure: str | None) -> Standby:
+        self = cls(last.shipment)
+        self.further_inputs, self.takes_clips = last.further_inputs, last.takes_clips
+        self.gives, self.interface, self.has_been_ready = last.gives, last.interface, True
+        self.batch_size, self.max_queue, self._slots = last.batch_size, last.max_queue, last.slots
+        self.state = State.Unhealthy if failure else State.Healthy
+        self.cause, self.accepts = failure or "", not failure
+        return self
+
+    @property
+    def condition(self) -> Condition:
+        if self.state is not State.Healthy:
+            return super().condition
+        return Condition.LOADING if self.is_loading or self.demand else Condition.NOT_LOADED
+
+    @property
+    def slots(self) -> int:
+        """Jobs are started for the workers that there will be."""
+        return self._slots
+
+    @property
+    def engine_slots(self) -> int:
+        return 0
+
+    async def answer(self, message: Message) -> Answer:
+        raise ModelUnavailable(self.cause)
+
+    def has_started(self, is_replacement: bool) -> bool:
+        return self.has_been_ready
+
+
 OpenChannels = Callable[[str | None], Invitation]
 """Takes the address at which workers on other machines reach this one, if there are any. An engine
 is given this, calls it once, and passes what it returns to its workers."""
@@ -150,6 +214,8 @@ class Engine(ABC):
 
     pid: int
     """The process that the workers descend from."""
+    is_local = True
+    """Whether the workers run on this machine."""
     on_outside_call: Callable[[str, dict[str, Any]], None] = staticmethod(lambda *_: None)
     """Gets the model's name and the account of a request that came to the engine's own port."""
 
@@ -159,7 +225,7 @@ class Engine(ABC):
 
     @abstractmethod
     def retire(self, deployment: Deployment) -> None:
-        """Ends the workers of a deployment that holds no request of the gateway's."""
+        """Ends the workers of one that holds no request of the gateway's. Its files stay."""
 
     @abstractmethod
     def check(self) -> None:

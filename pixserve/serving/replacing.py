@@ -23,6 +23,9 @@ from .server import Server
 
 logger = logging.getLogger("pixserve")
 
+Replacement = ModelSpec | ForeignArchive | None
+"""None stands for the version before."""
+
 _CREDENTIALS = struct.Struct("iII")
 """Process, user and group."""
 
@@ -56,7 +59,7 @@ def connection_to(port: int) -> Iterator[socket.socket]:
 
 
 def ask_to_replace(
-    connection: socket.socket, name: str | None, model: ModelSpec | ForeignArchive, force: bool
+    connection: socket.socket, name: str | None, model: Replacement, force: bool
 ) -> str:
     """Returns the name once the new model serves under it. Its files must last until then."""
     try:
@@ -93,13 +96,14 @@ def _answer(connection: socket.socket, server: Server) -> None:
         connection.sendall(pickle.dumps(outcome))
 
 
-def _replace(
-    server: Server, name: str | None, model: ModelSpec | ForeignArchive, force: bool
-) -> str:
-    name = name or (server.names[0] if len(server.names) == 1 else model.name)
+def _replace(server: Server, name: str | None, model: Replacement, force: bool) -> str:
+    name = name or (server.names[0] if len(server.names) == 1 else model.name if model else "")
     if name not in server.names:
         raise SettingsError(f"Say which model with `--name`: {', '.join(server.names)}.")
-    server.replace(name, model, force=force)
+    if model:
+        server.replace(name, model, force=force)
+    else:
+        server.rollback(name, force=force)
     logger.info("Replaced the model %s.", name)
     return name
 

@@ -23,6 +23,9 @@ from .torchserve.store import TorchServeStore
 
 logger = logging.getLogger("pixserve")
 
+_CARRIED_OVER = ("workers", "idle_seconds")
+"""A replacement that does not give these settings gets the old model's."""
+
 
 class Server:
     """Ready to answer once constructed. Use it in a `with` block, or call `stop`.
@@ -61,7 +64,7 @@ class Server:
                 self._store = TorchServeStore(self._child.folder, spare, bool(hosting.tokens))
                 self.management_url, self.grpc_port = self._store.management_url, spare[1]
             shipments = [self._store.add(model) for model in models]
-            self._workers = {s.name: s.settings.workers for s in shipments}
+            self._settings = {s.name: s.settings for s in shipments}
             self._child.create(f"{__package__}.service:Service", *self._store.engine(shipments))
             # A port that was merely free may be taken while Ray starts, so there it is chosen late.
             hosting = hosting if engine == "ray" else dataclasses.replace(hosting, port=port)
@@ -94,15 +97,20 @@ class Server:
         Without `force`, it refuses a model that would break the old one's callers.
         """
         with self._replacing, tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
-            workers = self._workers[self._known(name)]
+            old = self._settings[self._known(name)]
             if not isinstance(model, ModelSpec | ForeignArchive):
                 model = resolve(model, Path(scratch))
-            if isinstance(model, ModelSpec) and not model.settings.workers:
-                settings = model.settings.updated({"workers": workers})
-                model = dataclasses.replace(model, settings=settings)
+            if isinstance(model, ModelSpec):
+                kept = {k: getattr(model.settings, k) or getattr(old, k) for k in _CARRIED_OVER}
+                model = dataclasses.replace(model, settings=model.settings.updated(kept))
             shipment = self._store.add(dataclasses.replace(model, name=name))
-            self._child.call("replace", shipment, force)
-            self._workers[name] = shipment.settings.workers
+            self._settings[name] = self._child.call("replace", name, shipment, force).settings
+
+    def rollback(self, name: str, *, force: bool = False) -> None:
+        """As `replace`, with the version that the last `replace` or `rollback` took away."""
+        with self._replacing:
+            shipment = self._child.call("replace", self._known(name), None, force)
+            self._settings[name] = shipment.settings
 
     def wait(self) -> None:
         """Blocks while the server runs. Raises if it ends without `stop` having been called."""

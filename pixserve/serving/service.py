@@ -12,15 +12,16 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ..handlers.errors import ModelError, ServerError
+from ..handlers.errors import ServerError
 from ..handlers.host.memory import reuse_some_freed_memory
-from .compatibility import breaking_changes
-from .engine import Deployment, Engine
+from .deploying import Deployer
+from .engine import Engine, Standby
 from .gateway.app import Gateway
-from .gateway.channels import Channel, Channels
+from .gateway.channels import Channels
 from .gateway.listener import Listener
 from .hosting import Hosting
 from .jobs.store import Store
+from .on_demand import OnDemand
 from .shipment import Shipment
 from .tokens import Token
 
@@ -33,23 +34,29 @@ class Service:
         reuse_some_freed_memory()
         self._listener, self._is_listening = Listener(), threading.Event()
         loop = self._listener.loop
-        self._channels, self._deployed = Channels(loop), dict[str, Deployment]()
+        self._channels = Channels(loop)
         self._engine: Engine = resolve_name(engine)(loop, self._channels.open, *options)
+        self._deployer = Deployer(self._engine, self._listener)
 
     def start(self, shipments: Sequence[Shipment], hosting: Hosting) -> tuple[int, int, int]:
         """Returns its port, its metrics' port and the engine's process id, once all is ready."""
         tokens = hosting.tokens
         for port, app in (self._engine.guard(tokens[0].secret) if tokens else {}).items():
             self._listener.serve(app, "127.0.0.1", port)
-        deployments = [self._deploy(shipment) for shipment in shipments]
+        resident = [self._deployer.deploy(s) for s in shipments if not s.settings.idle_seconds]
+        on_demand = [Standby(s) for s in shipments if s.settings.idle_seconds]
+        deployments = resident + on_demand
         folder = hosting.jobs_dir or hosting.default_jobs_dir or Path.cwd() / "jobs"
         store = Store(folder, hosting.jobs_max_mb * 2**20, hosting.jobs_keep_seconds)
         self._gateway = Gateway(self._listener.loop, deployments, hosting, self._engine, store)
-        self._channels.on_open = self._attach
+        self._deployer.queues, self._channels.on_open = self._gateway.queues, self._deployer.attach
+        self._on_demand = OnDemand(self._deployer)
         self._open_jobs(is_needed=bool(hosting.jobs_dir))
         ports = self._listener.listen(self._gateway, hosting)
         self._is_listening.set()
-        self._wait_for(deployments, is_replacement=False)
+        self._deployer.wait_for(resident)
+        for each in on_demand:  # one at a time, since they need not fit in memory together
+            self._on_demand.check(each.shipment)
         self._listener.between_requests(self._gateway.jobs.runner.start)
         return *ports, self._engine.pid
 
@@ -67,25 +74,12 @@ class Service:
         self._engine.refresh()
         return self._gateway.queues[name].deployment.pids
 
-    def replace(self, shipment: Shipment, force: bool) -> None:
-        new = self._deploy(shipment)
-        try:
-            self._wait_for([new], is_replacement=True)
-            current = self._gateway.queues[new.name].deployment
-            if not force and (breaks := list(breaking_changes(current.interface, new.interface))):
-                raise ModelError(
-                    f"The new model would break the callers of {new.name}: {'; '.join(breaks)}. "
-                    "Serve it under another name, or add `--force` (in Python, `force=True`)."
-                )
-        except BaseException:
-            self._retire(new)
-            raise
-        self._engine.promote(new)
-        queue = self._gateway.queues[new.name]
-        old = self._listener.between_requests(lambda: queue.swap(new))
-        while self._listener.between_requests(lambda: queue.holds_requests(old)):
-            time.sleep(_POLL_SECONDS)
-        self._retire(old)
+    def replace(self, name: str, shipment: Shipment | None, force: bool) -> Shipment:
+        """Without `shipment`, it goes back to the version before. Returns the one that serves."""
+        shipment = shipment or self._deployer.previous(name)
+        with self._on_demand.replacing(shipment):
+            self._deployer.replace(shipment, force)
+        return shipment
 
     def wait(self) -> None:
         while True:
@@ -110,30 +104,10 @@ class Service:
                 self._gateway.tracer.close()
         self._engine.leave()
 
-    def _deploy(self, shipment: Shipment) -> Deployment:
-        self._deployed[shipment.folder.name] = deployment = self._engine.deploy(shipment)
-        return deployment
-
-    def _retire(self, deployment: Deployment) -> None:
-        self._engine.retire(deployment)
-        del self._deployed[deployment.shipment.folder.name]
-
-    def _attach(self, channel: Channel) -> bool:
-        if deployment := self._deployed.get(channel.hello.folder):
-            self._gateway.queues[deployment.name].attach(channel, deployment)
-        return bool(deployment)
-
     def _open_jobs(self, is_needed: bool) -> None:
         """A server that may never get a job writes no folder for them, and starts without one."""
         if is_needed or os.path.isdir(self._gateway.jobs.store.folder):  # noqa: PTH112
             self._listener.wait_for(self._gateway.jobs.open())
-
-    def _wait_for(self, deployments: list[Deployment], is_replacement: bool) -> None:
-        while starting := [each for each in deployments if not each.has_been_ready]:
-            for each in starting:
-                each.has_been_ready = each.has_started(is_replacement)
-            self._engine.check()
-            time.sleep(0 if all(each.has_been_ready for each in starting) else _POLL_SECONDS)
 
     def _wait_until_quiet(self, seconds: int) -> None:
         deadline = time.monotonic() + seconds

@@ -9,12 +9,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ..archiver.finding import ForeignArchive, ModelSpec
-from ..archiver.layout import lay_out
+from ..archiver.layout import BUNDLE, lay_out
 from ..archiver.requirements import with_requirements
 from ..handlers.core.settings import OVERRIDES, Settings
 from ..handlers.errors import ModelError, SettingsError
+from ..handlers.host.files import files_in
+from ..handlers.loading.source import CONFIG, MANIFEST, NO_EFFECT_ON_RESULTS, SECTION, digest
 
+_VERSION_DIGITS = 12
 _OF_ENGINE = ("workers", "batch_size", "batch_delay_ms", "max_queue")
 """TorchServe reads these from the model's folder, so no variable can change them."""
 
@@ -33,6 +38,8 @@ class Shipment:
     """False for an archive that brings a handler of its own."""
     decodes_pictures: bool = False
     """False if the user's code gets the request's bytes, so that our limits may not apply."""
+    version: str = ""
+    """Names its files and settings, and so is the same on every server."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,19 @@ def prepare(model: ModelSpec | ForeignArchive, scratch: Path, for_cluster: bool)
         path = {"PYTHONPATH": f"{folder}{os.pathsep}${{PYTHONPATH}}"}
         variables |= with_requirements(path, [requirements])
     settings, decodes = as_served(settings), decodes_pictures(model)
-    return Shipment(model.name, folder, settings, variables, requirements, decodes_pictures=decodes)
+    facts: dict[str, Any] = {"decodes_pictures": decodes, "version": version_of(folder, settings)}
+    return Shipment(model.name, folder, settings, variables, requirements, **facts)
+
+
+def version_of(folder: Path, settings: Settings | None) -> str:
+    """`settings` are None for an archive that pixserve did not build, of which all files count."""
+    places, facts = [path.relative_to(folder) for path in files_in(folder)], {}
+    if settings:
+        places = [p for p in places if p.parts[0] != BUNDLE and str(p) not in {MANIFEST, CONFIG}]
+        facts = {k: v for k, v in settings.to_stored().items() if k not in NO_EFFECT_ON_RESULTS}
+        facts[SECTION] = yaml.safe_load((folder / CONFIG).read_bytes())[SECTION]
+    names = [place.as_posix() for place in places]
+    return digest((facts, names), (folder / name for name in names))[:_VERSION_DIGITS]
 
 
 def as_served(settings: Settings) -> Settings:

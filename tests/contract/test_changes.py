@@ -65,6 +65,8 @@ def test_a_replacement_that_would_break_callers_needs_force(server, tmp_path):
     assert pixels_of(ask(server, data=PNG).content).shape == (16, 24, 3)
     assert command(*words, "--force").returncode == 0
     assert np.shape(ask(server, json={"instances": [[1, 2, 3, 4]]}).json()["predictions"]) == (1, 3)
+    assert command("replace", "--rollback", "--force", "--port", server.port).returncode == 0
+    assert pixels_of(ask(server, data=PNG).content).shape == (16, 24, 3)
 
 
 @pytest.mark.slow

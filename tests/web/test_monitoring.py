@@ -159,13 +159,14 @@ def test_each_alert_fires_on_its_own_trouble_and_not_just_short_of_it(tmp_path):
     bucket = "PixserveRequestSeconds_bucket"
     background = {
         series("PixserveImages", 'ModelName="m"'): "0+95x20",  # jobs have no request's time
+        series("PixserveModelState", 'State="not loaded"'): "1x20",
         series(bucket, 'le="60"'): "0+100x20",
         series(bucket, 'le="+Inf"'): "0+100x20",
     }
     # The series, its values when all is well, and its values in trouble.
     troubles = {
         "Down": (series("up"), "1x20", "0x20"),
-        "NoWorker": (series("PixserveReadyWorkers"), "1x18 0 0", "0x20"),
+        "NoWorker": (series("PixserveModelState", 'State="broken"'), "0x18 1 1", "1x20"),
         "ModelFailing": (
             series("PixserveErrors", 'ModelName="m",Type="OutOfMemory"'),
             *("0+4x20", "0+6x20"),

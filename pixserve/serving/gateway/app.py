@@ -158,7 +158,7 @@ class Gateway:
             return await self.jobs.respond(visit, route.action, named["name"], cleanup)
         if route.action == "openapi":
             return pages.as_json(openapi.describe(self._described_to(visit)))
-        return self._page(route.action, named)
+        return self._page(visit, route.action, named)
 
     def _described_to(self, visit: Visit) -> list[Deployment]:
         """The page is open to all, but the models' names are not."""
@@ -167,14 +167,15 @@ class Gateway:
             return [queue.deployment for queue in self.queues.values()]
         return []
 
-    def _page(self, action: str, named: dict[str, str]) -> Answer:
+    def _page(self, visit: Visit, action: str, named: dict[str, str]) -> Answer:
         name = named.get("name")
         if action in pages.FIXED:
             return pages.as_json(pages.FIXED[action])
         if action in pages.WHEN_HEALTHY:
             queues = [self._queue(name, named.get("version"))] if name else self.queues.values()
-            deployments = (queue.deployment for queue in queues)
-            return pages.health(deployments, self.stopping, pages.WHEN_HEALTHY[action])
+            deployments = [queue.deployment for queue in queues]
+            listed = self._described_to(visit) if action == "ping" else ()
+            return pages.health(deployments, self.stopping, pages.WHEN_HEALTHY[action], listed)
         if action == "models":
             return pages.as_json({"models": [{"name": name} for name in self.queues]})
         if action == "signatures":

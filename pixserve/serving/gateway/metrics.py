@@ -22,7 +22,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ...handlers.errors import ServerError
-from ..engine import Engine
+from ..engine import Condition, Engine
 from ..jobs.record import STATUSES
 from ..jobs.store import Store
 from .queue import Queue
@@ -33,6 +33,7 @@ _REFUSALS = (
 )
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _GAUGES = {"PixserveReadyWorkers", "PixserveQueued", "PixserveJobs", "PixserveJobBytes"}
+_GAUGES |= {"PixserveModelState", "PixserveModelVersion"}
 _FAMILY = re.compile(rb"(?:# \w+ )?([\w:]*)")
 
 Labels = tuple[tuple[str, str], ...]
@@ -114,6 +115,7 @@ class Metrics:
                 ]
             samples["PixserveReadyWorkers", (("ModelName", name),)] = len(queue.deployment.pids)
             samples["PixserveQueued", (("ModelName", name),)] = queue.length + jobs[name, "queued"]
+            samples |= _of_the_model(queue)
         families: dict[str, Metric] = {}
         for (name, labels), value in samples.items():
             kind = "gauge" if name in _GAUGES else "unknown"
@@ -121,6 +123,19 @@ class Metrics:
                 name, dict(labels), value
             )
         yield from families.values()
+
+
+def _of_the_model(queue: Queue) -> dict[tuple[str, Labels], float]:
+    deployment, model = queue.deployment, ("ModelName", queue.deployment.name)
+    samples: dict[tuple[str, Labels], float] = {
+        ("PixserveModelVersion", (model, ("Version", deployment.shipment.version))): 1,
+        ("PixserveLoads", (model,)): queue.loads,
+    }
+    for each in Condition:
+        samples["PixserveModelState", (model, ("State", each.value))] = each is deployment.condition
+    for reason, count in queue.unloads.items():
+        samples["PixserveUnloads", (model, ("Reason", reason))] = count
+    return samples
 
 
 def _family(line: bytes) -> str:

@@ -18,6 +18,7 @@ _HEADERS = {
 }
 _NOTES = {
     "X-Pixserve-Runtime": {"description": "What ran the network.", "schema": TEXT},
+    "X-Pixserve-Model-Version": {"description": "The version that answered.", "schema": TEXT},
     "Server-Timing": {"description": "The milliseconds of each stage.", "schema": TEXT},
 }
 _ERROR = "4xx is the caller's fault, and 5xx the server's. A 429 or a 503 may be tried again."

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from ... import plugin
 from ...handlers.errors import ModelUnavailable, NotFound, PixserveError, RateLimited, Unauthorized
-from ..engine import Answer, Deployment, State
+from ..engine import Answer, Condition, Deployment, State
 
 STOPPING = "The server is stopping. Send the request to another."
 
@@ -50,21 +50,31 @@ def refusal(error: PixserveError) -> Answer:
 
 
 def health(
-    deployments: Iterable[Deployment], stopping: bool, when_healthy: Mapping[str, object]
+    deployments: Collection[Deployment],
+    stopping: bool,
+    when_healthy: Mapping[str, object],
+    named: Iterable[Deployment] = (),
 ) -> Answer:
-    """Reports the worst state among `deployments`."""
+    """Gives the worst state among `deployments`, and lists those of `named` that are not ready."""
+    unready = {d.name: d.condition for d in named if d.condition is not Condition.READY}
+    listed = {"models": unready} if unready else {}
     state, cause = (
         (State.Stopping, STOPPING) if stopping else max((d.state, d.cause) for d in deployments)
     )
     if state is State.Healthy:
-        return as_json(when_healthy)
+        return as_json({**when_healthy, **listed})
     facts = {"status": state.name} | ({"ready": False} if "ready" in when_healthy else {})
-    return as_json(ModelUnavailable(cause).as_json() | facts, 503)
+    return as_json(ModelUnavailable(cause).as_json() | facts | listed, 503)
 
 
 def signatures(deployments: Iterable[Deployment]) -> Answer:
     """What the playground builds its form from."""
-    models = [{"name": d.name, "gives": d.gives, "inputs": d.further_inputs} for d in deployments]
+    models = [
+        {"name": d.name, "gives": d.gives, "inputs": d.further_inputs}
+        | {"version": d.shipment.version, "state": d.condition}
+        | ({"cause": d.cause} if d.condition is Condition.BROKEN else {})
+        for d in deployments
+    ]
     return as_json({"models": models})
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from ...handlers.errors import ModelUnavailable, Overloaded, WorkerDied
 from ...handlers.scheduling.turns import UNDISTURBED_SECONDS
 from ...handlers.wire import channel as messages
-from ...handlers.wire.headers import SEGMENT
+from ...handlers.wire.headers import MODEL_VERSION, SEGMENT
 from ...handlers.wire.messages import SHORT_BYTES
 from ..engine import WORKER_DIED, Answer, Deployment, Message
 from .channels import Channel
@@ -92,6 +92,8 @@ class Queue:
         self._passed = 0
         """How many requests have gone ahead of the oldest."""
         self._a_job_was_last = False
+        self.loads, self.unloads = 0, dict.fromkeys(["idle", "memory"], 0)
+        """Of a model that has `idle_seconds`."""
         self.swap(deployment)
 
     @property
@@ -131,13 +133,14 @@ class Queue:
     def swap(self, new: Deployment) -> Deployment:
         """Gives the waiting requests, and all later ones, to `new`. Returns the old deployment."""
         old, self.deployment = self.deployment, new
+        new.used_at, new.demand = time.monotonic(), len(self._waiting)
         new.on_change = partial(self._loop.call_soon_threadsafe, self._changed, new)
         new.on_change()
         return old
 
     def holds_requests(self, deployment: Deployment) -> bool:
         workers = (worker for worker in self._workers if worker.deployment is deployment)
-        return bool(deployment.calls) or any(worker.held for worker in workers)
+        return bool(deployment.calls or deployment.streams) or any(w.held for w in workers)
 
     def attach(self, channel: Channel, deployment: Deployment) -> None:
         """Takes a worker that has just connected."""
@@ -191,7 +194,12 @@ class Queue:
             for worker in workers:
                 self._preempt(worker)
         held = sum(len(worker.held) for worker in self._workers if worker.deployment is deployment)
-        deployment.demand = len(self._waiting) + len(deployment.calls) + held
+        demand = len(self._waiting) + len(deployment.calls) + held
+        if demand or deployment.demand:
+            deployment.used_at = time.monotonic()
+        deployment.demand = demand
+        if demand:
+            deployment.on_demand()
 
     def _with_room(self, workers: list[_Worker]) -> Iterator[_Worker]:
         oldest = next(iter(self._waiting.values()))
@@ -256,7 +264,7 @@ class Queue:
             deployment.calls.discard(call)
             del self._in_engine[entry.message.id]
             error = ModelUnavailable(deployment.cause) if call.cancelled() else call.exception()
-            self._settle(entry, error or call.result())
+            self._settle(entry, deployment, error or call.result())
             self._dispatch()
 
         deployment, self._in_engine[entry.message.id] = self.deployment, entry
@@ -277,7 +285,7 @@ class Queue:
             case messages.Answered(key, status, headers, account, (body,)):
                 entry = self._take_back(worker, key)
                 worker.deployment.count_reply(time.monotonic() - entry.sent_at)
-                self._settle(entry, Answer(status, headers, body, account))
+                self._settle(entry, worker.deployment, Answer(status, headers, body, account))
             case messages.Returned(key):
                 entry = self._take_back(worker, key)
                 entry.may_be_short &= not entry.is_preempting or entry.is_being_recalled
@@ -326,17 +334,18 @@ class Queue:
         for key, entry in worker.held.items():
             is_spared = newcomers and worker.is_on_long_work and not entry.is_suspect
             if (key in worker.computing and not is_spared) or len(worker.held) == 1:
-                self._settle(entry, WorkerDied(WORKER_DIED))
+                self._settle(entry, worker.deployment, WorkerDied(WORKER_DIED))
             entry.is_suspect = True
         self._put_back(*worker.held.values())
         self._dispatch()
 
-    def _settle(self, entry: Entry, outcome: Answer | BaseException) -> None:
+    def _settle(self, entry: Entry, by: Deployment, outcome: Answer | BaseException) -> None:
         if isinstance(outcome, Answer) and outcome.account:
             self._count(self.deployment.name, outcome.account)
         if entry.answer.done():
             return
         if isinstance(outcome, Answer):
+            outcome.headers[MODEL_VERSION] = by.shipment.version
             entry.answer.set_result(outcome)
         else:
             entry.answer.set_exception(outcome)

@@ -97,7 +97,7 @@ ROUTES = (
     _ours("home", "/", "Redirects to the playground.",
           "redirect", replies={302: "Always."}, is_open=True),
     Route("models", "/ui/models", "Lists the models' names.", "models", "Models"),
-    _ours("signatures", "/ui/signatures", "Lists what each model takes and gives.",
+    _ours("signatures", "/ui/signatures", "Lists each model's state, and what it takes and gives.",
           "signatures", "Signatures"),
     _page("playground", "/ui[/FILE]", "Serves the playground.", "playground", "Page"),
     _page("description", "/openapi.json", "Describes the API in OpenAPI 3.1.",

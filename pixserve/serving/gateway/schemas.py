@@ -8,6 +8,7 @@ from typing import Any
 from ...handlers.core.model import Kind
 from ...handlers.core.options import FORMATS, OPTIONS
 from ...handlers.wire.dialects.datatypes import BY_OPEN_INFERENCE_NAME
+from ..engine import Condition
 from ..jobs.record import STATUSES
 
 Schema = dict[str, Any]
@@ -47,8 +48,15 @@ def _saying(description: str, schema: Schema = TEXT) -> Schema:
     return schema | {"description": description}
 
 
+_CONDITION = {"enum": [each.value for each in Condition]}
+_UNREADY = _saying(
+    "From /ping: the models that are not ready.",
+    {"type": "object", "additionalProperties": _CONDITION},
+)
 _MODEL: Schema = {
     "name": TEXT,
+    "version": TEXT,
+    "state": _CONDITION,
     "gives": {"enum": [*(kind.value for kind in Kind), None]},
     "inputs": {"type": "object", "additionalProperties": _MAPPING},
 }
@@ -65,6 +73,7 @@ NAMED: dict[str, Schema] = {
         error=_saying("The message again, on /v1 and /v2."),
         status=_saying("From a health check: the worst state among the models."),
         ready=TRUTH,
+        models=_UNREADY,
     ),
     "Job": record(
         {
@@ -101,10 +110,10 @@ NAMED: dict[str, Schema] = {
     "TfStatus": record(
         {"model_version_status": _list(record({"version": TEXT, "state": TEXT}, status=_MAPPING))}
     ),
-    "Health": record({"status": {"const": "Healthy"}}, ready=TRUTH),
+    "Health": record({"status": {"const": "Healthy"}}, ready=TRUTH, models=_UNREADY),
     "Liveness": record({"live": TRUTH}),
     "Models": record({"models": _list(record({"name": TEXT}))}),
-    "Signatures": record({"models": _list(record(_MODEL))}),
+    "Signatures": record({"models": _list(record(_MODEL, cause=_saying("Why it is broken.")))}),
     "Description": _MAPPING,
 }
 

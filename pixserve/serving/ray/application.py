@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import secrets
-import shutil
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -134,9 +133,9 @@ class Application(Deployment):
                     return await self._answering.dispatch(replica, fields, headers)
 
     def delete(self) -> None:
+        self._handle.shutdown()
         serve.delete(self.key)
         self._cluster.packages.discard(self._package or "")
-        shutil.rmtree(self.shipment.folder, ignore_errors=True)
 
     def _why_it_failed(self, details: dict[str, Any] | None) -> str | None:
         if details is None:

@@ -40,7 +40,7 @@ class RayEngine(Engine):
         shipments: list[Shipment],
     ) -> None:
         self._cluster, self._max_workers, self.pid = Cluster(address), max_workers or 0, os.getpid()
-        is_local = self._cluster.is_ours
+        is_local = self.is_local = self._cluster.is_ours
         self._invitation = open_channels(None if is_local else ray.util.get_node_ip_address())
         self._deployed: dict[Deployment, Application] = {}
         self._lock = threading.Lock()
@@ -71,10 +71,10 @@ class RayEngine(Engine):
         return application
 
     def retire(self, deployment: Deployment) -> None:
-        with suppress(TimeoutError):  # Serve goes on deleting it
-            self._deployed[deployment].delete()
         with self._lock:
-            del self._deployed[deployment]
+            application = self._deployed.pop(deployment)
+        with suppress(TimeoutError):  # Serve goes on deleting it
+            application.delete()
 
     def check(self) -> None:
         if self._lost:

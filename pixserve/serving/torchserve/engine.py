@@ -96,7 +96,9 @@ class TorchServeEngine(Engine):
 
     def _forget(self, deployment: Deployment) -> None:
         del self._deployed[deployment.shipment.folder.name]
-        shutil.rmtree(deployment.shipment.folder, ignore_errors=True)
+        # TorchServe leaves a link to the folder behind, each time that it is loaded.
+        for link in Path("models").glob(f"*/{deployment.shipment.folder.name}"):
+            shutil.rmtree(link.parent, ignore_errors=True)
 
     def _end_stopped_workers(self) -> None:
         """Ours have a heartbeat. Of another's handler, we can see only that it has been stopped."""
@@ -124,6 +126,8 @@ class TorchServeEngine(Engine):
                 news["bytes"],
                 news["milliseconds"],
             )
+            for version in [each for each in self._deployed.copy().values() if each.name == name]:
+                version.used_at = time.monotonic()
             if account := news["headers"].get(ACCOUNT):
                 self.on_outside_call(name, json.loads(account))
         for folder, version in list(self._deployed.items()):
@@ -142,6 +146,10 @@ class _Version(Deployment):
         self._link, self._has_loaded, self.has_grpc_jobs = link, False, False
         self._state_of_all, self._deaths = State.Loading, 0
         self._holds_jobs, self._timeout = False, 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return super().is_busy or self.has_grpc_jobs
 
     @property
     def slots(self) -> int:
@@ -168,6 +176,7 @@ class _Version(Deployment):
     def lose(self) -> None:
         self.state, self.cause = State.Unhealthy, "TorchServe has ended. Start the server again."
         self.pids, self.accepts, self.has_grpc_jobs = [], False, False
+        self.streams.clear()
         self.on_change()
 
     def has_started(self, is_replacement: bool) -> bool:
@@ -192,8 +201,12 @@ class _Version(Deployment):
 
         def receive(head: Head, body: bytes) -> None:
             frames.put_nowait((head, body))
-            if not _has_more(head):
+            self.used_at = time.monotonic()
+            if _has_more(head):
+                self.streams.add(message.id)
+            else:
                 self._link.receivers.pop(message.id, None)
+                self.streams.discard(message.id)
 
         self._link.receivers[message.id] = receive
         folder, parts = self.shipment.folder.name, [part[:2] for part in message.parts]
@@ -241,6 +254,7 @@ class _Version(Deployment):
         try:
             head, body = await asyncio.wait_for(frames.get(), seconds)
         except TimeoutError:  # TorchServe drops such a request without a word
+            self.streams.discard(message.id)
             self._link.receivers.pop(message.id, None)
             raise errors.Overloaded(
                 "The request outlasted the archive's clientTimeoutInMills."

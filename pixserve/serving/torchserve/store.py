@@ -20,7 +20,7 @@ from ...handlers.core.settings import Settings
 from ...handlers.host.machine import usable_cores
 from ...handlers.loading.source import MANIFEST
 from ..process import needing_room
-from ..shipment import Shipment, as_served, decodes_pictures
+from ..shipment import Shipment, as_served, decodes_pictures, version_of
 from .gpus import gpus_for_frontend
 from .java import find_java
 from .properties import limits_for, properties_text
@@ -49,6 +49,7 @@ class TorchServeStore:
                 if isinstance(model, ForeignArchive):
                     shutil.copytree(model.folder, target)
                 settings = self._lay_out(model, target) if isinstance(model, ModelSpec) else None
+                version = version_of(target, settings)
                 manifest = json.loads((target / MANIFEST).read_bytes())
                 versions = [str(manifest["model"].get("modelVersion") or "1.0")]
                 manifest["model"]["modelName"] = model.name
@@ -68,6 +69,7 @@ class TorchServeStore:
             versions=tuple(versions),
             is_ours=bool(settings),
             decodes_pictures=decodes_pictures(model),
+            version=version,
         )
 
     def engine(self, shipments: Sequence[Shipment]) -> tuple[Any, ...]:
