@@ -24,6 +24,7 @@ EXTRAS = {
     "openvino": ["openvino"],
     "otel": ["opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"],
     "ray": [RAY, "boto3>=1.36"],
+    "s3": ["boto3>=1.36"],
     "spandrel": ["spandrel>=0.4.2,<0.5"],
     "tensorflow": [
         "openvino",

@@ -1,4 +1,4 @@
-"""Models that are given as a URL or a Hugging Face address, and are fetched once into the cache."""
+"""Models that are given as a URL, or an address on S3 or Hugging Face, and are fetched once."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ..handlers.backends.formats import places_of
 from ..handlers.blobs import sniff
 from ..handlers.errors import ModelError
 from ..handlers.host.files import cache_folder, write_atomically
+from ..s3 import S3Object, is_s3
 from . import hub
 from .download import Check, DownloadError, download, safe_name, sha256_of, shown
 
@@ -32,10 +33,12 @@ def is_remote(text: str) -> bool:
 
 def fetch(text: str) -> Path:
     """The file, or a repository's folder, in the cache."""
+    if is_s3(text):
+        return _fetch_from_s3(text.strip())
     url, _, fragment = text.strip().partition("#")
     if not re.match(r"(https?|hf)://", url, re.IGNORECASE):
         raise ModelError(
-            f"{shown(text)} is no http, https or hf address. Download it, and give its path."
+            f"{shown(text)} is no http, https, hf or s3 address. Download it, and give its path."
         )
     address = hub.parse(url)
     whole = bool(address and not address.file)
@@ -61,11 +64,18 @@ class _Entry:
         self._files, self._record = self.folder / "files", self.folder / "record.json"
         self._digests: dict[str, str] = {}
 
-    def add(self, url: str, place: str, check: Check | None = None, rename: bool = False) -> Path:
-        check = check or (lambda path: None)
+    def add(
+        self, source: str | S3Object, place: str, check: Check | None = None, rename: bool = False
+    ) -> Path:
+        url, check = str(source), check or (lambda path: None)
         if re.search(r"(^|/)\.{0,2}(/|$)|[\\\0]", place):
             raise DownloadError(url, "its path leaves the model's folder", "Use another source.")
-        if address := hub.parse(url):
+        if isinstance(source, S3Object):
+            logger.info("Downloading %s (%.1f MB)", shown(url), source.size / 1e6)
+            with write_atomically(path := self._files / place) as file:
+                if fault := check(source.download_to(Path(file.name))):
+                    raise DownloadError(url, *fault)
+        elif address := hub.parse(url):
             path = address.download(self._files / place, check)
         else:
             path = download(url, self._files / place, check, rename=rename)
@@ -109,6 +119,35 @@ def _fetch_file(url: str, sha256: str, entry: _Entry) -> str:
     for address, place in _companions(model, last):
         entry.add(f"{folder}/{address}{mark}{query}", place)
     return model.name
+
+
+def _fetch_from_s3(text: str) -> Path:
+    """People write new weights to the same key, so a copy is known by its objects' ETags."""
+    uri, mark, digits = text.partition("#sha256=")
+    place = S3Object.parse(uri)
+    sha256 = _option(text, mark[1:] + digits, "sha256=([0-9a-fA-F]{64})").lower()
+    name = safe_name(uri.rstrip("/").rpartition("/")[2])
+    if found := place.as_object():
+        model = _copy_of({name: found}, name, sha256)
+        files = {name: found}
+        for address, path in _companions(model, quote(found.name)):
+            if not (companion := (other := found.with_name(unquote(address))).look_up()):
+                raise DownloadError(str(other), f"{name} needs it, and it is absent", "Upload it.")
+            files[path] = companion
+        return _copy_of(files, name, sha256) if len(files) > 1 else model
+    files = {f"{name}/{path.as_posix()}": found for found, path in place.walk()}
+    if not files or sha256:
+        raise DownloadError(uri, "there is no such object", "Check the address.")
+    return _copy_of(files, name)
+
+
+def _copy_of(files: dict[str, S3Object], model: str, sha256: str = "") -> Path:
+    entry = _Entry(ascii(([(str(each), each.etag) for each in files.values()], model, sha256)))
+    if path := entry.intact():
+        return path
+    for place, source in files.items():
+        entry.add(source, place, partial(_fault, sha256) if place == model else None)
+    return entry.finish(model)
 
 
 def _companions(model: Path, address: str) -> list[tuple[str, str]]:

@@ -56,18 +56,17 @@ def run(
 ) -> Report:
     """Runs files and folders through a model. Files that fail are in the report's `failed`.
 
+    Inputs and the output may be s3:// addresses.
     A video, an animation or a TIFF of several pages goes on from where an earlier run stopped.
-    `engine="ray"` spreads the work over a local Ray or the cluster at `address`, and takes s3://.
+    `engine="ray"` spreads the work over a local Ray or the cluster at `address`.
     The model's further inputs, and options such as `strength`, are keywords or go into `params`.
     """
     from .files.on_ray import run_on_ray
     from .files.plan import plan_run
     from .files.runner import run_locally
-    from .files.s3 import SCHEME
 
-    on_s3 = any(os.fspath(path).startswith(SCHEME) for path in [*listed(inputs), output])
-    if not is_ray(engine, "local") and (on_s3 or address is not None):
-        raise SettingsError("`--address` and s3:// are for Ray. Add `--engine ray`.")
+    if not is_ray(engine, "local") and address is not None:
+        raise SettingsError("`--address` is for Ray. Add `--engine ray`.")
     params = dict(params or {}) | {key: options.pop(key) for key in _not_settings(options)}
     format, quality = params.pop("format", format), params.pop("quality", quality)
     replan = partial(plan_run, listed(inputs), os.fspath(output))

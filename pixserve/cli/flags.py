@@ -16,7 +16,7 @@ else:
     Commands = argparse._SubParsersAction
 
 MODEL_HELP = (
-    "a file, folder, archive, chain, URL, hf://OWNER/REPO/FILE, or known name such as upscale-x2"
+    "a file, folder, archive, chain, URL, s3:// or hf:// address, or known name such as upscale-x2"
 )
 NAME_HELP = "the model's name in URLs (default: its file's)"
 

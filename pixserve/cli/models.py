@@ -27,7 +27,9 @@ def register(commands: Commands) -> None:
         commands, "run", "run files and folders through a model, with no server"
     )
     run.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    run.add_argument("inputs", nargs="+", metavar="INPUT", help="an image, a video or a folder")
+    run.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="an image, a video or a folder, here or on s3://"
+    )
     run.add_argument("-o", "--output", required=True, help="a file for one input, else a folder")
     run.add_argument(
         "--format",
@@ -42,7 +44,7 @@ def register(commands: Commands) -> None:
         metavar="NAME=VALUE",
         help="a further input or an option, such as mask=mask.png or strength=0.5; may be repeated",
     )
-    ray = run.add_argument_group("more than one process, and s3:// folders")
+    ray = run.add_argument_group("more than one process")
     ray.add_argument(
         "--engine",
         choices=["local", "ray"],

@@ -14,10 +14,11 @@ from ..handlers.clips.conversion import Conversion, converting, folder_beside
 from ..handlers.core.limits import Limits
 from ..handlers.core.model import Options
 from ..handlers.host.files import cache_folder
+from ..s3 import S3Object
 from .ledger import Ledger
+from .places import size_of
 from .plan import RunItem
 from .recipes import is_tiled
-from .s3 import S3Object
 
 _ROOM = "room"
 """Lies among the segments, and says what memory they were made in."""
@@ -38,7 +39,9 @@ def run_clip(
             cache_folder() / "clips" / hashlib.sha256(os.fsencode(str(item.target))).hexdigest()
         )
     try:
-        limits.admit_video_bytes(item.size)  # before it is fetched, or read for its digest
+        limits.admit_video_bytes(
+            size_of(item.source)
+        )  # before it is fetched, or read for its digest
         source = item.source
         if isinstance(source, S3Object):
             source = source.download_to(folder / "source")

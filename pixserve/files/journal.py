@@ -1,12 +1,14 @@
-"""Writes results into an output folder, and remembers what each one was made from."""
+"""Writes results into a folder or onto S3, and remembers what each one was made from."""
 
 from __future__ import annotations
 
 import filecmp
+import hashlib
 import io
 import json
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -17,12 +19,15 @@ import numpy as np
 from PIL import Image
 
 from ..handlers.host.files import content_digest, put, stamp, write_atomically
-from .folders import real
+from ..s3 import S3Object
+from .places import Place, real
 
 NAME = ".pixserve-run.jsonl"
 FORMAT_VERSION = 3
 """An entry of version 1 or 2 knows neither its input nor its result by content."""
 
+_RECIPE, _INPUT, _TILED = "pixserve-recipe-1", "pixserve-input-2", "pixserve-tiled-1"
+"""The keys of a result's metadata on S3, each of which ends in its format's version."""
 _ROUNDING = 3
 """The levels by which two runtimes' results of one picture differ."""
 
@@ -38,7 +43,61 @@ class Record:
     """The memory that it had, if that made it run in tiles."""
 
 
-class Journal:
+class Journal(ABC):
+    @abstractmethod
+    def record_of(self, place: object) -> Record | None:
+        """None unless this file is one of our results, unchanged since."""
+
+    @abstractmethod
+    def write(
+        self, target: Any, content: bytes | Path, record: Record, other_names: Iterator[str]
+    ) -> Place | None:
+        """Returns where a file that lay in the result's place went, under one of `other_names`."""
+
+    def adopt(self, target: Any, content: bytes | Path, record: Record) -> bool:
+        """Keeps the result of an old entry as it is, if it proves to be the one just made."""
+        return False
+
+    @property
+    def folders(self) -> set[Path]:
+        """The local ones that it has written to."""
+        return set()
+
+
+class S3Journal(Journal):
+    """A result's own metadata says what it was made from."""
+
+    def __init__(self, folder: S3Object) -> None:
+        self._there = {found for found, _ in folder.walk()}
+
+    def record_of(self, place: object) -> Record | None:
+        found = place.look_up() if isinstance(place, S3Object) and place in self._there else None
+        if not found or _RECIPE not in (facts := found.metadata):
+            return None
+        return Record(facts[_RECIPE], facts.get(_INPUT), json.loads(facts.get(_TILED, "null")))
+
+    def write(
+        self, target: S3Object, content: bytes | Path, record: Record, other_names: Iterator[str]
+    ) -> S3Object | None:
+        kept, there = None, self._look_up(target)
+        # A file is sent in parts, whose ETag is no digest of the whole.
+        own = isinstance(content, bytes) and hashlib.md5(content, usedforsecurity=False).hexdigest()
+        if there and there.etag != own and there.metadata.get(_INPUT) != record.content:
+            places = map(target.with_name, other_names)
+            kept = next(
+                place for place in places if (self._look_up(place) or there).etag == there.etag
+            )
+            target.copy_to(kept)
+        tiled = {_TILED: json.dumps(record.tiled_in)} if record.tiled_in else {}
+        target.write(content, {_RECIPE: record.recipe, _INPUT: record.content or "", **tiled})
+        return kept
+
+    def _look_up(self, place: S3Object) -> S3Object | None:
+        """Somebody else may have written there since the run began."""
+        return place.look_up(may_be_denied=place not in self._there)
+
+
+class FolderJournal(Journal):
     """One JSON object a line, appended, so that an interruption costs at most its last line."""
 
     def __init__(self, folder: Path) -> None:
@@ -53,17 +112,14 @@ class Journal:
 
     @property
     def folders(self) -> set[Path]:
-        """Those that it has written to."""
         return {self._folder, *((self._folder / str(key)).parent for key in self._entries)}
 
-    def record_of(self, path: object) -> Record | None:
-        """None unless this file is one of our results, unchanged since."""
-        if not (entry := self._entry(path)):
+    def record_of(self, place: object) -> Record | None:
+        if not (entry := self._entry(place)):
             return None
         return Record(entry["recipe"], entry.get("content"), entry.get("tiled_in"))
 
     def adopt(self, target: Path, content: bytes | Path, record: Record) -> bool:
-        """Keeps the result of an old entry as it is, if it proves to be the one just made."""
         earlier = self.record_of(target)
         if not earlier or earlier.content:
             return False
@@ -75,7 +131,6 @@ class Journal:
     def write(
         self, target: Path, content: bytes | Path, record: Record, other_names: Iterator[str]
     ) -> Path | None:
-        """Returns where a file that lay in the result's place went, under one of `other_names`."""
         kept = None
         with write_atomically(target) as file:
             put(content, file)

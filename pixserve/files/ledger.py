@@ -5,11 +5,10 @@ from __future__ import annotations
 import errno
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
@@ -19,15 +18,15 @@ from ..handlers.core.settings import Settings
 from ..handlers.errors import FileError, PixserveError
 from ..handlers.host.files import put, remove_leftovers, write_atomically
 from ..handlers.loading.source import Source
-from .journal import Journal
-from .plan import Place, RunItem, RunPlan
+from ..s3 import REQUESTS_AT_ONCE, S3Object, Unreachable
+from .places import Place
+from .plan import RunItem, RunPlan
 from .recipes import Recipes, is_tiled
 
 logger = logging.getLogger("pixserve")
 
 _BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed} gone, {remaining} left]"
 _FORMATS_OF_SCRIPTS = ("jpeg", "webp", "avif", "gif", "bmp", "tiff", "heic", "npy")
-_READERS = 4
 _QUIET_SECONDS = 1
 """One file that takes less than this shows no bar."""
 _FAULTS_OF_ONE_NAME = {
@@ -52,27 +51,31 @@ class Report:
     moved: dict[Place, Place] = field(default_factory=dict)
     """Files that lay in a result's place, each with the name that it now has."""
     unfinished: list[Place] = field(default_factory=list)
-    """Inputs that were left out, because the output folder was full or could not be written to."""
+    """Inputs that were left out, because the output could not be written to or S3 was away."""
 
 
 class Ledger:
-    def __init__(self, plan: RunPlan, source: Source, settings: Settings, progress: bool) -> None:
+    def __init__(
+        self, plan: RunPlan, source: Source, settings: Settings, progress: bool, writers: int = 1
+    ) -> None:
+        if any(isinstance(item.target, S3Object) for item in plan.items):
+            writers = REQUESTS_AT_ONCE
+        self._writers, self._room = ThreadPoolExecutor(writers), threading.Semaphore(writers)
         self.report, self._journal = Report(), plan.journal
         self._plan, self._settled, self._lock = plan, set[RunItem](), threading.RLock()
         self.has_stopped = False
-        """Whether a write has failed in a way that every later one would."""
+        """Whether a read or a write has failed in a way that every later one would."""
         self.recipes = Recipes(plan, source, settings)
         folders = {item.target.parent for item in plan.items if isinstance(item.target, Path)}
-        for folder in folders | (
-            plan.journal.folders if isinstance(plan.journal, Journal) else set()
-        ):
+        for folder in folders | (plan.journal.folders if plan.journal else set()):
             remove_leftovers(folder)
-        with ThreadPoolExecutor(_READERS) as readers:
+        with ThreadPoolExecutor(max(4, writers)) as readers:
             results = dict(
                 zip(plan.items, readers.map(self._earlier_result, plan.items), strict=True)
             )
         self.report.skipped = [result for result in results.values() if result]
-        self.waiting = [item for item, result in results.items() if not result]
+        self._due = [item for item, result in results.items() if not result]
+        self.waiting = [item for item in self._due if not item.fault]
         self._bar = tqdm(
             total=len(plan.items),
             initial=len(self.report.skipped),
@@ -84,11 +87,14 @@ class Ledger:
             disable=not progress,
         )
         self._shares: dict[RunItem, float] = {}
+        for item in (item for item in self._due if item.fault):
+            self.fail(item, FileError(item.fault))
 
     def __enter__(self) -> Ledger:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._writers.shutdown()
         self._bar.close()
         if self.has_stopped:
             self.report.unfinished = [j.source for j in self.waiting if j not in self._settled]
@@ -100,19 +106,26 @@ class Ledger:
             self._shares[item] = self._shares.get(item, 0) + step
             if not self._bar.disable:
                 self._bar.initial += step * took_no_time  # type: ignore[attr-defined]
-                settled = len(self._settled) + len(self._plan.items) - len(self.waiting)
+                settled = len(self._settled) + len(self._plan.items) - len(self._due)
                 self._bar.desc = f"{settled}/{len(self._plan.items)}"
                 self._bar.update(min(step, len(self._plan.items) - self._bar.n))
 
-    def save(self, item: RunItem, encode: Callable[[], bytes], notes: Mapping[str, str]) -> None:
+    def save(self, item: RunItem, content: bytes, notes: Mapping[str, str]) -> None:
+        """Writes it in the background. It waits for a writer, so results cannot pile up."""
+        self._room.acquire()
+        self._writers.submit(self._save, item, content, notes)
+
+    def _save(self, item: RunItem, content: bytes, notes: Mapping[str, str]) -> None:
         try:
             if not self.has_stopped:
-                self.write(item, encode(), notes)
+                self.write(item, content, notes)
         except Exception as error:
             self.fail(item, error)
+        finally:
+            self._room.release()
 
     def write(self, item: RunItem, content: bytes | Path, notes: Mapping[str, str]) -> None:
-        """As `save`, but it raises. The caller gives that error to `fail`."""
+        """As `save`, but at once, and it raises. The caller gives that error to `fail`."""
         target = item.target
         if self.recipes.follows_script and self._journal and isinstance(content, bytes):
             format = sniff.image_format(content[:4096]) or item.format
@@ -120,7 +133,7 @@ class Ledger:
         try:
             is_new = self._write(item, target, content, is_tiled(notes))
         except FileError as error:
-            with self._lock:  # on Ray, several threads write
+            with self._lock:
                 self.fail(item, error)
                 self.has_stopped |= _spoils_all(error)
             raise
@@ -141,7 +154,9 @@ class Ledger:
                 return
             failure = as_our_error(error)
             # A fresh error, since the old one's traceback holds the whole image.
-            self.report.failed[item.source] = type(failure)(str(failure))
+            kind = FileError if isinstance(error, FileError) else type(failure)
+            self.report.failed[item.source] = kind(str(failure))
+            self.has_stopped = isinstance(error, Unreachable)
             self._settled.add(item)
             self.advance(item, 1)
 
@@ -152,14 +167,17 @@ class Ledger:
                 return target
         return None
 
-    def _write(self, item: RunItem, target: Any, content: bytes | Path, is_tiled: bool) -> bool:
-        """Returns False if the result lay there already. `target` is of the journal's own kind."""
+    def _write(self, item: RunItem, target: Place, content: bytes | Path, is_tiled: bool) -> bool:
+        """Returns False if the result lay there already."""
         if not self._journal:  # the user named this very file
-            with write_atomically(target) as file:
-                put(content, file)
+            if isinstance(target, S3Object):
+                target.write(content, {})
+            else:
+                with write_atomically(target) as file:
+                    put(content, file)
             return True
         record = self.recipes.record(item, is_tiled)
-        if isinstance(self._journal, Journal) and self._journal.adopt(target, content, record):
+        if self._journal.adopt(target, content, record):
             return False
         if kept := self._journal.write(target, content, record, self._plan.other_names(target)):
             self.report.moved[target] = kept

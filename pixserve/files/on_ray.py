@@ -19,6 +19,7 @@ from ..serving.process import Child
 from ..serving.shipment import Shipment, prepare
 from .clips import run_clip
 from .ledger import Ledger, Report
+from .places import size_of
 from .plan import RunItem, RunPlan
 
 _WRITERS = 8
@@ -28,7 +29,7 @@ _SPREADER = "pixserve.serving.ray.spreading:Spreader"
 def run_on_ray(model: ModelSpec, plan: RunPlan, address: str | None, progress: bool) -> Report:
     with tempfile.TemporaryDirectory(prefix="pixserve-") as scratch:
         shipment = prepare(model, Path(scratch), for_cluster=address is not None)
-        with Ledger(plan, model.source, shipment.settings, progress) as ledger:
+        with Ledger(plan, model.source, shipment.settings, progress, _WRITERS) as ledger:
             stills = (item for item in ledger.waiting if not item.is_clip)
             if items := [item for item in stills if _admitted(item, model, ledger)]:
                 _spread(shipment, items, ledger, address, plan)
@@ -79,7 +80,7 @@ def _spread_segments(
 def _spread(
     shipment: Shipment, items: list[RunItem], ledger: Ledger, address: str | None, plan: RunPlan
 ) -> None:
-    unanswered, room = dict(enumerate(items)), threading.Semaphore(_WRITERS)
+    unanswered = dict(enumerate(items))
 
     def take(index: int, outcome: dict[str, Any], content: bytes) -> None:
         if ledger.has_stopped:
@@ -90,24 +91,19 @@ def _spread(
             ledger.fail(
                 item, getattr(errors, error["type"], errors.InferenceError)(error["message"])
             )
-            return
-        room.acquire()  # so that a slow disk cannot pile up results in memory
-        saving = writers.submit(ledger.save, item, lambda: content, outcome["notes"])
-        saving.add_done_callback(lambda _: room.release())
+        else:
+            ledger.save(item, content, outcome["notes"])
 
-    with ThreadPoolExecutor(_WRITERS) as writers:
-        driver = Child(on_ray=True, address=address, on_event=take)
-        try:
-            driver.create(_SPREADER, address)
-            sources = [str(item.source.absolute()) for item in items]
-            driver.call(
-                "run", shipment, sources, plan.options, dict(plan.params), plan.is_format_open
-            )
-        except errors.ServerError:
-            if not ledger.has_stopped:
-                raise
-        finally:
-            driver.close()
+    driver = Child(on_ray=True, address=address, on_event=take)
+    try:
+        driver.create(_SPREADER, address)
+        sources = [str(item.source.absolute()) for item in items]
+        driver.call("run", shipment, sources, plan.options, dict(plan.params), plan.is_format_open)
+    except errors.ServerError:
+        if not ledger.has_stopped:
+            raise
+    finally:
+        driver.close()
     for item in () if ledger.has_stopped else unanswered.values():
         cause = "Its worker died on every try. Run it again, with `max_side` if it is large."
         ledger.fail(item, errors.WorkerDied(cause))
@@ -117,7 +113,7 @@ def _admitted(item: RunItem, model: ModelSpec, ledger: Ledger) -> bool:
     """Refuses a file that is too large before it is read and sent anywhere."""
     try:
         if not model.source.script:
-            Limits(model.settings, Traits("0..1")).admit_bytes(item.size)
+            Limits(model.settings, Traits("0..1")).admit_bytes(size_of(item.source))
     except errors.TooLarge as error:
         ledger.fail(item, error)
         return False

@@ -6,8 +6,7 @@ import logging
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -15,24 +14,25 @@ from pathlib import Path
 
 from ..archiver.model import PathLike
 from ..client.payloads import portable
-from ..handlers.blobs import sniff
 from ..handlers.clips import formats
-from ..handlers.clips.formats import BY_SUFFIX, SUFFIXES, VIDEO_SUFFIXES
+from ..handlers.clips.formats import BY_SUFFIX, SUFFIXES
 from ..handlers.core.model import Options
 from ..handlers.errors import FileError
-from ..handlers.host.files import stamp
-from ..handlers.images import decode
 from ..handlers.wire.options import Names, parse_options
-from .folders import real, walk
-from .journal import Journal
-from .s3 import SCHEME, S3Journal, S3Object
-
-Place = Path | S3Object
+from ..s3 import S3Object, Unreachable
+from .journal import FolderJournal, Journal, S3Journal
+from .places import (
+    Place,
+    as_file,
+    find_images,
+    for_each,
+    identity,
+    is_video,
+    moving_format,
+    place_of,
+)
 
 logger = logging.getLogger("pixserve")
-
-_MAY_MOVE = {".png", ".apng", ".gif", ".webp", ".avif", ".avifs", ".tif", ".tiff"}
-_HEAD_BYTES, _LARGEST_PICTURE = 4096, 2**30
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,15 @@ class RunItem:
     target: Place
     format: str = "png"
     is_clip: bool = False
-
-    @property
-    def size(self) -> int:
-        if isinstance(self.source, S3Object):
-            return self.source.size
-        return (stamp(self.source) or [0])[0]
+    fault: str = ""
+    """Why it could not be looked at, so that nobody knows whether it is a clip."""
 
 
 @dataclass(frozen=True)
 class RunPlan:
     items: list[RunItem]
     options: Options
-    journal: Journal | S3Journal | None = None
+    journal: Journal | None = None
     """Only a folder of results has one."""
     params: Mapping[str, object] = field(default_factory=dict)
     """The model's further inputs, and the options besides the format and the quality."""
@@ -67,12 +63,12 @@ class RunPlan:
         return (other for other in names if _folded(Path(other)) not in self._result_names)
 
     def protect_inputs(self, target: Place) -> None:
-        if _id(target) in self._inputs:
+        if identity(target) in self._inputs:
             raise FileError(f"The result would overwrite the input {target}. Choose another -o.")
 
     @cached_property
     def _inputs(self) -> set[object]:
-        return {_id(item.source) for item in self.items} - {None}
+        return {identity(item.source) for item in self.items} - {None}
 
     @cached_property
     def _result_names(self) -> set[str]:
@@ -95,17 +91,22 @@ def plan_run(
         options = parse_options({"format": format or by_suffix, "frames": frames})
         if not takes_clips or options.format == "json":
             return RunItem(source, target, options.format)
-        moving = _moving_format(source)
+        try:
+            moving = moving_format(source)
+        except Unreachable:
+            raise
+        except FileError as error:
+            return RunItem(source, target, options.format, fault=str(error))
         if not format and by_suffix in {None, moving}:  # an APNG's suffix is .png too
             options = formats.in_own_format(options, moving)
         return RunItem(source, target, options.format, formats.is_clip(moving, options))
 
     is_open = not format and quality is None
-    sources, out = [_place(os.fspath(path)) for path in inputs], _place(output)
-    only = sources[0] if len(sources) == 1 else None
-    names_a_file = isinstance(out, Path) and not out.is_dir() and not output.endswith(os.sep)
-    if isinstance(only, Path) and not only.is_dir() and isinstance(out, Path) and names_a_file:
-        if not only.exists():
+    sources, out = [place_of(path) for path in inputs], place_of(output)
+    may_be_a_file = _is_file(out) or (isinstance(out, Path) and not out.is_dir())
+    only = as_file(sources[0]) if len(sources) == 1 and may_be_a_file else None
+    if only and not output.endswith(os.sep):
+        if identity(only) is None:
             raise FileError(f"There is no file {only}. Check the path.")
         by_suffix = BY_SUFFIX.get(out.suffix.lower())
         if not (format or by_suffix or not out.suffix):
@@ -117,14 +118,15 @@ def plan_run(
         if _is_file(out):
             raise FileError(f"These inputs need a folder for their results, not the file {out}.")
         options = _options(format, quality)
-        journal = Journal(out) if isinstance(out, Path) else S3Journal(out)
-        found = list(_distinct(_images(sources, out, journal)))
+        journal = FolderJournal(out) if isinstance(out, Path) else S3Journal(out)
+        found = find_images(sources, out, journal.record_of)
         # A camera's folder holds both, and its videos could take days.
         wants_videos = takes_clips and (frames or options.format in formats.FOR_EVERY_FRAME)
-        videos = {path for path, _ in found if _suffix(path) in VIDEO_SUFFIXES}
-        unwanted = set() if wants_videos else videos - set(sources)
+        unwanted = set() if wants_videos else set(filter(is_video, found)) - set(sources)
         advice = f"To run the {len(unwanted)} videos too, add `--param frames=all`."
-        images = [(item_for(path, out), name) for path, name in found if path not in unwanted]
+        wanted = [path for path in found if path not in unwanted]
+        items = for_each(lambda path: item_for(path, out), wanted)
+        images = [(item, found[item.source]) for item in items]
         if not images:
             places = ", ".join(map(str, sources))
             raise FileError(f"There are no images in {places}. {advice * bool(unwanted)}".strip())
@@ -137,82 +139,14 @@ def plan_run(
     return replace(plan, params=params, is_format_open=is_open)
 
 
-def _place(text: str) -> Place:
-    return S3Object.parse(text) if text.startswith(SCHEME) else Path(text)
-
-
 def _is_file(out: Place) -> bool:
     if isinstance(out, S3Object):
-        return _suffix(out) in BY_SUFFIX
-    return out.is_file() or (_suffix(out) in BY_SUFFIX and not out.is_dir())
-
-
-def _suffix(place: Place) -> str:
-    return Path(place.name).suffix.lower()
-
-
-def _moving_format(source: Place) -> str | None:
-    """None also for a file that cannot be read, which then fails in its turn."""
-    if isinstance(source, Path):
-        with suppress(OSError):  # a pipe could be read only once
-            return formats.moving_format_at(source) if source.is_file() else None
-        return None
-    if _suffix(source) in decode.SUFFIXES - _MAY_MOVE:  # S3 is slow to ask
-        return None
-    head = source.head(_HEAD_BYTES)
-    needed = min(formats.bytes_to_tell(head), source.size, _LARGEST_PICTURE)
-    return formats.moving_format(source.head(needed) if needed > len(head) else head)
+        return out.suffix.lower() in BY_SUFFIX
+    return out.is_file() or (out.suffix.lower() in BY_SUFFIX and not out.is_dir())
 
 
 def _options(format: str | None, quality: int | None) -> Options:
     return parse_options({"format": format, "quality": quality})
-
-
-def _images(
-    sources: list[Place], out: Place, journal: Journal | S3Journal
-) -> Iterator[tuple[Place, Path]]:
-    """Each image, and its place within the output folder."""
-    for source in sources:
-        if isinstance(source, S3Object):
-            yield from (found for found in source.images() if not journal.record_of(found[0]))
-            continue
-        if not source.is_dir():
-            yield source, Path(source.name)
-            continue
-        unreadable: list[OSError] = []
-        for path in walk(source, lambda folder: _id(folder) == _id(out), unreadable.append):
-            if os.path.exists(path) and not path.is_file():  # noqa: PTH110
-                # A pipe would wait for ever for a writer, and a device may never end.
-                logger.warning("%r is left out, because it is not a regular file.", str(path))
-            elif _is_image(path):
-                if not journal.record_of(path):
-                    yield path, path.relative_to(source)
-            elif not os.path.exists(path):  # noqa: PTH110
-                logger.warning("%r is left out, because it is a link to nothing.", str(path))
-        # They fail in their turn, and so are listed instead of silently left out.
-        yield from ((Path(error.filename), Path(Path(error.filename).name)) for error in unreadable)
-
-
-def _distinct(images: Iterable[tuple[Place, Path]]) -> Iterator[tuple[Place, Path]]:
-    """Drops what was given twice. A file and a link to it are two, as each has its own name."""
-    seen = set[object]()
-    for place, name in images:
-        keys: set[object] = {place}
-        if isinstance(place, Path):
-            keys = {os.path.abspath(place), (real(place), name)}  # noqa: PTH100
-        if not keys & seen:
-            yield place, name
-        seen |= keys
-
-
-def _is_image(path: Path) -> bool:
-    if _suffix(path) in decode.SUFFIXES | VIDEO_SUFFIXES:
-        return True
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return sniff.image_format(file.read(_HEAD_BYTES)) is not None
-    return False
 
 
 def _named(images: list[tuple[RunItem, Path]], out: Place) -> list[RunItem]:
@@ -221,7 +155,7 @@ def _named(images: list[tuple[RunItem, Path]], out: Place) -> list[RunItem]:
     def suffix_of(item: RunItem) -> str:
         return (
             ".tif"
-            if item.format == "tiff" and _suffix(item.source) == ".tif"
+            if item.format == "tiff" and item.source.suffix.lower() == ".tif"
             else SUFFIXES[item.format]
         )
 
@@ -243,12 +177,3 @@ def _named(images: list[tuple[RunItem, Path]], out: Place) -> list[RunItem]:
 def _folded(name: Path) -> str:
     """macOS and Windows disks hold names that differ only in case or accents' encoding as one."""
     return unicodedata.normalize("NFC", str(name)).casefold()
-
-
-def _id(path: Place) -> object:
-    if isinstance(path, S3Object):
-        return path
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_dev, status.st_ino
-    return None

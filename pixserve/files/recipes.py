@@ -55,7 +55,7 @@ class Recipes:
     def _content(self, item: RunItem) -> str:
         """It is read when it is first needed, so a first run starts at once."""
         if not isinstance(item.source, Path):
-            return item.source.etag.strip('"')
+            return item.source.etag
         if item not in self._contents:
             digest = content_digest(item.source)
             is_sure = digest and _status(item.source) == self._as_found[item]

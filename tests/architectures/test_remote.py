@@ -122,7 +122,7 @@ def test_a_redirect_cannot_leave_http(site):
 @pytest.mark.parametrize(
     ("address", "hint"),
     [
-        ("s3://bucket/x.pt", "no http, https or hf address"),
+        ("gs://bucket/x.pt", "no http, https, hf or s3 address"),
         ("http:///x.pt", "not a valid address"),
         ("http://127.0.0.1:port/x.pt", "not a valid address"),
         ("hf://only-a-name", "hf://OWNER/REPO/FILE"),

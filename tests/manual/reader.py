@@ -28,7 +28,7 @@ RUN_ELSEWHERE = {
     r"^(docker|kubectl) ": "tests/served/test_containers.py",
     r"^pixserve (delete|logs my-endpoint)|pixserve\.(deploy|Predictor)\(": "tests/sagemaker",
     r"PyTorchModel\(": "tests/sagemaker/test_sdk.py",
-    r"s3://": "tests/ray_engine",
+    r"s3://": "tests/unit/test_s3.py",
 }
 
 

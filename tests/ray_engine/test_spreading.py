@@ -5,8 +5,7 @@ import pytest
 import pixserve
 from pixserve.handlers import errors
 from tests.contract.gates import QUICK
-from tests.sagemaker.cloud import REGION
-from tests.sagemaker.conftest import cloud  # noqa: F401
+from tests.s3_server import s3  # noqa: F401
 from tests.support import UPSCALER, command, decibels, noise, pixels_of, quickly, saved, write
 
 ON_RAY = {"engine": "ray", "workers": 1, **QUICK}
@@ -40,46 +39,19 @@ def test_a_folder_gives_what_the_local_run_gives_and_resumes(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_s3_prefix_in_and_out_and_resumed(cloud):  # noqa: F811
-    s3, pictures = cloud.client("s3"), {"a": noise(16, 16, 1), "x/b": noise(16, 24, 2)}
-    s3.create_bucket(Bucket="photos", CreateBucketConfiguration={"LocationConstraint": REGION})
-    for key in ("in2/c.png", "in/../up.png", "in/notes.txt", "in/x/"):
-        s3.put_object(Bucket="photos", Key=key, Body=saved(noise(8, 8)))
+def test_an_s3_prefix_in_and_out_and_resumed(s3):  # noqa: F811
+    pictures = {"a": noise(16, 16, 1), "x/b": noise(16, 24, 2)}
     for name, pixels in pictures.items():
-        s3.put_object(Bucket="photos", Key=f"in/{name}.jpg", Body=saved(pixels))
-
-    def run():
-        return pixserve.run(UPSCALER, "s3://photos/in", "s3://photos/in/out", **ON_RAY)
-
-    report, results = run(), [f"s3://photos/in/out/{name}.png" for name in pictures]
+        s3.put(f"in/{name}.jpg", saved(pixels))
+    places = s3.uri("in"), s3.uri("in/out")
+    report = pixserve.run(UPSCALER, *places, **ON_RAY)
+    results = [s3.uri(f"in/out/{name}.png") for name in pictures]
     assert (sorted(map(str, report.written)), report.failed) == (results, {})
     for uri, pixels in zip(results, pictures.values(), strict=True):
-        assert decibels(cloud.read(uri), quickly()(pixels)) >= 50
-    again = run()
-    assert (sorted(map(str, again.skipped)), again.written) == (results, [])
-
-    first = cloud.read(results[0])
-    s3.put_object(Bucket="photos", Key="in/a.jpg", Body=saved(noise(16, 16, 3)))
-    (kept,) = run().moved.values()
-    assert cloud.read(str(kept)) == first != cloud.read(results[0]), "another photo at that key"
-    s3.delete_object(Bucket="photos", Key=kept.key)
-
-    s3.put_object(Bucket="photos", Key="other/a.png", Body=saved(noise(8, 8)))
-    s3.put_object(Bucket="photos", Key="other/x/b.png", Body=saved(noise(8, 8)))
-    s3.put_object(Bucket="photos", Key="in/out/x/b.png", Body=b"an original")
-    before = [cloud.read(uri) for uri in results]
-    moved = pixserve.run(UPSCALER, "s3://photos/other", "s3://photos/in/out", **ON_RAY).moved
-    kept = {str(old): str(new) for old, new in moved.items()}
-    assert kept == {uri: uri.replace(".png", ".kept-1.png") for uri in results}
-    assert [cloud.read(kept[uri]) for uri in results] == before
-
-    s3.put_object(Bucket="photos", Key="in/mine.png", Body=saved(noise(8, 8)))
-    with pytest.raises(errors.FileError, match="would overwrite the input s3://photos/in/mine"):
-        pixserve.run(UPSCALER, "s3://photos/in", "s3://photos/in", **ON_RAY)
-    with pytest.raises(errors.FileError, match="Cannot list s3://absent/in"):
-        pixserve.run(UPSCALER, "s3://absent/in", "s3://photos/out", **ON_RAY)
-    with pytest.raises(errors.SettingsError, match="--engine ray"):
-        pixserve.run(UPSCALER, "s3://photos/in", "s3://photos/out")
+        assert decibels(s3.read(uri), quickly()(pixels)) >= 50
+    for options in ON_RAY, QUICK:
+        again = pixserve.run(UPSCALER, *places, **options)
+        assert (sorted(map(str, again.skipped)), again.written) == (results, [])
 
 
 @pytest.mark.slow

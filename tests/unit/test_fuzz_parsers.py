@@ -27,7 +27,7 @@ from pixserve.archiver.finding import ModelSpec
 from pixserve.archiver.unpacking import unpack
 from pixserve.checking.log_sources import read_log
 from pixserve.checking.logs import diagnose
-from pixserve.files.journal import NAME, Journal
+from pixserve.files.journal import NAME, FolderJournal
 from pixserve.handlers.blobs import sniff
 from pixserve.handlers.core.settings import Settings
 from pixserve.handlers.errors import PixserveError, TooLarge
@@ -222,7 +222,7 @@ PARSERS = {
         ],
     ),
     "journal": (
-        from_file(lambda path: Journal(path.parent).record_of(path.with_name("a")), NAME),
+        from_file(lambda path: FolderJournal(path.parent).record_of(path.with_name("a")), NAME),
         [b'{"version": 3, "output": "a", "recipe": "r", "written": [1, 2], "result": "b"}'],
     ),
     "archive": (from_file(unpacked, "m.mar"), archives()),

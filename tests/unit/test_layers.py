@@ -19,7 +19,7 @@ HANDLERS = [
     ADAPTERS,
 ]
 PIXSERVE = [
-    *(["handlers", "plugin"], ["archiver"], ["aws"], ["client"], ["serving"]),
+    *(["handlers", "plugin"], ["aws"], ["s3"], ["archiver"], ["client"], ["serving"]),
     *(["checking", "files"], ["api", "sagemaker"], ["cli"], ["container", "handler", "__main__"]),
 ]
 KINDS_OF_MODEL = {"Generator", "TensorModel", "ScriptModel", "Matting", "Faces", "Chain"}
