@@ -77,7 +77,10 @@ def _with_ranges(source: Source, settings: Settings, facts: Any) -> tuple[Source
     for step in source.steps:
         inner, own = _with_ranges(step.source, step.settings, facts["steps"][step.name])
         steps.append(replace(step, source=inner, settings=own))
-    return replace(source, steps=tuple(steps)), replace(settings, range=facts.get("range"))
+    task = facts["task"] if facts.get("task") == "objects" else settings.task
+    return replace(source, steps=tuple(steps)), replace(
+        settings, range=facts.get("range"), task=task
+    )
 
 
 def _runtimes_of(source: Source, facts: Any) -> Iterator[tuple[str, str]]:

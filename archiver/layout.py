@@ -16,7 +16,7 @@ from ..handlers.errors import FileError
 from ..handlers.host.files import files_in, write_atomically
 from ..handlers.loading import source as files
 from ..handlers.loading.imports import import_root, local_modules
-from ..handlers.loading.source import CONFIG, MANIFEST, Code, Step
+from ..handlers.loading.source import CONFIG, MANIFEST, TASK_FILE, Code, Step
 from . import catalogue
 from .architecture_code import add_architecture_code
 from .finding import USER_FILES, ModelSpec
@@ -160,7 +160,6 @@ def _write(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-TASK_FILE = "model-task.json"
 _TASK_FORMAT_VERSION = 1
 
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from ..core.tensors import Array
 from ..core.traits import RANGES
 from ..core.values import quoted
 from ..errors import ModelError
@@ -24,7 +25,7 @@ _PIXEL_RANGES = {
     "Normalized_1_1": RANGES["-1..1"],
     "NominalRange_16_235": (16.0, 235.0),
 }
-_NORMALIZATION_OPTIONS = 1
+_NORMALIZATION_OPTIONS, _BOX_PROPERTIES, _BOUNDARIES, _RATIO = 1, 3, 1, 0
 
 
 @dataclass(frozen=True)
@@ -92,28 +93,67 @@ def _is_described(name: str, file: Path) -> bool:
 
 def from_tflite(file: Path, index: int) -> Conventions:
     """The NormalizationOptions of one input. The slots are those of metadata_schema.fbs."""
+    inputs = [tensor for graph in _described_graph(file) for tensor in graph.tables(2)]
+    for unit in (unit for tensor in inputs[index : index + 1] for unit in tensor.tables(4)):
+        if unit.byte(0) == _NORMALIZATION_OPTIONS and (options := unit.table(1)):
+            mean, std = (tuple(options.vector(slot, "<f4").tolist()) for slot in (0, 1))
+            return Conventions("rgb", mean, std)
+    return Conventions()
+
+
+def tflite_boxes(file: Path) -> tuple[dict[str, int], list[int]] | None:
+    """A detector's outputs by their roles, and where a box has its left, top, right and bottom.
+
+    These are the roles, and the one kind of box, that TFLite's own ObjectDetector reads.
+    """
+    outputs = [tensor for graph in _described_graph(file) for tensor in graph.tables(3)]
+    roles = {each.vector(0, "u1").tobytes().decode("latin-1"): n for n, each in enumerate(outputs)}
+    if roles.keys() != {"location", "category", "score", "number of detections"}:
+        return None
+    content = outputs[roles["location"]].table(3)
+    box = content.table(1) if content and content.byte(0) == _BOX_PROPERTIES else None
+    if not box or (box.byte(1), box.byte(2)) != (_BOUNDARIES, _RATIO):
+        return None
+    return roles, box.vector(0, "<u4").tolist() or [0, 1, 2, 3]
+
+
+def _described_graph(file: Path) -> list[_Table]:
     from ai_edge_litert import schema_py_generated as schema
-    from flatbuffers import number_types, table
-
-    def tables(parent: Any, slot: int) -> list[Any]:
-        if not (field := parent.Offset(4 + 2 * slot)):
-            return []
-        places = (parent.Vector(field) + 4 * n for n in range(parent.VectorLen(field)))
-        return [table.Table(parent.Bytes, parent.Indirect(place)) for place in places]
-
-    def floats(parent: Any, slot: int) -> tuple[float, ...]:
-        field = parent.Offset(4 + 2 * slot)
-        return tuple(parent.GetVectorAsNumpy(number_types.Float32Flags, field).tolist())
 
     model = schema.Model.GetRootAs(file.read_bytes())
     entries = (model.Metadata(n) for n in range(model.MetadataLength()))
     if not (entry := next((e for e in entries if e.Name() == b"TFLITE_METADATA"), None)):
-        return Conventions()
-    content = model.Buffers(entry.Buffer()).DataAsNumpy().tobytes()
-    root = table.Table(content, int.from_bytes(content[:4], "little"))
-    inputs = [tensor for graph in tables(root, 3)[:1] for tensor in tables(graph, 2)]
-    for unit in (unit for tensor in inputs[index : index + 1] for unit in tables(tensor, 4)):
-        if unit.GetSlot(4, 0, number_types.Uint8Flags) == _NORMALIZATION_OPTIONS:
-            options = table.Table(content, unit.Indirect(unit.Pos + unit.Offset(6)))
-            return Conventions("rgb", floats(options, 0), floats(options, 1))
-    return Conventions()
+        return []
+    return _Table(model.Buffers(entry.Buffer()).DataAsNumpy().tobytes(), 0).tables(3)[:1]
+
+
+class _Table:
+    """A flatbuffer's table, read by the numbers of its slots."""
+
+    def __init__(self, content: bytes, pointer: int) -> None:
+        from flatbuffers.table import Table
+
+        self._own = Table(content, Table(content, 0).Indirect(pointer))
+
+    def byte(self, slot: int) -> int:
+        field = self._field(slot)
+        return int(self._own.Bytes[self._own.Pos + field]) if field else 0
+
+    def table(self, slot: int) -> _Table | None:
+        field = self._field(slot)
+        return _Table(self._own.Bytes, self._own.Pos + field) if field else None
+
+    def tables(self, slot: int) -> list[_Table]:
+        start, count = self._span(slot)
+        return [_Table(self._own.Bytes, start + 4 * n) for n in range(count)]
+
+    def vector(self, slot: int, dtype: str) -> Array:
+        start, count = self._span(slot)
+        return np.frombuffer(self._own.Bytes, dtype, count, start)
+
+    def _span(self, slot: int) -> tuple[int, int]:
+        field = self._field(slot)
+        return (self._own.Vector(field), self._own.VectorLen(field)) if field else (0, 0)
+
+    def _field(self, slot: int) -> int:
+        return int(self._own.Offset(4 + 2 * slot))

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 _FRAMES_BETWEEN_TRIMS = 30
 """Frames and packets of all sizes fragment the heap, which would otherwise keep growing."""
 _NO_SMOOTHING = "no effect, because the model does not run in exact bands or has no norm layer"
-_OF_ONE_FRAME = {"Faces", "Face-Points", "Batch"}
+_OF_ONE_FRAME = {"Faces", "Face-Points", "Batch", "Depth-Range", "Empty-keep"}
 
 
 def render(

@@ -36,6 +36,10 @@ class Kind(enum.Enum):
     TENSOR = "tensor"
     CLASSES = "classes"
     """A score for each class."""
+    OBJECTS = "objects"
+    """For each photo, a list in JSON of labels, scores and boxes."""
+    EMBEDDING = "embedding"
+    """A vector for each photo."""
     PAYLOAD = "payload"
     """A `Payload`, which the model reads or writes in its own way."""
 
@@ -55,6 +59,8 @@ class Field:
     """For a mask: whether `white`, `black` or `transparent` marks the part to fill."""
     is_aligned: bool = False
     """Whether it lies over the first input, pixel for pixel."""
+    labels: tuple[str, ...] = ()
+    """For a map of classes or for objects: the name of each class, as far as they are known."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ class Signature:
     """What it sees of a clip. A chain has a further stage for each later step that sees time."""
     why_no_clips: str = ""
     """For a network that sees time in a way that is not known, with what would tell."""
+    task: str = ""
+    """The setting of that name, if callers need it to read a result, as with `depth`."""
 
     def require_clips(self) -> None:
         """Called before frames are run."""

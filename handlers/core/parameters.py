@@ -28,9 +28,13 @@ class Parameter:
     choices: tuple[Any, ...] = ()
     usual: float = 0.1
     """A number's example, where it has no default."""
+    is_list: bool = False
+    """For text: whether a list will do, which is joined with commas."""
 
     def parse(self, value: object) -> Any:
         """Takes text or a typed value. Raises ValueError with what it expected."""
+        if self.is_list and isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
         try:
             parsed = _typed(value, self.type)
         except (ValueError, ArithmeticError):
@@ -47,6 +51,8 @@ class Parameter:
             return f"one of {', '.join(map(str, self.choices))}"
         if self.type == "boolean":
             return "true or false"
+        if self.is_list:
+            return "names or numbers, with commas between them"
         if self.type == "text":
             return f"text of up to {_LONGEST_TEXT:,} characters"
         bounds = [(" from", self.min), (" to" if self.min is not None else " up to", self.max)]
@@ -56,6 +62,8 @@ class Parameter:
     @property
     def example(self) -> Any:
         """A valid value, for error messages and the warm-up."""
+        if self.is_list:
+            return "1,2"
         if self.default is not None or self.choices:
             return self.choices[0] if self.default is None else self.default
         if self.type in {"boolean", "text"}:

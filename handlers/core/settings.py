@@ -32,6 +32,10 @@ RUNTIME_NAMES = (
     "tensorflow",
 )
 
+_TASKS = (
+    *("pictures", "mask", "interpolate", "tensors"),
+    *("classes", "depth", "objects", "embedding"),
+)
 _MIB = 2**20
 _LARGEST_JAVA_BUFFER = 2**31 - 2 * _MIB
 GPU_BATCH = 8
@@ -51,12 +55,11 @@ def _runtime_name(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    task: str = _setting(
-        _NETWORK, "auto", values.one_of("auto", "pictures", "mask", "interpolate", "tensors")
-    )
+    task: str = _setting(_NETWORK, "auto", values.one_of("auto", *_TASKS))
     """What kind of model it is. `mask` makes a segmenter cut its subject out, `interpolate` makes
-    frames between a clip's own, and `tensors` passes arrays in and out. By default, pixserve finds
-    out by running the model.
+    frames between a clip's own, and `tensors` passes arrays in and out. `classes` and `depth` give
+    a map of the photo, and `objects` and `embedding` give JSON. By default, pixserve finds out from
+    the model's file or by running it.
     """
     range: str | None = _setting(_NETWORK, None, values.value_range)
     """The pixel values that the network takes and gives. By default, pixserve reads them from
@@ -78,7 +81,7 @@ class Settings:
     """The one size that the network takes, if its file does not record that."""
 
     labels: tuple[str, ...] | str | None = _setting(_CLASSIFIER, None, values.labels)
-    """The names of a classifier's classes, or the path of a file that lists them."""
+    """The names of a model's classes, or the path of a file that lists them."""
     top_k: int = _setting(_CLASSIFIER, 5, values.whole_number(1))
     """How many of the best classes a photo gets."""
     mean: tuple[float, ...] | None = _setting(
@@ -187,6 +190,10 @@ class Settings:
     scene_cuts: bool = _setting(_SERVING, True, values.boolean)
     """Whether to look for cuts between scenes. State and smoothing start anew at each, and neither
     a window nor an interpolated frame reaches across one.
+    """
+    min_score: float | None = _setting(_CLASSIFIER, None, parameters.Parameter(min=0, max=1).parse)
+    """A detector leaves out objects that score no more than this. The default is 0.5, or 0.25 for
+    Ultralytics' models.
     """
 
     idle_seconds: int | None = _setting(_SERVING, None, values.whole_number(1))

@@ -11,6 +11,15 @@ _CUT_SAMPLES, _REFINING_SAMPLES, _ROUNDS = 2048, 8192, 3
 _BLOCK = 1024
 """So many colours' distances from a palette stay in the cache."""
 
+CLASS_COLOURS = np.array(
+    [
+        [sum((n >> 3 * bit + channel & 1) << 7 - bit for bit in range(3)) for channel in range(3)]
+        for n in range(256)
+    ],
+    np.uint8,
+)
+"""The colours of Pascal VOC's classes, which deal the bits of an index out to the channels."""
+
 
 def quantise(rgb: Pixels, most: int) -> tuple[Pixels, Pixels]:
     """From H×W×3 bytes to H×W indices and their colours. Up to `most` colours are kept exactly."""

@@ -39,6 +39,8 @@ class Picture:
     """None unless the caller has asked for `metadata=keep`."""
     frames: int = 1
     """How many frames or pages its file has. This is the first."""
+    full_size: tuple[int, int] | None = None
+    """The upright photo's height and width, if `max_side` has shrunk it."""
 
     @property
     def height(self) -> int:

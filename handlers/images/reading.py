@@ -42,6 +42,11 @@ def read_picture(
     if keep_metadata and isinstance(image, bytes | bytearray | Image.Image):
         kept, notes = metadata.read(image)
         picture = replace(picture, metadata=kept).noting(notes)
+    if max_side and max(size) > max_side:
+        has_shrunk = max(size) > max(own := (picture.height, picture.width))  # as a JPEG's may
+        is_turned = (size[0] > size[1]) != (own[0] > own[1])
+        full = (size[1], size[0]) if is_turned else size
+        picture = replace(picture, full_size=full if has_shrunk else own)
     if not max_side or max(picture.width, picture.height) <= max_side:
         return picture
     from .resizing import shrink  # the gateway imports this module, and does without torch

@@ -363,8 +363,9 @@ def load_network(
         if is_map and not shows_the_photo(module, device, found):
             raise Undecided(
                 f"{name} gives one channel, which does not show the photo. If it is a segmenter's "
-                "matte, add `--set task=mask`; if it is a grey picture, such as a drawing, "
-                "`--set task=pictures`; for its numbers, `--set task=tensors`.",
+                "matte, add `--set task=mask`; if it is a depth map, `--set task=depth`; if it is "
+                "a grey picture, such as a drawing, `--set task=pictures`; for its numbers, "
+                "`--set task=tensors`.",
                 task="pictures",
             )
         known = traits or found

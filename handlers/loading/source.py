@@ -24,6 +24,8 @@ from .preprocessor import preprocessor_of
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 CONFIG = "model-config.yaml"
+TASK_FILE = "model-task.json"
+"""It is in an archive whose model makes no pictures."""
 NAMED_MODELS = "named-models"
 """An archive's folder for the known models that its script loads by name."""
 SECTION = "pixserveFiles"
@@ -75,6 +77,8 @@ class Source:
     """With steps, it is a chain, and `weights` is the chain's file."""
     is_first_version: bool = False
     """Such an archive records none of the guesses that it was built with, and keeps them."""
+    gave_no_pictures: bool = False
+    """When its archive was built. Its callers expect tensors, even if they could be a map."""
 
     def fingerprint(self, settings: Settings) -> str:
         """Changes with these files, with pixserve, and with the settings that shape a result.
@@ -116,6 +120,7 @@ class Source:
             face_detector=detector if detector.is_file() else None,
             steps=tuple(Step.in_archive(folder, entry) for entry in ours.get("steps", ())),
             is_first_version=SECTION in config and "version" not in ours,
+            gave_no_pictures=(folder / TASK_FILE).is_file(),
         )
 
 
@@ -138,7 +143,7 @@ class Step:
             unset = [n for n in names if getattr(self.settings, n) == getattr(Settings, n)]
             return replace(self.settings, **{name: getattr(chain, name) for name in unset})
 
-        if self.settings.task == "mask":
+        if self.settings.task not in {"auto", "pictures", "interpolate", "tensors"}:
             return [inheriting(*_FOR_EVERY_FORMAT)]
         if not is_exported(self.source.weights):
             return [inheriting(*STEP_INHERITS)]

@@ -17,7 +17,7 @@ from ..images.encode import Encoding, encode
 from ..images.picture import Picture
 from ..images.reading import ImageLike, as_picture, check_one_frame, read_file, read_picture
 from ..scheduling.work import Work, decoded
-from ..wire.dialects.tf_serving import predictions
+from ..wire.dialects.tf_serving import answer
 
 _HEAD = 4096
 
@@ -82,7 +82,7 @@ def result_of(
     if isinstance(outcome, BaseException):
         raise outcome
     if model.signature.gives_tensors:
-        return {"predictions": predictions(outcome, model.signature)}
+        return answer(outcome, model.signature)
     (result,) = outcome.values()
     if isinstance(result, Picture | Encoding):
         return result

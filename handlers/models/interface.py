@@ -20,6 +20,10 @@ def interface_of(model: Model) -> dict[str, Any]:
         known = {"gives": model.warm_up_reply, "takes_files": not model.source.warm_up}
         return {"is_script": True} | (known if model.warm_up_reply else {})
     facts = {"takes_files": signature.takes_files, "takes_clips": signature.takes_clips}
+    if signature.task:
+        labels = [label for each in signature.outputs for label in each.labels]
+        told = {"task": signature.task, "labels": labels, "inputs": describe_inputs(signature)}
+        return facts | told | {"gives": f"results of task={signature.task}"}
     if signature.gives(Kind.PICTURE):
         gives = "cut-outs" if cuts_out(signature.further) else "pictures"
         return facts | {"gives": gives, "inputs": describe_inputs(signature)}

@@ -11,14 +11,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..backends.interface import Backend
 from ..blobs import sniff
 from ..blobs.text import as_text
+from ..core.settings import Settings
 from ..errors import SettingsError
 
 _LARGEST_FILE = 2 * 2**20
 _HEADING = re.compile(r"(label|name|class|category)s?$", re.IGNORECASE)
 _INDEX = re.compile(r"(\d+)(?:\.0+)?")
 _FORMS = "Give one label a line, or JSON: a list, or an object from index to label."
+
+
+def labels_of(backend: Backend, settings: Settings) -> tuple[str, ...]:
+    """Those of the settings, or else those in the model's file."""
+    if isinstance(labels := settings.labels, str):  # an archive that was packed by hand
+        return read_labels(backend.path.parent / labels)
+    return labels or (backend.kind == "tflite" and labels_inside(backend.path)) or ()
 
 
 def read_labels(path: Path) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from ..core.traits import RANGES
 from ..errors import InferenceError, ModelError
 from ..images.tensors import NotFinite
 from ..loading.outputs import choose_output
+from .dense import planes_of
 
 Run = tuple[Array, Tensors]
 """A photo, as H×W×3 in 0..1, and the model's outputs for it."""
@@ -42,7 +43,7 @@ class MatteReader:
 
     def __call__(self, outputs: Tensors) -> Array:
         """H×W in 0..1."""
-        planes = _planes(outputs[self.output])
+        planes = planes_of(outputs[self.output])
         assert planes is not None
         planes = planes if self.plane is None else planes[self.plane, None]
         values = torch.tensor(planes.astype(np.float32, copy=False))
@@ -63,7 +64,7 @@ class MatteReader:
 
 def find_reader(runs: Sequence[Run], settings: Settings) -> MatteReader:
     first = runs[0][1]
-    maps = {name: p.shape for name, array in first.items() if (p := _planes(array)) is not None}
+    maps = {name: p.shape for name, array in first.items() if (p := planes_of(array)) is not None}
     if not maps:
         gives = " and ".join(f"{name!r} as {array.shape}" for name, array in first.items())
         raise ModelError(f"The model gives {gives}, and so no matte. Leave `task` at auto.")
@@ -104,7 +105,7 @@ def _finest(readers: list[MatteReader], runs: Sequence[Run]) -> list[str]:
 
 
 def _reader(name: str, runs: Sequence[Run], settings: Settings) -> MatteReader:
-    stacked = np.array([_planes(outputs[name]) for _, outputs in runs])
+    stacked = np.array([planes_of(outputs[name]) for _, outputs in runs])
     values, count = torch.tensor(stacked.astype(np.float32)), stacked.shape[1]
     if not values.isfinite().all():
         raise ModelError(f"The model's output {name!r} is NaN or infinite. Check its weights.")
@@ -185,13 +186,3 @@ def _photos(runs: Sequence[Run], size: Sequence[int]) -> Tensor:
 
 def _edges(planes: Tensor) -> Tensor:
     return planes.diff(dim=-1)[..., 1:, :].abs() + planes.diff(dim=-2)[..., 1:].abs()
-
-
-def _planes(array: Array) -> Array | None:
-    """C×H×W, or None if the output is no map."""
-    array = array[0] if array.ndim == 4 else array
-    array = array[None] if array.ndim == 2 else array
-    if array.ndim != 3 or array.dtype.kind not in "fiub":
-        return None
-    planes = array if array.shape[0] <= array.shape[2] else array.transpose(2, 0, 1)
-    return planes if min(planes.shape[1:]) >= 8 else None

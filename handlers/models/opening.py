@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -34,15 +35,29 @@ from ..translation.spatial import Untranslatable
 from ..tuning.placement import place
 from .base import BatchedModel
 from .chain import Chain
+from .class_map import ClassMap
+from .depth import Depth
+from .embedding import Embedder
 from .faces import Faces
 from .generator import Generator
 from .matting import Matting
+from .objects import Detector
 from .pictures import PictureModel
 from .script import ScriptModel
+from .tasks import likely_task, plain_task
 from .temporal import TemporalGenerator, TemporalMatting
 from .tensors import TensorModel
 
 logger = logging.getLogger("pixserve")
+
+_ON_A_BACKEND: dict[str, Callable[[Backend, Source, Settings], BatchedModel]] = {
+    "mask": Matting.on,
+    "classes": ClassMap.on,
+    "depth": Depth.on,
+    "objects": Detector,
+    "embedding": Embedder,
+}
+"""The tasks whose network runs whole, as it is."""
 
 
 @seldom_collecting()
@@ -112,14 +127,14 @@ def _scalars_as_built(source: Source, specs: list[TensorSpec], settings: Setting
 def _open_network(
     source: Source, settings: Settings, gpu_id: int | None, workers: int, threads: int
 ) -> BatchedModel:
-    if is_asked_for(settings) and (settings.task == "tensors" or settings.labels):
+    if is_asked_for(settings) and not _may_see_time(settings):
         raise SettingsError(
-            "Only a model that makes pictures runs clips. Leave out `window` and `state`, or else "
-            "`task` and `labels`."
+            "Only a generator or a matting network sees time. Leave out `window` and `state`, or "
+            "else `task` and `labels`."
         )
-    if settings.labels and settings.task in {"pictures", "mask"}:
+    if settings.labels and settings.task not in {"auto", "tensors", "classes", "objects"}:
         raise SettingsError(
-            f"`labels` is for a classifier, and `task` is {settings.task}. Leave one out."
+            f"`labels` is for a model of classes, and `task` is {settings.task}. Leave one out."
         )
     if (kind := weights_format(source.weights)) in EXPORTED:
         if source.model_file:
@@ -147,16 +162,20 @@ def _open_network(
         backend = found
         backend.warnings += [warning] if warning else []
     refuse_state_in(backend)
-    if source.handler and settings.task == "mask":
-        raise ModelError("A handler's hooks do not run with task=mask. Leave out `--handler`.")
-    if settings.task == "mask":
-        torch.set_num_threads(threads)
-        return _unless_recurrent(Matting(backend, source, settings), state_inputs(backend))
+    if (task := _task_of(source, backend, settings)) in _ON_A_BACKEND:
+        if source.handler:
+            raise ModelError(
+                f"A handler's hooks do not run with task={task}. Leave out `--handler`."
+            )
+        made = _ON_A_BACKEND[task](backend, source, replace(settings, task=task))
+        return _unless_recurrent(made, state_inputs(backend))
     if source.handler:
         raise ModelError(
             f"{source.weights.name} makes no pictures, so a handler's hooks would get none. "
             "Use `--script` instead of `--handler`."
         )
+    if task == "auto" and not source.gave_no_pictures and (hint := likely_task(backend)):
+        backend.warnings.append(f"A photo gets the model's tensors as JSON. {hint}")
     model = TensorModel(backend, source, settings)
     if any(len(spec.shape or ()) > 3 and not ImageSpec.of(spec) for spec in backend.inputs):
         why = (
@@ -166,6 +185,11 @@ def _open_network(
         )
         model.signature = replace(model.signature, why_no_clips=why)
     return _unless_recurrent(model, state_inputs(backend))
+
+
+def _task_of(source: Source, backend: Backend, settings: Settings) -> str:
+    is_open = settings.task == "auto" and not (source.gave_no_pictures or source.is_first_version)
+    return (is_open and plain_task(backend, settings)) or settings.task
 
 
 def _generator(
@@ -230,6 +254,7 @@ def _as_generator(
 ) -> tuple[Network | None, Translation | str]:
     """The network on this backend if it makes pictures, and its translation or why it has none."""
     settings = _scalars_as_built(source, backend.inputs, settings)
+    settings = replace(settings, task=_task_of(source, backend, settings))
     exported = as_timed_network(backend, settings) if _may_see_time(settings) else None
     if not exported and (
         _wants_tensors(settings) or not (exported := as_network(backend, settings))
@@ -254,11 +279,11 @@ def _as_generator(
 
 
 def _wants_tensors(settings: Settings) -> bool:
-    return settings.task in {"tensors", "mask"} or bool(settings.labels)
+    return settings.task in {"tensors", *_ON_A_BACKEND} or bool(settings.labels)
 
 
 def _may_see_time(settings: Settings) -> bool:
-    return settings.task != "tensors" and not settings.labels
+    return settings.task == "mask" or not _wants_tensors(settings)
 
 
 def _in_torch(
@@ -275,6 +300,8 @@ def _in_torch(
         if is_asked_for(settings):
             raise
         backend = _as_backend(loaded, settings, threads, device)
+        if _task_of(source, backend, settings) != settings.task:
+            return backend
         if isinstance(error, MaybeNotRgba) and backend.outputs:
             backend.warnings.append(f"The model is served for tensors only. {error}")
             return backend
@@ -282,7 +309,7 @@ def _in_torch(
         gives_images = any(len(spec.shape or ()) > 2 for spec in backend.outputs)
         # One that maps photos to images, or gives nothing, is likelier a generator with a fault.
         if settings.task == "pictures" or not backend.outputs or (takes_photos and gives_images):
-            raise
+            raise NotPictures(f"{error} {likely_task(backend)}".strip()) from error
         return backend
 
 

@@ -15,7 +15,7 @@ from ..architectures.channels import to_linear
 from ..backends.interface import Backend
 from ..core.settings import Settings
 from ..core.tensors import Array, Tensors
-from ..errors import SettingsError
+from ..errors import ModelError, SettingsError
 from ..images import resample
 from ..images.layout import LUMA, ImageSpec
 from ..images.picture import Picture
@@ -144,6 +144,14 @@ class PhotoInput:
     def _from_graph(self) -> Scaling | None:
         found = scaling_in_graph(self.backend, self.feeds(self.sample(PORTRAIT), UNIT))
         return found if found in self.possible() else None
+
+
+def needs_one_photo(backend: Backend, settings: Settings) -> ModelError:
+    return ModelError(
+        f"task={settings.task} needs a model that takes one photo, and this takes "
+        f"{' and '.join(map(str, backend.inputs))}. If it takes one size only, give that as "
+        "`--set input_size=WIDTHxHEIGHT`."
+    )
 
 
 def check_mean_and_std(backend: Backend, image: ImageSpec | None, settings: Settings) -> None:

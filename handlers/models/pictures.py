@@ -64,8 +64,7 @@ class PictureModel(BatchedModel):
         call = call_for(self, image, inputs, options)
         remedy = "For all of them, use `convert(IN, OUT)`."
         check_one_frame(self._photo_of(call), options.frames, remedy)
-        (result,) = self.complete(call).values()
-        return result.to_pil()
+        return self._as_pil(call)
 
     def convert(
         self, source: str | os.PathLike[str], target: str | os.PathLike[str], /, **keywords: Any
@@ -111,6 +110,10 @@ class PictureModel(BatchedModel):
         shaped = torch.empty(1, height, width, 3, dtype=torch.uint8, device="meta")
         device = self.device_for(Frames(shaped))
         return device if device and device.type == "cuda" else None
+
+    def _as_pil(self, call: Call) -> Image.Image:
+        (result,) = self.complete(call).values()
+        return result.to_pil()
 
     def _photo_of(self, call: Call) -> Picture | Frames:
         return call.inputs[self.signature.inputs[0].name]

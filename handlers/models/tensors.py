@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +15,7 @@ from ..backends.interface import Backend
 from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
 from ..core.settings import Settings
 from ..core.steps import Steps
-from ..core.tensors import UNNAMED, Tensors, bytes_array
+from ..core.tensors import UNNAMED, Array, Tensors, bytes_array
 from ..errors import BadRequest, ModelError, SettingsError, summarise
 from ..host import machine
 from ..images.layout import ImageSpec
@@ -26,12 +25,12 @@ from ..loading.outputs import choose_output
 from ..loading.source import Source
 from ..samples import PORTRAIT
 from ..tuning.benchmark import time_backends
-from ..wire.dialects.tf_serving import predictions
+from ..wire.dialects.tf_serving import answer
 from .base import BatchedModel
 from .classifier import Ranking
 from .files import call_for
-from .labels import labels_inside, read_labels
-from .photo_input import PhotoInput, check_mean_and_std
+from .labels import labels_of
+from .photo_input import PhotoInput, check_mean_and_std, needs_one_photo
 from .scaling import UNIT, Scaling
 
 logger = logging.getLogger("pixserve")
@@ -63,12 +62,13 @@ class TensorModel(BatchedModel):
         for warning in self.warnings():
             logger.warning("%s", warning)
 
-    def __call__(
-        self, image: ImageLike, frames: str | None = None
-    ) -> list[dict[str, Any]] | Tensors:
-        """Returns a photo's best classes or, without labels, the model's outputs for it."""
+    def __call__(self, image: ImageLike, frames: str | None = None) -> list[Any] | Tensors:
+        """Returns a photo's best classes, its objects or its embedding, or else the outputs."""
         outputs = self.complete(call_for(self, image, options=Options(frames=frames)))
-        return predictions(outputs, self.signature) if self.ranking else outputs
+        if not (self.ranking or self.signature.task):
+            return outputs
+        (found,) = answer(outputs, self.signature).values()
+        return found
 
     def infer(self, tensors: Mapping[str, ArrayLike] | ArrayLike) -> Tensors:
         """Takes arrays by name, or one array, and returns the outputs by name."""
@@ -110,7 +110,7 @@ class TensorModel(BatchedModel):
     def describe(self) -> dict[str, Any]:
         backend = self.backend
         return {
-            "task": "classes" if self.ranking else "tensors",
+            "task": self.signature.task or ("classes" if self.ranking else "tensors"),
             "takes_photos": bool(self.image),
             "inputs": list(map(str, backend.inputs)),
             "outputs": list(map(str, backend.outputs)),
@@ -130,7 +130,11 @@ class TensorModel(BatchedModel):
         assert self._photo
         if not (scaling := self._photo.scaling):
             raise BadRequest(f"{self._photo.question} Until then, send tensors.")
-        return self.backend.conform(self._photo.feeds(self._photo.values(photo), scaling))
+        return self.backend.conform(self._photo.feeds(self._values(photo), scaling))
+
+    def _values(self, photo: Picture) -> Array:
+        assert self._photo
+        return self._photo.values(photo)
 
     def _shape(self, tensors: Tensors) -> Hashable:
         return tuple(array.shape for array in tensors.values())
@@ -211,15 +215,15 @@ class TensorModel(BatchedModel):
         return Signature(inputs, tuple(outputs.values()))
 
     def _ranking(self) -> Ranking | None:
-        labels, backend = self.settings.labels, self.backend
-        if isinstance(labels, str):  # an archive that was packed by hand
-            labels = read_labels(backend.path.parent / labels)
-        if labels:
-            return Ranking.of(self._sample_outputs(), labels, self.settings.top_k)
-        if backend.kind == "tflite" and (labels := labels_inside(backend.path)):
-            with suppress(ModelError):  # a detector has labels too
-                return Ranking.of(self._sample_outputs(), labels, self.settings.top_k)
-        return None
+        labels = labels_of(self.backend, self.settings)
+        try:
+            return (
+                Ranking.of(self._sample_outputs(), labels, self.settings.top_k) if labels else None
+            )
+        except ModelError:
+            if self.settings.labels:
+                raise
+            return None  # the labels in its file are for something else
 
     def _sample_outputs(self) -> Tensors:
         try:
@@ -231,9 +235,23 @@ class TensorModel(BatchedModel):
             return self.backend.sample_run[1]
         except Exception as error:
             raise ModelError(
-                f"The labels cannot be matched to the model, which failed on a sample: "
-                f"{summarise(error).rstrip('.')}. If it takes photos of one size, set `input_size`."
+                f"The model fails on a sample: {summarise(error).rstrip('.')}. "
+                "If it takes photos of one size, set `input_size`."
             ) from error
+
+
+class PhotoReader(TensorModel):
+    """Gives an answer of its own kind for a photo, and still takes the network's own tensors."""
+
+    def __init__(self, backend: Backend, source: Source, settings: Settings) -> None:
+        super().__init__(backend, source, settings)
+        if not self._photo:
+            raise needs_one_photo(backend, settings)
+        if not self._photo.scaling:
+            raise SettingsError(self._photo.question)
+
+    def _ranking(self) -> Ranking | None:
+        return None
 
 
 def _photo_in(call: Call) -> Picture | bytes | None:

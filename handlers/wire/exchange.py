@@ -277,7 +277,7 @@ class Exchange:
         signature, payload, notes = self._signature, self.request.payload, dict[str, str]()
 
         def as_predictions(outputs: Tensors) -> Reply:
-            return json_reply({"predictions": tf_serving.predictions(outputs, signature)})
+            return json_reply(tf_serving.answer(outputs, signature))
 
         write = choose_writer({tf_serving.JSON: as_predictions}, self._accept)
         if signature.takes(Kind.PICTURE):

@@ -39,7 +39,7 @@ from .supervisor import Supervisor
 from .watchdog import Watchdog
 from .worker import Worker
 
-_ANSWERS = (Kind.PICTURE, Kind.CLASSES, Kind.PAYLOAD, Kind.TENSOR)
+_ANSWERS = (Kind.PICTURE, Kind.CLASSES, Kind.OBJECTS, Kind.EMBEDDING, Kind.PAYLOAD, Kind.TENSOR)
 _RAISE_BOTH_LIMITS = "raise the setting `max_reply_bytes` and TorchServe's `max_response_size`"
 
 

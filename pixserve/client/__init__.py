@@ -33,6 +33,7 @@ from .payloads import (
 )
 from .transport import Transport
 
+_READERS = {"predictions": "classify", "objects": "detect", "embedding": "embed"}
 _NUMBER_TYPES = {t.name: names.open_inference for t, names in DATATYPES.items() if t.kind != "O"}
 
 
@@ -41,6 +42,14 @@ class Prediction:
     label: str
     index: int
     score: float
+
+
+@dataclass(frozen=True)
+class Detection:
+    label: str
+    score: float
+    box: tuple[float, float, float, float]
+    """Left, top, right and bottom, in the upright photo's pixels."""
 
 
 class Client:
@@ -97,19 +106,26 @@ class Client:
         headers["Accept"] = f"{MEDIA_TYPES[options.format]}, application/json;q=0.1"
         image = one_frame(image, format, inputs)
         reply = self._send_image(with_keywords(image, inputs) if inputs else image, headers)
-        if reply.startswith(b'{"predictions"'):
-            raise UnsupportedMedia("The model gives predictions, not an image. Use `classify`.")
+        for key, method in _READERS.items():
+            if reply.startswith(f'{{"{key}"'.encode()):
+                raise UnsupportedMedia(f"The model gives {key}, not an image. Use `{method}`.")
         return as_image(reply)
 
     __call__ = predict
 
     def classify(self, image: ImageLike, *, frames: str | None = None) -> list[Prediction]:
         """A classifier's predictions, best first. A file of several frames needs frames="first"."""
-        headers = {"X-Pixserve-Frames": frames} if frames else {}
-        reply = self._send_image(image, {"Accept": "application/json", **headers})
-        with _expecting("a list of predictions", reply, "For an image, use `predict`."):
-            found = json.loads(reply)["predictions"]
+        with self._answer(image, frames, "predictions") as found:
             return [Prediction(each["label"], each["index"], each["score"]) for each in found]
+
+    def detect(self, image: ImageLike, *, frames: str | None = None) -> list[Detection]:
+        """A detector's objects, best first."""
+        with self._answer(image, frames, "objects") as found:
+            return [Detection(each["label"], each["score"], tuple(each["box"])) for each in found]
+
+    def embed(self, image: ImageLike, *, frames: str | None = None) -> NDArray[np.float32]:
+        with self._answer(image, frames, "embedding") as found:
+            return np.array(found, np.float32)
 
     def infer(self, arrays: ArrayLike | Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """A tensor model's outputs by name. A model's only input needs no name."""
@@ -191,6 +207,15 @@ class Client:
         reply = self._transport.request("/ui/models")
         with _expecting("a list of models", reply, "Check that the URL is a pixserve server's."):
             return [model["name"] for model in json.loads(reply)["models"]]
+
+    @contextmanager
+    def _answer(self, image: ImageLike, frames: str | None, key: str) -> Iterator[Any]:
+        headers = {"X-Pixserve-Frames": frames} if frames else {}
+        reply = self._send_image(image, {"Accept": "application/json", **headers})
+        others = [use for k, use in _READERS.items() if reply.startswith(f'{{"{k}"'.encode())]
+        fix = f"Use `{others[0]}`." if others and others != [_READERS[key]] else ""
+        with _expecting(f"a list of {key}", reply, fix or "For an image, use `predict`."):
+            yield json.loads(reply)[key]
 
     def _send_image(self, image: ImageLike, headers: Mapping[str, str]) -> bytes:
         body = as_body(image)

@@ -122,6 +122,8 @@ def as_image(reply: bytes) -> Image.Image:
             f"The reply is {sniff.describe(reply[:4096])}, not an image. "
             "Use `invoke`, which returns its bytes."
         )
+    if kind == "npy" and (plane := np.load(io.BytesIO(reply), allow_pickle=False)).ndim == 2:
+        return Image.fromarray(plane)  # a map, whose numbers are no levels
     # Pillow would cut 16-bit colour down to 8 bits, where `pixserve.load` rounds it.
     if kind in {"npy", "tiff"} or (kind == "png" and reply[24:26] in (b"\x10\x02", b"\x10\x06")):
         return decode.decode(reply, lambda width, height: None).to_pil()

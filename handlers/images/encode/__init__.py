@@ -20,7 +20,7 @@ Finish = Callable[[int, Callable[[], None]], bytes]
 
 @dataclass(frozen=True)
 class Encoding:
-    """A result whose file a GPU has begun, in the format and quality of its call's options."""
+    """A result whose file its model has begun, in the format and quality of its call's options."""
 
     width: int
     height: int

@@ -8,7 +8,8 @@ import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from ..picture import Picture
+from ..decode.raster import row_blocks
+from ..picture import Metadata, Picture, Pixels
 from . import deflate, paeth
 from .rows import blocks, channels, interleaved, mapped
 
@@ -25,6 +26,25 @@ def write(picture: Picture, threads: int = 1, pause: Callable[[], None] = lambda
     spans = blocks(picture)
     threads = min(threads, len(spans) // _MIN_BLOCKS_A_THREAD)
     return file_of(picture, mapped(partial(compressed, picture), spans, threads, pause))
+
+
+def write_plane(
+    levels: Pixels,
+    chunks: list[tuple[bytes, bytes]],
+    kept: Metadata | None,
+    threads: int,
+    pause: Callable[[], None],
+) -> bytes:
+    """H×W greys or, if one of the further `chunks` is a palette, indices."""
+    has_palette = b"PLTE" in dict(chunks)
+
+    def piece(rows: slice) -> deflate.Piece:
+        samples = levels[max(rows.start - 1, 0) : rows.stop, :, None]
+        stored = samples.astype(samples.dtype.newbyteorder(">"), order="C").view("u1")
+        return deflate.piece(paeth.filtered(stored, rows.start > 0), repeats=has_palette)
+
+    pieces = mapped(piece, list(row_blocks(*levels.shape)), threads, pause)
+    return _file(levels, 3 if has_palette else 0, chunks, kept, pieces)
 
 
 def compressed(picture: Picture, rows: slice) -> deflate.Piece:
@@ -46,15 +66,27 @@ def _parts(name: bytes, body: bytes | memoryview) -> list[bytes | memoryview]:
 
 def file_of(picture: Picture, pieces: Iterable[deflate.Piece]) -> bytes:
     """It reads none of the picture's pixels."""
+    return _file(picture.rgb, _COLOUR_TYPES[channels(picture)], [], picture.metadata, pieces)
+
+
+def _file(
+    samples: Pixels,
+    kind: int,
+    chunks: list[tuple[bytes, bytes]],
+    kept: Metadata | None,
+    pieces: Iterable[deflate.Piece],
+) -> bytes:
     file = io.BytesIO()
 
     def put(name: bytes, body: bytes | memoryview) -> None:
         file.writelines(_parts(name, body))
 
     file.write(SIGNATURE)
-    depth, kind = 8 * picture.rgb.itemsize, _COLOUR_TYPES[channels(picture)]
-    put(b"IHDR", struct.pack(">IIBB3x", picture.width, picture.height, depth, kind))
-    if kept := picture.metadata:
+    height, width = samples.shape[:2]
+    put(b"IHDR", struct.pack(">IIBB3x", width, height, 8 * samples.itemsize, kind))
+    for name, body in chunks:
+        put(name, body)
+    if kept:
         if kept.dpi:
             put(b"pHYs", struct.pack(">IIB", *(round(dots / _INCH) for dots in kept.dpi), 1))
         if kept.exif:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,8 +60,18 @@ def to_rows(outputs: Tensors) -> list[Any]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def predictions(outputs: Tensors, signature: Signature) -> list[Any]:
-    """The answer to one photo: its best classes if the model has labels, else its one row."""
+def answer(outputs: Tensors, signature: Signature) -> dict[str, list[Any]]:
+    """The JSON for one photo."""
+    for field in signature.outputs:
+        if field.kind is Kind.OBJECTS:
+            return {"objects": json.loads(outputs[field.name][0])}
+        if field.kind is Kind.EMBEDDING:
+            return {"embedding": json_arrays.from_array(outputs[field.name].ravel(), field.name)}
+    return {"predictions": _predictions(outputs, signature)}
+
+
+def _predictions(outputs: Tensors, signature: Signature) -> list[Any]:
+    """A photo's best classes if the model has labels, else its one row."""
     if not signature.gives(Kind.CLASSES):
         return to_rows(outputs)
     best = zip(*(array[0].tolist() for array in signature.ranked(outputs).values()), strict=True)

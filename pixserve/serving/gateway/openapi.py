@@ -98,8 +98,8 @@ def _operations_of(model: Deployment) -> Iterator[tuple[str, Schema]]:
     if model.gives == Kind.PICTURE.value:
         options, gives = OPTION_SCHEMAS, schemas.FILES_OUT | GIVES["Picture"]
         post, put = schemas.forms(inputs, options), schemas.FILES_IN
-    elif model.gives == Kind.CLASSES.value and "tensors_in" not in facts:
-        post, put, gives = schemas.forms({}, options), schemas.FILES_IN, GIVES["Classes"]
+    elif (named := str(model.gives).title()) in schemas.NAMED and "tensors_in" not in facts:
+        post, put, gives = schemas.forms({}, options), schemas.FILES_IN, GIVES[named]
     elif "tensors_in" in facts:
         options, post, put = {}, schemas.tensors_in(facts["tensors_in"]), TAKES["Any"]
         typed = schemas.tensors_out(facts["tensors_out"]) if "tensors_out" in facts else {}

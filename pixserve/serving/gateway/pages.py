@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ... import plugin
 from ...handlers.errors import ModelUnavailable, NotFound, PixserveError, RateLimited, Unauthorized
+from ...handlers.images.palette import CLASS_COLOURS
 from ..engine import Answer, Condition, Deployment, State
 
 STOPPING = "The server is stopping. Send the request to another."
@@ -73,9 +74,17 @@ def signatures(deployments: Iterable[Deployment]) -> Answer:
         {"name": d.name, "gives": d.gives, "inputs": d.further_inputs}
         | {"version": d.shipment.version, "state": d.condition}
         | ({"cause": d.cause} if d.condition is Condition.BROKEN else {})
+        | _of_its_task(d)
         for d in deployments
     ]
     return as_json({"models": models})
+
+
+def _of_its_task(model: Deployment) -> dict[str, object]:
+    facts = {key: model.interface[key] for key in ("task", "labels") if "task" in model.interface}
+    if facts.get("task") == "classes":
+        facts["palette"] = [f"#{colour.tobytes().hex()}" for colour in CLASS_COLOURS]
+    return facts
 
 
 def playground(name: str) -> Answer:

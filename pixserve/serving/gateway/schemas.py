@@ -60,6 +60,13 @@ _MODEL: Schema = {
     "gives": {"enum": [*(kind.value for kind in Kind), None]},
     "inputs": {"type": "object", "additionalProperties": _MAPPING},
 }
+_OF_SOME_MODELS = {
+    "cause": _saying("Why it is broken."),
+    "task": _saying("The model's setting, if it is needed to read a result."),
+    "labels": _saying("The name of each class, as far as they are known.", _list(TEXT)),
+    "palette": _saying("The colour of each class in a map, as #rrggbb.", _list(TEXT)),
+}
+_BOX = _saying("Left, top, right and bottom, in the upright photo's pixels.", _list(NUMBER))
 _TENSOR: Schema = {
     "name": TEXT,
     "datatype": {"enum": list(BY_OPEN_INFERENCE_NAME)},
@@ -92,6 +99,8 @@ NAMED: dict[str, Schema] = {
     "Classes": record(
         {"predictions": _list(record({"label": TEXT, "index": WHOLE, "score": NUMBER}))}
     ),
+    "Objects": record({"objects": _list(record({"label": TEXT, "score": NUMBER, "box": _BOX}))}),
+    "Embedding": record({"embedding": _list(NUMBER)}),
     "Rows": record({"predictions": _list({})}),
     "Columns": record({"outputs": {}}),
     "Tensor": record(_TENSOR, data=_list({}), parameters=_MAPPING),
@@ -113,7 +122,7 @@ NAMED: dict[str, Schema] = {
     "Health": record({"status": {"const": "Healthy"}}, ready=TRUTH, models=_UNREADY),
     "Liveness": record({"live": TRUTH}),
     "Models": record({"models": _list(record({"name": TEXT}))}),
-    "Signatures": record({"models": _list(record(_MODEL, cause=_saying("Why it is broken.")))}),
+    "Signatures": record({"models": _list(record(_MODEL, **_OF_SOME_MODELS))}),
     "Description": _MAPPING,
 }
 
@@ -170,7 +179,7 @@ _ANY_JSON = _either(
     _saying("A TensorProto.", record({"dtype": TEXT}, tensorShape=_MAPPING)),
     _list({}),
 )
-_ANSWERS = _either(*map(ref, ["Picture", "Classes", "Rows", "Columns"]))
+_ANSWERS = _either(*map(ref, ["Picture", "Classes", "Objects", "Embedding", "Rows", "Columns"]))
 
 TAKES: dict[str, Content] = {
     "Any": FILES_IN | _ANY_FORM | _TABLES | {JSON: _ANY_JSON},
