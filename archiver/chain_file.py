@@ -13,7 +13,7 @@ from ..handlers.core.settings import Settings
 from ..handlers.core.values import key_name, quoted
 from ..handlers.errors import ModelError, SettingsError, summarise
 from ..handlers.images.decode import SUFFIXES
-from ..handlers.loading.source import STEP_INHERITS, Step
+from ..handlers.loading.source import STEP_INHERITS, Code, Source, Step
 from .config_file import beside, read_yaml, with_paths_from
 from .finding import CHAIN_SUFFIXES, ModelSpec, model_beside
 
@@ -75,10 +75,15 @@ def _step(entry: object, path: Path, chain: Settings, taken: list[str], resolve:
     entry = {"model": entry} if isinstance(entry, str) else entry
     given = {key_name(k): v for k, v in entry.items()} if isinstance(entry, dict) else {}
     model, name = given.pop("model", None), given.pop("name", None)
-    if not isinstance(model, str) or not model.strip():
+    function = given.pop("function", None)
+    if function is not None and (model or given.get("model_file")):
+        raise SettingsError("It has a `function` and a model. Give each a step of its own.")
+    if not isinstance(model := model or function, str) or not model.strip():
         raise SettingsError(f"It is {quoted(entry)}, which names no model. {_EXAMPLE}")
     if model.lower().endswith(CHAIN_SUFFIXES):
         raise SettingsError(f"Its model, {model}, is a chain itself. Copy its steps to here.")
+    if Code.parse(model).path.suffix == ".py" and not function:
+        raise SettingsError(f"Its model, {model}, is code. Write `function: FILE.py:NAME`.")
     wires, params = (_mapping(key, given.pop(key, None)) for key in ("from", "params"))
     model_file, extras = given.pop("model_file", None), given.pop("extra_files", None) or []
     if misplaced := sorted(given.keys() & _SERVER_SETTINGS):
@@ -89,7 +94,7 @@ def _step(entry: object, path: Path, chain: Settings, taken: list[str], resolve:
 
     extras = extras if isinstance(extras, list) else [extras]
     found = resolve(
-        model_beside(path, model),
+        _function(path, model) if function else model_beside(path, model),
         model_file=model_file and beside(path, model_file),
         extra_files=[beside(path, extra) for extra in extras],
         settings=settings,
@@ -105,6 +110,15 @@ def _step(entry: object, path: Path, chain: Settings, taken: list[str], resolve:
             if not params[key].is_file():
                 raise SettingsError(f"There is no file {value!r} for {key}. Check the path.")
     return Step(_name(name, found.name, taken), found.source, found.settings, wires, params)
+
+
+def _function(path: Path, text: str) -> ModelSpec:
+    code = Code.parse(text.strip())
+    if not code.name:
+        raise SettingsError(f"Its function is {quoted(text)}. Write it as FILE.py:NAME.")
+    if not (file := Path(beside(path, str(code.path))).resolve()).is_file():
+        raise SettingsError(f"There is no file {str(code.path)!r}. Check the path.")
+    return ModelSpec(code.name, Source(file, function=Code(file, code.name)), Settings())
 
 
 def _mapping(key: str, value: object) -> dict[str, Any]:

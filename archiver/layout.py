@@ -65,12 +65,14 @@ def lay_out(model: ModelSpec, folder: Path, for_sagemaker: bool = False) -> None
 def _add_model(model: ModelSpec, folder: Path) -> dict[str, Any]:
     """Adds its files and its model-config.yaml, and returns what the manifest must say of them."""
     source = model.source
+    places: dict[str, Any] = {**_add_user_files(model, folder)}
     if source.steps:
         copy(source.weights, folder / (weights := _CHAIN_FILE))
+    elif source.function:
+        weights = Code.parse(places["function"]).path.as_posix()
     else:
         weights = (add_as_it_is if source.script else add_weights)(source.weights, folder)
         add_architecture_code(model, folder)
-    places: dict[str, Any] = {**_add_user_files(model, folder)}
     if not source.is_first_version:
         places["version"] = files.SECTION_VERSION
     if source.face_detector:
@@ -136,6 +138,7 @@ def _add_user_files(model: ModelSpec, folder: Path) -> dict[str, str]:
     source = model.source
     script = Code(source.script) if source.script else None
     roles = {"model_file": source.model_file, "handler": source.handler, "script": script}
+    roles["function"] = source.function
     code = {role: given for role, given in roles.items() if given}
     paths = [path for given in code.values() for path in local_modules(given.path)]
     paths += [path for extra in source.extra_files for path in files_in(extra)]

@@ -35,7 +35,7 @@ _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
 
 
 def resolve(
-    model: PathLike,
+    model: PathLike | ModelSpec,
     scratch: Path,
     *,
     name: str | None = None,
@@ -61,7 +61,7 @@ def resolve(
     }
     given = {key: value for key, value in given.items() if value}
 
-    found = find(os.fspath(model), scratch, for_script=bool(script))
+    found = model if isinstance(model, ModelSpec) else find(os.fspath(model), scratch, bool(script))
     if isinstance(found, ModelSpec) and not script and _is_unread_chain(found.source):
         for_step = partial(resolve_ours, scratch=scratch)
         steps, own = read_chain(found.source.weights, {**from_file, **settings}, for_step)
@@ -155,8 +155,8 @@ def listed(paths: PathLike | Sequence[PathLike]) -> list[PathLike]:
     return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
-def _shown(model: PathLike) -> str:
-    text = os.fspath(model)
+def _shown(model: PathLike | ModelSpec) -> str:
+    text = model.name if isinstance(model, ModelSpec) else os.fspath(model)
     return shown(text) if remote.is_remote(text) else text
 
 

@@ -21,6 +21,7 @@ _HOMES = {
     "Picture": ".images.picture",
     # Inside an archive, this package also stands in for `pixserve` itself.
     "load": ".models.in_archive",
+    "decode": ".models.script_request",
     "PixserveError": ".errors",
 }
 

@@ -188,6 +188,13 @@ def summarise(error: BaseException, limit: int = 300) -> str:
     return f"{type(error).__name__}: {line[:limit]}".rstrip(": .")
 
 
+OWN_CODE = (
+    "To make a picture of its tensors, follow it in a chain with a step `function: FILE.py:NAME`. "
+    "For any other reply, write a `--script`, in which `pixserve.decode(payload)` gives the photo."
+)
+"""For an error about a network that fits no task."""
+
+
 def install_hint(extra: str, package: str) -> str:
     """The pip command for an optional feature, with or without pixserve installed."""
     return f"Install it with `pip install {package}` (pixserve's `{extra}` extra)."

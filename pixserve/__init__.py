@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .checking.checker import check
     from .client import Client
     from .handlers.errors import PixserveError
+    from .handlers.models.script_request import decode
     from .sagemaker.deployment import delete, deploy
     from .sagemaker.predictor import Predictor
     from .serving.server import Server
@@ -28,6 +29,7 @@ __all__ = [
     "bench",
     "build",
     "check",
+    "decode",
     "delete",
     "deploy",
     "load",
@@ -41,6 +43,7 @@ _HOMES = {
     "Predictor": ".sagemaker.predictor",
     "Server": ".serving.server",
     "check": ".checking.checker",
+    "decode": ".handlers.models.script_request",
     "delete": ".sagemaker.deployment",
     "deploy": ".sagemaker.deployment",
 }

@@ -29,7 +29,8 @@ def as_rgb(
     if not {inputs, outputs} <= {1, 3, 4}:
         raise ModelError(
             f"it maps {inputs} channels to {outputs}, and a picture has 1, 3 or 4. "
-            "Serve it with `--script FILE.py`, which can make its input and read its output"
+            "Serve it with `--script FILE.py`, which can make its input from "
+            "`pixserve.decode(payload)` and read its output"
         )
     return OtherChannels(network, traits, inputs, outputs, restores and inputs == outputs == 1)
 

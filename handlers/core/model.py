@@ -61,6 +61,8 @@ class Field:
     """Whether it lies over the first input, pixel for pixel."""
     labels: tuple[str, ...] = ()
     """For a map of classes or for objects: the name of each class, as far as they are known."""
+    is_private: bool = False
+    """For a chain's step: whether a request may give it only if the chain's file says so."""
 
 
 @dataclass(frozen=True)

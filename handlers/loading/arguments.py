@@ -11,7 +11,7 @@ import inspect
 import itertools
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -75,7 +75,7 @@ class Arguments:
 
 @dataclass(frozen=True)
 class Declared:
-    """One argument of a `forward`."""
+    """One argument of a `forward`, or of a function."""
 
     name: str
     annotation: Any
@@ -88,7 +88,7 @@ class Declared:
 
     @property
     def is_number(self) -> bool:
-        return bool(type_of(_unwrapped(self.annotation)[0]) or type_of(self.default))
+        return bool(type_of(unwrapped(self.annotation)[0]) or type_of(self.default))
 
 
 def photo_first(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
@@ -129,7 +129,7 @@ def from_forward(module: nn.Module, settings: Settings) -> Iterator[Arguments]:
 def optional_tensors(module: nn.Module) -> list[str]:
     """The arguments of `forward` that are None by default, and may be tensors."""
     optional = (each for each in declared_by(module) if each.default is None)
-    return [each.name for each in optional if not type_of(_unwrapped(each.annotation)[0])]
+    return [each.name for each in optional if not type_of(unwrapped(each.annotation)[0])]
 
 
 def mask_argument(settings: Settings) -> Arguments:
@@ -189,7 +189,7 @@ def guesses_for(given: Declared, settings: Settings) -> list[Argument]:
     name, needed = given.name, given.is_needed
     declaration = _declaration(name, settings)
     kind, default = declaration.get("kind"), None if needed else given.default
-    annotation, choices = _unwrapped(given.annotation)
+    annotation, choices = unwrapped(given.annotation)
     if name in RESERVED and not needed:
         return []
     if kind == "tensor":
@@ -256,20 +256,24 @@ def declared_by(module: nn.Module) -> list[Declared]:
             )
             for each in schema.arguments[1:]
         ]
+    return declared_in(module.forward)
+
+
+def declared_in(function: Callable[..., Any]) -> list[Declared]:
     hints: dict[str, Any] = {}
     with suppress(Exception):  # an annotation may name what was imported for type checkers only
-        hints = typing.get_type_hints(module.forward)
+        hints = typing.get_type_hints(function)
     return [
         Declared(p.name, hints.get(p.name, _NONE), p.default, p.kind < p.VAR_POSITIONAL)
-        for p in inspect.signature(module.forward).parameters.values()
+        for p in inspect.signature(function).parameters.values()
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]
 
 
-def _unwrapped(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+def unwrapped(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
     """The type in `float | None`, or a `Literal`'s type and its values."""
     inner = [each for each in typing.get_args(annotation) if each is not type(None)]
     if typing.get_origin(annotation) is typing.Literal:
         return type(inner[0]), tuple(inner)
     is_optional = len(inner) == 1 < len(typing.get_args(annotation))
-    return _unwrapped(inner[0]) if is_optional else (annotation, ())
+    return unwrapped(inner[0]) if is_optional else (annotation, ())

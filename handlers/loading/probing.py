@@ -17,7 +17,7 @@ from ..backends.pytorch import named_outputs
 from ..core.failures import explain
 from ..core.settings import Settings
 from ..core.traits import RANGES, Traits
-from ..errors import ModelError
+from ..errors import OWN_CODE, ModelError
 from ..images.tensors import to_tensor
 from ..samples import PORTRAIT, sample
 from .adapters import Margin
@@ -106,7 +106,7 @@ def find_size_rules(
             f"{name} does not turn an RGB image into one of the same size or a whole multiple: "
             f"{prober.faults[0]}.{untried} Correct that; if it takes one size only, give it as "
             "`--set input_size=WIDTHxHEIGHT`, and if it takes several frames, set `window`. "
-            "To serve its tensors as they are, add `--set task=tensors`."
+            f"To serve its tensors as they are, add `--set task=tensors`. {OWN_CODE}"
         )
     fixed = Traits("0..1", scale, fixed_size=size)
     if only:

@@ -79,6 +79,8 @@ class Source:
     """Such an archive records none of the guesses that it was built with, and keeps them."""
     gave_no_pictures: bool = False
     """When its archive was built. Its callers expect tensors, even if they could be a map."""
+    function: Code | None = None
+    """A chain's step may be one. `weights` is then its file."""
 
     def fingerprint(self, settings: Settings) -> str:
         """Changes with these files, with pixserve, and with the settings that shape a result.
@@ -86,8 +88,9 @@ class Source:
         It needs no loaded model, so it is the same on every machine and engine.
         """
         defaults = {name: getattr(Settings, name) for name in NO_EFFECT_ON_RESULTS}
-        code = [self.model_file, self.handler, self.script and Code(self.script)]
-        files = files_in(self.weights) if self.script or self.steps else files_of(self.weights)
+        code = [self.model_file, self.handler, self.script and Code(self.script), self.function]
+        is_a_network = not (self.script or self.steps or self.function)
+        files = files_of(self.weights) if is_a_network else files_in(self.weights)
         files += preprocessor_of(self.weights)
         files += [self.face_detector] if self.face_detector else []
         steps = [step.fingerprint() for step in self.steps]
@@ -121,6 +124,7 @@ class Source:
             steps=tuple(Step.in_archive(folder, entry) for entry in ours.get("steps", ())),
             is_first_version=SECTION in config and "version" not in ours,
             gave_no_pictures=(folder / TASK_FILE).is_file(),
+            function=Code.parse(folder / ours["function"]) if "function" in ours else None,
         )
 
 

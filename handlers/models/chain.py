@@ -36,7 +36,7 @@ _PHOTO = (REQUEST, "image")
 _PICTURES = (Kind.PICTURE, Kind.MASK)
 _STEP_OPTIONS = OPTION_NAMES - {"format", "quality", "metadata", "strict", "frames", "smoothing"}
 _STEP_OPTIONS -= {"fps", "target_bytes"}
-_NOTES = ("", "notes")
+_NOTES, _NOWHERE = ("", "notes"), ("", "")
 
 Origin = tuple[str, str]
 """A step's name or `request`, and the name of one of its values."""
@@ -50,6 +50,7 @@ class _Link:
     name: str
     model: BatchedModel
     options: Options
+    is_function: bool
     defaults: Values = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
     scene: Values = field(default_factory=dict)
@@ -73,7 +74,7 @@ class Chain(PictureModel):
         if not models[-1].signature.gives(Kind.PICTURE):
             raise ModelError(
                 f"The chain's last step, {source.steps[-1].name}, makes no picture. "
-                "Add one that does."
+                "Add one that does, such as `function: FILE.py:NAME`."
             )
         used = {origin[0] for link in self._links for origin in link.origins.values()}
         if idle := [link.name for link in self._links[:-1] if link.name not in used]:
@@ -142,13 +143,15 @@ class Chain(PictureModel):
 
         params, wires = named(step.params, _STEP_OPTIONS), named(step.wires, frozenset())
         options, scene = with_background({k: v for k, v in params.items() if k not in fields})
-        link = _Link(step.name, model, options)
+        link = _Link(step.name, model, options, bool(step.source.function))
         link.scene = {name: read_input(SCENE, v, model.limits) for name, v in scene.items()}
         for name, each in fields.items():
             if name in params:
                 link.defaults[name] = read_input(each, params[name], model.limits)
             if name in wires:
                 origin = self._origin(str(wires[name]), each)
+            elif each.is_private and (name in params or not each.required):
+                origin = _NOWHERE
             elif each is first and model.signature.gives(Kind.PICTURE):
                 origin = self._latest
             else:
@@ -218,8 +221,7 @@ class Chain(PictureModel):
 
     def _given(self, call: Call, photo: Frames) -> Made:
         values: Made = {(REQUEST, name): value for name, value in call.inputs.items()}
-        depth = torch.uint16 if len(self._links) > 1 else photo.rgb.dtype
-        values[_PHOTO] = replace(photo, metadata=None).with_depth(depth)
+        values[_PHOTO] = replace(photo, metadata=None)
         return values | {_NOTES: {name: [text] for name, text in photo.notes.items()}}
 
     def _stage(
@@ -249,7 +251,11 @@ class Chain(PictureModel):
     ) -> Steps[Made]:
         notes = {key: list(texts) for key, texts in values[_NOTES].items()}
         for index, link in enumerate(self._links[start:stop], start):
-            inputs = self._inputs_of(link, values) | link.scene
+            # A function gets the photo's own depth, as a hook does.
+            is_deep = len(self._links) > 1 and not link.is_function
+            is_deep |= self._photo_of(call).rgb.itemsize == 2
+            inputs = self._inputs_of(link, values, torch.uint16 if is_deep else torch.uint8)
+            inputs |= link.scene
             step = Call(inputs, self._options_of(link, call.options), stream=stream)
             later = {o for other in self._links[index + 1 :] for o in other.origins.values()}
             values = {origin: value for origin, value in values.items() if origin in later}
@@ -301,12 +307,13 @@ class Chain(PictureModel):
                             f"exist for the frames that {link.name} adds. Make that step the last."
                         )
 
-    def _inputs_of(self, link: _Link, values: Mapping[Origin, Any]) -> Values:
+    def _inputs_of(self, link: _Link, values: Mapping[Origin, Any], depth: torch.dtype) -> Values:
         inputs, model = {}, link.model
         for each in model.signature.inputs:
             origin = link.origins[each.name]
             if (value := values.get(origin, link.defaults.get(each.name))) is None:
                 continue
+            value = value.with_depth(depth) if isinstance(value, Frames) else value
             if each.kind is Kind.MASK and origin[0] != REQUEST:
                 value = _as_mask(value, each.fill)
             inputs[each.name] = read_input(each, value, model.limits) if each.parameter else value

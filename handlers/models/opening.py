@@ -18,7 +18,7 @@ from ..backends.pytorch import TorchBackend
 from ..core.settings import Settings
 from ..core.tensors import TensorSpec
 from ..devices.device import CPU
-from ..errors import ModelError, SettingsError
+from ..errors import OWN_CODE, ModelError, SettingsError
 from ..host import machine
 from ..host.memory import reuse_freed_memory, seldom_collecting
 from ..images.layout import ImageSpec
@@ -39,6 +39,7 @@ from .class_map import ClassMap
 from .depth import Depth
 from .embedding import Embedder
 from .faces import Faces
+from .function import Function
 from .generator import Generator
 from .matting import Matting
 from .objects import Detector
@@ -75,6 +76,8 @@ def open_model(
     if source.steps:
         steps = [_open_step(step, settings, gpu_id, workers) for step in source.steps]
         model: BatchedModel = Chain(source, settings, steps)
+    elif source.function:
+        model = Function(source, settings, threads)
     else:
         model = _open_as_built(source, settings, gpu_id, workers, threads)
     if settings.region != "whole":
@@ -92,10 +95,9 @@ def _open_step(step: Step, chain: Settings, gpu_id: int | None, workers: int) ->
     try:
         return open_model(step.source, least, gpu_id, workers)
     except (ModelError, SettingsError) as error:
-        raise type(error)(
-            f"The chain's step {step.name}: {error} A step's settings go under its `model`, as "
-            "`KEY: VALUE`."
-        ) from error
+        hint = " A step's settings go under its `model`, as `KEY: VALUE`."
+        hint *= not step.source.function
+        raise type(error)(f"The chain's step {step.name}: {error}{hint}") from error
 
 
 def _open_as_built(
@@ -172,7 +174,7 @@ def _open_network(
     if source.handler:
         raise ModelError(
             f"{source.weights.name} makes no pictures, so a handler's hooks would get none. "
-            "Use `--script` instead of `--handler`."
+            f"Use `--script` instead of `--handler`. {OWN_CODE}"
         )
     if task == "auto" and not source.gave_no_pictures and (hint := likely_task(backend)):
         backend.warnings.append(f"A photo gets the model's tensors as JSON. {hint}")

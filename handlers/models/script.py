@@ -44,7 +44,7 @@ _WHATEVER_THE_INPUT = (NameError, ImportError)
 def _idle_settings(settings: Settings) -> list[str]:
     names = ["task", "range", "output_range", "align_corners", "model_args", "input_size"]
     names += ["labels", "top_k", "mean", "std", "tune_seconds", "memory_mb", "max_side"]
-    names += ["max_pixels", "max_output_pixels", "inputs", "output", "region", "face_detector"]
+    names += ["max_output_pixels", "inputs", "output", "region", "face_detector"]
     # A dry run asks for torch in fp32, which is what most scripts use anyway.
     names += ["runtime"] * (settings.runtime != "torch") + ["precision"] * (
         settings.precision != "fp32"
@@ -150,7 +150,7 @@ class ScriptModel(BatchedModel):
             ) from error
 
     def _respond(self, given: Payload) -> Payload | Picture:
-        with answering(given.body, given.headers) as request:
+        with answering(given.body, given.headers, self.settings.max_pixels) as request:
             reply = self._reply(given.body, given.headers)
             request.check(reply.body if isinstance(reply, Payload) else reply)
         return reply

@@ -1,8 +1,9 @@
-"""The request that a script is answering, and the check that its reply has lost no frames."""
+"""The request that a script is answering: its picture, and the check that no frame is lost."""
 
 from __future__ import annotations
 
 import base64
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -10,13 +11,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from ..blobs import sniff
 from ..clips.formats import VIDEO_TYPES, is_clip, moving_format
+from ..core.limits import Limits
+from ..core.settings import Settings
+from ..core.traits import Traits
 from ..errors import BadRequest
 from ..images.decode import unwrapped
 from ..images.picture import Picture
+from ..images.reading import check_one_frame, read_picture
 from ..wire.body import Blob, unwrap
 from ..wire.options import Names, given_in, request_choices
 
@@ -30,8 +36,9 @@ class ScriptRequest:
     body: Blob | str
     headers: Mapping[str, str] | None = None
     """With lower-case names. None if the hooks are called with no server around them."""
+    max_pixels: int = Settings.max_pixels
     borrowed: list[str] = field(default_factory=list)
-    """The calls that it has made of pixserve's own `input_fn` and `predict_fn`."""
+    """The calls that it has made of pixserve's own `decode`, `input_fn` and `predict_fn`."""
     trail: tuple[Picture, Any] | None = None
     """Of a clip: a copy of the last picture that those gave, and the model that made it."""
 
@@ -76,7 +83,7 @@ class ScriptRequest:
             )
 
     def find_clip_in(self, body: Blob | str) -> None:
-        """For `input_fn`, which may be given only a part of the request."""
+        """For `decode`, which may be given only a part of the request."""
         inner = ScriptRequest(body)._file
         self._file = inner[0], {**self._file[1], **inner[1]}
 
@@ -86,13 +93,39 @@ CURRENT = ContextVar[ScriptRequest | None]("request", default=None)
 
 
 @contextmanager
-def answering(body: Blob | str, headers: Mapping[str, str]) -> Iterator[ScriptRequest]:
+def answering(
+    body: Blob | str, headers: Mapping[str, str], max_pixels: int = Settings.max_pixels
+) -> Iterator[ScriptRequest]:
     """Whatever calls a script's hooks surrounds them with this, and has it check the reply."""
-    token = CURRENT.set(request := ScriptRequest(body, headers))
+    token = CURRENT.set(request := ScriptRequest(body, headers, max_pixels))
     try:
         yield request
     finally:
         CURRENT.reset(token)
+
+
+def decode(
+    payload: Blob | str,
+    max_side: int | None = None,
+    *,
+    frames: str | None = None,
+    keep_depth: bool = False,
+) -> Picture:
+    """For a script: the upright sRGB picture in a request's body, as a model would get it.
+
+    The body is any image file, npy, or base64 in JSON. The picture has 8 bits unless `keep_depth`.
+    """
+    request, free = CURRENT.get(), sys.maxsize
+    most = request.max_pixels if request else Settings.max_pixels
+    settings = Settings(max_pixels=most, max_output_pixels=free, max_bytes=free)
+    picture = read_picture(unwrap({"body": payload})[0], Limits(settings, Traits("0..1")), max_side)
+    if not request:
+        check_one_frame(picture, frames)
+    elif frames != "first":
+        request.borrowed.append("decode")
+        if picture.frames > 1:
+            request.find_clip_in(payload)
+    return picture if keep_depth else picture.with_depth(np.dtype(np.uint8))
 
 
 def _file_in(body: object) -> tuple[bytes, Mapping[str, object]]:

@@ -13,20 +13,17 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from ..core.limits import Limits
 from ..core.model import Kind
 from ..core.settings import Settings
-from ..core.traits import Traits
 from ..errors import ModelError
 from ..images.picture import Picture
-from ..images.reading import ImageLike, as_picture, read_picture
+from ..images.reading import ImageLike, as_picture
 from ..loading.source import MANIFEST, Source
 from ..models.base import BatchedModel
 from ..models.files import call_for
 from ..models.in_archive import only_weights_in
 from ..models.opening import open_model
-from ..models.script_request import CURRENT, ScriptRequest
-from ..wire.body import unwrap
+from ..models.script_request import CURRENT, ScriptRequest, decode
 from ..wire.exchange import Exchange, ReplyLimit
 from ..wire.messages import Request, image_reply
 from ..wire.options import request_choices
@@ -57,10 +54,7 @@ def input_fn(body: bytes | bytearray | str, content_type: str) -> Picture:
     """Any image file, npy, or base64 in JSON. Of several frames, it gives the first."""
     if not (request := CURRENT.get()) or request.headers is None:
         CURRENT.set(request := ScriptRequest(body))
-    picture = read_picture(unwrap({"body": body})[0], Limits(Settings(), Traits("0..1")))
-    request.borrowed.append("input_fn")
-    if picture.frames > 1:
-        request.find_clip_in(body)
+    if (picture := decode(body, keep_depth=True)).frames > 1:
         request.trail = deepcopy(picture), None
     return picture
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.model import Options, Signature, Ticket, Usage
-from ..errors import PixserveError, SettingsError
+from ..errors import OWN_CODE, PixserveError, SettingsError
 from ..images.encode import MEDIA_TYPES, Encoding, encode_as
 from ..images.picture import Picture
 from .headers import cleaned
@@ -114,4 +114,6 @@ def check_file_format(format: str, signature: Signature) -> None:
     if not signature.gives_tensors and format == "json":
         raise SettingsError("This model makes pictures, not JSON. Write png, jpeg, webp or npy.")
     if signature.gives_tensors and format != "json":
-        raise SettingsError("This model makes no pictures. Write a .json, or add `--format json`.")
+        raise SettingsError(
+            f"This model makes no pictures. Write a .json, or add `--format json`. {OWN_CODE}"
+        )
