@@ -7,9 +7,12 @@ nothing like a feature, it is pixserve without that feature.
 """
 
 import argparse
+import base64
 import io
+import json
 import os
 import tempfile
+from bisect import bisect_right
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,7 +22,7 @@ from urllib.parse import urlencode
 import imagecodecs
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps, ImageSequence
+from PIL import Image, ImageCms, ImageFilter, ImageOps, ImageSequence
 
 import pixserve
 from benchmarks.harness import DATA, interleaved, post, seconds
@@ -31,6 +34,8 @@ SAVING = {
     "jpeg": {"quality": 90, "subsampling": "4:4:4"},
     "webp": {"quality": 90},
     "png": {"compress_level": 1},
+    "avif": {"quality": 90, "subsampling": "4:4:4", "speed": 8},
+    "tiff": {"compression": "tiff_adobe_deflate"},
 }
 FILES_A_RUN = 8
 
@@ -51,6 +56,55 @@ def to_srgb(image):
     return ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"))
 
 
+def trimmed(image):
+    return image.crop(image.getbbox())
+
+
+def contained(image):
+    return ImageOps.pad(trimmed(image), **SIZED)
+
+
+def on_white(image):
+    return over(contained(image), white)
+
+
+def white(image):
+    return Image.new("RGB", image.size, "white")
+
+
+def blurred(image):
+    return image.convert("RGB").filter(ImageFilter.GaussianBlur(0.02 * max(image.size)))
+
+
+def scene(image):
+    return ImageOps.fit(Image.open(SCENE), image.size, LANCZOS)
+
+
+def over(image, behind):
+    (canvas := behind(image)).paste(image, mask=image)
+    return canvas
+
+
+def on_its_blur(image):
+    canvas, shown = blurred(ImageOps.fit(image, **SIZED)), ImageOps.contain(image, **SIZED)
+    canvas.paste(shown, (0, (canvas.height - shown.height) // 2))
+    return canvas
+
+
+def halving(image, format, most_bytes):
+    def size(quality):
+        image.save(file := io.BytesIO(), format, quality=quality)
+        return file.tell()
+
+    bisect_right(range(1, 101), most_bytes, key=size)
+
+
+SCENE = DATA / "images/photos/rocket.jpg"
+SIZED, SQUARE = (
+    {"size": (1000, 1000), "method": LANCZOS},
+    {"output_width": 1000, "output_height": 1000},
+)
+CONTAINED, WHITE = SQUARE | {"fit": "contain"}, {"background": "white"}
 JPEG, PNG = {"format": "jpeg"}, {"format": "png"}
 CASES = {
     "JPEG to JPEG": Case("jpeg", JPEG),
@@ -77,6 +131,19 @@ CASES = {
     "strength=0.5": Case("jpeg", JPEG | {"strength": 0.5}, lambda i: Image.blend(i, i, 0.5)),
     "output_scale=2": Case("jpeg", JPEG | {"output_scale": 2}, lambda i: to_width(i, 2 * i.width)),
     "metadata=keep": Case("turned", JPEG | {"metadata": "keep"}, "turned by EXIF"),
+    "fit=cover": Case("jpeg", JPEG | SQUARE | {"fit": "cover"}, partial(ImageOps.fit, **SIZED)),
+    "fit=contain": Case("jpeg", JPEG | CONTAINED | WHITE, partial(ImageOps.pad, **SIZED)),
+    "contain, blur": Case("jpeg", JPEG | CONTAINED | {"background": "blur"}, on_its_blur),
+    "trim": Case("alpha", PNG | {"trim": True}, trimmed),
+    "trim, contain": Case("alpha", PNG | CONTAINED | {"trim": True}, contained),
+    "trim, contain, white": Case("alpha", JPEG | CONTAINED | WHITE | {"trim": True}, on_white),
+    "background=white": Case("alpha", JPEG | WHITE, partial(over, behind=white)),
+    "background=blur": Case("alpha", JPEG | {"background": "blur"}, partial(over, behind=blurred)),
+    "background picture": Case("alpha", JPEG | {"background": SCENE}, partial(over, behind=scene)),
+    "target_bytes, JPEG": Case("jpeg", JPEG | {"target_bytes": 60_000}),
+    "target_bytes, WebP": Case("jpeg", {"format": "webp", "target_bytes": 40_000}),
+    "JPEG to AVIF": Case("jpeg", {"format": "avif"}),
+    "JPEG to TIFF": Case("jpeg", {"format": "tiff"}),
     "GIF to WebP": Case("gif", {"format": "webp", "quality": 90}),
 }
 
@@ -117,13 +184,23 @@ def by_pillow(case, body):
     if case.file == "gif":
         image, *rest = (frame.convert("RGB") for frame in ImageSequence.Iterator(image))
         image.save(io.BytesIO(), format, save_all=True, append_images=rest, quality=90)
+    elif most_bytes := case.options.get("target_bytes"):
+        halving(image, format, most_bytes)
     else:
         (case.plain(image) if case.plain else image).save(io.BytesIO(), format, **SAVING[format])
 
 
 def through_http(model, stack):
     url = stack.enter_context(pixserve.serve({"same": model}, port=0)).prediction_url()
-    return lambda case, body: seconds(lambda: post(f"{url}?{urlencode(case.options)}", body))
+
+    def call(case, body):
+        options = dict(case.options)
+        if isinstance(options.get("background"), Path):
+            files = {"image": body, "background": options.pop("background").read_bytes()}
+            body = json.dumps({k: base64.b64encode(v).decode() for k, v in files.items()}).encode()
+        return seconds(lambda: post(f"{url}?{urlencode(options)}", body))
+
+    return call
 
 
 def through_python(model, stack):
@@ -166,6 +243,8 @@ def compare(name, size, ways, rounds):
     case = CASES[name]
     body, cells = file_of(case.file, size), []
     for way, timed in ways.items():
+        if way == "python" and "target_bytes" in case.options:  # it makes no file
+            continue
         if isinstance(case.plain, str):
             plain = partial(timed, other := CASES[case.plain], file_of(other.file, size))
         else:
