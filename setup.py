@@ -20,6 +20,7 @@ RAY = "ray[data,serve]==2.61.*"
 EXTRAS = {
     "gpu": ["nvidia-ml-py", "nvgpu"],
     "heic": ["pillow-heif"],
+    "hub": ["scipy", "timm>=1.0.20", "transformers>=5.27"],
     "onnx": ["onnx", "onnxruntime"],
     "openvino": ["openvino"],
     "otel": ["opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"],

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..handlers.backends.formats import is_exported, weights_format
+from ..handlers.backends.repository import is_repository
 from ..handlers.core import endpoint
 from ..handlers.core.settings import OVERRIDES, Settings
 from ..handlers.errors import FileError, ModelError
@@ -84,11 +85,13 @@ def _with_ranges(source: Source, settings: Settings, facts: Any) -> tuple[Source
 
 
 def _runtimes_of(source: Source, facts: Any) -> Iterator[tuple[str, str]]:
-    """The runtime and the format of each exported model in it."""
+    """The runtime and the format of each model in it that torch alone cannot run."""
     if _is_exported(source):
         yield facts.get("engine", facts["runtime"]), weights_format(source.weights)
         if "engine" in facts and facts["precision"] != "exported":
             yield TRANSLATION, weights_format(source.weights)
+    if not source.script and is_repository(source.weights):
+        yield "transformers", "repository"
     if source.face_detector:
         yield "onnxruntime", "onnx"
     for step in source.steps:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..handlers.backends.formats import SAVED_MODEL, WEIGHT_SUFFIXES, files_of, is_exported
+from ..handlers.backends.repository import config_of, is_repository
 from ..handlers.core import settings as stored
 from ..handlers.core.settings import Settings
 from ..handlers.core.values import nearest
@@ -45,7 +46,9 @@ class ForeignArchive:
     requirements: Path | None = None
 
 
-def find(text: str, scratch: Path, for_script: bool) -> ModelSpec | ForeignArchive:
+def find(
+    text: str, scratch: Path, for_script: bool, for_class: bool = False, trusts_code: bool = False
+) -> ModelSpec | ForeignArchive:
     """With `for_script`, any file or folder will do: the script knows how to read it."""
     path = Path(text).expanduser()
     # A folder of results may well have been given the model's name.
@@ -64,6 +67,10 @@ def find(text: str, scratch: Path, for_script: bool) -> ModelSpec | ForeignArchi
     name = _name_from(
         path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
     )
+    # Each repository of the Hub has this file, and so has each copy that git or `hf` makes of one.
+    is_a_copy = (path / ".gitattributes").is_file() and not for_script and is_repository(path)
+    if path.is_dir() and (remote.is_remote(text) or is_a_copy) and not trusts_code:
+        return _without_its_code(path, name, for_script, for_class)
     if not path.is_dir() and _is_archive(path):
         archive, path = path, Path(tempfile.mkdtemp(dir=scratch))
         unpack(archive, path)
@@ -72,7 +79,7 @@ def find(text: str, scratch: Path, for_script: bool) -> ModelSpec | ForeignArchi
     if for_script or (path.suffix.lower() in CHAIN_SUFFIXES and path.is_file()):
         return ModelSpec(name, Source(path), Settings())
     if path.is_dir():
-        return _in_folder(path, name)
+        return _in_folder(path, name, for_class)
     return ModelSpec(name, Source(_checked(path)), Settings())
 
 
@@ -117,7 +124,20 @@ def _in_archive(folder: Path) -> ModelSpec | ForeignArchive:
     )
 
 
-def _in_folder(folder: Path, name: str) -> ModelSpec:
+def _without_its_code(folder: Path, name: str, for_script: bool, for_class: bool) -> ModelSpec:
+    """Someone else's folder. It cannot vouch for itself in a model-config.yaml either."""
+    if for_script or (is_repository(folder) and not for_class):
+        return ModelSpec(name, Source(folder), Settings())
+    for code in (MANIFEST, "code/inference.py", *["model.py"] * (not for_class)):
+        if (folder / code).is_file():
+            raise ModelError(
+                f"{name} brings code of its own ({code}). Read it in {folder}, and add "
+                "`--set trust_remote_code=true` to run it."
+            )
+    return _in_folder(folder, name, for_class)
+
+
+def _in_folder(folder: Path, name: str, for_class: bool) -> ModelSpec:
     if (folder / "data.pkl").is_file():
         raise ModelError(f"{name} is a checkpoint that has been unzipped. Give the original file.")
     config, script = folder / "model-config.yaml", folder / "code/inference.py"
@@ -127,6 +147,10 @@ def _in_folder(folder: Path, name: str) -> ModelSpec:
         return ModelSpec(name, source, settings, _requirements_in(folder))
     if not settings.labels and (folder / "labels.txt").is_file():
         settings = replace(settings, labels=str(folder / "labels.txt"))
+    model_file = folder / "model.py"
+    if not for_class and is_repository(folder):
+        if not model_file.is_file() or "auto_map" in config_of(folder):
+            return ModelSpec(name, Source(folder), settings)
     visible = sorted(path for path in folder.iterdir() if path.name[0] != ".")
     weights = [
         path for path in visible if path.is_file() and path.suffix.lower() in WEIGHT_SUFFIXES
@@ -141,7 +165,6 @@ def _in_folder(folder: Path, name: str) -> ModelSpec:
             f"{name} must hold one weights file at its top, and holds {listed or 'nothing'}. "
             "Give the file itself."
         )
-    model_file = folder / "model.py"
     source = Source(
         _checked(weights[0]), Code(model_file.resolve()) if model_file.is_file() else None
     )

@@ -61,13 +61,17 @@ def resolve(
     }
     given = {key: value for key, value in given.items() if value}
 
-    found = model if isinstance(model, ModelSpec) else find(os.fspath(model), scratch, bool(script))
+    if isinstance(model, ModelSpec):
+        found: ModelSpec | ForeignArchive = model
+    else:
+        trusts_code = Settings().updated(from_file).updated(settings).trust_remote_code
+        found = find(os.fspath(model), scratch, bool(script), bool(model_file), trusts_code)
     if isinstance(found, ModelSpec) and not script and _is_unread_chain(found.source):
         for_step = partial(resolve_ours, scratch=scratch)
         steps, own = read_chain(found.source.weights, {**from_file, **settings}, for_step)
         found = replace(found, source=replace(found.source, steps=steps), settings=own)
     if isinstance(found, ForeignArchive):
-        if given or extra_files or from_file or settings:
+        if given or extra_files or from_file or settings.keys() - {"trust_remote_code"}:
             raise SettingsError(
                 f"{_shown(model)} was not built by pixserve, "
                 "so its files and settings cannot be changed. "

@@ -33,7 +33,7 @@ def add_weights(path: Path, folder: Path) -> str:
     kind = weights_format(path)
     for file in preprocessor_of(path):
         copy(file, folder / _WEIGHTS / file.name)
-    if kind == "saved_model":
+    if kind in {"saved_model", "repository"}:
         for file in files_of(path):
             copy(file, folder / _WEIGHTS / file.relative_to(path))
         return _WEIGHTS

@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +109,10 @@ def with_runtimes(model: ModelSpec, runtimes: Iterable[tuple[str, str]], scratch
 
     lines = as_text(model.requirements.read_bytes()).splitlines() if model.requirements else []
     for runtime, kind in runtimes:
-        needed = [(backend.module, backend.package) for backend in needed_by(runtime, kind)]
+        if kind == "repository":  # only loading shows which of them it needs
+            needed = [(name, name) for name in ("transformers", "timm", "scipy") if find_spec(name)]
+        else:
+            needed = [(backend.module, backend.package) for backend in needed_by(runtime, kind)]
         needed += [("onnx", "onnx")] if (runtime, kind) == (TRANSLATION, "onnx") else []
         for module, name in needed:
             named = rf"\s*{name.replace('-', '[-_.]')}([-_](cpu|gpu))?(?![\w-])"

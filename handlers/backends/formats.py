@@ -13,6 +13,7 @@ from typing import Any, Literal
 from ..blobs import sniff
 from ..errors import ModelError, summarise
 from ..host.files import stamp
+from .repository import files_in_repository, is_repository
 
 WEIGHT_SUFFIXES = {
     ".pt",
@@ -26,7 +27,15 @@ WEIGHT_SUFFIXES = {
     ".xml",
 }
 Format = Literal[
-    "checkpoint", "safetensors", "torchscript", "pt2", "onnx", "openvino", "tflite", "saved_model"
+    "checkpoint",
+    "safetensors",
+    "torchscript",
+    "pt2",
+    "onnx",
+    "openvino",
+    "tflite",
+    "saved_model",
+    "repository",
 ]
 EXPORTED = {
     "onnx": "an ONNX model",
@@ -43,6 +52,8 @@ _KERAS = "Export it from Keras with `model.export(FOLDER)`, and give that folder
 def weights_format(path: Path) -> Format:
     if (path / SAVED_MODEL).is_file():
         return "saved_model"
+    if is_repository(path):
+        return "repository"
     try:
         with path.open("rb") as file:
             head = file.read(4096)
@@ -99,7 +110,9 @@ def _zip_format(path: Path) -> Format:
 
 def files_of(path: Path) -> list[Path]:
     """The model's own file first, if it is not a folder."""
-    if weights_format(path) == "saved_model":
+    if (kind := weights_format(path)) == "repository":
+        return files_in_repository(path)
+    if kind == "saved_model":
         parts = ("saved_model.pb", "fingerprint.pb", "variables/**/*", "assets*/**/*")
         return [file for part in parts for file in sorted(path.glob(part)) if file.is_file()]
     places = places_of(path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,7 @@ from ..core.tensors import (
 )
 from ..errors import BadRequest, ModelError, OutOfMemory, summarise
 from ..images.layout import with_channels
+from ..images.picture import Picture
 from .conventions import Conventions, from_onnx, from_tflite
 
 _FREE_SIDES = (64, 224, 1)
@@ -40,6 +42,8 @@ class Backend(ABC):
 
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
+    prepare: Callable[[Picture], Array] | None = None
+    """Makes its one input of a photo, if its library says how."""
 
     def __init__(
         self,

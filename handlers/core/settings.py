@@ -195,6 +195,24 @@ class Settings:
     """A detector leaves out objects that score no more than this. The default is 0.5, or 0.25 for
     Ultralytics' models.
     """
+    trust_remote_code: bool = _setting(_NETWORK, False, values.boolean)
+    """Allows the Python code in a Hugging Face repository to run, with all of your rights."""
+    input_fit: str | None = _setting(
+        _CLASSIFIER, None, values.one_of("stretch", "cover", "contain", crop="cover", pad="contain")
+    )
+    """How a photo gets a classifier's or an embedder's shape. `cover` crops its centre, and
+    `contain` pads it. By default it is stretched, unless a preprocessor_config.json says otherwise.
+    """
+    crop_pct: float | None = _setting(_CLASSIFIER, None, parameters.Parameter(min=0.1, max=1).parse)
+    """The share of the shorter side that the crop keeps, such as 0.875 for 224 of 256 pixels. It
+    implies `input_fit=cover`.
+    """
+    pad_level: int | None = _setting(_CLASSIFIER, None, values.whole_number(0, 255))
+    """The grey of the padding, which is 0 for black by default. It implies `input_fit=contain`."""
+    interpolation: str | None = _setting(
+        _CLASSIFIER, None, values.one_of("bilinear", "bicubic", "lanczos", "nearest")
+    )
+    """The filter that resizes a classifier's or an embedder's photo. The default is `bilinear`."""
 
     idle_seconds: int | None = _setting(_SERVING, None, values.whole_number(1))
     """Makes `pixserve serve` load the model at its first request, and unload it after so long

@@ -49,6 +49,7 @@ from .arguments import (
 from .baked import keeping_baked_size
 from .binding import Binding, Bound, Called
 from .exported import ExportedNetwork
+from .pretrained import ImageToImage
 from .probing import Interface, MaybeNotRgba, find_interface, find_size_rules
 from .programs import Size, load_program
 from .ranges import find_range, other_output_range, restores, shows_the_photo
@@ -200,6 +201,9 @@ def load_module(source: Source, settings: Settings, device: torch.device) -> Loa
     if kind in {"torchscript", "pt2"}:
         module, inputs = load_program(path, kind, device)
         name = {"torchscript": "TorchScript", "pt2": "ExportedProgram"}[kind]
+    elif kind == "repository":
+        module = ImageToImage(path, settings, device).eval()
+        name = module.name
     else:
         read = checkpoint.read_safetensors if kind == "safetensors" else checkpoint.read_checkpoint
         candidates = state_dicts(read(path), path, settings.checkpoint_key)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..backends.conventions import Conventions
-from ..errors import ModelError
+from ..core.settings import Settings
+from ..errors import ModelError, SettingsError
 
 NAME = "preprocessor_config.json"
+_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def preprocessor_of(weights: Path) -> list[Path]:
@@ -44,3 +47,28 @@ def read_preprocessor(weights: Path) -> Conventions:
                 "Correct it, or remove it."
             ) from None
     return Conventions()
+
+
+def read_fitting(weights: Path) -> Settings:
+    """How it has a classifier's photo cropped and resized, as the settings would say it."""
+    for file in preprocessor_of(weights):
+        try:
+            said = json.loads(file.read_bytes())
+            side, crop = _side(said, "size", "shortest_edge"), _side(said, "crop_size", "height")
+            # ConvNeXt's processor stretches a photo to any larger size.
+            share = said.get("crop_pct") if side and side < 384 else None
+            if said.get("do_center_crop") and side and crop:
+                share = min(1, crop / side)
+            chosen = {"crop_pct": share, "interpolation": _FILTERS.get(said.get("resample"))}
+            return Settings().updated(chosen)
+        except (ValueError, TypeError, AttributeError, SettingsError) as error:
+            raise ModelError(
+                f"{NAME} beside {weights.name} does not say how to crop a photo ({error!r}). "
+                "Correct it, or remove it."
+            ) from None
+    return Settings()
+
+
+def _side(said: dict[str, Any], size: str, side: str) -> int | None:
+    """Older files have a bare number."""
+    return said[size].get(side) if isinstance(said.get(size), dict) else said.get(size)

@@ -149,7 +149,7 @@ class Step:
 
         if self.settings.task not in {"auto", "pictures", "interpolate", "tensors"}:
             return [inheriting(*_FOR_EVERY_FORMAT)]
-        if not is_exported(self.source.weights):
+        if not (is_exported(self.source.weights) or self.source.weights.is_dir()):
             return [inheriting(*STEP_INHERITS)]
         wishes = ("runtime", "precision"), ("precision",), ()
         options = [inheriting(*_FOR_EVERY_FORMAT, *names) for names in wishes]

@@ -17,7 +17,7 @@ from ..backends.interface import Backend
 from ..backends.pytorch import TorchBackend
 from ..core.settings import Settings
 from ..core.tensors import TensorSpec
-from ..devices.device import CPU
+from ..devices.device import CPU, load_on_best_device
 from ..errors import OWN_CODE, ModelError, SettingsError
 from ..host import machine
 from ..host.memory import reuse_freed_memory, seldom_collecting
@@ -25,6 +25,7 @@ from ..images.layout import ImageSpec
 from ..loading.arguments import is_bare
 from ..loading.exported import as_network, as_timed_network
 from ..loading.network import Loaded, Network, in_time, load_module, load_network
+from ..loading.pretrained import task_of
 from ..loading.probing import MaybeNotRgba, NotPictures
 from ..loading.source import Source, Step
 from ..loading.state import refuse_state_in, state_inputs
@@ -33,6 +34,7 @@ from ..loading.translated import READERS, Translation, translate
 from ..loading.undecided import Undecided
 from ..translation.spatial import Untranslatable
 from ..tuning.placement import place
+from ..tuning.pretrained import PretrainedBackend
 from .base import BatchedModel
 from .chain import Chain
 from .class_map import ClassMap
@@ -44,6 +46,7 @@ from .generator import Generator
 from .matting import Matting
 from .objects import Detector
 from .pictures import PictureModel
+from .pretrained import PretrainedDetector, PretrainedMap, labels_for
 from .script import ScriptModel
 from .tasks import likely_task, plain_task
 from .temporal import TemporalGenerator, TemporalMatting
@@ -138,7 +141,11 @@ def _open_network(
         raise SettingsError(
             f"`labels` is for a model of classes, and `task` is {settings.task}. Leave one out."
         )
-    if (kind := weights_format(source.weights)) in EXPORTED:
+    if (kind := weights_format(source.weights)) == "repository":
+        if (task := task_of(source.weights, settings)) != "pictures":
+            return _open_pretrained(source, settings, task, gpu_id, threads)
+        settings = replace(settings, task=task, range=settings.range or "0..1")
+    if kind in EXPORTED:
         if source.model_file:
             raise ModelError(
                 f"{source.weights.name} is {EXPORTED[kind]}, which needs no class. "
@@ -187,6 +194,34 @@ def _open_network(
         )
         model.signature = replace(model.signature, why_no_clips=why)
     return _unless_recurrent(model, state_inputs(backend))
+
+
+def _open_pretrained(
+    source: Source, settings: Settings, task: str, gpu_id: int | None, threads: int
+) -> BatchedModel:
+    if source.handler or is_asked_for(settings):
+        raise SettingsError(
+            "A handler's hooks, `window` and `state` are for a generator. Leave them out, or serve "
+            "the model with a `--script`."
+        )
+    reuse_freed_memory()
+    load = partial(PretrainedBackend, source, settings, threads)
+    backend, warning = load_on_best_device(settings.device, gpu_id, load, ["cuda"])
+    backend.warnings += [warning] if warning else []
+    if task == "classes":
+        network = PretrainedMap(backend, settings)
+        return ClassMap(network, source, settings, network.labels)
+    if task == "depth":
+        return Depth(PretrainedMap(backend, settings), source, settings)
+    if not backend.prepare:
+        raise ModelError(
+            f"The processor of {backend.network.name} makes more of a photo than its pixels. "
+            "Serve the model with a `--script`."
+        )
+    if task == "labels":
+        return TensorModel(backend, source, replace(settings, labels=labels_for(backend, settings)))
+    kinds = {"objects": PretrainedDetector, "embedding": Embedder, "tensors": TensorModel}
+    return kinds[task](backend, source, settings)
 
 
 def _task_of(source: Source, backend: Backend, settings: Settings) -> str:

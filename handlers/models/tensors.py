@@ -22,6 +22,7 @@ from ..images.layout import ImageSpec
 from ..images.picture import Picture
 from ..images.reading import ImageLike
 from ..loading.outputs import choose_output
+from ..loading.preprocessor import read_fitting
 from ..loading.source import Source
 from ..samples import PORTRAIT
 from ..tuning.benchmark import time_backends
@@ -29,6 +30,7 @@ from ..wire.dialects.tf_serving import answer
 from .base import BatchedModel
 from .classifier import Ranking
 from .files import call_for
+from .fitting import FITTING, Fitting
 from .labels import labels_of
 from .photo_input import PhotoInput, check_mean_and_std, needs_one_photo
 from .scaling import UNIT, Scaling
@@ -57,7 +59,12 @@ class TensorModel(BatchedModel):
         self.signature = self._signature()
         self.ranking = self._ranking()  # which runs a sample through the signature above
         self.signature = self._signature()
-        if self._photo:
+        # Any other outputs may be a map, which must lie over the whole photo.
+        is_of_the_whole = self.ranking or settings.task == "embedding"
+        self._fit = Fitting.of(
+            settings, read_fitting(backend.path) if is_of_the_whole else Settings()
+        )
+        if self._photo and not backend.prepare:
             self._find_scaling(self._photo)
         for warning in self.warnings():
             logger.warning("%s", warning)
@@ -81,7 +88,7 @@ class TensorModel(BatchedModel):
 
     def follow(self, reader: BatchedModel) -> None:
         """Takes the range of the network that its outputs are made for, if it shows none itself."""
-        if self._photo and not self._photo.scaling:
+        if self._photo and not (self._photo.scaling or self.backend.prepare):
             if not (known := reader.describe().get("range")):
                 raise SettingsError(self._photo.question)
             self._photo.scaling = Scaling(known)
@@ -102,7 +109,7 @@ class TensorModel(BatchedModel):
         if not self.ranking:
             found += idle(["top_k"], "the model has no labels")
         if not self.image:
-            found += idle(["range", "channels", "max_side"], "the model takes no photo")
+            found += idle(["range", "channels", "max_side", *FITTING], "the model takes no photo")
         elif self.image.size not in {None, self.settings.input_height_and_width}:
             found += idle(["input_size"], "the model has a size of its own")
         return found + (self._photo.warnings if self._photo else [])
@@ -128,13 +135,15 @@ class TensorModel(BatchedModel):
         if isinstance(photo, bytes):
             return self.backend.conform({UNNAMED: bytes_array([photo], ())}, loose=True)
         assert self._photo
+        if self.backend.prepare:
+            return {self.backend.inputs[0].name: self.backend.prepare(photo)}
         if not (scaling := self._photo.scaling):
             raise BadRequest(f"{self._photo.question} Until then, send tensors.")
         return self.backend.conform(self._photo.feeds(self._values(photo), scaling))
 
     def _values(self, photo: Picture) -> Array:
         assert self._photo
-        return self._photo.values(photo)
+        return self._photo.values(self._fit(photo, *self._photo.size))
 
     def _shape(self, tensors: Tensors) -> Hashable:
         return tuple(array.shape for array in tensors.values())
@@ -226,6 +235,8 @@ class TensorModel(BatchedModel):
             return None  # the labels in its file are for something else
 
     def _sample_outputs(self) -> Tensors:
+        if self.backend.prepare:
+            return self._chosen(self.backend.sample_run[1])
         try:
             if photo := self._photo:  # any scaling shows the outputs' shapes
                 outputs = self.backend(photo.feeds(photo.sample(PORTRAIT), UNIT))
@@ -247,7 +258,7 @@ class PhotoReader(TensorModel):
         super().__init__(backend, source, settings)
         if not self._photo:
             raise needs_one_photo(backend, settings)
-        if not self._photo.scaling:
+        if not (self._photo.scaling or backend.prepare):
             raise SettingsError(self._photo.question)
 
     def _ranking(self) -> Ranking | None:

@@ -64,7 +64,7 @@ def time_backends(backend: Backend, settings: Settings) -> dict[str, Any]:
             "Export it with its shapes."
         ) from error
     measurements = []
-    candidates = [type(backend)] if backend.name == "torch" else BACKENDS[backend.kind]
+    candidates: Any = [backend] if backend.kind == "torch" else BACKENDS[backend.kind]
     for candidate in candidates:
         try:
             other = backend
