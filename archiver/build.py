@@ -63,8 +63,9 @@ def build_archive(
     if for_sagemaker and (runtimes := list(_runtimes_of(source, facts))):
         model = replace(model, requirements=with_runtimes(model, runtimes, scratch))
     lay_out(model, scratch / "final", for_sagemaker)
-    if any(each["x-required"] for each in facts["further_inputs"].values()):
-        (scratch / "final" / SAMPLE_REQUEST).write_bytes(sample_request(facts["further_inputs"]))
+    inputs, draws = facts["further_inputs"], facts.get("task") == "generate"
+    if draws or any(each["x-required"] for each in inputs.values()):
+        (scratch / "final" / SAMPLE_REQUEST).write_bytes(sample_request(inputs, draws))
     note_task(scratch / "final", facts.get("task", "pictures"))
     if for_ray:
         add_ray_files(scratch / "final", model.name)

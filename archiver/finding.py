@@ -148,9 +148,9 @@ def _in_folder(folder: Path, name: str, for_class: bool) -> ModelSpec:
     if not settings.labels and (folder / "labels.txt").is_file():
         settings = replace(settings, labels=str(folder / "labels.txt"))
     model_file = folder / "model.py"
-    if not for_class and is_repository(folder):
-        if not model_file.is_file() or "auto_map" in config_of(folder):
-            return ModelSpec(name, Source(folder), settings)
+    is_published = not for_class and is_repository(folder)
+    if is_published and (not model_file.is_file() or "auto_map" in config_of(folder)):
+        return ModelSpec(name, Source(folder), settings)
     visible = sorted(path for path in folder.iterdir() if path.name[0] != ".")
     weights = [
         path for path in visible if path.is_file() and path.suffix.lower() in WEIGHT_SUFFIXES

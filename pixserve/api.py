@@ -43,7 +43,7 @@ _LARGEST_BENCH_SIDE = 2048
 
 def run(
     model: PathLike,
-    inputs: PathLike | Sequence[PathLike],
+    inputs: PathLike | Sequence[PathLike] | int | Sequence[int],
     output: PathLike,
     *,
     format: str | None = None,
@@ -60,21 +60,40 @@ def run(
     A video, an animation or a TIFF of several pages goes on from where an earlier run stopped.
     `engine="ray"` spreads the work over a local Ray or the cluster at `address`.
     The model's further inputs, and options such as `strength`, are keywords or go into `params`.
+    A model that draws from noise takes seeds as its inputs, such as `range(100)` or `"0-99"`.
     """
     from .files.on_ray import run_on_ray
-    from .files.plan import plan_run
+    from .files.plan import plan_run, plan_seeds
     from .files.runner import run_locally
+    from .files.seeds import look_like_seeds, seeds_in
 
     if not is_ray(engine, "local") and address is not None:
         raise SettingsError("`--address` is for Ray. Add `--engine ray`.")
     params = dict(params or {}) | {key: options.pop(key) for key in _not_settings(options)}
     format, quality = params.pop("format", format), params.pop("quality", quality)
-    replan = partial(plan_run, listed(inputs), os.fspath(output))
+    given: Any = [inputs] if isinstance(inputs, int | str | os.PathLike) else inputs
+    given = given if isinstance(given, range) else list(given)
+    loaded: Any = None
+    if look_like_seeds(given) and (loaded := load(model, **options)).signature.draws:
+        if engine != "local":
+            raise SettingsError("Seeds are drawn in one process. Leave out `--engine ray`.")
+        seeds = seeds_in([*given, params.pop("seed")] if "seed" in params else given)
+        plan = plan_seeds(seeds, os.fspath(output), format, quality, params)
+        return run_locally(loaded, plan, progress)
+    if not given:
+        raise SettingsError("There is no input. Give a file or a folder.")
+    replan = partial(
+        plan_run,
+        [str(each) if isinstance(each, int) else each for each in given],
+        os.fspath(output),
+    )
     plan = replan(format, quality, params, takes_clips=format != "json")
     if engine == "local":
         from .handlers.wire.messages import check_file_format
 
-        loaded = load(model, **options)
+        loaded = loaded or load(model, **options)
+        if loaded.signature.draws:
+            seeds_in(given)  # which says what it takes
         if loaded.signature.gives_tensors and any(item.is_clip for item in plan.items):
             loaded.signature.require_clips()
         if loaded.signature.gives_tensors and plan.journal and not format:
@@ -96,7 +115,8 @@ def _not_settings(options: Mapping[str, Any]) -> list[str]:
     return [
         key
         for key in options
-        if key_name(key) == "frames" or not get_close_matches(key_name(key), known, cutoff=0.8)
+        if key_name(key) in {"frames", "label"}
+        or not get_close_matches(key_name(key), known, cutoff=0.8)
     ]
 
 

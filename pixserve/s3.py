@@ -85,9 +85,6 @@ class S3Object:
     def prefix(self) -> str:
         return f"{self.key.removesuffix('/')}/" if self.key else ""
 
-    def absolute(self) -> S3Object:
-        return self
-
     def with_name(self, name: str) -> S3Object:
         return S3Object(self.bucket, self.key.removesuffix(self.name) + name, self.client)
 

@@ -10,14 +10,8 @@ from torch.nn import functional
 
 from ..core.traits import RANGES, Traits
 from ..errors import ModelError
+from ..images import lab
 from ..images.layout import LUMA
-
-_RGB_TO_XYZ = (
-    (0.412453, 0.357580, 0.180423),
-    (0.212671, 0.715160, 0.072169),
-    (0.019334, 0.119193, 0.950227),
-)
-_LAB_KNEE = 6 / 29
 
 
 def as_rgb(
@@ -72,24 +66,10 @@ class Colouriser(nn.Module):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        to_xyz = torch.tensor(_RGB_TO_XYZ)
-        to_xyz /= to_xyz.sum(1, keepdim=True)  # relative to white
-        self.network, self.luminance = network, _mixer(to_xyz[1:2])
-        self.to_rgb = _mixer(to_xyz.inverse())
-        self.offsets = _mixer(torch.tensor([[110 / 500, 0], [0, 0], [0, -110 / 200]]))
+        self.network, self.luminance = network, _mixer(lab.TO_XYZ[1:2].clone())
+        self.to_rgb, self.offsets = _mixer(lab.TO_XYZ.inverse()), _mixer(110 * lab.AB_TO_ROOTS)
 
     def forward(self, image: Tensor) -> Tensor:
-        y = self.luminance(to_linear(image / 2 + 0.5))
-        root = torch.where(y > _LAB_KNEE**3, y ** (1 / 3), y / (3 * _LAB_KNEE**2) + 4 / 29)
+        root = lab.root(self.luminance(lab.to_linear(image / 2 + 0.5)))
         roots = root + self.offsets(self.network((116 * root - 16) / 50 - 1))
-        xyz = torch.where(roots > _LAB_KNEE, roots**3, 3 * _LAB_KNEE**2 * (roots - 4 / 29))
-        return from_linear(self.to_rgb(xyz).clamp(0, 1)) * 2 - 1
-
-
-def to_linear(coded: Tensor) -> Tensor:
-    """From sRGB, both in 0..1."""
-    return torch.where(coded > 0.04045, ((coded + 0.055) / 1.055) ** 2.4, coded / 12.92)
-
-
-def from_linear(light: Tensor) -> Tensor:
-    return torch.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+        return lab.from_linear(self.to_rgb(lab.cube(roots)).clamp(0, 1)) * 2 - 1

@@ -55,8 +55,9 @@ class TorchBackend(Backend):
 
     def run(self, tensors: Tensors) -> Tensors:
         arguments = [torch.tensor(tensors[spec.name], device=self.device) for spec in self.inputs]
+        named = tensors.keys() - {spec.name for spec in self.inputs}
         with torch.inference_mode():
-            result = self.network(*arguments)
+            result = self.network(*arguments, **{name: tensors[name].item() for name in named})
         arrays = {name: tensor.cpu().numpy() for name, tensor in named_outputs(result).items()}
         if not arrays:
             raise ModelError(f"it returns a {type(result).__name__} with no tensor in it")

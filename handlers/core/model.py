@@ -63,6 +63,11 @@ class Field:
     """For a map of classes or for objects: the name of each class, as far as they are known."""
     is_private: bool = False
     """For a chain's step: whether a request may give it only if the chain's file says so."""
+    is_one_hot: bool = False
+    """For a class's number: whether the tensor that it stands for may be sent instead."""
+
+
+SEED = Field("seed", Kind.PARAMETER, required=False, parameter=Parameter("integer", min=0))
 
 
 @dataclass(frozen=True)
@@ -88,9 +93,15 @@ class Signature:
         return any(each.kind is kind for each in self.outputs)
 
     @property
+    def draws(self) -> bool:
+        """Whether it makes a picture from a seed, and takes no photo."""
+        return self.task == "generate"
+
+    @property
     def further(self) -> dict[str, Field]:
         """What a model that makes pictures takes beside the photo, by name."""
-        return {each.name: each for each in self.inputs[1:]} if self.gives(Kind.PICTURE) else {}
+        fields = self.inputs if self.draws else self.inputs[1:]
+        return {each.name: each for each in fields} if self.gives(Kind.PICTURE) else {}
 
     def ranked(self, outputs: Tensors) -> Tensors:
         """Returns a classifier's best classes, and any other model's outputs as they are."""
@@ -108,12 +119,12 @@ class Signature:
     def takes_files(self) -> bool:
         """Whether one file will do as a request. A model with one input of bytes decodes it."""
         has_bytes = [spec.dtype for spec in self.input_specs] == [BYTES]
-        return has_bytes or not self.takes(Kind.TENSOR)
+        return has_bytes or not (self.draws or self.takes(Kind.TENSOR))
 
     @property
     def takes_clips(self) -> bool:
         """Whether it turns a picture into a picture, and so can run frames."""
-        return self.takes(Kind.PICTURE) and self.gives(Kind.PICTURE)
+        return self.takes(Kind.PICTURE) and self.gives(Kind.PICTURE) and not self.draws
 
     @property
     def gives_tensors(self) -> bool:

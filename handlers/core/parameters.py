@@ -13,6 +13,7 @@ from . import values
 TYPES = {"number": float, "integer": int, "boolean": bool, "text": str}
 _PICTURE_KEYS = {"picture": (), "reference": ("max_side",), "mask": ("fill",), "tensor": ()}
 _PARAMETER_KEYS = ("default", "min", "max", "choices")
+_LATENTS = ("noise", "class")
 _FILLS = values.one_of("white", "black", "transparent")
 _LONGEST_TEXT = 10_000
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -140,9 +141,19 @@ def declarations(value: Any) -> dict[str, dict[str, Any]]:
     return found
 
 
+def _shape(value: object) -> list[int]:
+    sides = value if isinstance(value, list) else [0]
+    if not all(type(side) is int and side > 0 for side in sides) or math.prod(sides) > 2**26:
+        raise ValueError("a list of sides, such as [1, 100]")
+    return sides
+
+
 def _declaration(entry: dict[str, Any]) -> dict[str, Any]:
     parsers = {
-        "kind": values.one_of(*TYPES, *_PICTURE_KEYS, float="number", int="integer", str="text"),
+        "kind": values.one_of(
+            *TYPES, *_PICTURE_KEYS, *_LATENTS, float="number", int="integer", str="text"
+        ),
+        "shape": _shape,
         "fill": _FILLS,
         "max_side": values.whole_number(8),
     }
@@ -154,7 +165,7 @@ def _declaration(entry: dict[str, Any]) -> dict[str, Any]:
     for kind, keys in _PICTURE_KEYS.items():
         if entry.keys() & keys:
             entry.setdefault("kind", kind)
-    allowed = ("kind", *_PICTURE_KEYS.get(entry.get("kind", ""), _PARAMETER_KEYS))
+    allowed = ("kind", "shape", *_PICTURE_KEYS.get(entry.get("kind", ""), _PARAMETER_KEYS))
     if strangers := [key for key in entry if key not in allowed]:
         raise ValueError(f"no key but {', '.join(allowed)}, and so not {strangers[0]!r}")
     if not isinstance(entry.get("choices", []), list):

@@ -34,7 +34,7 @@ RUNTIME_NAMES = (
 
 _TASKS = (
     *("pictures", "mask", "interpolate", "tensors"),
-    *("classes", "depth", "objects", "embedding"),
+    *("classes", "depth", "objects", "embedding", "generate", "colourise"),
 )
 _MIB = 2**20
 _LARGEST_JAVA_BUFFER = 2**31 - 2 * _MIB
@@ -53,12 +53,21 @@ def _runtime_name(value: Any) -> str:
     return values.one_of("auto", *RUNTIME_NAMES, *others)(value)
 
 
+def _input_size(value: Any) -> str:
+    return "photo" if str(value).strip().lower() == "photo" else values.width_by_height(value)
+
+
+def _l_range(value: Any) -> str:
+    return values.value_range(value, ("0..100", "-50..50"))
+
+
 @dataclass(frozen=True)
 class Settings:
-    task: str = _setting(_NETWORK, "auto", values.one_of("auto", *_TASKS))
+    task: str = _setting(_NETWORK, "auto", values.one_of("auto", *_TASKS, colorize="colourise"))
     """What kind of model it is. `mask` makes a segmenter cut its subject out, `interpolate` makes
     frames between a clip's own, and `tensors` passes arrays in and out. `classes` and `depth` give
-    a map of the photo, and `objects` and `embedding` give JSON. By default, pixserve finds out from
+    a map of the photo, and `objects` and `embedding` give JSON. `generate` draws from a seed, and
+    `colourise` adds CIELAB's a and b to the photo's lightness. By default, pixserve finds out from
     the model's file or by running it.
     """
     range: str | None = _setting(_NETWORK, None, values.value_range)
@@ -77,8 +86,14 @@ class Settings:
     """Arguments for your class, as in `{scale: 4}`. For an exported model, they are defaults for
     its parameters.
     """
-    input_size: str | None = _setting(_NETWORK, None, values.width_by_height)
-    """The one size that the network takes, if its file does not record that."""
+    input_size: str | None = _setting(_NETWORK, None, _input_size)
+    """The one size that the network takes, if its file does not record that. With `photo`, a
+    network of mattes, classes or depth runs at each photo's own size.
+    """
+    l_range: str | None = _setting(_NETWORK, None, _l_range)
+    """For `task=colourise`: what the network takes for black and for white."""
+    ab_scale: int | None = _setting(_NETWORK, None, values.whole_number(1, 1000))
+    """For `task=colourise`: what the network's a and b are multiplied by, such as 110."""
 
     labels: tuple[str, ...] | str | None = _setting(_CLASSIFIER, None, values.labels)
     """The names of a model's classes, or the path of a file that lists them."""
@@ -226,7 +241,7 @@ class Settings:
 
     @property
     def input_height_and_width(self) -> tuple[int, int] | None:
-        if not self.input_size:
+        if not self.input_size or self.input_size == "photo":
             return None
         width, height = map(int, self.input_size.split("x"))
         return height, width

@@ -60,10 +60,10 @@ def one_of(*names: str, **aliases: str) -> Parser:
     return parse
 
 
-def value_range(value: Any) -> str:
+def value_range(value: Any, others: tuple[str, ...] = ()) -> str:
     text = re.sub(r"[\s\[\]()]", "", str(value)).replace("−", "-")
     text = re.sub(r"(?<=\d)\.0(?!\d)", "", text).replace(",", "..")
-    return one_of(*RANGES)(text)
+    return one_of(*RANGES, *others)(text)
 
 
 def device_name(value: Any) -> str:

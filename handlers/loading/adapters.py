@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..architectures.channels import from_linear, to_linear
 from ..backends.conventions import Conventions
 from ..core.traits import RANGES
 from ..errors import ModelError
+from ..images.lab import from_linear, to_linear
 
 
 @dataclass(frozen=True)

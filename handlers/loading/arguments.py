@@ -238,7 +238,13 @@ def _picture(name: str, kind: str, needed: bool, declaration: Mapping[str, Any])
 
 
 def _declaration(name: str, settings: Settings) -> dict[str, Any]:
-    return dict((settings.inputs or {}).get(name, {}))
+    found = dict((settings.inputs or {}).get(name, {}))
+    if "shape" in found or found.get("kind") in {"noise", "class"}:
+        raise SettingsError(
+            f"The setting inputs gives {quoted(found)} for {name}, which is for a model that draws "
+            "from noise. Add `--set task=generate`, or leave that out."
+        )
+    return found
 
 
 def is_secondary(name: str) -> bool:

@@ -151,13 +151,13 @@ def _load(folder: Path, loader: str, trusts_code: bool) -> tuple[Any, Any, list[
     if "pretrained_cfg" not in config and not any((folder / n).is_file() for n in _PROCESSORS):
         raise ModelError(
             f"{name} comes with no {_PROCESSORS[0]}, which says how it wants a photo. If it takes "
-            "photos, save its image processor into its folder. Otherwise serve it with a `--script`."
+            "photos, save its image processor into its folder. Or serve it with a `--script`."
         )
     if not importlib.util.find_spec("transformers"):
         raise ModelError(
             f"{name} needs transformers. {install_hint('hub', 'transformers timm scipy')}"
         )
-    options = {"trust_remote_code": trusts_code, "local_files_only": True}
+    options: dict[str, Any] = {"trust_remote_code": trusts_code, "local_files_only": True}
     try:
         with _quietly() as transformers:
             from transformers.models.auto.image_processing_auto import AutoImageProcessor

@@ -21,6 +21,7 @@ from ..core.values import nearest, quoted
 from ..errors import BadRequest, ModelError, SettingsError
 from ..images.frames import Frames, inverted, joined
 from ..images.layout import ImageSpec
+from ..images.picture import Picture
 from ..images.reading import resized_note
 from ..images.resample import size_within
 from ..images.resizing import resize
@@ -88,11 +89,13 @@ class Chain(PictureModel):
         """The first step of each stage."""
         obstacles = [model.signature.why_no_clips for model in models]
         obstacles += [NO_TRIM_IN_CLIPS for link in self._links if link.options.trim]
+        draws = not any(_PHOTO in link.origins.values() for link in self._links)
         self.signature = Signature(
-            tuple(self._requested.values()),
+            tuple(self._requested.values())[draws:],
             (Field("image", Kind.PICTURE),),
             tuple(reaches[start] for start in self._starts),
             next(filter(None, obstacles), ""),
+            "generate" * draws,
         )
         scale = math.prod(model.limits.traits.scale for model in models)
         is_resized = any(link.options != Options() for link in self._links)
@@ -121,7 +124,8 @@ class Chain(PictureModel):
         warnings = [
             f"{name}: {text}" for name, facts in steps.items() for text in facts["warnings"]
         ]
-        return {"task": "pictures", "architecture": "chain", "steps": steps, "warnings": warnings}
+        task = self.signature.task or "pictures"
+        return {"task": task, "architecture": "chain", "steps": steps, "warnings": warnings}
 
     def device_for(self, photo: Frames) -> torch.device | None:
         models = (link.model for link in self._links if isinstance(link.model, PictureModel))
@@ -152,7 +156,9 @@ class Chain(PictureModel):
                 origin = self._origin(str(wires[name]), each)
             elif each.is_private and (name in params or not each.required):
                 origin = _NOWHERE
-            elif each is first and model.signature.gives(Kind.PICTURE):
+            elif (
+                each is first and model.signature.gives(Kind.PICTURE) and not model.signature.draws
+            ):
                 origin = self._latest
             else:
                 namesakes = [
@@ -262,6 +268,7 @@ class Chain(PictureModel):
             part = control.part(index / len(self._links), (index + 1) / len(self._links))
             outputs = yield from link.model.outputs_of(step, part)
             for name, value in outputs.items():
+                value = Frames.of(value) if isinstance(value, Picture) else value
                 values[link.name, name] = value
                 for key, text in value.notes.items() if isinstance(value, Frames) else ():
                     notes.setdefault(key, []).append(text)

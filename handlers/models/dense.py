@@ -17,7 +17,7 @@ from ..core.model import Call, Control, Values
 from ..core.settings import Settings
 from ..core.steps import Steps
 from ..core.tensors import Array, Tensors
-from ..errors import ModelError, SettingsError, summarise
+from ..errors import ModelError, SettingsError, TooLarge, summarise
 from ..host import machine
 from ..images import metadata
 from ..images.frames import Frames
@@ -36,6 +36,7 @@ from .scaling import Scaling
 logger = logging.getLogger("pixserve")
 
 _USUAL_SIDE = 512
+_MOST_AT_FULL_SIZE = 4096**2
 
 
 class DenseNetwork(ABC):
@@ -68,13 +69,19 @@ class OnBackend(DenseNetwork):
     read: Callable[[Tensors], Array]
     """Picks its answer from the outputs. Whoever knows the task sets it."""
 
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: Settings, side: int = _USUAL_SIDE) -> None:
         if len(backend.inputs) != 1 or not (image := ImageSpec.of(backend.inputs[0])):
             raise needs_one_photo(backend, settings)
         check_mean_and_std(backend, image, settings)
         self.backend, self._settings = backend, settings
         self.label, self.threads = backend.label, backend.threads
-        self.photo = PhotoInput(backend, image, settings, _USUAL_SIDE)
+        self.photo = PhotoInput(backend, image, settings, side)
+        self._is_at_full_size = settings.input_size == "photo"
+        if self._is_at_full_size and image.size:
+            raise SettingsError(
+                f"The model takes only {image.size[1]}x{image.size[0]}. Leave `input_size` out, or "
+                "export it with free sides."
+            )
         # Another backend may have a GPU that torch cannot use.
         if backend.name == "torch" and backend.device.startswith("cuda"):
             self.device = torch.device(backend.device)
@@ -88,7 +95,7 @@ class OnBackend(DenseNetwork):
         return self.photo.scaling
 
     def sample_outputs(self) -> Tensors:
-        feeds = self.photo.feeds(self.photo.sample(PORTRAIT), self.find_scaling())
+        feeds = self._sample_feeds()
         try:
             return self.backend(feeds)
         except Exception as error:
@@ -98,11 +105,31 @@ class OnBackend(DenseNetwork):
             ) from error
 
     def __call__(self, photo: Frames, control: Control) -> Array:
-        assert self.photo.scaling
-        small = resize(photo, *self.photo.size, Image.Resampling.BILINEAR).picture()
-        feeds = self.photo.feeds(self.photo.values(small), self.photo.scaling)
+        feeds = self._feeds(photo)
         with control.computing():
-            return self.read(self.backend(feeds))
+            found = self.read(self.backend(feeds))
+        if not self._is_at_full_size:
+            return found
+        sides = zip(found.shape[-2:], (photo.height, photo.width), strict=True)
+        height, width = (max(1, round(made * own / _padded(own))) for made, own in sides)
+        return np.ascontiguousarray(found[..., :height, :width])
+
+    def _sample_feeds(self) -> Tensors:
+        return self.photo.feeds(self.photo.sample(PORTRAIT), self.find_scaling())
+
+    def _feeds(self, photo: Frames) -> Tensors:
+        assert self.photo.scaling
+        if not self._is_at_full_size:
+            small = resize(photo, *self.photo.size, Image.Resampling.BILINEAR).picture()
+            return self.photo.feeds(self.photo.values(small), self.photo.scaling)
+        if (pixels := photo.height * photo.width) > _MOST_AT_FULL_SIZE:
+            raise TooLarge(
+                f"The photo has {pixels:,} pixels, and with input_size=photo the network runs on "
+                f"{_MOST_AT_FULL_SIZE:,} at most. Ask for a smaller `max_side`."
+            )
+        values = self.photo.values(photo.picture(), (photo.height, photo.width))
+        margins = [(0, _padded(side) - side) for side in values.shape[:2]]
+        return self.photo.feeds(np.pad(values, [*margins, (0, 0)], "edge"), self.photo.scaling)
 
     def use_threads(self, threads: int) -> None:
         self.backend.use_threads(threads)
@@ -191,6 +218,11 @@ class MapModel(DenseModel):
     def _map_of(self, call: Call, photo: Frames, size: tuple[int, int], control: Control) -> Map:
         made = self._map(self._predicted(photo, control), *size, self.parameters_of(call))
         return replace(made, notes={**photo.notes, "Runtime": self.network.label, **made.notes})
+
+
+def _padded(side: int) -> int:
+    """An encoder halves its maps up to five times."""
+    return -(-side // 32) * 32
 
 
 def planes_of(array: Array, size: Sequence[int] | None = None) -> Array | None:

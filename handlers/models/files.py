@@ -10,7 +10,7 @@ from typing import Any
 from ..blobs import sniff
 from ..clips.formats import FOR_EVERY_FRAME
 from ..core.limits import Limits
-from ..core.model import Call, Kind, Model, Options, Outcome, Payload, Values
+from ..core.model import SEED, Call, Kind, Model, Options, Outcome, Payload, Values
 from ..errors import BadRequest, InferenceError, NotAcceptable
 from ..images import decode
 from ..images.encode import Encoding, encode
@@ -18,6 +18,7 @@ from ..images.picture import Picture
 from ..images.reading import ImageLike, as_picture, check_one_frame, read_file, read_picture
 from ..scheduling.work import Work, decoded
 from ..wire.dialects.tf_serving import answer
+from ..wire.inputs import read_input
 
 _HEAD = 4096
 
@@ -33,7 +34,7 @@ def file_work(
     """One file of `pixserve run`, for the pipeline."""
     call = yield from decoded(partial(call_for, model, content, inputs, options), model.limits)
     call.is_for_a_file = True
-    if must_be_still or options.format in FOR_EVERY_FRAME:
+    if (must_be_still or options.format in FOR_EVERY_FRAME) and not model.signature.draws:
         check_one_frame(next(iter(call.inputs.values())), options.frames, "Or give it as a file.")
     try:
         outcome = yield call
@@ -44,7 +45,7 @@ def file_work(
 
 def call_for(
     model: Model,
-    file: ImageLike,
+    file: ImageLike | int | None,
     inputs: Values | None = None,
     options: Options | None = None,
     limits: Limits | None = None,
@@ -52,6 +53,11 @@ def call_for(
     """Takes a path, a file's bytes, a PIL image or an array. Any thread may call it."""
     signature, options, limits = model.signature, options or Options(), limits or model.limits
     value: object
+    if signature.draws:
+        seed = {} if file is None else {SEED.name: read_input(SEED, file, limits)}
+        return Call(seed | (inputs or {}), options)
+    if file is None or isinstance(file, int):
+        raise BadRequest("The model needs a photo. Give a path, bytes, an array or a PIL image.")
     if signature.takes(Kind.PICTURE):
         value = read_picture(file, limits, options.max_side, options.metadata == "keep")
         if signature.gives_tensors:

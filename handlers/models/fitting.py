@@ -44,8 +44,10 @@ class Fitting:
             return resample.resize(photo, height, width, self.kernel)
         if self.fit == "contain":
             scale = min(height / photo.height, width / photo.width)
-            inner = (max(1, round(side * scale)) for side in (photo.height, photo.width))
-            return _padded(resample.resize(photo, *inner, self.kernel), height, width, self.level)
+            rows, columns = (max(1, round(side * scale)) for side in (photo.height, photo.width))
+            return _padded(
+                resample.resize(photo, rows, columns, self.kernel), height, width, self.level
+            )
         # These round as torchvision's Resize and CenterCrop do.
         outer = _floor(height / self.share), _floor(width / self.share)
         scale = max(outer[0] / photo.height, outer[1] / photo.width)

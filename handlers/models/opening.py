@@ -24,6 +24,7 @@ from ..host.memory import reuse_freed_memory, seldom_collecting
 from ..images.layout import ImageSpec
 from ..loading.arguments import is_bare
 from ..loading.exported import as_network, as_timed_network
+from ..loading.latents import specs_by_trial
 from ..loading.network import Loaded, Network, in_time, load_module, load_network
 from ..loading.pretrained import task_of
 from ..loading.probing import MaybeNotRgba, NotPictures
@@ -38,6 +39,7 @@ from ..tuning.pretrained import PretrainedBackend
 from .base import BatchedModel
 from .chain import Chain
 from .class_map import ClassMap
+from .colouriser import Colouriser
 from .depth import Depth
 from .embedding import Embedder
 from .faces import Faces
@@ -47,6 +49,7 @@ from .matting import Matting
 from .objects import Detector
 from .pictures import PictureModel
 from .pretrained import PretrainedDetector, PretrainedMap, labels_for
+from .sampler import Sampler
 from .script import ScriptModel
 from .tasks import likely_task, plain_task
 from .temporal import TemporalGenerator, TemporalMatting
@@ -60,6 +63,8 @@ _ON_A_BACKEND: dict[str, Callable[[Backend, Source, Settings], BatchedModel]] = 
     "depth": Depth.on,
     "objects": Detector,
     "embedding": Embedder,
+    "generate": Sampler,
+    "colourise": Colouriser.on,
 }
 """The tasks whose network runs whole, as it is."""
 
@@ -84,7 +89,7 @@ def open_model(
     else:
         model = _open_as_built(source, settings, gpu_id, workers, threads)
     if settings.region != "whole":
-        if not isinstance(model, PictureModel):
+        if not isinstance(model, PictureModel) or model.signature.draws:
             raise SettingsError("region=faces is for a model that makes pictures. Leave it out.")
         model = Faces(model)
     return model
@@ -141,6 +146,10 @@ def _open_network(
         raise SettingsError(
             f"`labels` is for a model of classes, and `task` is {settings.task}. Leave one out."
         )
+    if settings.input_size == "photo" and settings.task not in {"mask", "classes", "depth"}:
+        raise SettingsError("input_size=photo is for task=mask, classes or depth. Set the task.")
+    if (settings.l_range or settings.ab_scale) and settings.task == "auto":
+        settings = replace(settings, task="colourise")
     if (kind := weights_format(source.weights)) == "repository":
         if (task := task_of(source.weights, settings)) != "pictures":
             return _open_pretrained(source, settings, task, gpu_id, threads)
@@ -184,7 +193,7 @@ def _open_network(
             f"Use `--script` instead of `--handler`. {OWN_CODE}"
         )
     if task == "auto" and not source.gave_no_pictures and (hint := likely_task(backend)):
-        backend.warnings.append(f"A photo gets the model's tensors as JSON. {hint}")
+        backend.warnings.append(f"A request gets the model's tensors as JSON. {hint}")
     model = TensorModel(backend, source, settings)
     if any(len(spec.shape or ()) > 3 and not ImageSpec.of(spec) for spec in backend.inputs):
         why = (
@@ -327,6 +336,8 @@ def _in_torch(
     source: Source, settings: Settings, threads: int, device: torch.device
 ) -> Network | Backend:
     loaded = load_module(source, settings, device)
+    if settings.task == "generate" and not loaded.inputs:
+        loaded = replace(loaded, inputs=specs_by_trial(loaded.module, settings, device))
     chosen = _scalars_as_built(source, loaded.inputs, settings)
     timed = in_time(loaded, chosen, device) if _may_see_time(settings) else loaded
     if _wants_tensors(settings) and timed is loaded:

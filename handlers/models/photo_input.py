@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..architectures.channels import to_linear
 from ..backends.interface import Backend
 from ..core.settings import Settings
 from ..core.tensors import Array, Tensors
 from ..errors import ModelError, SettingsError
 from ..images import resample
+from ..images.lab import to_linear
 from ..images.layout import LUMA, ImageSpec
 from ..images.picture import Picture
 from ..loading.preprocessor import NAME, read_preprocessor
@@ -84,9 +84,9 @@ class PhotoInput:
                 "trained on other values, set `range`, or `mean` and `std`."
             )
 
-    def values(self, picture: Picture) -> Array:
+    def values(self, picture: Picture, size: tuple[int, int] | None = None) -> Array:
         """H×W×3 in 0..1: the whole photo, stretched, and on white where it is transparent."""
-        photo = resample.resize(picture, *self.size, Image.Resampling.BILINEAR)
+        photo = resample.resize(picture, *(size or self.size), Image.Resampling.BILINEAR)
         peak = np.float32(np.iinfo(photo.rgb.dtype).max)
         values = photo.rgb / peak
         return values if photo.alpha is None else 1 - (1 - values) * (photo.alpha[..., None] / peak)

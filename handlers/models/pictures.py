@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -27,6 +28,8 @@ from ..images.reading import ImageLike, check_one_frame
 from ..wire.options import BACKGROUND, parse_options
 from .base import BatchedModel
 from .files import call_for
+
+_NO_PHOTO = Picture(np.zeros((1, 1, 3), np.uint8))
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,12 @@ class PictureModel(BatchedModel):
     """
 
     def __call__(
-        self, image: ImageLike, max_side: int | None = None, **keywords: Any
+        self, image: ImageLike | int | None = None, max_side: int | None = None, **keywords: Any
     ) -> Image.Image:
         """Runs a PIL image, an array, a file's bytes or a path, and returns an RGB(A) image.
 
         The keywords are the model's further inputs, as in `sigma=0.1` or `mask="mask.png"`, and
-        options such as `output_width=800`.
+        options such as `output_width=800`. A model that draws takes a seed in the image's place.
         """
         if unfit := keywords.keys() & {"format", "quality"}:
             raise BadRequest(f"A PIL image has no {min(unfit)}. Give that to its `save`.")
@@ -74,6 +77,7 @@ class PictureModel(BatchedModel):
         If it is interrupted, the same call goes on from the last finished segment. It returns
         notes, such as the number of frames.
         """
+        self.signature.require_clips()
         source, target = Path(source), Path(target)
         usual = {"frames": "all", "format": BY_SUFFIX.get(target.suffix.lower(), target.suffix)}
         inputs, options = self.read_keywords(keywords)
@@ -116,11 +120,17 @@ class PictureModel(BatchedModel):
         return result.to_pil()
 
     def _photo_of(self, call: Call) -> Picture | Frames:
-        return call.inputs[self.signature.inputs[0].name]
+        return _NO_PHOTO if self.signature.draws else call.inputs[self.signature.inputs[0].name]
 
     def _before(self, call: Call, control: Control) -> Work:
         photo = Frames.of(self._photo_of(call))
-        admit(call.options, photo, self.limits)
+        if not self.signature.draws:
+            admit(call.options, photo, self.limits)
+        elif call.options.max_side or call.options.strength < 1:
+            raise BadRequest(
+                "The model takes no photo for `max_side` or `strength` to work on. Leave them out. "
+                "For another size, give `output_width`."
+            )
         photo = photo.to(self.device_for(photo) or photo.device)
         return Work(call, photo, photo)
 
@@ -146,4 +156,5 @@ class PictureModel(BatchedModel):
 
     def _finished(self, work: Work) -> Frames:
         scene = work.call.inputs.get(BACKGROUND)
-        return finished(work.frames, work.photo, work.call.options, self.limits, scene)
+        photo = work.frames if self.signature.draws else work.photo
+        return finished(work.frames, photo, work.call.options, self.limits, scene)

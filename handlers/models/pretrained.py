@@ -27,7 +27,7 @@ from .tensors import PhotoReader
 _LEAST_OBJECT_SCORE, _LEAST_SEGMENT_SCORE = 0.5, 0.9
 """The defaults of transformers' pipelines."""
 _SEGMENTS_SIDE = 2048
-"""The processor enlarges each segment's mask as floats, so a larger photo's map is enlarged here."""
+"""The processor enlarges each segment's mask as floats, so a larger map is enlarged here."""
 _UNLABELLED = "unlabelled"
 
 
@@ -69,7 +69,7 @@ class PretrainedMap(DenseNetwork):
     def __init__(self, backend: PretrainedBackend, settings: Settings) -> None:
         self._backend, self._settings = backend, settings
         self._network, self.label, self.threads = backend.network, backend.label, backend.threads
-        self._of_masks = next(
+        self._of_masks: Any = next(
             (
                 read
                 for kind in ("panoptic", "instance")

@@ -28,13 +28,17 @@ def plain_task(backend: Backend, settings: Settings) -> str | None:
         return "classes"
     if 1 in counts and _DEPTH.fullmatch(only.name):
         return "depth"
+    if 2 in counts and only.name.lower() in {"ab", "out_ab", "output_ab"}:
+        return "colourise"
     return "classes" if len(labels_of(backend, settings)) in counts - {1} else None
 
 
 def likely_task(backend: Backend) -> str:
     """A sentence for a model that is about to be served for tensors, or nothing."""
     if not _takes_a_photo(backend):
-        return ""
+        draws = any(ImageSpec.of(spec, alpha=True) for spec in backend.outputs)
+        draws &= not any(map(ImageSpec.of, backend.inputs))
+        return "If it draws pictures from noise, add `--set task=generate`." * draws
     counts = [_channels(spec) for spec in backend.outputs]
     if decoder_for(backend):
         return "If it is a detector, add `--set task=objects`."
@@ -42,7 +46,8 @@ def likely_task(backend: Backend) -> str:
         return ""
     if 1 in counts[0]:
         return "If it gives a depth map, add `--set task=depth`; for a matte, `--set task=mask`."
-    return "If it gives a score for each class at each pixel, add `--set task=classes`."
+    hint = "If it gives a score for each class at each pixel, add `--set task=classes`"
+    return hint + "; for CIELAB's a and b, `--set task=colourise`" * (2 in counts[0]) + "."
 
 
 def _takes_a_photo(backend: Backend) -> bool:

@@ -40,10 +40,7 @@ def unwrap(
     `fields` is a form's fields, or `{"body": ...}` with bytes, text or parsed JSON. `inputs` are
     the names of the model's further inputs, which may be images too.
     """
-    if "body" in fields:
-        body = _opened(fields["body"])
-        others = {name: value for name, value in fields.items() if name != "body"}
-        fields = {**others, **body} if isinstance(body, Mapping) else {**others, "body": body}
+    fields = _with_the_body_opened(fields)
     parts = {name: fields[name] for name in Names(inputs).sort(fields)[1]}
 
     blobs = []
@@ -75,6 +72,27 @@ def unwrap(
             f"The request holds a URL or a file's name, which the server never opens. {_HOW}"
         )
     return largest, _beside(fields, key)  # the decoder says what it really is
+
+
+def without_an_image(fields: Mapping[str, object]) -> dict[str, object]:
+    """The fields of a request to a model that takes no photo. Its body may be empty."""
+    fields = _with_the_body_opened(fields)
+    if isinstance(body := fields.get("body") or b"", str):
+        body = body.encode("utf-8", "replace")
+    if not isinstance(body, bytes | bytearray) or body.strip():
+        raise BadRequest(
+            "The model draws from a seed, and takes no file. Send no body, as in `curl -X POST "
+            "'URL?seed=7'`, or a JSON object such as {\"seed\": 7}."
+        )
+    return _beside(fields, "body")
+
+
+def _with_the_body_opened(fields: Mapping[str, object]) -> Mapping[str, object]:
+    if "body" not in fields:
+        return fields
+    body = _opened(fields["body"])
+    others = {name: value for name, value in fields.items() if name != "body"}
+    return {**others, **body} if isinstance(body, Mapping) else {**others, "body": body}
 
 
 def _beside(fields: Mapping[str, object], image_key: str) -> dict[str, object]:

@@ -45,7 +45,7 @@ from ..images.layout import rearranged
 from ..images.picture import Picture, to_8_bits
 from ..images.reading import ImageLike, check_one_frame, read_picture
 from ..scheduling.work import Room, Work, decoded
-from .body import MOST_IMAGES, files_in, unwrap
+from .body import MOST_IMAGES, files_in, unwrap, without_an_image
 from .compression import inflated
 from .dialects import open_inference, tf_serving
 from .dialects.detect import choose_writer, read_tensors
@@ -117,8 +117,10 @@ class Exchange:
                     "A script declares no inputs or outputs. Send it the payload that it reads."
                 )
             if not signature.inputs[0].spec and signature.gives(Kind.PICTURE):
-                further = map(_spec_of, signature.further.values())
-                return describe(self.request.model, [_FILES, *further], [_FILES])
+                further = list(map(_spec_of, signature.further.values()))
+                return describe(
+                    self.request.model, [_FILES] * (not signature.draws) + further, [_FILES]
+                )
             return describe(self.request.model, signature.input_specs, signature.output_specs)
         if self.request.ticket and SEGMENT in self.request.headers:
             return (yield from self._segment())
@@ -131,6 +133,8 @@ class Exchange:
             tensors = read_tensors(self.request, specs)
         if signature.gives_tensors:
             reply = yield from self._tensors(tensors) if tensors else self._photo_to_json()
+        elif signature.draws:
+            reply = yield from self._drawings(tensors) if tensors else self._drawing()
         elif tensors:
             reply = yield from self._pictures_in_tensors(tensors)
         else:
@@ -157,6 +161,40 @@ class Exchange:
             reply = image_reply(picture, options, self.threads, self.pause)
         advice = "Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`"
         return self._limit.check(reply, advice, f"The {options.format} reply")
+
+    def _drawing(self) -> Work[Reply]:
+        options, further = self._choices(
+            without_an_image(self.request.fields), self.request.headers
+        )
+        picture = yield from self._drawn(options, further)
+        with self.usage.timing("encode"):
+            return image_reply(picture, options, self.threads, self.pause)
+
+    def _drawings(self, given: TensorRequest) -> Work[Reply]:
+        """In a tensor dialect, each row of the inputs gets a file."""
+        write, fields = choose_writer(given.writers, self._accept), self._signature.further
+        named: dict[str, Any] = Names(fields, options=()).sort(given.tensors)[0]
+        rows = max((len(np.atleast_1d(array)) for array in named.values()), default=0)
+        if len(named) < len(given.tensors) or not 1 <= rows <= MOST_IMAGES:
+            raise BadRequest(
+                f"The model expected 1 to {MOST_IMAGES} rows of {' and '.join(fields)}, but got "
+                f"{what_came(given.tensors)}. Send those, by name."
+            )
+        options, further = self._choices(given.options, {**self.request.headers, "accept": ""})
+        files, seeds = [], []
+        for index in range(rows):
+            own = {k: _row(fields[k], array, index, rows) for k, array in named.items()}
+            picture = yield from self._drawn(options, further | own)
+            with self.usage.timing("encode"):
+                files.append(encode_as(picture, options, self.threads)[0])
+            seeds.append(picture.notes["Seed"])
+        return write({_FILES.name: bytes_array(files, (rows,))}).note({"Seed": ", ".join(seeds)})
+
+    def _drawn(self, options: Options, further: Mapping[str, object]) -> Work[Picture | Encoding]:
+        if options.format not in {*MEDIA_TYPES, "json"}:
+            raise BadRequest(f"The model draws stills. Ask for one of {', '.join(MEDIA_TYPES)}.")
+        inputs = read_inputs(self._signature, further, self._model.limits)
+        return self._picture_in((yield Call(inputs, options, self.usage, is_for_a_file=True)))
 
     def _clip(
         self, file: bytes, options: Options, further: Mapping[str, object], as_json: bool = False
@@ -393,7 +431,9 @@ def _the_images(tensors: Tensors) -> tuple[str, Array]:
 
 def _row(field: Field, array: Array, index: int, images: int) -> Array:
     """The part of a further input that belongs to one image. One value may serve them all."""
-    if field.parameter or array.dtype == BYTES:
+    if field.is_one_hot and array.ndim > 1:
+        array = array.reshape(len(array), -1)
+    elif field.parameter or array.dtype == BYTES:
         array = array.reshape(-1, 1)
     elif field.kind is Kind.TENSOR:
         return array[index : index + 1] if images > 1 and array.shape[:1] == (images,) else array

@@ -78,6 +78,8 @@ def _read_all(signature: Signature, given: Mapping[str, object], limits: Limits)
 
 
 def read_input(field: Field, value: Any, limits: Limits) -> Any:
+    if field.is_one_hot and _is_a_vector(value):
+        field = replace(field, kind=Kind.TENSOR, parameter=None)
     if field.parameter:
         is_one = isinstance(value, np.ndarray | np.generic) and value.size == 1
         value = value.item() if is_one else value
@@ -121,7 +123,7 @@ def describe_inputs(signature: Signature) -> dict[str, dict[str, Any]]:
     return described
 
 
-def sample_request(described: Mapping[str, Mapping[str, Any]]) -> bytes:
+def sample_request(described: Mapping[str, Mapping[str, Any]], draws: bool = False) -> bytes:
     """A body that a model with these inputs must answer. It is a PNG if that is enough."""
     body: dict[str, object] = {}
     for name, schema in described.items():
@@ -134,6 +136,8 @@ def sample_request(described: Mapping[str, Mapping[str, Any]]) -> bytes:
         else:
             file = _sample_mask() if schema["x-kind"] == Kind.MASK.value else COFFEE.read_bytes()
             body[name] = base64.b64encode(file).decode()
+    if draws:
+        return json.dumps(body).encode()
     if not body:
         return PORTRAIT.read_bytes()
     return json.dumps({"_": base64.b64encode(PORTRAIT.read_bytes()).decode()} | body).encode()
@@ -178,6 +182,13 @@ def _tensor(value: Any, name: str, limits: Limits) -> Array:
         json_arrays.check_size(content)
         value = json_arrays.parse(content)
     return value if isinstance(value, np.ndarray) else json_arrays.to_array(value, name)
+
+
+def _is_a_vector(value: Any) -> bool:
+    if isinstance(value, str | bytes | bytearray):
+        start = value[:8].encode("utf-8", "replace") if isinstance(value, str) else value[:8]
+        return start.lstrip().startswith((b"[", b"\x93NUMPY"))
+    return value.size > 1 if isinstance(value, np.ndarray) else isinstance(value, list | tuple)
 
 
 def _is_blank(value: object) -> bool:

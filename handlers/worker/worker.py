@@ -75,11 +75,11 @@ class Worker:
         """Raises if the model cannot answer. Behind `endpoint`, it also measures its pace."""
         model, limits = self.model, self.model.limits
         model.warm_up()
-        if model.signature.takes(Kind.PICTURE):
+        if model.signature.takes(Kind.PICTURE) or model.signature.draws:
             # Tight limits must not refuse our sample.
             model.limits = Limits(Settings(), limits.traits)
             try:
-                body = sample_request(describe_inputs(model.signature))
+                body = sample_request(describe_inputs(model.signature), model.signature.draws)
                 (reply,) = (trial := Worker(model)).answer([Request({"body": body})])
                 self._pixels_a_second = trial._pixels_a_second
             finally:

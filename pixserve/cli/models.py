@@ -28,7 +28,10 @@ def register(commands: Commands) -> None:
     )
     run.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     run.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="an image, a video or a folder, here or on s3://"
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="an image, a video or a folder, here or on s3://; or seeds, such as 0-99",
     )
     run.add_argument("-o", "--output", required=True, help="a file for one input, else a folder")
     run.add_argument(

@@ -17,6 +17,7 @@ from ..handlers.errors import SettingsError
 from ..serving.gateway.log import JsonLines, logging_to
 from ..serving.hosting import TOKEN_VARIABLE, Hosting
 from ..serving.replacing import ask_to_replace, connection_to, taking_replacements
+from ..serving.server import Server
 from ..serving.server_file import SERVER_FLAGS
 from ..serving.tokens import holds_one_token
 from .flags import MODEL_HELP, NAME_HELP, Commands, add_model_command, model_options
@@ -163,8 +164,7 @@ def _serve(arguments: Namespace) -> int:
             if is_json:  # a container's log has both streams, so nothing else is printed
                 logger.info("%s", ready)
             else:
-                curl, urls = _curl(options), map(server.prediction_url, server.names)
-                examples = (f"  {curl} {shlex.quote(url)} -o out.png" for url in urls)
+                examples = (f"  {_curl(options, server, name)}" for name in server.names)
                 last = f"Or open {server.url}/ui in a browser."
                 print(f"{ready} Try:", *examples, last, sep="\n", flush=True)
             server.wait()
@@ -173,7 +173,7 @@ def _serve(arguments: Namespace) -> int:
     return 0
 
 
-def _curl(options: Mapping[str, Any]) -> str:
+def _curl(options: Mapping[str, Any], server: Server, name: str) -> str:
     """It says where the token is, and never what it is."""
     from ..handlers.samples import PORTRAIT
 
@@ -184,7 +184,8 @@ def _curl(options: Mapping[str, Any]) -> str:
         words.append(f'--oauth2-bearer "$(cat {shlex.quote(file)})"')
     elif file or options.get("token"):
         words.append(f'--oauth2-bearer "${TOKEN_VARIABLE}"')
-    return " ".join([*words, "-T", shlex.quote(str(PORTRAIT))])
+    words += ["-X", "POST"] if server.draws(name) else ["-T", shlex.quote(str(PORTRAIT))]
+    return " ".join([*words, shlex.quote(server.prediction_url(name)), "-o", "out.png"])
 
 
 def _replace(arguments: Namespace) -> int:

@@ -26,6 +26,7 @@ from .payloads import (
     ImageLike,
     as_body,
     as_image,
+    as_json,
     image_options,
     media_type,
     one_frame,
@@ -112,6 +113,11 @@ class Client:
         return as_image(reply)
 
     __call__ = predict
+
+    def generate(self, seed: int | None = None, **inputs: Any) -> Image.Image:
+        """A picture from a model that draws from noise. The keywords are those of `predict`."""
+        body = as_json({"seed": seed, **inputs})
+        return as_image(self._post(body, {"Content-Type": "application/json"}))
 
     def classify(self, image: ImageLike, *, frames: str | None = None) -> list[Prediction]:
         """A classifier's predictions, best first. A file of several frames needs frames="first"."""

@@ -101,14 +101,18 @@ def with_keywords(
     """
     if not keywords:
         return as_body(image, max_side, limit)
-    fields = {"strict": True} | {name: portable(value) for name, value in keywords.items()}
+    fields = {name: portable(value) for name, value in keywords.items()}
 
     def beside(photo: bytes) -> bytes:
-        everything = {_PHOTO_KEY: photo} | fields
-        return json.dumps(everything, default=lambda file: base64.b64encode(file).decode()).encode()
+        return as_json({_PHOTO_KEY: photo} | fields)
 
     room = limit and max(1, (limit - len(beside(b""))) // 4 * 3)  # base64 is a third longer
     return beside(as_body(image, max_side, room))
+
+
+def as_json(keywords: Mapping[str, Any]) -> bytes:
+    fields = {"strict": True} | {name: portable(value) for name, value in keywords.items()}
+    return json.dumps(fields, default=lambda file: base64.b64encode(file).decode()).encode()
 
 
 def media_type(body: bytes) -> str:

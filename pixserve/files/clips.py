@@ -39,10 +39,9 @@ def run_clip(
             cache_folder() / "clips" / hashlib.sha256(os.fsencode(str(item.target))).hexdigest()
         )
     try:
-        limits.admit_video_bytes(
-            size_of(item.source)
-        )  # before it is fetched, or read for its digest
         source = item.source
+        assert isinstance(source, Path | S3Object)
+        limits.admit_video_bytes(size_of(source))  # before it is fetched, or read for its digest
         if isinstance(source, S3Object):
             source = source.download_to(folder / "source")
         with suppress(OSError, ValueError):

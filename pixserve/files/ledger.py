@@ -22,6 +22,7 @@ from ..s3 import REQUESTS_AT_ONCE, S3Object, Unreachable
 from .places import Place
 from .plan import RunItem, RunPlan
 from .recipes import Recipes, is_tiled
+from .seeds import Seed
 
 logger = logging.getLogger("pixserve")
 
@@ -46,11 +47,11 @@ class Report:
     written: list[Place] = field(default_factory=list)
     skipped: list[Place] = field(default_factory=list)
     """Results that an earlier run left, from the same input, model and settings."""
-    failed: dict[Place, PixserveError] = field(default_factory=dict)
+    failed: dict[Place | Seed, PixserveError] = field(default_factory=dict)
     """By input."""
     moved: dict[Place, Place] = field(default_factory=dict)
     """Files that lay in a result's place, each with the name that it now has."""
-    unfinished: list[Place] = field(default_factory=list)
+    unfinished: list[Place | Seed] = field(default_factory=list)
     """Inputs that were left out, because the output could not be written to or S3 was away."""
 
 
@@ -141,7 +142,7 @@ class Ledger:
         (self.report.written if is_new else self.report.skipped).append(target)
         self.advance(item, 1)
         for name, text in notes.items():
-            if text not in {"whole", "bands", notes.get("Runtime")}:
+            if text not in {"whole", "bands", notes.get("Runtime"), notes.get("Seed")}:
                 if not self._bar.disable and self._bar.format_dict["elapsed"] > _QUIET_SECONDS:
                     self._bar.clear()  # it comes back at its next step
                 logger.info("%r: %s: %s", item.source.name, name, text)

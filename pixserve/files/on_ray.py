@@ -97,7 +97,8 @@ def _spread(
     driver = Child(on_ray=True, address=address, on_event=take)
     try:
         driver.create(_SPREADER, address)
-        sources = [str(item.source.absolute()) for item in items]
+        places = (item.source for item in items)
+        sources = [str(each.absolute() if isinstance(each, Path) else each) for each in places]
         driver.call("run", shipment, sources, plan.options, dict(plan.params), plan.is_format_open)
     except errors.ServerError:
         if not ledger.has_stopped:

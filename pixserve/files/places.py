@@ -20,6 +20,7 @@ from ..handlers.host.files import stamp
 from ..handlers.images import decode
 from ..handlers.images.reading import read_file
 from ..s3 import REQUESTS_AT_ONCE, S3Object, Unreachable, is_s3
+from .seeds import Seed
 
 logger = logging.getLogger("pixserve")
 
@@ -49,11 +50,11 @@ def as_file(place: Place) -> Place | None:
     return None if place.is_dir() else place
 
 
-def size_of(file: Place) -> int:
-    return file.size if isinstance(file, S3Object) else (stamp(file) or [0])[0]
+def size_of(file: Place | Seed) -> int:
+    return (stamp(file) or [0])[0] if isinstance(file, Path) else file.size
 
 
-def read(file: Place, limits: Limits) -> bytes:
+def read(file: Place | Seed, limits: Limits) -> bytes:
     if isinstance(file, Path):
         return read_file(file, limits)
     limits.admit_bytes(file.size)
@@ -77,9 +78,9 @@ def moving_format(file: Place) -> str | None:
     return formats.moving_format(file.read(needed) if needed > len(head) else head)
 
 
-def identity(place: Place) -> object:
+def identity(place: Place | Seed) -> object:
     """Equal for two names of one file, and None for a local file that is absent."""
-    if isinstance(place, S3Object):
+    if not isinstance(place, Path):
         return place
     with suppress(OSError):
         status = place.stat()

@@ -18,6 +18,7 @@ from ..handlers.clips import formats
 from ..handlers.clips.formats import BY_SUFFIX, SUFFIXES
 from ..handlers.core.model import Options
 from ..handlers.errors import FileError
+from ..handlers.images.encode import MEDIA_TYPES
 from ..handlers.wire.options import Names, parse_options
 from ..s3 import S3Object, Unreachable
 from .journal import FolderJournal, Journal, S3Journal
@@ -31,13 +32,14 @@ from .places import (
     moving_format,
     place_of,
 )
+from .seeds import Seed
 
 logger = logging.getLogger("pixserve")
 
 
 @dataclass(frozen=True)
 class RunItem:
-    source: Place
+    source: Place | Seed
     target: Place
     format: str = "png"
     is_clip: bool = False
@@ -118,7 +120,7 @@ def plan_run(
         if _is_file(out):
             raise FileError(f"These inputs need a folder for their results, not the file {out}.")
         options = _options(format, quality)
-        journal = FolderJournal(out) if isinstance(out, Path) else S3Journal(out)
+        journal = _journal_in(out)
         found = find_images(sources, out, journal.record_of)
         # A camera's folder holds both, and its videos could take days.
         wants_videos = takes_clips and (frames or options.format in formats.FOR_EVERY_FRAME)
@@ -126,7 +128,7 @@ def plan_run(
         advice = f"To run the {len(unwanted)} videos too, add `--param frames=all`."
         wanted = [path for path in found if path not in unwanted]
         items = for_each(lambda path: item_for(path, out), wanted)
-        images = [(item, found[item.source]) for item in items]
+        images = [(item, found[path]) for item, path in zip(items, wanted, strict=True)]
         if not images:
             places = ", ".join(map(str, sources))
             raise FileError(f"There are no images in {places}. {advice * bool(unwanted)}".strip())
@@ -137,6 +139,31 @@ def plan_run(
         plan.protect_inputs(item.target)
     params = {name: portable(value) for name, value in (params or {}).items()}
     return replace(plan, params=params, is_format_open=is_open)
+
+
+def plan_seeds(
+    seeds: Sequence[Seed],
+    output: str,
+    format: str | None,
+    quality: int | None,
+    params: Mapping[str, object],
+) -> RunPlan:
+    out, params = place_of(output), {name: portable(value) for name, value in params.items()}
+    is_file = _is_file(out) and not output.endswith(os.sep)
+    options = _options(format or (BY_SUFFIX.get(out.suffix.lower()) if is_file else None), quality)
+    if options.format not in MEDIA_TYPES:
+        raise FileError(f"The model draws stills. Write one of {', '.join(MEDIA_TYPES)}.")
+    if not is_file:
+        suffix = SUFFIXES[options.format]
+        items = [RunItem(seed, out / Path(seed.name + suffix), options.format) for seed in seeds]
+        return RunPlan(items, options, _journal_in(out), params)
+    if len(seeds) > 1:
+        raise FileError(f"These seeds need a folder for their results, not the file {out}.")
+    return RunPlan([RunItem(seeds[0], out, options.format)], options, params=params)
+
+
+def _journal_in(out: Place) -> Journal:
+    return FolderJournal(out) if isinstance(out, Path) else S3Journal(out)
 
 
 def _is_file(out: Place) -> bool:
@@ -155,7 +182,7 @@ def _named(images: list[tuple[RunItem, Path]], out: Place) -> list[RunItem]:
     def suffix_of(item: RunItem) -> str:
         return (
             ".tif"
-            if item.format == "tiff" and item.source.suffix.lower() == ".tif"
+            if item.format == "tiff" and item.source.name.lower().endswith(".tif")
             else SUFFIXES[item.format]
         )
 

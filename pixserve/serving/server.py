@@ -85,6 +85,10 @@ class Server:
     def prediction_url(self, name: str | None = None) -> str:
         return f"{self.url}/predictions/{name or self.names[0]}"
 
+    def draws(self, name: str) -> bool:
+        """Whether the model takes a seed, and no photo."""
+        return self._child.call("task", self._known(name)) == "generate"
+
     def worker_pids(self, name: str | None = None) -> list[int]:
         """The process ids of a model's ready workers. On a cluster, each is on its own machine."""
         return self._child.call("worker_pids", self._known(name or self.names[0]))

@@ -74,6 +74,9 @@ class Service:
         self._engine.refresh()
         return self._gateway.queues[name].deployment.pids
 
+    def task(self, name: str) -> str:
+        return str(self._gateway.queues[name].deployment.interface.get("task", ""))
+
     def replace(self, name: str, shipment: Shipment | None, force: bool) -> Shipment:
         """Without `shipment`, it goes back to the version before. Returns the one that serves."""
         shipment = shipment or self._deployer.previous(name)

@@ -7,7 +7,6 @@ for, so `python()` gives a venv that has both.
 """
 
 import json
-import os
 import sys
 
 import numpy as np
@@ -92,14 +91,6 @@ def main(repo):
     for path, reply in zip(PHOTOS, replies, strict=True):
         photo = Image.fromarray(as_viewed(path)).convert("RGB")
         found[path.name] = DISTANCES[task](reply, pipeline(photo, **keywords), photo.size)
-        if os.environ.get("RAW"):
-            from PIL import ImageOps
-            import pillow_heif
-
-            pillow_heif.register_heif_opener()
-            found[path.name]["raw"] = DISTANCES[task](
-                reply, pipeline(Image.open(path), **keywords), photo.size
-            )
     print(json.dumps(found))
 
 

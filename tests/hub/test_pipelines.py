@@ -148,7 +148,7 @@ def test_odd_shapes_get_an_answer_or_a_reason(saved):
     for size in (1, 1), (3, 3), (1, 3), (3, 150), (50, 1):
         red = [Image.new("RGB", each, "red") for each in (size, (64, 64))]
         assert by_label(classifier(red[0])) == pytest.approx(by_label(classifier(red[1])))
-    with pytest.raises(BadRequest, match="60000x1, .* 50 times as long"):
+    with pytest.raises(BadRequest, match=r"60000x1, .* 50 times as long"):
         classifier(Image.new("RGB", (60_000, 1)))
     with pytest.raises(BadRequest, match="8x8"):
         depth(Image.new("RGB", (8, 8)))

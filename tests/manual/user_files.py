@@ -37,6 +37,7 @@ COPIES = {
     "style_transfer.tflite": DATA / "weights/style_transfer_f16_384.tflite",
     "style_predict_quantized_256.tflite": DATA / "weights/style_predict_quantized_256.tflite",
     "style_transfer_f16_384.tflite": DATA / "weights/style_transfer_f16_384.tflite",
+    "mnist_generator.onnx": DATA / "weights/mnist_generator.onnx",
     "rrn_32.tflite": DATA / "weights/rrn_32.tflite",
     "temporalfix_s2_fp16.onnx": DATA / "weights/temporalfix_s2_fp16.onnx",
     "portrait.png": DATA / "images/photos/astronaut.png",

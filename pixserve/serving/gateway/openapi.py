@@ -93,11 +93,12 @@ def _operations_of(model: Deployment) -> Iterator[tuple[str, Schema]]:
     check a form's fields.
     """
     inputs, facts = model.further_inputs, model.interface
+    draws = facts.get("task") == "generate"
     options: Mapping[str, Schema] = {"frames": OPTION_SCHEMAS["frames"]}
     post, put, gives = TAKES["Payload"], TAKES["Payload"], GIVES["Payload"]
     if model.gives == Kind.PICTURE.value:
         options, gives = OPTION_SCHEMAS, schemas.FILES_OUT | GIVES["Picture"]
-        post, put = schemas.forms(inputs, options), schemas.FILES_IN
+        post, put = schemas.forms(inputs, options, draws), schemas.FILES_IN
     elif (named := str(model.gives).title()) in schemas.NAMED and "tensors_in" not in facts:
         post, put, gives = schemas.forms({}, options), schemas.FILES_IN, GIVES[named]
     elif "tensors_in" in facts:
@@ -110,8 +111,8 @@ def _operations_of(model: Deployment) -> Iterator[tuple[str, Schema]]:
     needed = {name for name, schema in inputs.items() if schema["x-required"]}
     in_query = {k: v for k, v in options.items() if k not in inputs} | scalars
     for method, takes in {"post": post, "put": put}.items():
-        if method == "put" and needed - scalars.keys():
-            continue  # it needs a second file
+        if method == "put" and (draws or needed - scalars.keys()):
+            continue  # it needs no file, or a second one
         query = [
             _parameter(name, "query", schema, method == "put" and name in needed)
             for name, schema in in_query.items()

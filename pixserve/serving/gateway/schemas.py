@@ -127,7 +127,9 @@ NAMED: dict[str, Schema] = {
 }
 
 
-def forms(inputs: Mapping[str, Schema], options: Mapping[str, Schema]) -> Content:
+def forms(
+    inputs: Mapping[str, Schema], options: Mapping[str, Schema], draws: bool = False
+) -> Content:
     """A photo with further inputs and options, as a form and as JSON. An input hides an option."""
 
     def form(file: Schema, tensor: Schema) -> Schema:
@@ -140,7 +142,7 @@ def forms(inputs: Mapping[str, Schema], options: Mapping[str, Schema]) -> Conten
             fields[name] = facts | carriers.get(schema["x-kind"], file)
         photo = next(name for name in ("image", "photo", "_") if name not in fields)
         required = {name: fields.pop(name) for name in inputs if inputs[name]["x-required"]}
-        return record({photo: file, **required}, **fields)
+        return record(required if draws else {photo: file, **required}, **fields)
 
     return {FORM: form(UPLOAD, UPLOAD), JSON: form(_BASE64, _list({}))}
 
