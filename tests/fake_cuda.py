@@ -96,6 +96,6 @@ def move_to_gpu(model):
         move_to_gpu(link.model)
     if inner := getattr(model, "inner", None):
         move_to_gpu(inner)
-    if network := getattr(model, "network", None):
+    if hasattr(network := getattr(model, "network", None), "module"):
         object.__setattr__(network, "device", CUDA)
         mark([*network.module.parameters(), *network.module.buffers()])

@@ -16,6 +16,7 @@ from PIL import AvifImagePlugin, Image
 
 from ..host.machine import usable_cores
 from ..images.decode import png
+from ..images.decode.pillow import allowing
 from ..images.encode.lossy import write_avif
 from ..images.encode.png import SIGNATURE
 from .avif_timing import found
@@ -45,7 +46,8 @@ def _with_alpha(sequence: bytes, quality: int | None) -> bytes:
 
     def frame(number: int) -> Image.Image:
         opaque.seek(number)
-        return opaque.convert("RGBA")
+        with allowing(opaque.width * opaque.height):
+            return opaque.convert("RGBA")
 
     return write_avif(_Played(frame, opaque.n_frames), quality, usable_cores())
 

@@ -97,7 +97,8 @@ def test_a_transparent_video_stays_so_in_its_own_container(suffix, least, same, 
         assert container.streams.video[0].codec_context.name == ("h264" if least else "prores")
         made = [frame.to_ndarray(format="rgba")[:47, :63] for frame in container.decode(video=0)]
     assert levels_apart([alpha] * 7, [each[..., 3] for each in made]) < 1
-    assert levels_apart([f[:, 8:] for f in frames], [f[:, 8:] for f in made]) < 2
+    # An opaque one is H.264 in 4:2:0, which blurs its colours.
+    assert levels_apart([f[:, 8:] for f in frames], [f[:, 8:] for f in made]) < (3 if least else 2)
     same.convert(result, tmp_path / "back.png")
     back = shown(tmp_path / "back.png").pixels
     assert levels_apart([alpha] * 7, [f[:47, :63, 3] for f in back]) < 1

@@ -67,10 +67,14 @@ def with_size(png, width, height):
 
 
 def cmyk_profile():
-    """A press whose inks are far from ideal: a two-node table from CMYK to Lab."""
+    """A press whose inks are far from ideal: a two-node table from CMYK to Lab.
+
+    Its black is pure, because releases of Little CMS estimate any other black point differently.
+    """
     c, m, y, k = np.indices((2, 2, 2, 2)).reshape(4, -1)
-    light = (100 - 25 * c - 30 * m - 8 * y) * (1 - 0.8 * k)
+    light = (100 - 25 * c - 30 * m - 8 * y) * (1 - k)
     lab = np.stack([light * 2.55, 128 - 15 * c + 25 * m, 128 - 20 * c + 30 * y], axis=1)
+    lab[k == 1, 1:] = 128
     ramp, identity = bytes(range(256)), (np.eye(3) * 65536).astype(">i4").tobytes()
     table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4
     table += np.rint(lab).astype(np.uint8).tobytes() + ramp * 3

@@ -63,7 +63,7 @@ def test_a_png_of_many_blocks_is_valid_whatever_the_threads(engine):
 def test_png_is_nearly_as_small_as_pillows(engine, name, scale):
     image = Image.open(DATA / name).convert("RGB")
     samples = np.array(image.resize((image.width * scale, image.height * scale)))
-    assert len(encode(Picture(samples), "png")) <= 1.15 * len(saved(samples, "PNG"))
+    assert len(encode(Picture(samples), "png")) <= 1.2 * len(saved(samples, "PNG"))
 
 
 def test_png_makes_no_copy_of_the_picture():

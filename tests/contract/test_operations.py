@@ -346,7 +346,8 @@ def test_replace_from_the_shell(server, tmp_path):
         assert waiting.result().json()["model"] == "second"
     assert held.result().json()["model"] == "first" and replacing.result().returncode == 0
     assert eventually(lambda: not psutil.pid_exists(old["pid"]))
-    assert len(list(Path(server.gateway.cwd()).rglob("MANIFEST.json"))) == 3
+    # The three that serve, and the one that `--rollback` would bring back.
+    assert len(list(Path(server.gateway.cwd()).rglob("MANIFEST.json"))) == 4
 
 
 def test_a_request_that_outlasts_the_drain_is_told_so(server, tmp_path):

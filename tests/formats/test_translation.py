@@ -77,6 +77,23 @@ ONNX_CASES = [
         for name in ("ReduceMax", "ReduceMin", "ReduceProd", "ReduceL2")
     ),
     ([("ReduceMean", "x c", "y")], {"c": [2, 3]}, 18),
+    *(([("CumSum", "x c", "y")], {"c": np.int64(axis)}) for axis in (2, -1)),
+    *(
+        (
+            [
+                (
+                    "GridSample",
+                    "x c",
+                    "y",
+                    {"mode": mode, "padding_mode": edge, "align_corners": ends},
+                )
+            ],
+            {"c": normal(1, 5, 7, 2)},
+        )
+        for mode in ("bilinear", "nearest")
+        for edge in ("zeros", "border", "reflection")
+        for ends in (0, 1)
+    ),
     ([("Mish", "x", "y")], {}, 18),
     ([("Gelu", "x", "y", {"approximate": "tanh"})], {}, 20),
     ([("Softmax", "x", "y")], {}, 11),

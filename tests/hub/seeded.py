@@ -43,6 +43,20 @@ def _detr(kind="DetrForObjectDetection"):
     return getattr(hf, kind)(config), hf.DetrImageProcessorPil(**_SHORTEST)
 
 
+def _panoptic():
+    """Untrained queries all give one mask, unless their differences are magnified."""
+    torch.manual_seed(2)
+    model, processor = _detr("DetrForSegmentation")
+    for name, weight in model.named_parameters():
+        if any(part in name for part in ("query_position", "bbox_attention", "encoder_attn.v_")):
+            weight.data *= 30
+        elif "decoder" in name and "self_attn.o" in name:
+            weight.data *= 0
+        elif "class_labels_classifier.bias" in name:
+            weight.data[-1] = -100
+    return model, processor
+
+
 def _segformer():
     sizes = {"hidden_sizes": [8, 16, 16, 32], "num_attention_heads": [1, 1, 2, 2]}
     config = hf.SegformerConfig(
@@ -91,7 +105,7 @@ MAKERS = {
     "dinov2": _dinov2,
     "clip": _clip,
     "detr": _detr,
-    "panoptic": lambda: _detr("DetrForSegmentation"),
+    "panoptic": _panoptic,
     "segformer": _segformer,
     "deeplab": _deeplab,
     "depth-anything": _depth_anything,

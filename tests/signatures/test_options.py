@@ -65,8 +65,9 @@ def test_a_bad_option_is_refused(model, query, status, said):
 def test_strength_blends_with_the_input_at_the_results_size(model):
     whole = pixels_of(model(PHOTO)).astype(float)
     plain = pixels_of(Image.fromarray(PHOTO).resize((112, 80), Image.Resampling.LANCZOS))
-    assert np.array_equal(model(PHOTO, strength=0), plain)
-    assert np.abs(model(PHOTO, strength=0.25) - (whole / 4 + plain * 0.75)).max() <= 0.5
+    before = pixels_of(model(PHOTO, strength=0)).astype(float)
+    assert np.abs(before - plain).max() <= 1  # torch's filter rounds otherwise than Pillow's
+    assert np.abs(model(PHOTO, strength=0.25) - (whole / 4 + before * 0.75)).max() <= 0.5
 
 
 def test_what_is_not_understood_is_named_and_the_request_succeeds(model):

@@ -22,7 +22,7 @@ def failure(tmp_path, model=UPSCALER, **options):
     return str(pixserve.run(model, source, tmp_path / "out.png", **QUICK, **options).failed[source])
 
 
-@pytest.mark.parametrize("part", ["wire.messages.encode", "models.pictures.finished"])
+@pytest.mark.parametrize("part", ["wire.messages.encode_as", "models.pictures.finished"])
 def test_a_bug_of_ours_says_so(tmp_path, monkeypatch, part):
     monkeypatch.setattr(f"pixserve.handlers.{part}", None)
     said = failure(tmp_path)

@@ -38,6 +38,7 @@ from pixserve.handlers.devices import openmp
 openmp.SCHEDULER_FIGURES = figures = pathlib.Path(sys.argv[1])
 for ran, waited in [(1, 0), (2, 1), (3, 1)]:
     figures.write_text(f"{ran * 10**10} {waited * 10**10} 0")
+    time.sleep(0.1)  # the figures are read only so often
     model(image)
     time.sleep(1)
     print(sleeps())

@@ -91,7 +91,7 @@ def read(data: bytes, admit: Admit, max_side: int | None = None) -> Raster:
     if not layout.has_end_marker and scans.endswith(bytes(_LONGEST_ZEROS)):  # a stopped download
         scans = scans.rstrip(b"\0")
         scans += b"\0" * scans.endswith(b"\xff")
-    image, turn = _opened(layout.header, scans), orientation.from_exif(layout.first(_EXIF))
+    image, turn = _opened(layout, scans), orientation.from_exif(layout.first(_EXIF))
     admit(*orientation.upright_size(*image.size, turn))
     is_closed = layout.has_end_marker and layout.is_whole
     raster = _decoded(image, max_side := max_side if is_closed else None)
@@ -99,7 +99,7 @@ def read(data: bytes, admit: Admit, max_side: int | None = None) -> Raster:
     del image
     # libjpeg paints missing rows grey and says nothing. If none is missing, it reads no filler.
     if not is_closed or (raster.colour[-1, -1] == 128).all():
-        filled = _decoded(_opened(layout.header, scans.rstrip(b"\xff") + _FILLER), max_side)
+        filled = _decoded(_opened(layout, scans.rstrip(b"\xff") + _FILLER), max_side)
         has_every_scan = layout.has_end_marker or layout.is_whole
         if not (has_every_scan and np.array_equal(raster.colour, filled.colour)):
             raise CutShort
@@ -110,9 +110,11 @@ def read(data: bytes, admit: Admit, max_side: int | None = None) -> Raster:
     return raster
 
 
-def _opened(header: bytes, scans: bytes) -> Image.Image:
-    whole = b"".join([header, scans, _END_MARKER])
-    image = JpegImagePlugin.JpegImageFile(io.BytesIO(whole))
+def _opened(layout: _Layout, scans: bytes) -> Image.Image:
+    """It reads only the header."""
+    whole = b"".join([layout.header, scans, _END_MARKER])
+    with pillow.allowing(int.from_bytes(layout.frame[5:7]) * int.from_bytes(layout.frame[7:9])):
+        image = JpegImagePlugin.JpegImageFile(io.BytesIO(whole))
     image.decodermaxblock = len(whole)  # fed in pieces, libjpeg reads padding again and again
     return image
 

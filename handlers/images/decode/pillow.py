@@ -32,7 +32,8 @@ class _SizeGuard:
     def allowing(self, pixels: int) -> Iterator[None]:
         with self._lock:
             limit = self._saved if self._holders else Image.MAX_IMAGE_PIXELS
-            lifted = limit is not None and pixels > limit
+            # For AVIF it is halved, and counts the padding of a grid's tiles.
+            lifted = limit is not None and pixels > limit // 4
             if lifted:
                 self._saved, Image.MAX_IMAGE_PIXELS = limit, None
                 self._holders += 1
@@ -50,7 +51,8 @@ allowing = _SizeGuard().allowing
 
 
 def to_raster(image: Image.Image) -> Raster:
-    image.load()
+    with allowing(image.width * image.height):
+        image.load()
     info, mode = image.info, image.mode
     notes: dict[str, str] = {}
     if mode in _READ_AS_STORED or mode.startswith("I;16"):

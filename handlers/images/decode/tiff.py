@@ -46,7 +46,8 @@ def read_page(data: bytes, page: Directory, admit: Admit) -> Raster:
     check_limit(len(segments), 2 * needed, "strips or tiles")
     if page.get(Tag.BITS, 1) >= 16:
         return replace(tiff_deep.read(page, segments), orientation=turn)
-    return _read_with_pillow(_StartingAt(data, page), page.size, page.get(Tag.BITS, 1))
+    with pillow.allowing(max(width * height, tile_pixels)):
+        return _read_with_pillow(_StartingAt(data, page), page.size, page.get(Tag.BITS, 1))
 
 
 def survey(data: bytes) -> list[memoryview]:
@@ -79,8 +80,7 @@ def _read_with_pillow(file: io.BytesIO, size: tuple[int, int], bits: int) -> Ras
         raise tiff_deep.unsupported() from error
     if sorted(image.size) != sorted(size):
         raise Damaged("its tags disagree about its size")
-    with pillow.allowing(size[0] * size[1]):
-        image.load()  # This turns it upright and un-premultiplies RGB.
+    image.load()  # This turns it upright and un-premultiplies RGB.
     raster = pillow.to_raster(image)
     if bits == 12:
         raster.colour = levels.scaled(raster.colour, 0, 4095, np.uint16)

@@ -95,8 +95,8 @@ def _decompressed(page: Directory, segment: memoryview, rows: int, row_bytes: in
     header = struct.pack("<4sI", b"II*\0", 8 + len(segment))
     entries = [struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items()]
     file = b"".join([header, segment, struct.pack("<H", len(tags)), *entries, bytes(4)])
-    image = TiffImagePlugin.TiffImageFile(io.BytesIO(file))
     with pillow.allowing(rows * row_bytes):
+        image = TiffImagePlugin.TiffImageFile(io.BytesIO(file))
         image.load()
     return pillow.to_array(image)[..., 0]
 
