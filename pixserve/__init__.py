@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .api import bench, build, load, run, serve
     from .checking.checker import check
     from .client import Client
+    from .comparing.comparison import compare
     from .handlers.errors import PixserveError
     from .handlers.models.script_request import decode
     from .sagemaker.deployment import delete, deploy
@@ -29,6 +30,7 @@ __all__ = [
     "bench",
     "build",
     "check",
+    "compare",
     "decode",
     "delete",
     "deploy",
@@ -43,6 +45,7 @@ _HOMES = {
     "Predictor": ".sagemaker.predictor",
     "Server": ".serving.server",
     "check": ".checking.checker",
+    "compare": ".comparing.comparison",
     "decode": ".handlers.models.script_request",
     "delete": ".sagemaker.deployment",
     "deploy": ".sagemaker.deployment",

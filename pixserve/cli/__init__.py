@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from .. import __version__
 from ..handlers.core.failures import is_ours, own_fault
 from ..handlers.errors import PixserveError
-from . import checking, models, sagemaker, serve
+from . import checking, compare, models, sagemaker, serve
 
 logger = logging.getLogger("pixserve")
 
@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"pixserve {__version__}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serve, models, checking, sagemaker):
+    for module in (serve, models, compare, checking, sagemaker):
         module.register(choices)
     return parser
 

@@ -62,6 +62,17 @@ def add_model_command(commands: Commands, name: str, summary: str) -> argparse.A
     return command
 
 
+def add_params(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--param",
+        dest="params",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a further input or an option, such as mask=mask.png or strength=0.5; may be repeated",
+    )
+
+
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those flags as keywords for the Python API."""
     settings = {key_name(k): v for k, v in assigned("--set", arguments.settings).items()}

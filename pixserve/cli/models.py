@@ -17,6 +17,7 @@ from .flags import (
     Commands,
     add_command,
     add_model_command,
+    add_params,
     assigned,
     model_options,
 )
@@ -39,14 +40,7 @@ def register(commands: Commands) -> None:
         help="one of png, jpeg, webp, npy, json, gif, apng, avif, mp4, mov, webm or mkv",
     )
     run.add_argument("--quality", type=int, help="1 to 100, for lossy formats")
-    run.add_argument(
-        "--param",
-        dest="params",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="a further input or an option, such as mask=mask.png or strength=0.5; may be repeated",
-    )
+    add_params(run)
     ray = run.add_argument_group("more than one process")
     ray.add_argument(
         "--engine",

@@ -20,7 +20,13 @@ HANDLERS = [
 ]
 PIXSERVE = [
     *(["handlers", "plugin"], ["aws"], ["s3"], ["archiver"], ["client"], ["serving"]),
-    *(["checking", "files"], ["api", "sagemaker"], ["cli"], ["container", "handler", "__main__"]),
+    *(
+        ["checking", "files"],
+        ["api", "sagemaker"],
+        ["comparing"],
+        ["cli"],
+        ["container", "handler", "__main__"],
+    ),
 ]
 KINDS_OF_MODEL = {"Generator", "TensorModel", "ScriptModel", "Matting", "Faces", "Chain"}
 

@@ -1,0 +1,1 @@
+"""`pixserve compare`: two models on the same pictures."""
