@@ -42,9 +42,7 @@ from {BUNDLE}.sagemaker.hooks import input_fn, model_fn, output_fn, predict_fn
 
 def lay_out(model: ModelSpec, folder: Path, for_sagemaker: bool = False) -> None:
     try:
-        handlers_folder = Path(handlers.__file__).parent
-        for path in files_in(handlers_folder):
-            copy(path, folder / BUNDLE / path.relative_to(handlers_folder))
+        add_bundle(folder)
         manifest = _add_model(model, folder) | {"modelVersion": "1.0", "handler": ENTRY}
         if for_sagemaker:
             _write(folder / "code/inference.py", _HOOKS)
@@ -60,6 +58,12 @@ def lay_out(model: ModelSpec, folder: Path, for_sagemaker: bool = False) -> None
         raise FileError(
             f"Cannot assemble the model: {error}. Check that file, and the room left in TMPDIR."
         ) from None
+
+
+def add_bundle(folder: Path) -> None:
+    handlers_folder = Path(handlers.__file__).parent
+    for path in files_in(handlers_folder):
+        copy(path, folder / BUNDLE / path.relative_to(handlers_folder))
 
 
 def _add_model(model: ModelSpec, folder: Path) -> dict[str, Any]:

@@ -124,8 +124,8 @@ class Settings:
     with a warning.
     """
     threads: int | None = _setting(_SPEED, None, values.whole_number(1, 4096))
-    """The threads of each worker. By default, the server's workers divide the cores that it may use
-    among themselves.
+    """The threads of each worker. By default, a model's workers divide the server's cores among
+    themselves, however many other models there are.
     """
     tune_seconds: int = _setting(_SPEED, 30, values.whole_number(1, 3600))
     """How long pixserve may spend timing runtimes when the model loads. Any that it does not reach

@@ -12,7 +12,7 @@ import torch
 from ..core.failures import is_out_of_memory
 from ..core.values import boolean
 from ..errors import ModelError, SettingsError, summarise
-from ..host.machine import GPU_NEIGHBOURS, NEEDS_GPU, host_memory
+from ..host.machine import ALL_WORKERS, GPU_NEIGHBOURS, NEEDS_GPU, host_memory
 
 CPU, MPS = torch.device("cpu"), torch.device("mps")
 Loaded = TypeVar("Loaded")
@@ -95,6 +95,7 @@ _LEAST_BYTES = 128 * _MIB
 
 
 def worker_memory(device: torch.device, workers: int) -> int:
+    workers = max(workers, int(os.environ.get(ALL_WORKERS, 1)))
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         neighbours = int(os.environ.get(GPU_NEIGHBOURS) or -(-workers // torch.cuda.device_count()))

@@ -16,6 +16,10 @@ NEEDS_GPU = "PIXSERVE_NEEDS_GPU"
 """With `true`, `device=auto` never gives way to the CPU, since a GPU is being paid for."""
 GPU_NEIGHBOURS = "PIXSERVE_GPU_NEIGHBOURS"
 """How many workers share this one's GPU, where Ray has hidden the machine's other GPUs from it."""
+ALL_WORKERS = "PIXSERVE_ALL_WORKERS"
+"""How many workers share the memory, with those of the server's other models."""
+SERVER_PID = "PIXSERVE_SERVER_PID"
+"""For a worker that was forked for its server, and so is not that server's own child."""
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -84,7 +88,12 @@ def usable_cores() -> int:
     return max(1, min(cores or 1, int(cpu_quota() or cores or 1)))
 
 
+def server_pid() -> int:
+    return int(os.environ.get(SERVER_PID) or os.getppid())
+
+
 def threads_per_worker(workers: int) -> int:
+    """Only one model's workers divide the cores. The kernel shares them among busy models."""
     return max(1, usable_cores() // workers)
 
 

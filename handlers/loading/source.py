@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -32,6 +33,9 @@ SECTION = "pixserveFiles"
 """The key of model-config.yaml that holds what the manifest has no place for."""
 SECTION_VERSION = 2
 """The first had no `version`."""
+
+OWN_ARCHIVE = "PIXSERVE_OWN_ARCHIVE"
+"""Names a forked worker's archive, since the copy of this package that it runs lies elsewhere."""
 
 NO_EFFECT_ON_RESULTS = (
     *("runtime", "device", "threads", "tune_seconds", "memory_mb", "workers", "batch_size"),
@@ -185,6 +189,11 @@ FOLDER = "architecture-code"
 """Laid out like site-packages."""
 
 
+def own_archive() -> Path:
+    """The archive that this copy of the package runs for, if it runs for one."""
+    return Path(os.environ.get(OWN_ARCHIVE) or Path(__file__).absolute().parents[2])
+
+
 def carried_with(weights: Path) -> Path | None:
     """Only within an archive: code that merely lies beside a weights file is never run."""
     archive = weights.absolute().parent.parent
@@ -197,6 +206,6 @@ def make_importable(weights: Path) -> None:
     if folder and str(folder) not in sys.path:
         # An archive's own handler runs the code that it was tried with. In a user's process,
         # their installed packages must not be shadowed.
-        ours = Path(__file__).resolve().is_relative_to(folder.parent.resolve())
+        ours = own_archive().resolve() == folder.parent.resolve()
         sys.path.insert(0 if ours else len(sys.path), str(folder))
         importlib.invalidate_caches()

@@ -11,11 +11,9 @@ import torch
 from ..backends.formats import SAVED_MODEL, WEIGHT_SUFFIXES
 from ..core.settings import Settings
 from ..errors import ModelError
-from ..loading.source import NAMED_MODELS, Code, Source
+from ..loading.source import NAMED_MODELS, Code, Source, own_archive
 from .base import BatchedModel
 from .opening import open_model
-
-_ARCHIVE = Path(__file__).absolute().parents[2]
 
 
 def load(
@@ -27,7 +25,7 @@ def load(
 ) -> BatchedModel:
     """Takes a model's file, a folder that holds one, or a known name that the script spells out."""
     path = Path(model).expanduser().absolute()
-    if not path.is_file() and (named := _ARCHIVE / NAMED_MODELS / f"{model}.pt").is_file():
+    if not path.is_file() and (named := own_archive() / NAMED_MODELS / f"{model}.pt").is_file():
         path = named
     if not path.exists():
         raise ModelError(

@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from ..host.machine import ALL_WORKERS, server_pid
+
 DEFAULT_REPLY_LIMIT = 6_553_500
 _DEFAULT_MANAGEMENT_PORT = 8081
 _OUR_MAIN_CLASS = "pixserve.Server"
@@ -19,15 +21,20 @@ _PLUGIN = "pixserve-plugin.jar"
 _MAIN_CLASSES = {"org.pytorch.serve.ModelServer", _OUR_MAIN_CLASS}
 
 
-def worker_count() -> int:
-    """The server's workers, of every model: they all share one machine."""
-    frontend, count = _frontend(), 0
-    if frontend is None:
-        return 1
-    for child in frontend.children():
+def count_workers() -> int:
+    """Returns how many this model has, and notes how many all models have, in `ALL_WORKERS`."""
+    frontend, paths = _frontend(), []
+    for child in frontend.children() if frontend else ():
         with suppress(psutil.Error):
-            count += any(word.endswith("model_service_worker.py") for word in child.cmdline())
-    return max(1, count)
+            if any(word.endswith("model_service_worker.py") for word in child.cmdline()):
+                paths.append(child.environ().get("PYTHONPATH"))  # which has its model's folder
+    os.environ[ALL_WORKERS] = str(len(paths))
+    return paths.count(_own_path()) or 1
+
+
+@cache
+def _own_path() -> str | None:
+    return os.environ.get("PYTHONPATH")
 
 
 def reply_limit() -> int:
@@ -105,7 +112,7 @@ def _properties(frontend: psutil.Process) -> dict[str, str]:
 
 def _frontend() -> psutil.Process | None:
     with suppress(psutil.Error):
-        parent = psutil.Process().parent()
-        if parent and _MAIN_CLASSES & set(parent.cmdline()):
+        parent = psutil.Process(server_pid())
+        if _MAIN_CLASSES & set(parent.cmdline()):
             return parent
     return None

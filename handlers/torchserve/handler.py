@@ -88,7 +88,7 @@ class ImageHandler(Handler, BaseHandler):
             return context.setup
         self._counted_at = time.monotonic()
         context.request_processor = [RequestProcessor({})]  # for a script's warm-up
-        workers, most = frontend.worker_count(), frontend.reply_limit()
+        workers, most = frontend.count_workers(), frontend.reply_limit()
         return Setup.of_archive(context, workers, reply_bytes=most)
 
     def will_be_restarted(self, context: Any) -> bool:
@@ -102,7 +102,7 @@ class ImageHandler(Handler, BaseHandler):
         if self._counted_at and time.monotonic() - self._counted_at > _RECOUNT_SECONDS:
             self._counted_at = time.monotonic()
             # A neighbour that is only being restarted is missing from one count, not from two.
-            workers = frontend.worker_count()
+            workers = frontend.count_workers()
             self.served.share_machine(max(workers, self.workers))
             self.workers = workers
 

@@ -18,7 +18,7 @@ from ..loading.source import MANIFEST, Source
 from ..wire.messages import Request
 
 NEIGHBOURS = "PIXSERVE_NEIGHBOURS"
-"""How many workers share the machine, where there is no TorchServe to count them."""
+"""How many of the model's workers share the machine, where there is no TorchServe to count them."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ..core.settings import Settings
 from ..devices.device import lost_gpu
 from ..devices.openmp import leave_the_team_flushing
 from ..errors import ModelError, ModelUnavailable
+from ..host.memory import release_freed_memory
 from ..images.picture import Picture
 from ..loading.source import Code
 from ..loading.user_code import answer_to_public_name, classes_in
@@ -61,6 +62,7 @@ def _guarded(initialize: Any) -> Any:
                 initialize(self, context)
                 self.check_initialized()
                 self.warm_up()
+            release_freed_memory()  # which the trials of its start have left
             watch(settings.stall_seconds)
             if self.will_be_restarted(context):
                 leave_the_team_flushing()

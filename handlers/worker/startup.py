@@ -20,6 +20,7 @@ from typing import Any
 from ..core.failures import explain
 from ..core.settings import Settings
 from ..errors import ModelError, ModelUnavailable, PixserveError
+from ..host.machine import server_pid
 from ..host.memory import seldom_collecting
 from ..loading.source import SECTION, Code
 
@@ -60,7 +61,7 @@ class LoadRecord:
         writable = os.access(folder, os.W_OK)
         self._folder = folder if writable else Path(os.environ.get("TEMP") or "/tmp")
         self._model = context.model_name
-        self._server = f".pixserve-{os.getppid()}"
+        self._server = f".pixserve-{server_pid()}"
 
     @contextmanager
     def loading(self, timeout: float, last_step: bool = True) -> Iterator[None]:

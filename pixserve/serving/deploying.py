@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+import psutil
+
 from ..handlers.errors import ModelError, PixserveError, SettingsError
 from .compatibility import breaking_changes
 from .engine import Deployment, Engine, Standby
@@ -19,7 +21,8 @@ from .gateway.queue import Queue
 from .headroom import Headroom, Memory
 from .shipment import Shipment
 
-POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.02
+_ENDING_SECONDS = 5
 
 
 class Deployer:
@@ -57,7 +60,7 @@ class Deployer:
             for each in starting:
                 each.has_been_ready = each.has_started(is_replacement)
             self._engine.check()
-            time.sleep(0 if all(each.has_been_ready for each in starting) else POLL_SECONDS)
+            time.sleep(0 if all(each.has_been_ready for each in starting) else _POLL_SECONDS)
 
     def load(self, new: Deployment, force: bool = True, is_replacement: bool = False) -> None:
         """Returns once `new` answers for its model. If it raises, `new` has been ended instead."""
@@ -83,7 +86,7 @@ class Deployer:
         old = self._listener.between_requests(lambda: queue.swap(new) if only_if() else None)
         if old and not isinstance(old, Standby):
             while self._listener.between_requests(lambda: queue.holds_requests(old)):
-                time.sleep(POLL_SECONDS)
+                time.sleep(_POLL_SECONDS)
             self._retire(old)
         return bool(old)
 
@@ -110,7 +113,12 @@ class Deployer:
             shutil.rmtree(outdated.folder, ignore_errors=True)
 
     def _retire(self, deployment: Deployment) -> None:
+        pids = deployment.pids if self._engine.is_local else []
         self._engine.retire(deployment)
+        # Their memory is free only once they are gone, which the engine does not wait for.
+        deadline = time.monotonic() + _ENDING_SECONDS
+        while any(map(psutil.pid_exists, pids)) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
         del self._by_folder[deployment.shipment.folder.name]
         # Its next workers would otherwise take the deaths of these for their own.
         for record in deployment.shipment.folder.glob(".pixserve-*"):

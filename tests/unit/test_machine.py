@@ -57,6 +57,32 @@ def test_memory_comes_from_the_containers_limit(container, membership, name):
     assert 2**30 < alone < 2 * 2**30 and 2 * (shared + 500 * 2**20) < 3 * 2**30
 
 
+@pytest.mark.parametrize(
+    ("membership", "names", "prefix"),
+    [
+        ("0::/", ["memory.max", "memory.current", "memory.stat"], ""),
+        (
+            V1,
+            [f"memory/memory.{n}" for n in ("limit_in_bytes", "usage_in_bytes", "stat")],
+            "total_",
+        ),
+    ],
+)
+def test_a_containers_cached_files_count_as_available(container, membership, names, prefix):
+    stat = f"anon 600\n{prefix}active_file 100\n{prefix}inactive_file 200\n"
+    container(membership, dict(zip(names, ["1000", "900", stat], strict=True)))
+    assert machine.available_memory() == 400
+    container(membership, {names[0]: "max"})
+    assert machine.available_memory() > 2**20
+
+
+def test_other_models_workers_share_the_memory_but_not_the_cores(container, monkeypatch):
+    container("0::/", {"memory.max": str(3 * 2**30)})
+    shared = device.worker_memory(device.CPU, 2)
+    monkeypatch.setenv(machine.ALL_WORKERS, "2")
+    assert device.worker_memory(device.CPU, 1) == shared and machine.threads_per_worker(1) == 64
+
+
 @no_gpu
 def test_an_unusable_gpu_falls_back_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(fake_gpu.nvidia_smi(tmp_path)))

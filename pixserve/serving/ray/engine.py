@@ -15,7 +15,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from ...handlers.errors import ServerError, summarise
-from ...handlers.host.machine import usable_cores
+from ...handlers.host.machine import ALL_WORKERS, usable_cores
 from ...handlers.ray.archive import SEE_EVERY_GPU
 from ...handlers.worker.context import NEIGHBOURS
 from ..engine import Deployment, Engine, OpenChannels
@@ -46,23 +46,23 @@ class RayEngine(Engine):
         self._lock = threading.Lock()
         """Held while asking Ray, so that no answer predates a deployment."""
         self._lost: str | None = None
-        self._neighbours = sum(max(self._least(s), self._max_workers) for s in shipments)
+        self._resident = sum(self._most(s) for s in shipments if not s.settings.idle_seconds)
         if self._cluster.is_ours:
             serve.start(proxy_location="Disabled")
-            if (
-                not any(map(self._cluster.gpus_for, shipments))
-                and self._neighbours > usable_cores()
-            ):
-                logger.warning(
-                    "%d workers will compete for %d cores.", self._neighbours, usable_cores()
-                )
+            most = max(map(self._most, shipments))
+            if most > usable_cores() and not any(map(self._cluster.gpus_for, shipments)):
+                logger.warning("%d workers will compete for %d cores.", most, usable_cores())
         threading.Thread(target=self._follow, daemon=True).start()
 
     def deploy(self, shipment: Shipment) -> Deployment:
         invitation = replace(self._invitation, folder=shipment.folder.name)
         shipment.variables.update(invitation.as_variables())
         if self._cluster.is_ours:
-            shipment.variables.update({NEIGHBOURS: str(self._neighbours), **SEE_EVERY_GPU})
+            loaded = {each.name: each.shipment for each in self._deployed.copy()}
+            loaded[shipment.name] = shipment
+            on_demand = sum(self._most(s) for s in loaded.values() if s.settings.idle_seconds)
+            counts = {NEIGHBOURS: self._most(shipment), ALL_WORKERS: self._resident + on_demand}
+            shipment.variables.update({k: str(v) for k, v in counts.items()} | SEE_EVERY_GPU)
         with self._lock:
             application = Application(
                 self._cluster, shipment, self._least(shipment), self._max_workers
@@ -89,6 +89,9 @@ class RayEngine(Engine):
     def _least(self, shipment: Shipment) -> int:
         one_a_gpu = self._cluster.gpus_for(shipment) if self._cluster.is_ours else 0
         return shipment.settings.workers or min(one_a_gpu, self._max_workers or one_a_gpu) or 1
+
+    def _most(self, shipment: Shipment) -> int:
+        return max(self._least(shipment), self._max_workers)
 
     def _follow(self) -> None:
         heard, cause = time.monotonic(), ""

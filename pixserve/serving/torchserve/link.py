@@ -9,7 +9,6 @@ call with that id, and any other is news.
 from __future__ import annotations
 
 import asyncio
-import importlib.util
 import json
 import os
 import socket
@@ -25,6 +24,7 @@ from typing import Any
 from ...handlers.errors import ServerError
 from ...handlers.host.machine import brief_spin, describe_exit
 from ..engine import PIECE_BYTES, read_exactly
+from .home import frontend_jar, home_for, with_fork_server
 from .output import ServerOutput
 from .properties import PLUGIN_FOLDER
 
@@ -53,10 +53,11 @@ class Link:
         folder, (ours, theirs) = Path.cwd(), socket.socketpair()
         # TS_CONFIG_FILE and its like were meant for another TorchServe.
         environment = {key: value for key, value in os.environ.items() if not key.startswith("TS_")}
-        environment |= brief_spin()
+        command, to_fork = with_fork_server(_command(java, folder), folder)
+        environment |= brief_spin() | to_fork
         with theirs:
             self.process = subprocess.Popen(
-                _command(java, folder),
+                command,
                 env={**environment, "TEMP": str(folder), "TMPDIR": str(folder), **variables},
                 stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
@@ -124,14 +125,10 @@ class Link:
 
 
 def _command(java: Path, folder: Path) -> list[str]:
-    spec = importlib.util.find_spec("ts")
-    if not spec or not spec.origin:
-        raise ServerError("TorchServe is missing. Run `pip install torchserve==0.12.0`.")
-    ts = Path(spec.origin).parent
-    jars = [ts / "frontend" / "model-server.jar", PLUGIN_FOLDER / "pixserve-plugin.jar"]
+    jars = [frontend_jar(), PLUGIN_FOLDER / "pixserve-plugin.jar"]
     return [
         *(str(java), *_JAVA_FLAGS),
-        f"-Dmodel_server_home={ts.parent}",
+        f"-Dmodel_server_home={home_for(folder)}",
         f"-Djava.io.tmpdir={folder}",
         f"-Dpixserve.folder={folder}",
         f"-Dlog4j.configurationFile={Path(__file__).with_name('log4j2.xml').as_uri()}",

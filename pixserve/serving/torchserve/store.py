@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import shutil
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,8 +23,10 @@ from ...handlers.loading.source import MANIFEST
 from ..process import needing_room
 from ..shipment import Shipment, as_served, decodes_pictures, version_of
 from .gpus import gpus_for_frontend
+from .home import prepare_forking
 from .java import find_java
 from .properties import limits_for, properties_text
+from .worker_stub import MAY_FORK
 
 logger = logging.getLogger("pixserve")
 
@@ -50,6 +53,8 @@ class TorchServeStore:
                     shutil.copytree(model.folder, target)
                 settings = self._lay_out(model, target) if isinstance(model, ModelSpec) else None
                 version = version_of(target, settings)
+                if settings:
+                    (target / MAY_FORK).touch()
                 manifest = json.loads((target / MANIFEST).read_bytes())
                 versions = [str(manifest["model"].get("modelVersion") or "1.0")]
                 manifest["model"]["modelName"] = model.name
@@ -74,7 +79,7 @@ class TorchServeStore:
 
     def engine(self, shipments: Sequence[Shipment]) -> tuple[Any, ...]:
         """Writes TorchServe's configuration, and returns the engine's class and arguments."""
-        workers = sum(shipment.settings.workers or 0 for shipment in shipments)
+        workers = max(shipment.settings.workers or 0 for shipment in shipments)
         if workers > usable_cores() and not self._gpu_count:
             logger.warning("%d workers will compete for %d cores.", workers, usable_cores())
         changes = {
@@ -89,6 +94,11 @@ class TorchServeStore:
         with needing_room():
             text = properties_text(changes | limits_for(shipments))
             (self._folder / "config.properties").write_text(text)
+            # One worker that stays has nobody to share with.
+            are_on_demand = any(shipment.settings.idle_seconds for shipment in shipments)
+            are_several = sum(shipment.settings.workers or 0 for shipment in shipments) > 1
+            if sys.platform == "linux" and (are_on_demand or are_several):
+                prepare_forking(self._folder)
         management = self._ports[0], self._inner_management
         return f"{__package__}.engine:TorchServeEngine", self._java, self._gpu_variables, management
 
