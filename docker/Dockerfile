@@ -23,7 +23,7 @@ CMD ["serve"]
 FROM base AS cpu
 ARG TORCH=torch==2.13.0
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-ARG EXTRAS=otel,video
+ARG EXTRAS=otel,postgres,video
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" "$TORCH"
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[$EXTRAS]"
@@ -34,7 +34,7 @@ USER $RUN_AS
 FROM base AS gpu
 ARG TORCH=torch==2.13.0
 ARG TORCH_INDEX
-ARG EXTRAS=otel,video
+ARG EXTRAS=otel,postgres,video
 # Triton builds its launcher with a C compiler. The image has Python's headers already.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

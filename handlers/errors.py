@@ -22,6 +22,7 @@ PixserveError                  500
 ├── StoreFull                  507
 ├── ModelUnavailable           503
 ├── Overloaded                 503
+├── StoreUnavailable           503
 ├── WorkerDied                 503
 ├── Cancelled                  503
 ├── ModelError                 the model cannot be found, loaded or run
@@ -146,6 +147,10 @@ class ModelUnavailable(PixserveError):
 
 
 class Overloaded(PixserveError):
+    status = 503
+
+
+class StoreUnavailable(PixserveError):
     status = 503
 
 

@@ -221,6 +221,7 @@ def serve(
     address: str | None = None,
     max_workers: int | None = None,
     jobs_dir: PathLike | None = None,
+    jobs_database: str | None = None,
     jobs_max_mb: int = Hosting.jobs_max_mb,
     jobs_keep_seconds: int = Hosting.jobs_keep_seconds,
     token_file: PathLike | None = None,
@@ -239,7 +240,7 @@ def serve(
         token_file=token_file,
         metrics_host=metrics_host,
         cors_origins=cors_origins,
-    ).keeping_jobs(jobs_dir, jobs_max_mb, jobs_keep_seconds)
+    ).keeping_jobs(jobs_dir, jobs_max_mb, jobs_keep_seconds, jobs_database)
     if not is_ray(engine, "torchserve") and (address is not None or max_workers is not None):
         raise SettingsError("`--address` and `--max-workers` are for Ray. Add `--engine ray`.")
     entries, found = _entries(models, options.pop("name", None)), []

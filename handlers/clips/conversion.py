@@ -12,7 +12,7 @@ import io
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
@@ -59,6 +59,8 @@ class Segment:
     content: bytes
     share: float
     """Of the whole clip's frames."""
+    left: int
+    """How many more could be taken now."""
 
 
 class Conversion:
@@ -191,13 +193,13 @@ class Conversion:
                 "is_animated": self._is_animated,
                 "is_in_time": self._is_in_time,
             }
-            share = len(frames) / self._count
-        return Segment(framing.pack(head | course, [carried, *content]), share)
+            share, left = len(frames) / self._count, len(self._waiting) * (not self._is_sequential)
+        return Segment(framing.pack(head | course, [carried, *content]), share, left)
 
-    def keep(self, finished: bytes) -> int:
+    def keep(self, finished: bytes, on_write: Callable[[Path], None] = lambda _: None) -> int:
         """Stores what `render` returned. This may put segments back among those to take.
 
-        Returns the bytes that it has freed on disk.
+        Returns the bytes that it has freed on disk. `on_write` is given each file that it changes.
         """
         head, blocks = framing.unpack(finished)
         start, size = head["range"][0], sum(map(len, blocks[1:]))
@@ -219,7 +221,10 @@ class Conversion:
                 self._waiting = dict.fromkeys(sorted({*self._waiting, start}))
                 raise error.__cause__ or error from None
             self._record(head, size)
-            return self._drop_memory(self._before[start]) if self._is_sequential and start else 0
+            on_write(self._path(start))
+            if freed := self._is_sequential and start and self._drop_memory(self._before[start]):
+                on_write(self._path(self._before[start]))
+            return int(freed)
 
     def run(self, model: Model, inputs: Values, usage: Usage) -> Work[None]:
         """Does every segment in this process."""

@@ -101,7 +101,16 @@ def _register_serve(commands: Commands) -> None:
 
     jobs = serve.add_argument_group("jobs")
     jobs.add_argument(
-        "--jobs-dir", metavar="DIR", help="where jobs are kept (default: in ~/.local/state)"
+        "--jobs-dir",
+        metavar="DIR",
+        help="where jobs are kept (default: in ~/.local/state); with a database, a shared folder "
+        "or s3://BUCKET/PREFIX",
+    )
+    jobs.add_argument(
+        "--jobs-database",
+        metavar="URL",
+        help="a PostgreSQL database through which servers share their jobs and rates (default: "
+        "SQLite, for one server)",
     )
     jobs.add_argument(
         "--jobs-max-mb",

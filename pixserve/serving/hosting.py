@@ -20,6 +20,7 @@ from .ports import ipv4_address, reserve
 from .tokens import HOW_TO_MAKE, UNNAMED, Token, checked_secret, read_tokens
 
 TOKEN_VARIABLE = "PIXSERVE_TOKEN"
+DATABASE_VARIABLE = "PIXSERVE_JOBS_DATABASE"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Hosting:
     """How long a stop waits for accepted requests. SageMaker kills a container after 30 s."""
     metrics_port: int = 0
     """0 is any free one."""
-    jobs_dir: Path | None = None
+    jobs_dir: Path | str | None = None
+    """A folder, or a place in S3."""
+    jobs_database: str | None = field(default=None, repr=False)
     jobs_max_mb: int = 50 * 1024
     jobs_keep_seconds: int = 24 * 3600
     """How long a job is kept once it has ended."""
@@ -51,7 +54,9 @@ class Hosting:
     def tokens(self) -> tuple[Token, ...]:
         return (Token(UNNAMED, self.token),) if self.token else self.from_token_file
 
-    def keeping_jobs(self, folder: PathLike | None, max_mb: int, keep_seconds: int) -> Hosting:
+    def keeping_jobs(
+        self, place: PathLike | None, max_mb: int, keep_seconds: int, database: str | None = None
+    ) -> Hosting:
         for flag, value in ("--jobs-max-mb", max_mb), ("--jobs-keep-seconds", keep_seconds):
             if value < 1:
                 raise SettingsError(f"`{flag}` is {value}, but must be 1 or more.")
@@ -60,7 +65,8 @@ class Hosting:
         usual = Path(state, "pixserve", "jobs", str(self.port)).absolute() if self.port else None
         return replace(
             self,
-            jobs_dir=None if folder is None else Path(folder).expanduser().absolute(),
+            jobs_dir=_checked_jobs_dir(place, database),
+            jobs_database=None if database is None else checked_database(database),
             jobs_max_mb=max_mb,
             jobs_keep_seconds=keep_seconds,
             default_jobs_dir=usual,
@@ -72,6 +78,40 @@ class Hosting:
 
     def metrics_url(self, port: int) -> str:
         return f"http://{_from_here(self.metrics_host)}:{port}"
+
+
+def checked_database(url: object) -> str:
+    """No error repeats it, since it may hold a password."""
+    text = url.strip() if isinstance(url, str) else ""
+    if not re.match(r"postgres(ql)?(\+\w+)?://", text):
+        raise SettingsError(
+            "`--jobs-database` must be like postgresql://USER:PASSWORD@HOST:PORT/NAME. Leave it "
+            "out to keep one server's jobs in SQLite, inside `--jobs-dir`."
+        )
+    if text.count("@") > 1:  # a part of the password would pass for the host
+        raise SettingsError("`--jobs-database` has an @ in a name or a password. Write it as %40.")
+    return text
+
+
+def _checked_jobs_dir(place: PathLike | None, database: str | None) -> Path | str | None:
+    if place is None:
+        if database is not None:
+            raise SettingsError(
+                "`--jobs-database` needs a place for the jobs' files that every server reaches. "
+                "Add `--jobs-dir` with a folder that they share, or with s3://BUCKET/PREFIX."
+            )
+        return None
+    if not is_url(text := str(place)):
+        return Path(place).expanduser().absolute()
+    if not re.match(r"(?i)s3://[\w.-]+(/|$)", text):
+        raise SettingsError("`--jobs-dir` must be a folder, or like s3://BUCKET/PREFIX.")
+    if database is None:
+        raise SettingsError("Jobs in S3 need a database. Add `--jobs-database postgresql://...`.")
+    return text
+
+
+def is_url(text: str) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+]+://", text))
 
 
 def _from_here(host: str) -> str:

@@ -28,7 +28,7 @@ from ..handlers.errors import FileError, ServerError, SettingsError
 from ..handlers.host import telemetry
 from ..handlers.host.machine import describe_exit
 from .child import FIELDS, RAY_HINT
-from .hosting import TOKEN_VARIABLE
+from .hosting import DATABASE_VARIABLE, TOKEN_VARIABLE
 
 logger = logging.getLogger("pixserve")
 
@@ -190,7 +190,8 @@ def needing_room() -> Iterator[None]:
 
 
 def _environment(on_ray: bool, address: str | None) -> dict[str, str]:
-    environment = {k: v for k, v in os.environ.items() if k != TOKEN_VARIABLE}
+    hidden = {TOKEN_VARIABLE, DATABASE_VARIABLE}
+    environment = {k: v for k, v in os.environ.items() if k not in hidden}
     environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
     # Relative paths would change their meaning in the child's own folder.
     for key in {"PIXSERVE_CACHE", "PYTHONPATH"} & environment.keys():

@@ -16,7 +16,7 @@ from ..handlers.core.settings import Settings
 from ..handlers.core.values import Parser, key_name, nearest, quoted, whole_number
 from ..handlers.errors import SettingsError
 from ..handlers.loading.source import Code
-from .hosting import checked_origin
+from .hosting import checked_database, checked_origin, is_url
 from .ports import ipv4_address
 from .tokens import HOW_TO_MAKE, checked_secret
 
@@ -53,6 +53,7 @@ SERVER_FLAGS: dict[str, Parser] = {
     **dict.fromkeys([*_PATHS, "address"], values.text),
     "drain_seconds": whole_number(0),
     "token": _token,
+    "jobs_database": checked_database,
     "cors_origins": _origins,
     "log_format": values.one_of("text", "json"),
     "engine": values.one_of("torchserve", "ray"),
@@ -139,7 +140,7 @@ def _server_flag(path: Path, name: str, value: object) -> Any:
     parsed = parsed_flag(name, SERVER_FLAGS[name], value)
     if name in {"token_file", "tls_cert", "tls_key"}:
         return _existing(path, parsed)
-    return str(beside(path, parsed)) if name in _PATHS else parsed
+    return str(beside(path, parsed)) if name in _PATHS and not is_url(parsed) else parsed
 
 
 def _models(file: Located, key: str, entries: object) -> list[Options]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
 import threading
@@ -12,7 +13,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ..handlers.errors import ServerError
+from ..handlers.errors import ServerError, StoreUnavailable
 from ..handlers.host.memory import reuse_some_freed_memory
 from .deploying import Deployer
 from .engine import Engine, Standby
@@ -20,10 +21,14 @@ from .gateway.app import Gateway
 from .gateway.channels import Channels
 from .gateway.listener import Listener
 from .hosting import Hosting
+from .jobs.local import LocalStore
+from .jobs.shared import SharedStore
 from .jobs.store import Store
 from .on_demand import OnDemand
 from .shipment import Shipment
 from .tokens import Token
+
+logger = logging.getLogger("pixserve")
 
 _POLL_SECONDS = 0.05
 
@@ -46,12 +51,11 @@ class Service:
         resident = [self._deployer.deploy(s) for s in shipments if not s.settings.idle_seconds]
         on_demand = [Standby(s) for s in shipments if s.settings.idle_seconds]
         deployments = resident + on_demand
-        folder = hosting.jobs_dir or hosting.default_jobs_dir or Path.cwd() / "jobs"
-        store = Store(folder, hosting.jobs_max_mb * 2**20, hosting.jobs_keep_seconds)
+        store = _store_for(hosting)
         self._gateway = Gateway(self._listener.loop, deployments, hosting, self._engine, store)
         self._deployer.queues, self._channels.on_open = self._gateway.queues, self._deployer.attach
         self._on_demand = OnDemand(self._deployer)
-        self._open_jobs(is_needed=bool(hosting.jobs_dir))
+        self._open_jobs(hosting)
         ports = self._listener.listen(self._gateway, hosting)
         self._is_listening.set()
         self._deployer.wait_for(resident)
@@ -107,12 +111,24 @@ class Service:
                 self._gateway.tracer.close()
         self._engine.leave()
 
-    def _open_jobs(self, is_needed: bool) -> None:
+    def _open_jobs(self, hosting: Hosting) -> None:
         """A server that may never get a job writes no folder for them, and starts without one."""
-        if is_needed or os.path.isdir(self._gateway.jobs.store.folder):  # noqa: PTH112
-            self._listener.wait_for(self._gateway.jobs.open())
+        try:
+            if hosting.jobs_dir or os.path.isdir(hosting.default_jobs_dir or ""):  # noqa: PTH112
+                self._listener.wait_for(self._gateway.jobs.store.open(patiently=True))
+        except StoreUnavailable as error:
+            if not hosting.jobs_database:
+                raise
+            logger.warning("Until the store is there, jobs and videos get this 503: %s", error)
 
     def _wait_until_quiet(self, seconds: int) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and (self._listener.is_busy() or self._engine.is_busy()):
             time.sleep(_POLL_SECONDS / 5)
+
+
+def _store_for(hosting: Hosting) -> Store:
+    limits, temporary = (hosting.jobs_max_mb * 2**20, hosting.jobs_keep_seconds), Path.cwd() / "jobs"
+    if hosting.jobs_database and hosting.jobs_dir:
+        return SharedStore(hosting.jobs_database, hosting.jobs_dir, temporary, *limits)
+    return LocalStore(Path(hosting.jobs_dir or hosting.default_jobs_dir or temporary), *limits)

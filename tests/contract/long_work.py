@@ -98,3 +98,20 @@ def kill_everything(pid):
         with suppress(psutil.Error):
             process.kill()
     eventually(lambda: not any(map(is_alive, family)))
+
+
+@contextmanager
+def paused(pid):
+    """As a machine that is frozen: the process and all below it."""
+    family = [root := psutil.Process(pid)]
+    root.suspend()
+    family += root.children(recursive=True)
+    try:
+        for process in family:
+            with suppress(psutil.Error):
+                process.suspend()
+        yield
+    finally:
+        for process in family:
+            with suppress(psutil.Error):
+                process.resume()

@@ -86,7 +86,7 @@ def all_bytes(folder):
 def rows_without_a_log(folder):
     copy = shutil.copy(folder / "jobs.sqlite", folder.parent / "copy.sqlite")
     with closing(sqlite3.connect(copy)) as database:
-        return {key for (key,) in database.execute("SELECT id FROM jobs")}
+        return {key for (key,) in database.execute("SELECT id FROM pixserve_jobs")}
 
 
 def held_clip(folder, side=16):

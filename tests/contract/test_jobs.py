@@ -21,6 +21,7 @@ from tests.clips.media import heard, levels_apart, panning, played, shown, video
 from tests.clips.streams import dvd
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.contract.long_work import CRASHES, HELD, SLOW, Holding, kill_everything, marked, starved
+from tests.contract.stores import place
 from tests.servers import metric, serve_command
 from tests.support import eventually, noise, photo, pixels_of, quickly, saved
 
@@ -29,13 +30,19 @@ LATER = {"Prefer": "respond-async"}
 PNG, LONG = saved(photo()), saved(marked(HELD, 60, 80))
 
 
-@pytest.fixture(scope="module", params=["torchserve", "ray"])
-def engine(request):
-    return request.param
+SLOW_SETUPS = [pytest.param(s, marks=pytest.mark.slow) for s in ("torchserve-s3", "ray-postgres")]
+
+
+@pytest.fixture(
+    scope="module", params=["torchserve-sqlite", "torchserve-postgres", "ray-sqlite", *SLOW_SETUPS]
+)
+def setup(request):
+    return request.param.split("-")
 
 
 @pytest.fixture(scope="module")
-def running(engine, tmp_path_factory):
+def running(setup, tmp_path_factory):
+    engine, kind = setup
     folder = tmp_path_factory.mktemp(engine)
     model = Holding(folder)
     own = model.settings | {"segment_frames": 5, "max_bytes": 200_000}
@@ -44,9 +51,12 @@ def running(engine, tmp_path_factory):
         archive(folder / "up.mar", settings=QUICK | {"memory_mb": 100, "batch_size": 4}),
         gated(folder / "gated.mar"),
     ]
-    options = {"token": TOKEN, "jobs_dir": folder / "jobs", "jobs_max_mb": 30}
-    with pixserve.serve(models, engine=engine, port=0, **options) as server:
-        server.model, server.jobs = model, folder / "jobs"
+    options = {"engine": engine, "token": TOKEN, "jobs_max_mb": 30}
+    with (
+        place(kind, folder) as jobs,
+        pixserve.serve(models, port=0, **options, **jobs.options) as server,
+    ):
+        server.model, server.jobs, server.folder = model, jobs, folder
         yield server
 
 
@@ -62,9 +72,9 @@ def server(running):
     running.model.close()
     yield running
     running.model.open()
-    for folder in running.jobs.glob("*/"):
-        if call("GET", f"/jobs/{folder.name}").ok:
-            running.client.delete(folder.name)
+    for job in {job for job, _ in running.jobs.files()}:
+        if call("GET", f"/jobs/{job}").ok:
+            running.client.delete(job)
 
 
 def submit(server, body, model="same", headers=(), **more):
@@ -101,7 +111,7 @@ def test_work_stops_when_its_caller_leaves_and_the_worker_lives_on(server, tmp_p
         abandon(server, body, until=lambda: server.model.held(times))  # noqa: B023
         assert is_free(server)
     assert server.worker_pids("same") == workers
-    assert eventually(lambda: not list(server.jobs.glob("*/clip")))
+    assert eventually(lambda: "clip" not in server.jobs.names())
 
 
 def many_slow_pictures(server):
@@ -192,9 +202,9 @@ def test_a_job_from_its_start_to_its_removal(server):
     assert (result.content, result.headers["Content-Type"]) == (plain.content, "image/webp")
     assert result.headers["X-Pixserve-Runtime"] == plain.headers["X-Pixserve-Runtime"]
     assert metric(server, "PixserveJobs", ModelName="same", Status="succeeded") == 1
-    assert TOKEN.encode() not in b"".join(p.read_bytes() for p in server.jobs.glob("jobs.sqlite*"))
+    assert TOKEN.encode() not in b"".join(p.read_bytes() for p in server.folder.glob("*/jobs.sqlite*"))
     assert server.call("DELETE", job).ok
-    assert server.call("GET", job).status_code == 404 and not (server.jobs / last["id"]).exists()
+    assert server.call("GET", job).status_code == 404 and not server.jobs.files()
 
 
 def test_a_result_by_range(server):
@@ -288,7 +298,7 @@ def test_cancelling_a_running_and_a_queued_job(server):
         assert server.call("DELETE", job).json()["status"] == "cancelled"
         assert server.call("GET", job).json()["status"] == "cancelled"
         assert server.call("GET", f"{job}/result").status_code == 409
-    assert len(server.model.calls()) == 1 and not list(server.jobs.glob("*/request"))
+    assert len(server.model.calls()) == 1 and "request" not in server.jobs.names()
     assert is_free(server) and server.worker_pids("same") == workers
 
 
@@ -353,7 +363,7 @@ def test_an_idempotency_key_makes_a_repeated_submission_the_same_job(server):
 
 def test_a_full_store_refuses_new_jobs_until_there_is_room(server):
     body = PNG + bytes(12 * 2**20)
-    with Gate(server.jobs.parent) as gate:
+    with Gate(server.folder) as gate:
         jobs = [submit(server, gate.request.encode() + b" " * len(body), "gated") for _ in range(2)]
         refused = server.call("POST", "/predictions/up", body, LATER)
         assert (refused.status_code, refused.json()["type"]) == (507, "StoreFull")
@@ -455,7 +465,7 @@ def test_a_damaged_video_is_refused_and_leaves_nothing(server, tmp_path):
     reply = server.call("POST", "/predictions/same", content)
     assert (reply.status_code, reply.json()["type"]) == (400, "CorruptImage")
     assert ended(server, submit(server, content))["error"] == error_of(reply)
-    assert eventually(lambda: {path.name for path in server.jobs.glob("*/*")} == {"job.json"})
+    assert eventually(lambda: not server.jobs.files())
 
 
 def test_the_client_waits_with_progress_and_cancels(server, tmp_path):
@@ -519,11 +529,17 @@ def test_fields_that_were_ignored_still_are(server, tmp_path):
     assert all(name in reply.headers["X-Pixserve-Ignored"] for name in fields.keys() - {"image"})
 
 
-def test_after_kill_9_of_everything_a_restart_finishes_every_job(engine, tmp_path):
+@pytest.fixture
+def own_place(setup, tmp_path):
+    with place(setup[1], tmp_path) as jobs:
+        yield jobs
+
+
+def test_after_kill_9_of_everything_a_restart_finishes_every_job(setup, own_place, tmp_path):
     model = Holding(tmp_path)
     own = model.settings | {"segment_frames": 5}
     packed = archive(tmp_path / "same.mar", model.weights, own, model_file=model.code)
-    words = [packed, "--engine", engine, "--jobs-dir", tmp_path / "jobs"]
+    words = [packed, "--engine", setup[0], *own_place.flags]
     frames = [marked(HELD if number == 12 else number + 1, seed=number) for number in range(18)]
     clip = lossless(tmp_path / "in.mkv", frames, sound="aac")
     with serve_command(*words) as first:
@@ -579,11 +595,12 @@ def test_stored_jobs_run_or_wait_for_their_model_and_results_expire(tmp_path):
         eventually(lambda: not (tmp_path / ours).exists())
         assert "expired" in requests.get(f"{server.url}/jobs/{ours}").json()["message"]
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(errors.FileError, match="format 2"):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(errors.FileError, match="format 3"):
         pixserve.serve(port=0, jobs_dir=tmp_path, **QUICK)
 
 
+@pytest.mark.parametrize("engine", ["torchserve", "ray"])
 def test_the_variable_of_settings_raises_the_gateways_limit_too(engine, monkeypatch):
     monkeypatch.setenv("PIXSERVE_SET", '{"max_bytes": 1000000}')
     with pixserve.serve(port=0, engine=engine, max_bytes=2000, **QUICK) as server:

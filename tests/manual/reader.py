@@ -28,6 +28,7 @@ RUN_ELSEWHERE = {
     r"^(docker|kubectl) ": "tests/served/test_containers.py",
     r"^pixserve (delete|logs my-endpoint)|pixserve\.(deploy|Predictor)\(": "tests/sagemaker",
     r"PyTorchModel\(": "tests/sagemaker/test_sdk.py",
+    r"--jobs-dir shared-jobs|^haproxy |^export PIXSERVE_JOBS_": "tests/contract/test_fleet.py",
     r"s3://": "tests/unit/test_s3.py",
 }
 

@@ -1,6 +1,7 @@
 """The container's entry point, and the manifests that start it."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -15,6 +16,7 @@ from pixserve.handlers.core.endpoint import VARIABLE, current_endpoint
 from pixserve.handlers.errors import ServerError
 from pixserve.serving.gateway.metrics import _GAUGES
 from pixserve.serving.gateway.routes import find_route
+from pixserve.serving.hosting import DATABASE_VARIABLE
 from pixserve.serving.ports import reserve
 from pixserve.serving.server_file import read_server_file
 from tests.contract.gates import archive
@@ -133,14 +135,24 @@ def test_the_manifests_fit_their_schemas_and_the_server(tmp_path):
         for manifest in yaml.safe_load_all((MANIFESTS / file).read_text()):
             kubernetes_validate.validate(manifest, "1.32", strict=True)
             kinds[manifest["kind"]] = manifest["spec"]
-    (pod,) = kinds["StatefulSet"]["template"]["spec"]["containers"]
+    (pod,) = kinds["Deployment"]["template"]["spec"]["containers"]
     probes = [pod[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
     routes = [find_route(probe["path"])[0] for probe in probes]
     assert [route.action for route in routes if route.is_open] == ["live", "live", "ready"]
-    assert kinds["Service"]["clusterIP"] == "None" and kinds["Service"]["publishNotReadyAddresses"]
+    assert kinds["Deployment"]["replicas"] > 1 and pod["env"][0]["name"] == DATABASE_VARIABLE
     assert kinds["HorizontalPodAutoscaler"]["metrics"][0]["pods"]["metric"]["name"] in _GAUGES
 
     text = (MANIFESTS / "pixserve.yaml").read_text().replace("/etc/pixserve/secret/", "")
     (tmp_path / "tokens.yaml").touch()
     options = read_server_file(write(tmp_path / "pixserve.yaml", text))
     assert options["metrics_port"] == pod["ports"][1]["containerPort"]
+    (shared,) = (each["mountPath"] for each in pod["volumeMounts"] if each["name"] == "jobs")
+    assert options["jobs_dir"].startswith(shared)
+
+
+def test_the_compose_files_variables_give_the_shared_store(started):
+    service = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]["pixserve"]
+    variables = {k: re.sub(r"\$\{.*?}", "a-secret", v) for k, v in service["environment"].items()}
+    hosting, _ = started(*service["command"], **variables)
+    assert hosting.jobs_database == "postgresql://pixserve:a-secret@database/pixserve"
+    assert hosting.jobs_dir.is_relative_to("/data") and service["deploy"]["replicas"] > 1

@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 from pixserve.handlers import errors
 from pixserve.handlers.core.model import Field, Kind, Signature
 from pixserve.handlers.wire.inputs import describe_inputs
+from pixserve.serving.jobs.local import LocalStore
+from pixserve.serving.jobs.record import STATUSES
 from pixserve.serving.process import Child
 from tests.support import ROOT, write
 
@@ -28,17 +30,15 @@ def released(folder):
 
 
 def opened(folder):
-    from pixserve.serving.jobs.redaction import redact
-    from pixserve.serving.jobs.store import Store
-
-    async def open_it():
-        await store.open(lambda job: redact(job, None))
-        await store.catch_up()
-
-    store = Store(folder, 2**30, 10**9)
-    asyncio.run(open_it())
-    store._lock.release(force=True)
-    return store.jobs
+    store = LocalStore(folder, 2**30, 10**9)
+    asyncio.run(store.open())
+    keys = store.database.known([path.name for path in folder.iterdir()])
+    jobs = {key: store.database.find(key) for key in keys}
+    tallies = store.database.tallies().values()
+    assert sum(each[status] for each in tallies for status in STATUSES) == len(jobs)
+    store.database.close()
+    store._alone.release(force=True)
+    return jobs
 
 
 def files_in(folder):
@@ -48,6 +48,8 @@ def files_in(folder):
 
 def change_rows(folder, statement, *values):
     with closing(sqlite3.connect(folder / "jobs.sqlite")) as database, database:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        statement = statement.replace(" jobs", " pixserve_jobs" if version > 1 else " jobs")
         return database.execute(statement, values).fetchall()
 
 
@@ -66,10 +68,10 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_either_copy_of_a_record_rebuilds_the_other(tmp_path, damage):
     folder, _ = released(tmp_path)
-    records = {key: job.as_row() for key, job in opened(folder).items()}
+    records = {key: job.as_json().encode() for key, job in opened(folder).items()}
     files = files_in(folder)
     DAMAGE[damage](folder)
-    assert {key: job.as_row() for key, job in opened(folder).items()} == records
+    assert {key: job.as_json().encode() for key, job in opened(folder).items()} == records
     assert dict(change_rows(folder, "SELECT id, CAST(record AS BLOB) FROM jobs")) == records
     assert files_in(folder) == files and len(records) == 5
 
@@ -137,7 +139,7 @@ def test_a_fault_of_ours_in_a_child_blames_no_one_else(name):
         with pytest.raises(
             errors.ServerError, match=r"pixserve itself failed.*AttributeError"
         ) as fault:
-            child.create("pixserve.serving.jobs.store:Store.path", None)
+            child.create("pixserve.serving.jobs.store:Store.expiry", None)
         child.process.kill()
         with pytest.raises(errors.ServerError, match=r"^pixserve's .* ended with") as death:
             child.call("anything")
@@ -148,7 +150,7 @@ def test_a_child_that_hangs_without_being_stopped_is_given_up(tmp_path, monkeypa
     from pixserve.serving.jobs.cutter_process import CutterProcess
 
     async def call(name):
-        cutter = CutterProcess(1, stall_seconds=1)
+        cutter = CutterProcess(stall_seconds=1)
         try:
             with pytest.raises(errors.ServerError, match="made no progress"):
                 await cutter.call("", f"stuck:{name}")

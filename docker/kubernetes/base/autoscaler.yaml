@@ -4,8 +4,8 @@ kind: HorizontalPodAutoscaler
 metadata:
   name: pixserve
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: pixserve}
-  minReplicas: 1
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: pixserve}
+  minReplicas: 2
   maxReplicas: 8
   metrics:
     - type: Pods

@@ -1,11 +1,9 @@
-# A StatefulSet, because each pod keeps its jobs on a volume of its own.
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: pixserve
 spec:
-  serviceName: pixserve-pods
-  podManagementPolicy: Parallel
+  replicas: 2
   selector:
     matchLabels: {app: pixserve}
   template:
@@ -25,6 +23,10 @@ spec:
         - name: pixserve
           image: pixserve:cpu
           args: [start, --server-file, /etc/pixserve/config/pixserve.yaml]
+          env:
+            - name: PIXSERVE_JOBS_DATABASE
+              valueFrom:
+                secretKeyRef: {name: pixserve, key: database-url}
           ports:
             - {name: http, containerPort: 8080}
             - {name: metrics, containerPort: 8082}
@@ -55,16 +57,16 @@ spec:
               exec: {command: [sleep, "5"]}
           volumeMounts:
             - {name: data, mountPath: /data}
+            - {name: jobs, mountPath: /shared}
             - {name: tmp, mountPath: /tmp}
             - {name: config, mountPath: /etc/pixserve/config, readOnly: true}
             - {name: secret, mountPath: /etc/pixserve/secret, readOnly: true}
       volumes:
+        - {name: data, emptyDir: {}}
+        - {name: jobs, persistentVolumeClaim: {claimName: pixserve-jobs}}
         - {name: tmp, emptyDir: {}}
         - {name: config, configMap: {name: pixserve}}
-        - {name: secret, secret: {secretName: pixserve}}
-  volumeClaimTemplates:
-    - metadata: {name: data}
-      spec:
-        accessModes: [ReadWriteOnce]
-        resources:
-          requests: {storage: 20Gi}
+        - name: secret
+          secret:
+            secretName: pixserve
+            items: [{key: tokens.yaml, path: tokens.yaml}]

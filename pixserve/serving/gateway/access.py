@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from time import monotonic
 
 from ...handlers.core.values import quoted
-from ...handlers.errors import Forbidden, RateLimited, Unauthorized
+from ...handlers.errors import Forbidden, RateLimited, StoreUnavailable, Unauthorized
 from ..engine import Answer
+from ..jobs.database import Database
+from ..jobs.store import Store
 from ..tokens import Token
 
+_DATABASE_SECONDS = 0.5
 _PREFLIGHT_SECONDS = 7200
 """The longest that Chromium keeps an answer."""
 
@@ -47,13 +52,27 @@ class Access:
         left, then = self._buckets.get(token.name, (most, now))
         left = min(left + (now - then) / interval, most)
         if left < 1:
-            seconds = math.ceil((1 - left) * interval)
-            raise RateLimited(
-                f"The token {token.name} has used its rate of {token.rate}. Try again in "
-                f"{seconds} s.",
-                seconds,
-            )
+            raise _too_fast(token, (1 - left) * interval)
         self._buckets[token.name] = left - 1, now
+
+    async def charge_everywhere(self, token: Token | None, store: Store) -> None:
+        """Servers with one database share each rate. While it is away, each counts alone."""
+        if token and token.rate and store.is_shared and store.answers_since:
+            name, period = f"{token.name} {token.rate}", token.rate.seconds
+            with suppress(StoreUnavailable, TimeoutError):
+                charging = store.ask(Database.charge, name, period / token.rate.requests, period)
+                if seconds := await asyncio.wait_for(charging, _DATABASE_SECONDS):
+                    raise _too_fast(token, seconds)
+                return
+        self.charge(token)
+
+
+def _too_fast(token: Token, wait: float) -> RateLimited:
+    seconds = math.ceil(wait)
+    return RateLimited(
+        f"The token {token.name} has used its rate of {token.rate}. Try again in {seconds} s.",
+        seconds,
+    )
 
 
 class Cors:

@@ -64,10 +64,10 @@ class Gateway:
         store: Store,
     ) -> None:
         self.queues: dict[str, Queue] = {}
-        self.metrics = Metrics(self.queues, [each.name for each in deployments], engine, store)
+        self.jobs, self.stopping = Jobs(store, self.queues), False
+        self.metrics = Metrics(self.queues, [each.name for each in deployments], engine, self.jobs)
         for each in sorted(deployments, key=lambda deployment: deployment.name):
             self.queues[each.name] = Queue(loop, each, self.metrics.count)
-        self.jobs, self.stopping = Jobs(store, self.queues), False
         self.accepted: set[Visit] = set()
         """The requests for a model whose clients do not yet have their whole reply."""
         self.access, self._cors = Access(hosting.tokens), Cors(hosting.cors_origins)
@@ -210,7 +210,7 @@ class Gateway:
         if self.stopping:
             raise errors.ModelUnavailable(pages.STOPPING)
         if route.runs_the_model:
-            self.access.charge(visit.token)
+            await self.access.charge_everywhere(visit.token, self.jobs.store)
         headers = self._headers(visit, route, named.get("tail", ""), shipment.is_ours)
         kind = header_in(headers, "content-type")
         fields = visit.query[::-1] if route.query_is_fields and not shipment.is_ours else []

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import json
-import os
+import math
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -16,10 +16,12 @@ from typing import IO, Any
 from ...handlers import errors
 from ..engine import Answer
 from ..jobs import intake
+from ..jobs.attempt import DIRECT_WAIT_SECONDS
 from ..jobs.failures import lost
-from ..jobs.record import JobRecord
+from ..jobs.local import LocalStore
+from ..jobs.record import ID, JobRecord
 from ..jobs.runner import Runner
-from ..jobs.store import Store
+from ..jobs.store import OUT_OF_ORDER, Store
 from . import pages
 from .log import timestamp
 from .queue import Queue
@@ -40,16 +42,9 @@ def asks_for_a_job(visit: Visit) -> bool:
 class Jobs:
     def __init__(self, store: Store, queues: Mapping[str, Queue]) -> None:
         self.store, self.runner, self._queues = store, Runner(store, queues), queues
-        self._opening: asyncio.Task[None] | None = None
-        self._storing: dict[JobRecord, asyncio.Task[None]] = {}
         self._held = 0
         """How many callers wait on their connections for a video."""
-
-    async def open(self) -> None:
-        """Opens the store unless it is open."""
-        if not self._opening or (self._opening.done() and self._opening.exception()):
-            self._opening = self.runner.in_background(self.runner.open())
-        await asyncio.shield(self._opening)
+        self._stand_in: Jobs | None = None
 
     async def submit(self, visit: Visit, job: JobRecord) -> Answer:
         job.key = visit.headers.get("idempotency-key", "").strip() or None
@@ -57,7 +52,7 @@ class Jobs:
             raise errors.BadRequest(
                 f"Idempotency-Key has over {_LONGEST_KEY} characters. Use a UUID."
             )
-        await self.open()
+        await self.store.open()
         job = await self._accept(visit, job, visit.pieces())
         answer = pages.as_json(await self._describe(job), 202)
         answer.headers |= {"Location": f"/jobs/{job.id}", "Preference-Applied": "respond-async"}
@@ -67,24 +62,30 @@ class Jobs:
         self, visit: Visit, job: JobRecord, pieces: AsyncIterator[bytes], cleanup: ExitStack
     ) -> Answer:
         """A video whose caller waits is run as a job too, which goes when its caller does."""
+        try:
+            await self.store.open()
+        except errors.FileError:
+            if self._stand_in is self:
+                raise
+            return await self._in_the_temp_folder().run_now(visit, job, pieces, cleanup)
         job.is_durable, most = False, self._queues[job.model].deployment.max_queue
         if self._held >= most:
             raise errors.Overloaded(f"{most} videos already wait. Send this one as a job.")
         self._held += 1
         try:
-            await self._open_for_a_video()
+            cleanup.callback(self.runner.discard, job)
             await self._accept(visit, job, pieces)
-            cleanup.callback(lambda: self.runner.in_background(self.runner.remove(job)))
-            await visit.unless_the_client_leaves(self.runner.wait(job))
+            job = await visit.unless_the_client_leaves(self._end_of(job))
         finally:
             self._held -= 1
         return await self._result(job, visit, cleanup)
 
     async def respond(self, visit: Visit, action: str, key: str, cleanup: ExitStack) -> Answer:
-        job = self.store.jobs.get(key)
+        may_exist = ID.fullmatch(key) and (self.store.is_open or self.store.is_shared)
+        job = await self.runner.find(key) if may_exist else None
         if job and visit.caller and job.owner not in {None, visit.caller}:
             job = None  # another caller does not learn that it exists
-        if not job or (self.store.expiry(job) or time.time() + 1) < time.time():
+        if not (job and job.is_durable) or (self.store.expiry(job) or math.inf) < time.time():
             raise errors.NotFound(
                 "There is no such job. It may belong to another token, have been removed, or have "
                 f"expired: results are kept for {self.store.keep_seconds:,} s. Submit it again."
@@ -92,10 +93,11 @@ class Jobs:
         if action == "job-result":
             return await self._result(job, visit, cleanup)
         _check_conditions(job, visit)
-        if action == "job-cancel":
-            await self.runner.cancel(job)
-        elif visit.method == "DELETE":
-            await (self.runner.remove if job.finished else self.runner.cancel)(job)
+        if visit.method == "DELETE" and job.finished:
+            await self.runner.remove(job)
+            job.files = {}
+        elif visit.method == "DELETE" or action == "job-cancel":
+            job = await self.runner.cancel(job) or job
         elif visit.method == "GET" and (
             action == "job-events" or "text/event-stream" in visit.headers.get("accept", "")
         ):
@@ -107,13 +109,32 @@ class Jobs:
         answer.headers["Cache-Control"] = "no-store"
         return answer
 
-    async def _open_for_a_video(self) -> None:
-        """It need not outlive the server, so the temp folder does if there is no other."""
-        try:
-            if self.store.direct_folder == self.store.folder:
-                await self.open()
-        except errors.FileError:
-            self.store.direct_folder = Path.cwd()
+    def _in_the_temp_folder(self) -> Jobs:
+        """A video need not outlive the server, so that folder does if there is no other."""
+        if not self._stand_in:
+            store = self.store
+            store = LocalStore(Path.cwd() / "videos", store.quota.most_bytes, store.keep_seconds)
+            self._stand_in = Jobs(store, self._queues)
+            self._stand_in._stand_in = self._stand_in
+            self._stand_in.runner.start()
+        return self._stand_in
+
+    async def _end_of(self, job: JobRecord) -> JobRecord:
+        queue, heard = self._queues[job.model], time.monotonic()
+        while True:
+            await self.runner.wait(job.id, _EVENT_SECONDS)
+            try:
+                now, heard = await self.runner.find(job.id), time.monotonic()
+            except errors.StoreUnavailable:
+                if time.monotonic() - heard > DIRECT_WAIT_SECONDS:
+                    raise
+                continue
+            if not now:
+                raise errors.Cancelled("The video's job was removed. Send it again.")
+            if now.finished:
+                return now
+            if not queue.deployment.accepts:
+                raise errors.ModelUnavailable(queue.deployment.cause)
 
     async def _accept(
         self, visit: Visit, job: JobRecord, pieces: AsyncIterator[bytes]
@@ -122,49 +143,35 @@ class Jobs:
         job.owner = visit.caller
         store, deployment = self.store, self._queues[job.model].deployment
         stated = int(visit.headers.get("content-length", 0))
-        if earlier := store.with_the_key_of(job):
+        if earlier := await store.with_the_key_of(job):
             await intake.digest(job, pieces, stated, deployment)
-            return await self._repeated(earlier, job)
-        store.begin()
+            return _repeated(earlier, job)
+        if not store.answers_since or store.quota.is_tight(stated):
+            await store.refresh()  # so that a refusal is true, and comes before the upload
+        store.quota.follow(job)
         try:
             await intake.receive(job, pieces, stated, deployment, store)
-            if job.is_durable:
-                job.sent = job.headers, job.fields
-                await asyncio.to_thread(self.runner.redact, job)
+            job.sent = job.headers, job.fields
+            await asyncio.to_thread(self.runner.redact, job)
         except BaseException:
-            self.runner.in_background(store.remove(job))
+            self.runner.in_background(store.abandon(job))
             raise
-        if earlier := store.with_the_key_of(job):  # it came in meanwhile
-            self.runner.in_background(store.remove(job))
-            return await self._repeated(earlier, job)
-        store.enlist(job)
-        self._storing[job] = storing = self.runner.in_background(self._add(job))
-        await asyncio.shield(storing)
-        return job
+        if await asyncio.shield(self.runner.in_background(self._add(job))):
+            return job
+        if not (earlier := await store.with_the_key_of(job)):  # it came in meanwhile
+            raise errors.Overloaded("A job with this key was just removed. Send this one again.")
+        return _repeated(earlier, job)
 
-    async def _add(self, job: JobRecord) -> None:
+    async def _add(self, job: JobRecord) -> bool:
         try:
-            await self.store.commit(job)
-        except errors.StoreFull:
-            await self.store.remove(job)
-            raise
+            return await self.store.add(job)
         finally:
-            del self._storing[job]
-        self.runner.add(job)
-
-    async def _repeated(self, earlier: JobRecord, job: JobRecord) -> JobRecord:
-        if earlier.digest != job.digest:
-            raise errors.KeyReused(
-                "This Idempotency-Key belongs to a job with another model, body or options. "
-                "Give each job a key of its own."
-            )
-        if storing := self._storing.get(earlier):
-            await asyncio.shield(storing)
-        return earlier
+            self.runner.wake()
+            await self.store.leave(job)
 
     async def _describe(self, job: JobRecord) -> dict[str, Any]:
         try:
-            if job.reply and job.id in self.store.jobs:
+            if job.reply:
                 await self.store.check(job)
         except errors.ResultLost as error:  # it is not recorded, since the file may be restored
             job = replace(job, status="failed", error=error.as_json())
@@ -181,18 +188,22 @@ class Jobs:
 
     async def _events(self, job: JobRecord) -> AsyncIterator[bytes]:
         """One event for each change. The last is the job's end."""
-        told, told_at = None, 0.0
-        while job.id in self.store.jobs:
-            if (now := await self._describe(job)) != told:
+        told, told_at = dict[str, Any](), 0.0
+        while "finished_at" not in told:
+            now = told
+            with suppress(*OUT_OF_ORDER):  # the stream outlasts that
+                if not (found := await self.runner.find(job.id)):
+                    return
+                now = await self._describe(found)
+            if now != told:
                 told, told_at = now, time.monotonic()
                 last = f"id: {_LAST_EVENT}\n" * ("finished_at" in now)
                 yield f"data: {json.dumps(now)}\n{last}\n".encode()
             elif time.monotonic() - told_at > _KEEP_ALIVE_SECONDS:
                 told_at = time.monotonic()
                 yield b": no news\n\n"
-            if "finished_at" in now:
-                return
-            await asyncio.sleep(_EVENT_SECONDS)
+            if "finished_at" not in told:
+                await self.runner.wait(job.id, _EVENT_SECONDS)
 
     async def _result(self, job: JobRecord, visit: Visit, cleanup: ExitStack) -> Answer:
         if job.error and not job.reply:
@@ -203,14 +214,11 @@ class Jobs:
             )
             raise errors.Conflict(f"The job is {job.status}, and has no result. {fix}")
         await self.store.check(job)
-        try:
-            file = cleanup.enter_context(self.store.path(job, "result").open("rb"))
-        except OSError as fault:
-            raise lost("result", f"cannot be read ({fault.strerror})") from None
-        size = os.fstat(file.fileno()).st_size
+        size = job.files[job.result].size
         answer, part = Answer(job.reply["status"], dict(job.reply["headers"])), range(size)
         if job.error:
-            answer.body = file.read()
+            with closing(await self.store.open_result(job)) as file:
+                answer.body = await self.store.in_thread(file.read)
             return answer
         if job.is_durable:
             _check_conditions(job, visit)
@@ -228,9 +236,26 @@ class Jobs:
             answer.status = 206
             answer.headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{size}"
         answer.headers["Content-Length"] = str(len(part))
-        answer.rest = _read(file, range(0) if visit.method == "HEAD" else part)
+        file = cleanup.enter_context(closing(await self.store.open_result(job, part.start)))
+        answer.rest = self._read(file, 0 if visit.method == "HEAD" else len(part))
         answer.is_paced = True
         return answer
+
+    async def _read(self, file: IO[bytes], size: int) -> AsyncIterator[bytes]:
+        while size:
+            if not (piece := await self.store.in_thread(file.read, min(PIECE_BYTES, size))):
+                raise lost("result", "was cut short while it was sent")
+            size -= len(piece)
+            yield piece
+
+
+def _repeated(earlier: JobRecord, job: JobRecord) -> JobRecord:
+    if earlier.digest != job.digest:
+        raise errors.KeyReused(
+            "This Idempotency-Key belongs to a job with another model, body or options. "
+            "Give each job a key of its own."
+        )
+    return earlier
 
 
 def _check_conditions(job: JobRecord, visit: Visit) -> None:
@@ -256,14 +281,6 @@ def _part_of(wanted: str, size: int) -> range | None:
     if match[3]:
         return range(max(0, size - int(match[3])), size)
     return range(int(match[1]), min(int(match[2] or size) + 1, size))
-
-
-async def _read(file: IO[bytes], part: range) -> AsyncIterator[bytes]:
-    for start in part[::PIECE_BYTES]:
-        length = min(PIECE_BYTES, part.stop - start)
-        if len(piece := await asyncio.to_thread(os.pread, file.fileno(), length, start)) < length:
-            raise lost("result", "was cut short while it was sent")
-        yield piece
 
 
 def _tag(job: JobRecord) -> str:

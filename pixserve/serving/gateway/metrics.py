@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import socket
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -21,15 +21,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...handlers.errors import ServerError
+from ...handlers.errors import PixserveError, ServerError
 from ..engine import Condition, Engine
-from ..jobs.record import STATUSES
-from ..jobs.store import Store
+from ..jobs.record import KINDS, STATUSES
+from .jobs import Jobs
 from .queue import Queue
 
 _REFUSALS = (
     *("BadRequest", "Unauthorized", "NotFound", "MethodNotAllowed", "TooLarge", "InferenceError"),
     *("ModelUnavailable", "Overloaded", "WorkerDied", "OutOfMemory", "RateLimited", "Forbidden"),
+    "StoreUnavailable",
 )
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _GAUGES = {"PixserveReadyWorkers", "PixserveQueued", "PixserveJobs", "PixserveJobBytes"}
@@ -43,9 +44,9 @@ class Metrics:
     """Counts what the gateway sees. As an ASGI application, it serves /metrics."""
 
     def __init__(
-        self, queues: Mapping[str, Queue], names: Sequence[str], engine: Engine, store: Store
+        self, queues: Mapping[str, Queue], names: Sequence[str], engine: Engine, jobs: Jobs
     ) -> None:
-        self._store = store
+        self._store, self._runner = jobs.store, jobs.runner
         self._queues, self._engine, self._registry = queues, engine, CollectorRegistry()
         self._host = ("Hostname", socket.gethostname())
         self._counts: dict[tuple[str, Labels], float] = defaultdict(float)
@@ -69,6 +70,9 @@ class Metrics:
         theirs = b""
         with suppress(ServerError):  # ours then show that there is no worker
             theirs = await asyncio.to_thread(self._engine.metrics)
+        with suppress(PixserveError, TimeoutError):  # the last counts then stand
+            if self._store.is_open:
+                await asyncio.wait_for(self._store.refresh(), 1)
         # The library would add `_total` to a counter's name, so it is given ours as untyped.
         lines = generate_latest(self._registry).replace(b" untyped\n", b" counter\n").splitlines()
         lines += [
@@ -106,15 +110,15 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         samples = dict(self._counts)
-        jobs = Counter((job.model, job.status) for job in self._store.jobs.values())
-        samples["PixserveJobBytes", ()] = self._store.used
+        samples["PixserveJobBytes", ()] = self._store.quota.used
         for name, queue in self._queues.items():
+            lanes = [self._store.tallies.get(f"{name}/{kind}", {}) for kind in KINDS]
             for status in STATUSES:
-                samples["PixserveJobs", (("ModelName", name), ("Status", status))] = jobs[
-                    name, status
-                ]
+                labels = ("ModelName", name), ("Status", status)
+                samples["PixserveJobs", labels] = sum(lane.get(status, 0) for lane in lanes)
             samples["PixserveReadyWorkers", (("ModelName", name),)] = len(queue.deployment.pids)
-            samples["PixserveQueued", (("ModelName", name),)] = queue.length + jobs[name, "queued"]
+            waiting = queue.length + self._runner.backlog(name)
+            samples["PixserveQueued", (("ModelName", name),)] = waiting
             samples |= _of_the_model(queue)
         families: dict[str, Metric] = {}
         for (name, labels), value in samples.items():

@@ -33,13 +33,14 @@ class Cutter:
     def take(self) -> Segment | None:
         return self._conversion.take()
 
-    def keep(self, finished: bytes) -> tuple[float, int]:
-        """Returns the share that is done, and the bytes that were freed."""
+    def keep(self, finished: bytes) -> tuple[float, int, list[str]]:
+        """Returns the share that is done, the bytes that were freed, and the files that changed."""
+        changed: list[Path] = []
         try:
-            freed = self._conversion.keep(finished)
+            freed = self._conversion.keep(finished, changed.append)
         except OSError as error:
             raise cannot_write(error) from None
-        return self.done(), freed
+        return self.done(), freed, [path.name for path in changed]
 
     def join(self, most_bytes: int) -> dict[str, str] | None:
         """Returns the notes for the reply, or None if the result needs more bytes."""

@@ -17,13 +17,14 @@ _STOPPED_SECONDS = 5
 _TIMES_LONGER_IF_BUSY = 3
 """An encoder may compute for long between two reads, but so does an endless loop."""
 _DYING_SECONDS = 5
+_MOST_CALLS = 16
 
 
 class CutterProcess:
     """Its calls may be long, so they have threads of their own."""
 
-    def __init__(self, callers: int, stall_seconds: int) -> None:
-        self._threads, self._stall_seconds = ThreadPoolExecutor(callers + 1), stall_seconds
+    def __init__(self, stall_seconds: int) -> None:
+        self._threads, self._stall_seconds = ThreadPoolExecutor(_MOST_CALLS), stall_seconds
         self._child = self._threads.submit(_start)
 
     async def call(self, method: str, *arguments: Any) -> Any:

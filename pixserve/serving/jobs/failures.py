@@ -15,6 +15,6 @@ def cannot_write(error: BaseException) -> StoreFull:
 
 def lost(name: str, fault: str) -> ResultLost:
     return ResultLost(
-        f"The job's {'result' if name == 'result' else 'upload'} on the server's disk {fault}. "
+        f"The job's {'result' if name.startswith('result') else 'upload'} {fault}. "
         "DELETE the job, and submit it again."
     )

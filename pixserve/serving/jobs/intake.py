@@ -49,14 +49,14 @@ async def receive(
     """Writes the job's files, and sets its `digest`."""
     settings, size = deployment.shipment.settings, 0
     check_size(stated, settings, _takes_clips(job, deployment))
-    store.check_room(stated, counted=store.counts_for(job))
+    store.quota.check_room(job, stated)
     with store.writing():
         store.path(job).mkdir(0o700)
         file = store.path(job, "request").open("wb", buffering=0)
     with file:
         async for piece in _digested(job, pieces, stated, deployment):
-            store.check_room(size := size + len(piece), counted=store.counts_for(job))
-            store.resize(job, size)
+            store.quota.check_room(job, size := size + len(piece))
+            job.size = size
             await asyncio.to_thread(_write, file, piece, store)
     if _takes_clips(job, deployment):
         await asyncio.to_thread(_set_clip_apart, job, store, deployment.further_inputs, settings)

@@ -1,32 +1,37 @@
-"""A job, and the two forms in which it is stored: a file in its folder, and a row."""
+"""A job, and the JSON in which it is stored."""
 
 from __future__ import annotations
 
 import json
 import math
+import re
 import secrets
 import time
 import zlib
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 UNFINISHED = ("queued", "running")
 STATUSES = (*UNFINISHED, "succeeded", "failed", "cancelled")
+KINDS = ("small", "large", "clip")
+"""Of the jobs that callers send."""
+ID = re.compile(r"[0-9a-f]{32}")
 RECORD = "job.json"
-FILE_VERSION = 1
+RECORD_VERSION = 1
+LEAST_BYTES = 2**16
+"""What a job counts for at least."""
 
 _NONE, _NUMBER = type(None), (int, float)
-_IN_A_ROW: dict[str, type | tuple[type, ...]] = {
+_STORED: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(["model", "id", "digest", "status"], str),
     **dict.fromkeys(["request_bytes", "size", "worker_deaths", "starts"], int),
     **dict.fromkeys(["progress", "created"], _NUMBER),
     **dict.fromkeys(["started", "finished"], (*_NUMBER, _NONE)),
-    **dict.fromkeys(["key", "owner"], (str, _NONE)),
+    **dict.fromkeys(["key", "owner", "parent", "waits_for"], (str, _NONE)),
     **dict.fromkeys(["clip", "reply", "error"], (dict, _NONE)),
-    **{"headers": dict, "fields": list, "is_durable": bool},
+    **{"headers": dict, "fields": list, "is_durable": bool, "files": dict, "withheld": list},
 }
-_IN_A_FILE = _IN_A_ROW | {"files": dict, "withheld": list}
+_SMALL_BYTES = 2**18
 _LATEST_TIME = 2**36
 
 Fields = list[tuple[str, str]]
@@ -68,39 +73,65 @@ class JobRecord:
     """The `status` and the `headers` that go with its result."""
     error: dict[str, Any] | None = None
     is_durable: bool = True
-    """False for a video whose caller waits on the connection. It gets no record."""
+    """False for a video whose caller waits on the connection. It ends with its server."""
     owner: str | None = None
     """The name of the token that made it, if the server needed one. Empty if that is not known."""
     files: dict[str, Stamp] = field(default_factory=dict)
     """Its upload, and later its result."""
     withheld: list[str] = field(default_factory=list)
     """The names of the credentials that it came with, and that the model's code may read."""
+    parent: str | None = None
+    """For a segment that is offered to other servers: the id of its clip."""
+    waits_for: str | None = None
+    """Why it cannot write."""
 
-    # The rest is never stored.
+    # The rest is not in the record.
+    lease: str | None = None
+    """Names the one try that may change the job."""
+    counted: int = 0
+    """The bytes that its row counts for."""
     sent: tuple[dict[str, str], Fields] | None = None
     """Its headers and fields as they came."""
-    waits_for: str | None = None
-    """Why it has no room to write."""
     waited: float = 0.0
+    segments_left: int = 0
+    """Of a clip that runs here: those that more workers could begin at once."""
 
-    def as_row(self) -> bytes:
-        return json.dumps({name: getattr(self, name) for name in _IN_A_ROW}).encode()
+    @property
+    def lane(self) -> str:
+        """Each kind of job for each model has its own turns, so none waits for a longer kind."""
+        by_size = "large" if self.request_bytes > _SMALL_BYTES else "small"
+        return f"{self.model}/{'segment' if self.parent else 'clip' if self.clip else by_size}"
 
-    def as_file(self) -> bytes:
-        stored = {name: getattr(self, name) for name in _IN_A_FILE}
-        return json.dumps({"version": FILE_VERSION} | stored).encode()
+    @property
+    def counts_for(self) -> int:
+        return max(self.size, LEAST_BYTES)
+
+    @property
+    def result(self) -> str:
+        """The name of that file. In a shared store, each try has its own."""
+        return next(name for name in self.files if name.startswith("result"))
+
+    def as_json(self) -> str:
+        stored = {name: getattr(self, name) for name in _STORED}
+        return json.dumps({"version": RECORD_VERSION} | stored)
+
+
+def load(text: str | bytes, lease: str | None = None) -> JobRecord:
+    stored = json.loads(text)
+    is_known = stored.pop("version", RECORD_VERSION) == RECORD_VERSION
+    if not (is_known and all(isinstance(v, _STORED[name]) for name, v in stored.items())):
+        raise ValueError("this is no job's record")
+    job = JobRecord(**stored, lease=lease)
+    job.fields = [(name, value) for name, value in job.fields]
+    job.files = {name: Stamp(*stamp) for name, stamp in job.files.items()}
+    job.counted = job.counts_for
+    return job
 
 
 def parse(text: bytes, key: str) -> JobRecord | None:
-    """Reads either form. None unless it is a sound record of the job with this id."""
+    """None unless it is a sound record of the job with this id."""
     try:
-        stored = json.loads(text)
-        is_known = stored.pop("version", FILE_VERSION) == FILE_VERSION
-        if not (is_known and all(isinstance(v, _IN_A_FILE[name]) for name, v in stored.items())):
-            return None
-        job = JobRecord(**stored)
-        job.fields = [(name, value) for name, value in job.fields]
-        job.files = {name: Stamp(*stamp) for name, stamp in job.files.items()}
+        job = load(text)
         return job if job.id == key and _is_sound(job) else None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
@@ -123,9 +154,8 @@ def _is_sound(job: JobRecord) -> bool:
     )
 
 
-def stamp_of(path: Path) -> Stamp:
-    status, crc32 = path.stat(), 0
-    with path.open("rb") as file:
-        while piece := file.read(2**20):
-            crc32 = zlib.crc32(piece, crc32)
-    return Stamp(status.st_size, status.st_mtime_ns, crc32)
+def checksum(file: IO[bytes]) -> int:
+    crc32 = 0
+    while piece := file.read(2**20):
+        crc32 = zlib.crc32(piece, crc32)
+    return crc32

@@ -1,429 +1,300 @@
-"""Feeds jobs to their models' queues, a few at a time, and stores what comes back."""
+"""Claims jobs for this server's models, keeps their leases alive, and records how they end."""
 
 from __future__ import annotations
 
 import asyncio
-import errno
 import json
 import logging
-import os
 import time
-import uuid
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ...handlers import errors
-from ...handlers.blobs import framing
-from ...handlers.clips.formats import ALL_TYPES
-from ...handlers.core.failures import own_fault
-from ...handlers.wire.forms import Part, parts_of
-from ...handlers.wire.headers import SEGMENT, TICKET, header_in, tag_for
-from ...handlers.wire.messages import Reply
-from ..engine import Answer, Body, Deployment, Message
+from ...handlers.wire.headers import tag_for
 from ..gateway.queue import Queue
-from .cutter_process import CutterProcess
-from .failures import cannot_write
-from .record import UNFINISHED, JobRecord
-from .redaction import missing_credentials, redact
-from .store import QUOTA_IS_FULL, Store
-
-T = TypeVar("T")
+from .attempt import PAUSE_SECONDS, Attempt
+from .clip_attempt import ClipAttempt
+from .database import Database
+from .quota import QUOTA_IS_FULL
+from .record import JobRecord
+from .redaction import redact
+from .store import OUT_OF_ORDER, Store
 
 logger = logging.getLogger("pixserve")
 
-MOST_WORKER_DEATHS = 3
-MOST_STARTS = 12
-"""Where memory runs out, the whole server may be killed. So a job may be to blame for that too."""
-
-_SMALL_BYTES = 2**18
 _MORE_SMALL_ONES, _CLIPS_AT_ONCE = 8, 4
-_JOINING_SHARE = 0.01
-_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 10
-_DIRECT_WAIT_SECONDS = 30
-_SEGMENT_FIELD = "pixserve segment"
-_CUTTER = f"{__package__}.cutter:Cutter"
+_GRACE_SECONDS = 5
+"""All leases run out while the database is away. Their servers get this long to renew them."""
+_STRANDED_SECONDS = 600
+"""Other servers get this long to start, before a job counts as having none with its model."""
+_STOP_SECONDS = 5
+_STRAYS_SECONDS = 3600
 
-Lane = tuple[str, str]
-"""A model's name and a kind of job. Each has its own turns, so no kind waits for a longer one."""
+
+@dataclass
+class _Running:
+    job: JobRecord
+    task: asyncio.Task[None]
+    saved: str
 
 
 class Runner:
     def __init__(self, store: Store, queues: Mapping[str, Queue]) -> None:
         self._store, self._queues = store, queues
-        self._waiting: dict[Lane, dict[JobRecord, None]] = defaultdict(dict)
-        self._active: dict[Lane, dict[JobRecord, asyncio.Task[None]]] = defaultdict(dict)
-        self._ends: dict[JobRecord, asyncio.Event] = {}
+        store.redacting = self.redact
+        self._running: dict[str, _Running] = {}
         self._chores: set[asyncio.Task[Any]] = set()
         self._suspects = asyncio.Lock()
-        """Jobs that were on a worker as it died run one at a time, so the blame finds its job."""
-        self._is_started = self._is_stopping = False
+        self._has_news, self._claiming = asyncio.Event(), asyncio.Lock()
+        self._is_stopping = False
+        self._strays: Collection[str] = ()
 
     def start(self) -> None:
         """Call it once the models are ready."""
-        self._is_started = True
-        self.in_background(self._redact_again())
-        self.in_background(self._expire())
-        self._start_more()
 
-    async def open(self) -> None:
-        """Opens the store, and takes up the jobs that were left unfinished."""
-        await self._store.open(self.redact)
-        self.in_background(self._keep_up())
-        for job in list(self._store.jobs.values()):
-            if not job.finished:
-                self.add(job)
+        async def start() -> None:
+            await self._redact_again()
+            self._repeat(self._claim, PAUSE_SECONDS, self._has_news)
+
+        self.in_background(start())
+        self._repeat(self._renew, PAUSE_SECONDS)
+        self._repeat(self._expire, min(60, self._store.keep_seconds / 10))
+        if self._store.is_shared:
+            self._repeat(self._announce, 2 * PAUSE_SECONDS)
+            self._repeat(self._remove_strays, _STRAYS_SECONDS)
+
+    def backlog(self, model: str) -> float:
+        """This server's share of the jobs that wait, and the segments that its clips have left."""
+        store = self._store
+        lanes = (each for lane, each in store.tallies.items() if lane.startswith(f"{model}/"))
+        share = sum(each["queued"] for each in lanes) / (1 + sum(model in o for o in store.others))
+        ours = (each.job for each in self._running.values() if each.job.model == model)
+        return share + store.is_shared * sum(job.segments_left for job in ours)
+
+    def wake(self) -> None:
+        self._has_news.set()
 
     def redact(self, job: JobRecord) -> None:
         queue = self._queues.get(job.model)
         redact(job, queue.deployment if queue else None)
 
-    def add(self, job: JobRecord) -> None:
-        self._ends[job] = asyncio.Event()
-        self._waiting[_lane(job)][job] = None
-        self._start_more()
+    async def find(self, key: str) -> JobRecord | None:
+        """The row of a job that runs here may be half a second old, so the job stands in for it."""
+        job, running = await self._store.find(key), self._running.get(key)
+        is_here = job and running and not job.finished and job.lease == running.job.lease
+        return running.job if running and is_here else job
 
-    async def wait(self, job: JobRecord) -> None:
-        if end := self._ends.get(job):
-            await end.wait()
+    async def wait(self, key: str, seconds: float) -> None:
+        """Waits so long, or less if the job runs here and ends."""
+        running = self._running.get(key)
+        await (asyncio.wait([running.task], timeout=seconds) if running else asyncio.sleep(seconds))
 
-    async def cancel(self, job: JobRecord) -> None:
-        """Returns once the job has ended, which it may have just done by itself."""
-        lane = _lane(job)
-        if task := self._active[lane].pop(job, None):
-            task.cancel()
-            await asyncio.wait([task])
-        elif self._waiting[lane].pop(job, True):
-            return await self.wait(job)
-        return await asyncio.shield(self.in_background(self._end(job, status="cancelled")))
+    async def cancel(self, job: JobRecord) -> JobRecord | None:
+        """Returns the job once it has ended, which it may have just done by itself."""
+        return await asyncio.shield(self.in_background(self._cancel(job)))
 
     async def remove(self, job: JobRecord) -> None:
-        await self.cancel(job)
-        if job.id in self._store.jobs:
-            await self._store.remove(job)
-        self._start_more()
+        if ended := await self.cancel(job):
+            await asyncio.shield(self.in_background(self._store.remove(ended)))
+        self.wake()
+
+    def discard(self, job: JobRecord) -> None:
+        """Removes a job that no one will ask for. If that cannot be done now, it expires."""
+
+        async def discard() -> None:
+            with suppress(*OUT_OF_ORDER):
+                await self.remove(await self._store.find(job.id) or job)
+
+        self._store.sent.pop(job.id, None)
+        self.in_background(discard())
 
     async def stop(self) -> None:
-        """Leaves the durable jobs for the next start. This is no crash, and counts as none."""
+        """Leaves the durable jobs to the next server. This is no crash, and counts as none."""
+
+        async def let_go(running: _Running) -> None:
+            running.task.cancel()
+            await asyncio.wait([running.task])
+            await self._let_go(running.job)
+
+        async def stop() -> None:
+            async with self._claiming:
+                ours = [r for r in self._running.values() if r.job.is_durable or r.job.parent]
+            await asyncio.gather(*map(let_go, ours))
+
         self._is_stopping = True
-        for active in list(self._active.values()):
-            for job in [job for job in active if job.is_durable]:
-                if task := active.pop(job, None):
-                    task.cancel()
-                    job.status, job.starts = "queued", 0
-                    self._waiting[_lane(job)][job] = None
-                    await self._store.save(job)
-        await self._store.catch_up()
+        await asyncio.wait([self.in_background(stop())], timeout=_STOP_SECONDS)
 
     def why_it_waits(self, job: JobRecord) -> str | None:
         if job.status != "queued":
             return None if job.finished else job.waits_for
-        if job.model not in self._queues:
-            return f"This server has no model {job.model}. Start it with that model."
-        if not (deployment := self._queues[job.model].deployment).accepts:
-            return deployment.cause
-        return QUOTA_IS_FULL if self._store.waits_for_room else job.waits_for
+        if not any(each.get(job.model) for each in self._store.others):
+            if job.model not in self._queues:
+                return f"This server has no model {job.model}. Start it with that model."
+            if not (deployment := self._queues[job.model].deployment).accepts:
+                return deployment.cause
+        return QUOTA_IS_FULL if self._store.quota.waits_for_room else job.waits_for
 
-    def in_background(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def in_background(self, chore: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         self._chores.add(task := asyncio.create_task(chore))
         task.add_done_callback(self._chores.discard)
         return task
 
-    def _start_more(self) -> None:
-        if not self._is_started or self._store.waits_for_room:
-            return
-        for lane, waiting in self._waiting.items():
-            if not (queue := self._queues.get(lane[0])):
+    def _repeat(
+        self, chore: Callable[[], Awaitable[None]], seconds: float, sooner: Any = None
+    ) -> None:
+        async def repeat(news: asyncio.Event) -> None:
+            told = ""
+            while True:
+                news.clear()
+                try:
+                    if self._store.is_open or self._store.is_shared:
+                        await chore()
+                except OUT_OF_ORDER:
+                    pass
+                except Exception as error:  # the loop must go on, or every job would stop
+                    if told != (told := errors.summarise(error)):
+                        logger.warning("Jobs are held up. %s", told, exc_info=True)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(news.wait(), seconds)
+
+        self.in_background(repeat(sooner or asyncio.Event()))
+
+    def _has_had_contact(self, seconds: float) -> bool:
+        since = self._store.answers_since
+        return since is not None and time.monotonic() - since > seconds
+
+    async def _claim(self) -> None:
+        store = self._store
+        await store.refresh()
+        for lane, tally in store.tallies.items():
+            model, _, kind = lane.rpartition("/")
+            queue, unfinished = self._queues.get(model), tally["queued"] + tally["running"]
+            if not (unfinished and queue and queue.deployment.accepts):
                 continue
             slots = max(1, queue.deployment.slots)
-            room = {"clip": _CLIPS_AT_ONCE, "large": slots, "small": slots + _MORE_SMALL_ONES}
-            while len(self._active[lane]) < room[lane[1]]:
-                job = next((j for j in waiting if not (j.is_durable and self._is_stopping)), None)
-                if not job:
+            room = {"clip": _CLIPS_AT_ONCE, "small": slots + _MORE_SMALL_ONES}.get(kind, slots)
+            taken = Counter(each.job.lane for each in self._running.values())[lane]
+            for _ in range(min(room, unfinished) - taken):
+                if store.quota.waits_for_room or not await self._claim_one(lane, queue):
                     break
-                del waiting[job]
-                self._active[lane][job] = self.in_background(self._run(job, queue))
+
+    async def _claim_one(self, lane: str, queue: Queue) -> bool:
+        store = self._store
+        async with self._claiming:
+            takes_over = self._has_had_contact(_GRACE_SECONDS)
+            job = await store.ask(
+                Database.claim, lane, store.server, [*self._running], takes_over, self._is_stopping
+            )
+            if job:
+                saved, job.status, job.waits_for = job.as_json(), "queued", None
+                job.sent = store.sent.get(job.id)
+                task = self.in_background(self._run(job, queue))
+                self._running[job.id] = _Running(job, task, saved)
+                await asyncio.sleep(0)  # a task that is cancelled before it starts tidies nothing
+        return bool(job)
 
     async def _run(self, job: JobRecord, queue: Queue) -> None:
-        changes: dict[str, Any]
+        store = self._store
+        store.quota.follow(job)
         try:
-            _check_record(job)
-            _check_credentials(job, queue.deployment)
-            changes = await self._given_room(job, partial(self._try, job, queue))
-        except _Refused as refusal:
-            changes = {"status": "failed", "error": _error_in(refusal.answer)}
-        except Exception as error:
-            if not isinstance(error, errors.PixserveError):
-                logger.debug("The traceback of a failed job:", exc_info=True)
-                error = own_fault(error)
-            changes = {"status": "failed", "error": error.as_json()}
-        del self._active[_lane(job)][job]
-        await self._end(job, **changes)
+            kind = partial(ClipAttempt, discard=self.discard) if job.clip else Attempt
+            changes = await kind(job, queue, store, self._suspects).outcome()
+            if changes is None:
+                return await self._let_go(job)
+            while True:
+                with suppress(*OUT_OF_ORDER):
+                    ending = self.in_background(self._end(job, True, **changes))
+                    await asyncio.shield(ending)
+                    return None
+                await asyncio.sleep(PAUSE_SECONDS)
+        finally:
+            del self._running[job.id]
+            self.wake()
+            await asyncio.shield(self.in_background(store.leave(job)))
 
-    async def _try(self, job: JobRecord, queue: Queue) -> dict[str, Any]:
-        """Returns how the job's record changes."""
-        await self._store.check(job)
-        answer = await (self._run_clip if job.clip else self._run_whole)(job, queue)
-        changes = {
-            "reply": {"status": answer.status, "headers": answer.headers},
-            "files": await self._store.seal(job, "result"),
-        }
-        if answer.status >= 400:
-            return {"status": "failed", "error": _error_in(answer), **changes}
-        return {"status": "succeeded", "progress": 1.0, **changes}
-
-    async def _given_room(self, job: JobRecord, write: Callable[[], Awaitable[T]]) -> T:
-        """Tries until the disk and the quota have room. A caller's connection waits less long."""
-        while True:
-            began = time.monotonic()
-            try:
-                return await write()
-            except errors.StoreFull as error:
-                if not job.is_durable and job.waited > _DIRECT_WAIT_SECONDS:
-                    raise
-                if not job.waited:
-                    logger.warning("The job %s… waits. %s", job.id[:8], error)
-                job.waits_for = str(error)
-            pause = min(_PAUSE_SECONDS + time.monotonic() - began, _LONGEST_PAUSE_SECONDS)
-            await asyncio.sleep(pause)
-            job.waits_for, job.waited = None, job.waited + pause
-
-    async def _reserve(
-        self, job: JobRecord, least: int, most: int = 0, is_whole: bool = False
-    ) -> int:
-        return await self._given_room(job, partial(self._store.reserve, job, least, most, is_whole))
-
-    async def _end(self, job: JobRecord, **changes: Any) -> None:
-        await self._store.finish(job, **changes)
-        if job.is_durable:
-            cause = job.error and f": {json.dumps(job.error.get('message'))[:400]}"
+    async def _end(self, job: JobRecord, fenced: bool, **changes: Any) -> JobRecord | None:
+        now = await self._store.finish(job, fenced, **changes)
+        if now and now.is_durable and now.status == changes["status"] and now.lease == job.lease:
+            cause = now.error and f": {json.dumps(now.error.get('message'))[:400]}"
             logger.info(
                 "%sThe job %s… of %s is %s%s",
-                *(tag_for([job.headers]), job.id[:8], job.model, job.status, cause or "."),
+                *(tag_for([now.headers]), now.id[:8], now.model, now.status, cause or "."),
             )
-        self._ends.pop(job).set()
-        self._start_more()
+        return now
 
-    async def _run_whole(self, job: JobRecord, queue: Queue) -> Answer:
-        store, (headers, fields) = self._store, job.sent or (job.headers, job.fields)
+    async def _cancel(self, job: JobRecord) -> JobRecord | None:
+        now = job if job.finished else await self._end(job, False, status="cancelled")
+        await self._drop(job, now)
+        return now
 
-        def read() -> list[Part]:
-            kind = header_in(headers, "content-type")
-            added = [Part(name, "", text.encode()) for name, text in fields]
-            return [*added, *parts_of(store.path(job, "request").read_bytes(), kind)]
+    async def _drop(self, job: JobRecord, now: JobRecord | None) -> None:
+        """Stops this server's try of a job that has ended or is another's, and clears up."""
+        if running := self._running.get(job.id):
+            running.task.cancel()
+            await asyncio.wait([running.task])
+            await self._store.tidy(job, now)
 
-        def follow(done: float) -> None:
-            job.progress = max(job.progress, min(done, 1 - _JOINING_SHARE))
+    async def _let_go(self, job: JobRecord) -> None:
+        job.status, job.starts, job.waits_for = "queued", 0, None
+        with suppress(*OUT_OF_ORDER):  # its lease then runs out
+            await self._store.save(job, lets_go=True)
 
-        async def append(piece: Body, start: int) -> int:
-            # An animation inside JSON is run as one request, but is held to the quota as any clip.
-            is_a_clip = header_in(answer.headers, "x-pixserve-frames").isdigit()
-            await self._reserve(job, len(piece), is_whole=not (start or is_a_clip))
-            await self._given_room(job, partial(store.append, job, piece, start))
-            return start + len(piece)
+    async def _renew(self) -> None:
+        store, ours = self._store, list(self._running.values())
+        if not (ours or (store.sent and store.is_shared)):
+            return
+        held = await store.ask(Database.renew, [each.job.lease for each in ours], store.server)
+        # Nothing below is waited for, since a slow storage must not cost a lease.
+        for each in ours:
+            if each.job.lease not in held:
+                self.in_background(self._give_up(each))
+            elif (state := each.job.as_json()) != each.saved:
+                self.in_background(self._save(each, state))
 
-        if job.started or store.path(job, "result").exists():
-            await store.recount(job)
-        answer = await self._ask(job, queue, await asyncio.to_thread(read), headers, follow)
-        size = await append(answer.body, 0)
-        if answer.rest:
-            async for piece in answer.rest:
-                if piece:  # a large reply of a batch ends with an empty one
-                    size = await append(piece, size)
-        return answer
+    async def _save(self, running: _Running, state: str) -> None:
+        with suppress(*OUT_OF_ORDER):
+            await self._store.save(running.job)
+            running.saved = state
 
-    async def _run_clip(self, job: JobRecord, queue: Queue) -> Answer:
-        while True:
-            try:
-                return await self._cut_and_join(job, queue)
-            except errors.InternalError:
-                raise
-            except errors.ServerError as error:  # the cutter has died or hung
-                logger.warning("%s", error)
-                await self._blame(job)
+    async def _give_up(self, running: _Running) -> None:
+        with suppress(*OUT_OF_ORDER):
+            now = await self._store.find(running.job.id)
+            if self._running.get(running.job.id) is running:
+                await self._drop(running.job, now)
 
-    async def _cut_and_join(self, job: JobRecord, queue: Queue) -> Answer:
-        assert job.clip
-        store, deployment = self._store, queue.deployment
-        request = await asyncio.to_thread(store.path(job, "request").read_bytes)
-        head, contents = framing.unpack(request)
-        fields = [Part(name, "", each) for name, each in zip(head["fields"], contents, strict=True)]
-        sent = job.sent[0] if job.sent else job.headers
-        headers = {k: v for k, v in sent.items() if k.lower() != "content-type"}
-        headers[SEGMENT] = _SEGMENT_FIELD
-        workers = max(1, deployment.slots // deployment.batch_size, len(deployment.pids))
-        shares: dict[object, float] = {}
-
-        def show(key: object, done: float, weight: float = 1) -> None:
-            shares[key] = done * weight
-            job.progress = max(job.progress, (1 - _JOINING_SHARE) * min(1, sum(shares.values())))
-
-        async def work(number: int) -> None:
-            while segment := await cutter.call("take"):
-                parts = [Part(_SEGMENT_FIELD, "", segment.content), *fields]
-                follow = partial(show, number, weight=segment.share)
-                answer = await self._ask(job, queue, parts, headers, follow)
-                if answer.status >= 400:
-                    raise _Refused(answer)
-                await self._reserve(job, len(answer.body))
-                keep = partial(cutter.call, "keep", bytes(answer.body))
-                done, freed = await self._given_room(job, keep)
-                store.resize(job, job.size - freed)
-                shares[number] = 0
-                show("finished", done)
-                job.starts = job.worker_deaths = 0
-                await store.save(job)
-
-        async def join() -> dict[str, str]:
-            """The result's size is not known beforehand, but is seldom more than the job has."""
-            notes, size = None, 0
-            while notes is None:
-                await store.recount(job)
-                size = await self._reserve(job, size + 1, max(job.size, 4 * size))
-                notes = await cutter.call("join", size)
-            return notes
-
-        await store.recount(job)
-        settings = deployment.shipment.settings
-        cutter = CutterProcess(workers, settings.stall_seconds)
-        try:
-            await cutter.call(
-                "", _CUTTER, store.path(job), job.clip["options"], settings, store.most_bytes
-            )
-            show("finished", await cutter.call("done"))
-            while await cutter.call("done") < 1:
-                await _all([work(number) for number in range(workers)])
-            job.status = "running"
-            notes = await join()
-        finally:
-            await cutter.close()
-        reply = Reply(b"", ALL_TYPES[job.clip["options"]["format"]]).note(notes | job.clip["notes"])
-        return Answer(200, reply.http_headers())
-
-    async def _ask(
-        self,
-        job: JobRecord,
-        queue: Queue,
-        parts: list[Part],
-        headers: dict[str, str],
-        on_progress: Callable[[float], None],
-    ) -> Answer:
-        def report(done: float) -> None:
-            if job.status == "queued":
-                job.status, job.starts = "running", job.starts + 1
-                job.started = job.started or time.time()
-                self.in_background(self._store.save(job))
-            on_progress(done)
-
-        async def once() -> Answer:
-            key = str(uuid.uuid4())
-            ticket = {TICKET: key} if queue.deployment.shipment.is_ours else {}
-            message = Message(key, parts, headers | ticket, time.monotonic())
-            _check_disk(answer := await queue.submit(message, report))
-            return answer
-
-        while True:
-            try:
-                if not job.worker_deaths:
-                    return await once()
-                async with self._suspects:
-                    return await once()
-            except errors.WorkerDied:
-                await self._blame(job)
-            except errors.ModelUnavailable:
-                if not job.is_durable:
-                    raise
-                await asyncio.sleep(_PAUSE_SECONDS)
-
-    async def _blame(self, job: JobRecord) -> None:
-        """Counts a death, and raises if it is one too many."""
-        await asyncio.sleep(_PAUSE_SECONDS)  # if the whole server is being killed, it is none
-        job.worker_deaths += 1
-        await self._store.save(job)
-        _check_record(job)
+    async def _announce(self) -> None:
+        deployments = (queue.deployment for queue in self._queues.values())
+        workers = {each.name: each.accepts * max(1, len(each.pids)) for each in deployments}
+        said = None if self._is_stopping else workers
+        self._store.others = await self._store.ask(Database.announce, self._store.server, said)
 
     async def _redact_again(self) -> None:
-        """Only now is it known which inputs the models take."""
-        for job in [job for job in self._store.jobs.values() if job.sent and job.is_durable]:
-            stored = job.as_file()
-            self.redact(job)
-            if job.as_file() != stored:
-                await self._store.save(job)
-
-    async def _keep_up(self) -> None:
-        while True:
-            began = time.monotonic()
-            await self._store.catch_up()
-            await asyncio.sleep(2 * _PAUSE_SECONDS + time.monotonic() - began)
+        """Only now is it known which inputs the models of a migrated folder take."""
+        with suppress(*OUT_OF_ORDER):
+            for key, sent in list(self._store.sent.items()):
+                if (job := await self._store.find(key)) and job.is_durable and not job.finished:
+                    stored, job.sent = job.as_json(), sent
+                    self.redact(job)
+                    if job.as_json() != stored:
+                        await self._store.save(job, for_good=True)
 
     async def _expire(self) -> None:
         store = self._store
-        while True:
-            for job in list(store.jobs.values()):
-                is_stranded = job.status in UNFINISHED and job.model not in self._queues
-                due = job.created + store.keep_seconds if is_stranded else store.expiry(job)
-                if due and due < time.time() and job.is_durable:
-                    with suppress(errors.StoreFull):
-                        await self.remove(job)
-            await asyncio.sleep(min(60, store.keep_seconds / 10))
+        if store.is_shared:  # another server may have cancelled a job that was reserved here
+            await self._announce()
+            for key in {*store.sent} - await store.ask(Database.known, [*store.sent], True):
+                if (job := await store.find(key)) is None or job.finished:  # or it is just new
+                    store.sent.pop(key, None)
+        served = {*self._queues, *(model for each in store.others for model in each)}
+        stranded = [lane for lane in store.tallies if lane.rpartition("/")[0] not in served]
+        stranded *= not store.is_shared or self._has_had_contact(_STRANDED_SECONDS)
+        while jobs := await store.ask(Database.overdue, time.time() - store.keep_seconds, stranded):
+            for job in jobs:
+                await self.remove(job)
 
-
-class _Refused(Exception):
-    def __init__(self, answer: Answer) -> None:
-        self.answer = answer
-
-
-async def _all(chores: list[Coroutine[Any, Any, None]]) -> None:
-    """As `asyncio.gather`, but one failure ends the others."""
-    tasks = [asyncio.create_task(chore) for chore in chores]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-def _lane(job: JobRecord) -> Lane:
-    by_size = "large" if job.request_bytes > _SMALL_BYTES else "small"
-    return job.model, "clip" if job.clip else by_size
-
-
-def _check_record(job: JobRecord) -> None:
-    if job.worker_deaths >= MOST_WORKER_DEATHS:
-        raise errors.WorkerDied(
-            f"The job's worker died {job.worker_deaths} times while running it, so it was given "
-            "up. Usually memory ran out, or this input made the model or FFmpeg crash or hang: "
-            "try a smaller `max_side`, and see the server's log."
-        )
-    if job.starts >= MOST_STARTS:
-        raise errors.WorkerDied(
-            f"The server died {job.starts} times while running this job, so it was given up. "
-            "Usually memory ran out: try a smaller `max_side`, or give the server more."
-        )
-
-
-def _check_credentials(job: JobRecord, deployment: Deployment) -> None:
-    if missing := missing_credentials(job, deployment):
-        raise errors.ResultLost(
-            f"The server was restarted, and the model's code reads the request's {missing[0]}. "
-            "Credentials are never stored, so submit the job again."
-        )
-
-
-def _check_disk(answer: Answer) -> None:
-    """A worker may need the disk too, for a large picture's bands or an animation's segments."""
-    error = _error_in(answer) if answer.status >= 500 else {}
-    if error.get("type") in ("StoreFull", "FileError", "OutOfMemory"):
-        for reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
-            if reason in str(error.get("message")):
-                raise cannot_write(OSError(0, reason))
-
-
-def _error_in(answer: Answer) -> dict[str, Any]:
-    start = bytes(answer.body[: 2**16])
-    with suppress(ValueError, RecursionError):
-        if isinstance(error := json.loads(start), dict):
-            return {"code": answer.status} | error
-    return {"code": answer.status, "message": start[:1000].decode("utf-8", "replace")}
+    async def _remove_strays(self) -> None:
+        self._strays = await self._store.remove_strays(self._strays)

@@ -1,245 +1,340 @@
-"""Where jobs are kept: a folder for each, which says all that is known of it.
+"""Where jobs are kept: a row for each in a database, and its files in a storage.
 
-    ID/job.json      its record
     ID/request       the body as it came or, beside a clip, the other fields
     ID/clip          an animation or a video
     ID/*.segment     its finished segments
-    ID/result        the body of the reply
-    jobs.sqlite      a copy of each record. Either of the two rebuilds the other
-    jobs.lock        keeps a second server out
+    ID/result*       the body of the reply
 
-Files reach the disk before the record that speaks of them, and an upload goes only once the job's
-end is recorded. A record that finds the disk full is written later.
+Files are stored before the row that speaks of them, and an upload goes only once the job's end is
+recorded. local.py and shared.py say where the two are.
 """
 
 from __future__ import annotations
 
 import asyncio
-import os
+import logging
+import secrets
 import shutil
-import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
+from weakref import WeakValueDictionary
 
-import filelock
-
-from ...handlers.errors import FileError, StoreFull, TooLarge
-from ...handlers.host.files import write_atomically
+from ...handlers.errors import FileError, ResultLost, SettingsError, StoreFull, StoreUnavailable
 from .database import Database
 from .failures import cannot_write, lost
-from .record import RECORD, UNFINISHED, JobRecord, Stamp, stamp_of
-from .recovery import CANCELLED, DIRECT, recover
+from .quota import Quota
+from .record import RECORD, JobRecord, Stamp, checksum
 from .redaction import redact
+from .storage import Storage
 
 T = TypeVar("T")
+Redacting = Callable[[JobRecord], None]
 
-QUOTA_IS_FULL = "The server's jobs fill `--jobs-max-mb`. DELETE those whose results you have."
+logger = logging.getLogger("pixserve")
 
-_LEAST_BYTES = 2**16
-"""What a job counts for at least."""
-_MOST_JOBS = 100_000
-"""Their records are in memory too."""
-_LOCK_SECONDS = 10
+OUT_OF_ORDER = StoreFull, StoreUnavailable
+"""These pass, so a job waits for them to."""
+
+_ANSWER_SECONDS = 8
+_FILE_THREADS = 16
+_SILENT = partial(
+    StoreUnavailable, f"The jobs' store has not answered for {_ANSWER_SECONDS} s. Try again shortly."
+)
 
 
-class Store:
-    """It lives on the gateway's event loop. One further thread writes all records, in order."""
+class Store(ABC):
+    """It lives on the gateway's event loop, and has threads for all that blocks."""
 
-    def __init__(self, folder: Path, most_bytes: int, keep_seconds: int) -> None:
-        self.folder, self.most_bytes, self.keep_seconds = folder, most_bytes, keep_seconds
-        self.direct_folder = folder
-        """For videos whose callers wait."""
-        self.jobs: dict[str, JobRecord] = {}
-        """Oldest first."""
-        self._by_key: dict[tuple[str | None, str | None], JobRecord] = {}
-        self.used = 0
-        self._overdrawn: JobRecord | None = None
-        """The one job that may take the total past `most_bytes`."""
-        self._unsaved: dict[JobRecord, None] = {}
-        self._thread, self._saving = ThreadPoolExecutor(1), asyncio.Lock()
-        self._lock = filelock.FileLock(folder / "jobs.lock", _LOCK_SECONDS)
-        self._database = Database(folder / "jobs.sqlite")
+    is_shared: bool
+    database: Database
+    storage: Storage
 
-    async def open(self, redacting: Callable[[JobRecord], None]) -> None:
-        for job, is_saved in (await self._in_thread(self._open, redacting)).items():
-            job.status = "queued" if job.status in UNFINISHED else job.status
-            self.used += self.counts_for(job)
-            self.enlist(job)
-            if not is_saved:
-                self._unsaved[job] = None
+    def __init__(self, most_bytes: int, keep_seconds: int, connections: int) -> None:
+        self.quota, self.keep_seconds = Quota(most_bytes), keep_seconds
+        self.server, self.is_open = secrets.token_hex(8), False
+        self.tallies: dict[str, dict[str, int]] = {}
+        self.others: list[dict[str, int]] = []
+        """How many workers each other server has for each of its models."""
+        self.sent: dict[str, Any] = {}
+        """What jobs came with, beyond their records."""
+        self.answers_since: float | None = None
+        """None while the database is away."""
+        self.redacting: Redacting = lambda job: redact(job, None)
+        self._asking = ThreadPoolExecutor(connections)
+        self._moving = ThreadPoolExecutor(_FILE_THREADS)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._outage = ""
+        self._opening: asyncio.Future[None] | None = None
+        self._checksum = lru_cache(4096)(self._read_checksum)
 
+    @abstractmethod
     def path(self, job: JobRecord, name: str = "") -> Path:
-        folder = self.folder / job.id if job.is_durable else self.direct_folder / (job.id + DIRECT)
-        return folder / name
+        """Where this try of the job works, on this machine."""
 
-    def check_room(self, size: int, counted: int = 0) -> None:
-        """For a request of `size` bytes, of which `counted` are in `used` already."""
-        if size > self.most_bytes:
-            raise TooLarge(
-                f"The request has {size:,} bytes, and the server keeps {self.most_bytes:,} of jobs "
-                "in all. Split it, or raise `--jobs-max-mb`."
-            )
-        if len(self.jobs) >= _MOST_JOBS:
-            raise StoreFull(
-                f"The server keeps {_MOST_JOBS:,} jobs, and has no room for more. DELETE the jobs "
-                "whose results you have, or lower `--jobs-keep-seconds`."
-            )
-        if self.used - counted + max(size, _LEAST_BYTES) > self.most_bytes:
-            raise StoreFull(
-                f"The server's jobs take {self.used >> 20:,} of their {self.most_bytes >> 20:,} "
-                "MiB. DELETE the jobs whose results you have, wait for them to expire, or raise "
-                "`--jobs-max-mb`."
-            )
+    @abstractmethod
+    def _open(self) -> None:
+        """Sets `database` and `storage`."""
 
-    @property
-    def waits_for_room(self) -> bool:
-        """Whether the quota is overdrawn, and results that will go have a part in that."""
-        return self.used > self.most_bytes and any(job.finished for job in self.jobs.values())
+    @abstractmethod
+    def _prefix(self, job: JobRecord) -> str:
+        """What the keys of its files begin with."""
 
-    async def reserve(self, job: JobRecord, least: int, most: int, is_whole: bool) -> int:
-        """Counts bytes that a running job is about to write, and returns how many it may.
+    @abstractmethod
+    def _result_name(self, job: JobRecord) -> str:
+        """No other try may write a file of that name."""
 
-        Waiting uploads may fill the quota. So that they cannot block each other, one job at a time
-        may overdraw it. No job grows past the whole quota, except by a reply in one piece.
+    def _recorded(self, job: JobRecord) -> None:  # noqa: B027
+        """Follows the row of a job that is new or has ended."""
+
+    def _check_storage(self) -> None:  # noqa: B027
+        """Raises `StoreUnavailable` if the storage is away, so that no file counts as lost."""
+
+    async def open(self, patiently: bool = False) -> None:
+        if self.is_open:
+            return
+        if not self._opening or (self._opening.done() and self._opening.exception()):
+            self._opening = asyncio.ensure_future(self.in_thread(self._open))
+        seconds = None if patiently or not self.is_shared else _ANSWER_SECONDS
+        if (await asyncio.wait([opening := self._opening], timeout=seconds))[1]:
+            raise _SILENT()
+        try:
+            opening.result()
+        except (FileError, SettingsError) as error:
+            if seconds:  # the server has started without it, so this too may yet be put right
+                raise StoreUnavailable(str(error)) from None
+            raise
+        self.is_open = True
+
+    async def ask(self, question: Callable[..., T], *arguments: Any) -> T:
+        """Runs a method of `Database`. After `StoreUnavailable`, it may or may not have run."""
+        try:
+            await self.open()
+            asked = self._asking.submit(question, self.database, *arguments)
+            try:
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    answer = await asyncio.wrap_future(asked)
+            except TimeoutError:
+                raise _SILENT() from None
+        except StoreUnavailable as error:
+            if self._outage != str(error):
+                logger.warning("%s", error)
+            self.answers_since, self._outage = None, str(error)
+            raise
+        if self._outage:
+            logger.info("The jobs' store is back.")
+            self._outage = ""
+        self.answers_since = self.answers_since or time.monotonic()
+        return answer
+
+    async def in_thread(self, action: Callable[..., T], *arguments: Any) -> T:
+        """A caller that is cancelled waits for it, or a removed job's file could come back."""
+        running = asyncio.wrap_future(self._moving.submit(action, *arguments))
+        try:
+            return await asyncio.shield(running)
+        finally:
+            if not running.done():
+                await asyncio.wait([running])
+                running.exception()
+
+    async def refresh(self) -> None:
+        self.tallies = await self.ask(Database.tallies)
+        self.quota.learn(self.tallies)
+
+    async def find(self, key: str) -> JobRecord | None:
+        """It waits for a change that this server has begun, so an end comes with its files."""
+        async with self._lock(key):
+            return await self.ask(Database.find, key)
+
+    async def with_the_key_of(self, job: JobRecord) -> JobRecord | None:
+        earlier = job.key and await self.ask(Database.with_the_key_of, job)
+        return await self.find(earlier.id) if earlier else None
+
+    async def add(self, job: JobRecord) -> bool:
+        """Returns once a new job would outlive a power cut, or False if another has its key."""
+        # What is only in this server's memory can be had nowhere else.
+        is_reserved = bool(job.withheld) or not (job.is_durable or job.parent)
+        try:
+            job.files = await self.keep(job, "request", *["clip"] * bool(job.clip))
+        except StoreFull:
+            await self.tidy(job, None)
+            raise
+        async with self._lock(job.id):
+            if is_reserved or not self.is_shared:
+                self.sent[job.id] = job.sent
+            try:
+                is_added = await self.ask(Database.add, job, self.server if is_reserved else None)
+            except StoreFull:
+                await self.tidy(job, None)
+                raise
+            if is_added:
+                self.quota.wrote(job, job.counts_for)
+                await self.in_thread(self._recorded, job)
+            else:
+                await self.tidy(job, None)
+        return is_added
+
+    async def save(self, job: JobRecord, lets_go: bool = False, for_good: bool = False) -> bool:
+        """False if the job has ended, or if another try has it."""
+        async with self._lock(job.id):
+            if is_ours := await self.ask(Database.save, state := replace(job), True, lets_go):
+                self.quota.wrote(job, state.counts_for)
+            if is_ours and for_good:
+                await self.in_thread(self._recorded, state)
+        return is_ours
+
+    async def finish(self, job: JobRecord, fenced: bool = True, **changes: Any) -> JobRecord | None:
+        """Records a job's end, unless it has one or, with `fenced`, another try has the job.
+
+        Returns the job as it then is. Of an ended job's files, only the result stays.
         """
-        own = least if is_whole else self.most_bytes - job.size
-        if least > own:
-            raise TooLarge(
-                f"The job needs more than the {self.most_bytes >> 20:,} MiB that the server keeps "
-                "for all jobs. Ask for a smaller `max_side`, send a shorter clip, or raise "
-                "`--jobs-max-mb`."
-            )
-        free = max(0, self.most_bytes - self.used) + self.counts_for(job) - job.size
-        if least > free:
-            if self._overdrawn is not job and (self._overdrawn or self.waits_for_room):
-                raise StoreFull(QUOTA_IS_FULL)
-            self._overdrawn, free = job, own
-        size = min(max(least, most), free, own)
-        self.resize(job, job.size + size)
-        return size
+        ended = replace(job, **{"files": {}, "waits_for": None, "finished": time.time()} | changes)
+        ended.size = sum(stamp.size for stamp in ended.files.values())
+        redact(ended, None)
+        async with self._lock(job.id):
+            if await self.ask(Database.save, ended, fenced):
+                job.size = ended.size
+                self.quota.wrote(job, ended.counts_for)
+                now: JobRecord | None = ended
+            else:  # or an earlier call got through, and its answer did not
+                now = await self.ask(Database.find, job.id)
+            if now and now.finished:
+                await self.in_thread(self._recorded, now)
+            await self.tidy(job, now)
+        return now
 
-    def counts_for(self, job: JobRecord) -> int:
-        return max(job.size, _LEAST_BYTES)
+    async def tidy(self, job: JobRecord, now: JobRecord | None) -> None:
+        """Removes the files that a job has no use for, given what its row `now` says."""
 
-    def begin(self) -> None:
-        """Counts a new job from its first byte on. `enlist` or `remove` must follow."""
-        self.used += _LEAST_BYTES
+        def tidy() -> None:
+            if not now:
+                self.storage.remove(prefix)
+            elif now.finished:
+                self.storage.remove(prefix, {*self.storage.names(prefix)} - {*now.files, RECORD})
 
-    def resize(self, job: JobRecord, size: int) -> None:
-        self.used += max(size, _LEAST_BYTES) - self.counts_for(job)
-        job.size = size
+        prefix = self._prefix(job)
+        if not now or now.finished:
+            self.sent.pop(job.id, None)
+            with suppress(OSError, StoreUnavailable):  # the rest goes when the job does
+                await self.in_thread(tidy)
+
+    async def remove(self, job: JobRecord) -> None:
+        """For a job that has ended. It needs no room on the disk."""
+
+        def erase() -> None:
+            self._check_storage()
+            with self.writing():
+                self.storage.remove(self._prefix(job))
+
+        async with self._lock(job.id):
+            await self.in_thread(erase)
+            if await self.ask(Database.remove, job.id):
+                self.quota.wrote(job, 0)
+
+    async def leave(self, job: JobRecord) -> None:
+        """Ends this server's work on a job's files."""
+        self.quota.forget(job)
+        if self.is_shared:
+            await self.abandon(job)
+
+    async def abandon(self, job: JobRecord) -> None:
+        """Removes an upload that did not become a job."""
+        self.quota.forget(job)
+        await self.in_thread(shutil.rmtree, self.path(job), True)
+
+    async def fetch(self, job: JobRecord) -> None:
+        """Readies a try's folder with the job's upload and segments, and checks the upload."""
+
+        def fetch() -> None:
+            prefix = self._prefix(job)
+            names = self.storage.names(prefix) if job.clip else []
+            for name in [*job.files, *(name for name in names if name.endswith(".segment"))]:
+                with self._reading(name), closing(self.storage.open(f"{prefix}/{name}")) as file:
+                    with self.writing():
+                        self.path(job).mkdir(0o700, exist_ok=True)
+                        copy = self.path(job, name).open("wb")
+                    with self.writing(), copy:
+                        shutil.copyfileobj(file, copy, 2**20)
+
+        await self.check(job)
+        if self.is_shared:
+            await self.in_thread(fetch)
 
     async def recount(self, job: JobRecord) -> None:
         """Removes what an earlier try left unfinished. Nothing may be writing the job's files."""
-        self.resize(job, await self._in_thread(self._tidy, job))
 
-    def enlist(self, job: JobRecord) -> None:
-        self.jobs[job.id] = job
-        if job.key:
-            self._by_key[job.owner, job.key] = job
+        def recount() -> int:
+            size = 0
+            with suppress(OSError):
+                for path in list(self.path(job).iterdir()):
+                    if path.name in job.files or path.suffix == ".segment":
+                        size += path.stat().st_size
+                    elif path.name != RECORD:
+                        path.unlink()
+            return size
 
-    def with_the_key_of(self, job: JobRecord) -> JobRecord | None:
-        """Each token has idempotency keys of its own."""
-        return self._by_key.get((job.owner, job.key))
-
-    async def commit(self, job: JobRecord) -> None:
-        """Returns once a new job and its files would outlive a power cut."""
-        if job.is_durable:
-            job.files = await self.seal(job, "request", *["clip"] * bool(job.clip))
-            async with self._saving:
-                await self._in_thread(self._write, replace(job), True)
-
-    async def save(self, job: JobRecord) -> None:
-        """If that cannot be done now, `catch_up` does it."""
-        async with self._saving:
-            await self._save(job, replace(job))
-
-    async def catch_up(self) -> None:
-        for job in list(self._unsaved):
-            await self.save(job)
-        if self._database.is_behind:
-            async with self._saving:
-                await self._in_thread(self._rewrite, list(self.jobs.values()))
-
-    async def finish(self, job: JobRecord, **changes: Any) -> None:
-        """Stores a job's end if it can, and then shows it. Of its files, only the result stays."""
-        async with self._saving:
-            ended = replace(job, files=changes.pop("files", {}), finished=time.time(), **changes)
-            ended.size = sum(stamp.size for stamp in ended.files.values())
-            redact(ended, None)
-            if not await self._save(job, ended) and ended.status == "cancelled":
-                await self._in_thread(self._mark_cancelled, ended)
-            self.resize(job, ended.size)
-            vars(job).update(vars(ended))
-            self._overdrawn = None if self._overdrawn is job else self._overdrawn
-
-    async def remove(self, job: JobRecord) -> None:
-        """It needs no room on the disk."""
-        self.used -= self.counts_for(job)
-        if self.with_the_key_of(job) is job:
-            del self._by_key[job.owner, job.key]
-        was_listed = bool(self.jobs.pop(job.id, None) and job.is_durable)
-        try:
-            async with self._saving:
-                await self._in_thread(self._erase, job, was_listed)
-        except StoreFull:
-            self.used += self.counts_for(job)
-            self.enlist(job)
-            raise
+        job.size = await self.in_thread(recount)
 
     async def append(self, job: JobRecord, piece: bytes | memoryview, start: int) -> None:
         """Writes a piece of the result, wholly or not at all."""
 
         def write() -> None:
-            with self.writing():
-                self.path(job).mkdir(0o700, exist_ok=True)
-                with self.path(job, "result").open("ab", buffering=0) as file:
-                    try:
-                        rest = memoryview(piece)
-                        while rest:
-                            rest = rest[file.write(rest) :]
-                    except OSError:
-                        file.truncate(start)
-                        raise
+            with self.writing(), self.path(job, "result").open("ab", buffering=0) as file:
+                try:
+                    rest = memoryview(piece)
+                    while rest:
+                        rest = rest[file.write(rest) :]
+                except OSError:
+                    file.truncate(start)
+                    raise
 
-        writing = asyncio.ensure_future(asyncio.to_thread(write))
-        try:
-            await asyncio.shield(writing)
-        finally:
-            await asyncio.wait([writing])  # or a cancelled job's file could come back
+        await self.in_thread(write)
 
-    async def seal(self, job: JobRecord, *names: str) -> dict[str, Stamp]:
-        """Flushes these files, and returns what tells later whether they are still whole."""
+    async def keep(self, job: JobRecord, *names: str) -> dict[str, Stamp]:
+        """Stores these files of a try. Returns what tells later whether they are still whole."""
 
-        def seal(path: Path) -> Stamp:
-            with self.writing():
-                if not job.is_durable:
-                    return Stamp(path.stat().st_size)
-                _flush(path)
-                return stamp_of(path)
+        def keep(name: str) -> tuple[str, Stamp]:
+            source = self.path(job, name)
+            name = self._result_name(job) if name == "result" else name
+            with self.writing(), source.open("rb") as file:
+                self.storage.put(key := f"{self._prefix(job)}/{name}", source)
+                stored = self.storage.stat(key)
+                self._check_storage()
+                return name, Stamp(source.stat().st_size, stored.modified, checksum(file))
 
-        return {name: await asyncio.to_thread(seal, self.path(job, name)) for name in names}
+        return dict([await self.in_thread(keep, name) for name in names])
 
     async def check(self, job: JobRecord) -> None:
         """Raises if a file has changed. It is read only if it was written or copied since."""
-        for name, due in (files := job.files).items():
-            try:
-                status = (path := self.path(job, name)).stat()
-                found = Stamp(status.st_size, status.st_mtime_ns, due.crc32)
-                if found != due and found.size == due.size and due.crc32 is not None:
-                    found = await asyncio.to_thread(stamp_of, path)
-            except OSError as error:
-                raise lost(name, f"cannot be read ({error.strerror})") from None
-            if found.size != due.size:
-                raise lost(name, f"has {found.size:,} bytes instead of {due.size:,}")
-            if found.crc32 != due.crc32:
-                raise lost(name, "has been changed")
-            files[name] = found
+
+        def check() -> None:
+            for name, due in job.files.items():
+                with self._reading(name):
+                    found = self.storage.stat(key := f"{self._prefix(job)}/{name}")
+                    if found.size != due.size:
+                        raise lost(name, f"has {found.size:,} bytes instead of {due.size:,}")
+                    is_doubtful = found.modified != due.modified and due.crc32 is not None
+                    if is_doubtful and self._checksum(key, found) != due.crc32:
+                        raise lost(name, "has been changed")
+
+        await self.in_thread(check)
+
+    async def open_result(self, job: JobRecord, start: int = 0) -> IO[bytes]:
+        def open_it() -> IO[bytes]:
+            with self._reading(job.result):
+                return self.storage.open(f"{self._prefix(job)}/{job.result}", start)
+
+        return await self.in_thread(open_it)
+
+    async def remove_strays(self, suspects: Collection[str]) -> Collection[str]:
+        """Removes those of these ids that still have files and no row. Returns the next ones."""
+        return ()
 
     def expiry(self, job: JobRecord) -> float | None:
         return job.finished and job.finished + self.keep_seconds
@@ -249,89 +344,22 @@ class Store:
         try:
             yield
         except (OSError, FileError) as error:
+            self._check_storage()
             raise cannot_write(error) from None
 
-    async def _in_thread(self, action: Callable[..., T], *arguments: Any) -> T:
-        """A change that has been asked for is made, even if its caller is cancelled."""
-        return await asyncio.shield(asyncio.wrap_future(self._thread.submit(action, *arguments)))
-
-    async def _save(self, job: JobRecord, state: JobRecord) -> bool:
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
         try:
-            if job.id in self.jobs:
-                await self._in_thread(self._write, state)
-        except StoreFull:
-            self._unsaved[job] = None
-            return False
-        self._unsaved.pop(job, None)
-        return True
+            yield
+        except OSError as error:
+            raise self._unreadable(name, error) from None
 
-    def _write(self, job: JobRecord, is_new: bool = False) -> None:
-        if job.is_durable:
-            with self.writing():
-                with write_atomically(self.path(job, RECORD)) as file:
-                    file.write(job.as_file())
-                _flush(self.path(job), *[self.folder] * is_new)
-            # Some other job's row may be its only record, and must outlive a power cut.
-            self._database.put(job.id, job.as_row(), flushes=bool(self._unsaved))
-        if job.finished:
-            self._tidy(job)
+    def _unreadable(self, name: str, error: OSError) -> ResultLost | StoreUnavailable:
+        return lost(name, f"cannot be read ({error.strerror})")
 
-    def _mark_cancelled(self, job: JobRecord) -> None:
-        """A rename needs no room."""
-        with suppress(OSError):
-            os.truncate(self.path(job, "request").rename(self.path(job, CANCELLED)), 0)
-            _flush(self.path(job))
-            self._tidy(replace(job, files={CANCELLED: Stamp(0)}))
+    def _read_checksum(self, key: str, _: Stamp) -> int:
+        with closing(self.storage.open(key)) as file:
+            return checksum(file)
 
-    def _erase(self, job: JobRecord, was_listed: bool) -> None:
-        if not was_listed:
-            return shutil.rmtree(self.path(job), ignore_errors=True)
-        with self.writing(), suppress(FileNotFoundError):
-            shutil.rmtree(self.path(job))
-            _flush(self.folder)
-        return self._database.put(job.id, None, flushes=bool(self._unsaved))
-
-    def _rewrite(self, jobs: list[JobRecord]) -> None:
-        self._database.rewrite({job.id: job.as_row() for job in jobs if job.is_durable})
-
-    def _open(self, redacting: Callable[[JobRecord], None]) -> dict[JobRecord, bool]:
-        try:
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._lock.acquire()
-            rows = self._database.read()
-            jobs = recover(self.folder, self._database, rows)
-        except filelock.Timeout:
-            cause = "another server uses it"
-        except (OSError, sqlite3.Error) as error:
-            cause = str(getattr(error, "strerror", None) or error)
-        else:
-            for job, is_saved in jobs.items():
-                redacting(job)
-                if job.finished and is_saved:
-                    self._tidy(job)
-            self._database.is_behind |= rows != {job.id: job.as_row() for job in jobs}
-            if self._database.is_behind:
-                self._rewrite(list(jobs))
-            return jobs
-        raise FileError(f"Cannot keep jobs in {self.folder}: {cause}. Give another `--jobs-dir`.")
-
-    def _tidy(self, job: JobRecord) -> int:
-        """Removes the files that it has no more use for. Returns the size of the others."""
-        size = 0
-        with suppress(OSError):
-            for path in list(self.path(job).iterdir()):
-                is_input = path.name in {"request", "clip"} or path.suffix == ".segment"
-                if path.name in job.files or (is_input and not job.finished):
-                    size += path.stat().st_size
-                elif path.name != RECORD:
-                    path.unlink()
-        return size
-
-
-def _flush(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    def _lock(self, key: str) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())
