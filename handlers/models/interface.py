@@ -20,6 +20,7 @@ def interface_of(model: Model) -> dict[str, Any]:
         known = {"gives": model.warm_up_reply, "takes_files": not model.source.warm_up}
         return {"is_script": True} | (known if model.warm_up_reply else {})
     facts = {"takes_files": signature.takes_files, "takes_clips": signature.takes_clips}
+    facts["interpolates"] = any(stage.interpolates for stage in signature.stages)
     if signature.task:
         labels = [label for each in signature.outputs for label in each.labels]
         told = {"task": signature.task, "labels": labels, "inputs": describe_inputs(signature)}

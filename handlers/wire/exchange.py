@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +126,8 @@ class Exchange:
             return (yield from self._segment())
         with self.usage.timing("decode"):
             self.request = inflated(self.request, self._model.settings.max_bytes)
+        if self.request.headers.get(ROUTE) == "preview":
+            return (yield from self._preview())
         if signature.takes(Kind.PAYLOAD):
             return (yield from self._payload())
         with self.usage.timing("decode"):
@@ -161,6 +163,13 @@ class Exchange:
             reply = image_reply(picture, options, self.threads, self.pause)
         advice = "Ask for JPEG (`Accept: image/jpeg`) or a smaller `max_side`"
         return self._limit.check(reply, advice, f"The {options.format} reply")
+
+    def _preview(self) -> Work[Reply]:
+        """The photo as the model would get it, for a browser that cannot decode its file."""
+        file = decode.unwrapped(unwrap(self.request.fields)[0])
+        picture = yield from decoded(partial(read_picture, file), self._model.limits)
+        reply = image_reply(picture, Options(), self.threads, self.pause)
+        return self._limit.check(reply.note({"Preview": "true"}), "Send a smaller photo")
 
     def _drawing(self) -> Work[Reply]:
         options, further = self._choices(

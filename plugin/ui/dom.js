@@ -33,3 +33,11 @@ export function whenChosen(input, take) {
     input.value = ""; // so that the same file can be chosen again
   };
 }
+
+/** A row of a chart, whose bar has this share of the full length. */
+export function bar(label, share, figure, colour) {
+  const fill = element("i");
+  fill.style.setProperty("--share", Math.min(Math.max(share, 0), 1));
+  if (colour) fill.style.background = colour;
+  return element("li", {}, element("span", {}, label), fill, element("b", {}, figure));
+}

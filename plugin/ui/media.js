@@ -1,9 +1,10 @@
 // Opens a file as a track that the page can show: {element, width, height, duration, close}.
-// A still's duration is 0. An animation also has `frameAt`, so that two can be played in step.
+// A still's duration is 0. A video also has the `start` of its times, and an animation has `frameAt`.
 
 import { element } from "./dom.js";
 
 const HEAD_BYTES = 2 ** 16;
+const LONGEST_SEEK_MS = 10_000;
 const SHORTEST_DELAY = 0.011; // browsers show a frame with less for 0.1 s
 // AVI, WMV, FLV, MXF, DV, Ogg, RealMedia, Y4M, VOB and TS. The server reads them, and few browsers do.
 const OLD_VIDEO = new RegExp(`^(${[
@@ -69,8 +70,43 @@ async function video(blob) {
   const clip = element("video", { muted: true, loop: true, playsInline: true, preload: "auto" });
   const close = () => URL.revokeObjectURL(clip.src);
   if (!await loaded(clip, "loadedmetadata", blob) || !clip.videoWidth) return close() ?? null;
-  const { videoWidth: width, videoHeight: height, duration } = clip;
-  return { element: clip, width, height, duration, close, isVideo: true };
+  // A browser's own recording states no length, and a clip's times need not start at 0.
+  if (clip.duration === Infinity) await seek(clip, Number.MAX_SAFE_INTEGER);
+  await seek(clip, 0);
+  const { videoWidth: width, videoHeight: height } = clip;
+  const start = Math.max(clip.currentTime, timeOfFrame(clip));
+  return {
+    element: clip, width, height, start, close, isVideo: true,
+    get duration() { // it grows if the file has more than its header says
+      return (Number.isFinite(clip.duration) ? clip.duration : clip.currentTime) - start;
+    },
+  };
+}
+
+function seek(clip, time) {
+  return new Promise((resolve) => {
+    clip.onseeked = clip.onerror = resolve;
+    setTimeout(resolve, LONGEST_SEEK_MS);
+    clip.currentTime = time;
+  });
+}
+
+function timeOfFrame(clip) {
+  try {
+    const frame = new VideoFrame(clip);
+    const seconds = frame.timestamp / 1e6;
+    frame.close();
+    return seconds;
+  } catch {
+    return 0; // it needs HTTPS or loopback
+  }
+}
+
+/** A copy of the frame that a track shows. Of an animated image, a canvas gets the first. */
+export function stillOf({ element: shown, width, height }) {
+  const canvas = element("canvas", { width, height });
+  canvas.getContext("2d").drawImage(shown, 0, 0, width, height);
+  return { element: canvas, width, height, duration: 0 };
 }
 
 async function animation(blob, type, orientation) {

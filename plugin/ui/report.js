@@ -1,38 +1,49 @@
-// What the page says about a result: an answer in words, facts and timings, and the request as code.
+// Draws what the page offers with a result: its download, its facts and timings, and its code.
 
-import { $, element } from "./dom.js";
+import { $, bar, element } from "./dom.js";
 import * as snippets from "./snippets.js";
+import { state, update, whenChanged } from "./state.js";
 
-const LONGEST_TEXT = 20000;
 const SUFFIXES = {
   jpeg: "jpg", apng: "png", quicktime: "mov", "x-matroska": "mkv", "x-npy": "npy", plain: "txt",
   "octet-stream": "bin",
 };
 const LANGUAGES = ["curl", "python", "javascript"];
-
-export const isText = (blob) => /^text\/|json/.test(blob.type);
+const LONG_MS = 30_000;
 
 export function duration(ms) {
   if (ms >= 100_000) return `${Math.round(ms / 60_000)} min`;
   return ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(1)} s`;
 }
 
-export function showAnswer(text) {
-  try {
-    const rows = JSON.parse(text).predictions.map(({ label, score }) =>
-      bar(label, score, score.toFixed(3)));
-    $("predictions").replaceChildren(...rows);
-    $("predictions").hidden = false;
-  } catch {
-    const cut = text.length > LONGEST_TEXT ? "… Download it to see the rest." : "";
-    $("text").textContent = text.slice(0, LONGEST_TEXT) + cut;
-    $("text").hidden = false;
-  }
+const downloads = [$("download"), $("download-rival")].map((link) => whenChanged((run, isPair) => {
+  URL.revokeObjectURL(link.href);
+  link.hidden = !run;
+  if (!run) return;
+  link.textContent = isPair ? `Download ${run.request.model}` : "Download";
+  offer(link, run.result.blob, outputName(run));
+}));
+
+export function drawReport({ runs, source, token, language, detailed }) {
+  downloads.forEach((draw, index) => draw(runs[index]?.result && runs[index], runs.length > 1));
+  const done = runs.filter(({ result }) => result);
+  const run = runs[detailed]?.result ? runs[detailed] : done[0];
+  $("details").hidden = $("shell").hidden = !run;
+  drawChoice(run, ...done);
+  if (!run) return;
+  drawDetails(run, source);
+  drawCode(run, language, token);
 }
 
-/** `files` has a name, a blob and a track for each. */
-export function showDetails(headers, milliseconds, files) {
-  const facts = files.map(([name, blob, track]) => [name, describe(blob, track)]);
+const drawChoice = whenChanged((shown, ...runs) => {
+  $("detailed").replaceChildren(...runs.map((run) => new Option(run.request.model, "", false, run === shown)));
+  $("detailed").hidden = runs.length < 2;
+});
+
+const drawDetails = whenChanged(({ request, result }, source) => {
+  const { headers, milliseconds } = result;
+  const facts = [["Model", request.model], ["Output", describe(result.blob, result.track)]];
+  if (source && request.file) facts.splice(1, 0, ["Input", describe(source.file, source.track)]);
   for (const [name, value] of headers) {
     if (name.startsWith("x-pixserve-")) facts.push([name.slice("x-pixserve-".length), value]);
   }
@@ -44,44 +55,47 @@ export function showDetails(headers, milliseconds, files) {
     .concat([["in all", milliseconds]]);
   $("timings").replaceChildren(
     ...timings.map(([stage, spent]) => bar(stage, spent / milliseconds, duration(spent))));
-}
+});
 
-export function offerDownloadAndCode(request, blob) {
-  const subtype = blob.type.match(/\/([\w-]+)/)?.[1] ?? "bin";
-  const stem = request.file.name.replace(/\.\w+$/, "");
-  const name = `${stem}-${request.model}.${SUFFIXES[subtype] ?? subtype}`;
-  URL.revokeObjectURL($("download").href);
-  // Opened in a tab, a script's HTML would otherwise run as this page.
-  const file = new Blob([blob], { type: "application/octet-stream" });
-  Object.assign($("download"), { href: URL.createObjectURL(file), download: name });
+const drawCode = whenChanged((run, chosen, token) => {
+  const { job, result } = run;
+  const { request, output, renamed } = snippets.withDistinctNames(run.request, outputName(run));
+  const isLong = result.milliseconds > LONG_MS || (result.kind ?? "still") !== "still";
   for (const language of LANGUAGES) {
-    $(language).textContent = snippets[language](request, isText(blob) ? null : name);
+    // Node's fetch gives up after five minutes, which a larger file of the same kind may take.
+    const asJob = Boolean(job) && (isLong || language === "javascript");
+    const how = { output: result.text === undefined && output, hasToken: Boolean(token), asJob };
+    Object.assign($(language), { textContent: snippets[language](request, how), hidden: language !== chosen });
   }
-  showLanguage();
+  $("languages").querySelector(`[value=${chosen}]`).checked = true;
+  $("copy").textContent = "Copy";
+  for (const link of $("renamed").querySelectorAll("a")) URL.revokeObjectURL(link.href);
+  $("renamed").replaceChildren(...renamed.map(([input, file]) => element("p", {},
+    `Two of your files have the same name, so the code needs a copy of ${input}: `,
+    offer(element("a", {}, `save ${file.name}`), file, file.name))));
+});
+
+function outputName({ request, result }) {
+  const subtype = result.blob.type.match(/\/([\w-]+)/)?.[1] ?? "bin";
+  const seed = result.headers.get("X-Pixserve-Seed") ?? "result";
+  const stem = request.file ? `${request.file.name.replace(/\.\w+$/, "")}-${request.model}` : `${request.model}-${seed}`;
+  return `${stem}.${SUFFIXES[subtype] ?? subtype}`;
 }
 
-function bar(label, share, figure) {
-  const fill = element("i");
-  fill.style.setProperty("--share", Math.min(Math.max(share, 0), 1));
-  return element("li", {}, element("span", {}, label), fill, element("b", {}, figure));
-}
+/** Opened in a tab, a script's HTML would run as this page if it kept its type. */
+const offer = (link, blob, download) =>
+  Object.assign(link, { download, href: URL.createObjectURL(new Blob([blob], { type: "application/octet-stream" })) });
 
 function describe(blob, track) {
   const [size, unit] = blob.size < 1e6 ? [blob.size / 1e3, "kB"] : [blob.size / 1e6, "MB"];
   return `${track ? `${track.width} × ${track.height}, ` : ""}${size.toFixed(1)} ${unit}`;
 }
 
-const chosenCode = () => $($("languages").querySelector(":checked").value);
-
-function showLanguage() {
-  for (const language of LANGUAGES) $(language).hidden = $(language) !== chosenCode();
-  $("copy").textContent = "Copy";
-}
-
-$("languages").onchange = showLanguage;
+$("languages").onchange = ({ target }) => update({ language: target.value });
+$("detailed").onchange = ({ target }) => update({ detailed: target.selectedIndex });
 $("copy").onclick = async () => {
-  getSelection().selectAllChildren(chosenCode());
+  getSelection().selectAllChildren($(state.language));
   // Plain http off loopback has no clipboard API, which leaves the code selected.
-  await navigator.clipboard?.writeText(chosenCode().textContent).then(
+  await navigator.clipboard?.writeText($(state.language).textContent).then(
     () => { $("copy").textContent = "Copied"; }, () => {});
 };

@@ -1,40 +1,50 @@
-// Calls the server. A request is {model, file, headers, values, files}, where `values` and `files`
-// are the model's further inputs as lists of pairs.
+// Calls the server. An error has the server's `code`, `type` and `message`, or the type "Unreachable".
+
+import { state } from "./state.js";
 
 export const ROOT = new URL("..", location.origin + new URL(import.meta.url).pathname);
-export const access = { token: "" };
 
-const POLL_TIMEOUT_MS = 5000;
-const RECONNECT_MS = 1500;
+const POLL_TIMEOUT_MS = 10_000;
 const LARGE_UPLOAD_BYTES = 2 ** 23;
 
 let hasGateway = true;
 
-function unreachable() {
-  const error = new Error("The server cannot be reached. Check that it is running.");
-  throw Object.assign(error, { type: "Unreachable" });
+/** Gives {blob, headers}. Unlike `fetch`, XMLHttpRequest tells how far an upload has got. */
+async function call(method, path, { headers, body, signal, timeout = 0, onUpload } = {}) {
+  signal?.throwIfAborted();
+  const request = new XMLHttpRequest();
+  request.open(method, new URL(path, ROOT));
+  Object.assign(request, { responseType: "blob", timeout });
+  const all = { ...headers, ...(state.token && { Authorization: `Bearer ${state.token}` }) };
+  for (const [name, value] of Object.entries(all)) request.setRequestHeader(name, value);
+  if (onUpload) request.upload.onprogress = ({ loaded, total }) => onUpload(loaded / total);
+  const abort = () => request.abort();
+  signal?.addEventListener("abort", abort);
+  await new Promise((resolve) => {
+    request.onloadend = resolve;
+    request.send(body);
+  });
+  signal?.removeEventListener("abort", abort);
+  signal?.throwIfAborted();
+  const { status: code, response: blob } = request;
+  if (!code || !blob) {
+    const error = new Error("The server cannot be reached. Check that it is running.");
+    throw Object.assign(error, { type: "Unreachable" });
+  }
+  if (code >= 400) {
+    const said = await blob.text().then(JSON.parse).catch(() => null);
+    const error = new Error(said?.message ?? `The server answered with status ${code}.`);
+    throw Object.assign(error, { code, type: said?.type, health: said?.status });
+  }
+  const lines = request.getAllResponseHeaders().matchAll(/^(.+?): (.*)$/gm);
+  return { blob, headers: new Headers([...lines].map(([, name, value]) => [name, value])) };
 }
 
-async function call(path, { headers, ...options } = {}) {
-  headers = { ...headers, ...(access.token && { Authorization: `Bearer ${access.token}` }) };
-  const reply = await fetch(new URL(path, ROOT), { ...options, headers, cache: "no-store" })
-    .catch(unreachable);
-  if (reply.ok) return reply;
-  const said = await reply.json().catch(() => null);
-  const error = new Error(said?.message ?? `The server answered with status ${reply.status}.`);
-  throw Object.assign(error, { code: reply.status, type: said?.type, health: said?.status });
-}
-
-const json = async (...given) => (await call(...given)).json().catch(unreachable);
-
-async function content(...given) {
-  const reply = await call(...given);
-  return { headers: reply.headers, blob: await reply.blob().catch(unreachable) };
-}
+const json = async (...given) => JSON.parse(await (await call(...given)).blob.text());
 
 /** The header keeps these requests out of the server's log while all is well. */
-const poll = (path) =>
-  json(path, { headers: { "X-Poll": "1" }, signal: AbortSignal.timeout(POLL_TIMEOUT_MS) });
+const poll = (path, signal) =>
+  json("GET", path, { headers: { "X-Poll": "1" }, timeout: POLL_TIMEOUT_MS, signal });
 
 export const ping = () => poll("ping");
 
@@ -56,7 +66,7 @@ export const urlOf = ({ model }) => new URL(`predictions/${encodeURIComponent(mo
 export function formFields({ file, values, files }) {
   const further = [...values, ...files];
   const name = further.some(([name]) => name === "image") ? "photo" : "image";
-  return further.length ? [[name, file], ...further] : [];
+  return further.length && file ? [[name, file], ...further] : further;
 }
 
 function encoded(request, more) {
@@ -64,55 +74,37 @@ function encoded(request, more) {
   const form = new FormData();
   for (const field of fields) form.append(...field);
   const kind = fields.length ? {} : { "Content-Type": "application/octet-stream" };
-  const headers = { ...kind, ...request.headers, ...more };
-  return { method: "POST", headers, body: fields.length ? form : request.file };
+  return { headers: { ...kind, ...request.headers, ...more }, body: fields.length ? form : request.file };
 }
 
-export const predict = (request, signal) => content(urlOf(request), { ...encoded(request), signal });
+export const predict = (request, signal, onUpload) =>
+  call("POST", urlOf(request), { ...encoded(request), signal, onUpload });
 
-/** Gives the job's id. A small upload is let finish, or its job might run on with no one to end it. */
-export async function submit(request, signal) {
-  const options = encoded(request, { Prefer: "respond-async" });
-  if (request.file.size > LARGE_UPLOAD_BYTES) options.signal = signal;
-  return (await json(urlOf(request), options)).id;
+/** The photo as this model's decoder sees it. */
+export const preview = (model, file) =>
+  call("POST", `ui/preview/${encodeURIComponent(model)}`, encoded({ file, values: [], files: [] }));
+
+/** Gives the job's id. An upload near its end is let finish, or no one could end its job. */
+export async function submit(request, signal, onUpload) {
+  const upload = new AbortController();
+  let left = request.file.size;
+  signal.addEventListener("abort", () => left > LARGE_UPLOAD_BYTES && upload.abort());
+  const { id } = await json("POST", urlOf(request), {
+    ...encoded(request, { Prefer: "respond-async" }),
+    signal: upload.signal,
+    onUpload(share) {
+      left = request.file.size * (1 - share);
+      onUpload(share);
+    },
+  });
+  return id;
 }
 
-/** Gives the job once it has ended. `onChange` gets it until then, or null while the server is away. */
-export async function follow(id, signal, onChange) {
-  while (true) {
-    try {
-      for await (const job of events(`jobs/${id}/events`, signal)) {
-        if (job.finished_at) return job;
-        onChange(job);
-      }
-    } catch (error) {
-      signal.throwIfAborted();
-      if (error.code < 500) throw error;
-      onChange(null);
-    }
-    await new Promise((resolve) => setTimeout(resolve, RECONNECT_MS));
-  }
-}
+/** A stream of events would hold one of the six connections that all of a browser's tabs share. */
+export const job = (id, signal) => poll(`jobs/${id}`, signal);
 
-/** EventSource cannot send a token. */
-async function* events(path, signal) {
-  const { body } = await call(path, { signal });
-  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done;) {
-    const lines = (rest + piece.value).split("\n");
-    rest = lines.pop();
-    yield* lines.filter((line) => line.startsWith("data:")).map((line) => JSON.parse(line.slice(5)));
-  }
-}
+export const resultOf = (id, signal) => call("GET", `jobs/${id}/result`, { signal });
 
-export const resultOf = (id, signal) => content(`jobs/${id}/result`, { signal });
+export const cancel = (id) => call("POST", `jobs/${id}/cancel`, { timeout: POLL_TIMEOUT_MS });
 
-/** Stops the job if it still runs, and removes it from the server. */
-export async function discard(id) {
-  try {
-    const { status } = await json(`jobs/${id}`, { method: "DELETE" });
-    if (status === "cancelled") await call(`jobs/${id}`, { method: "DELETE" });
-  } catch (error) {
-    if (error.code !== 404) throw error;
-  }
-}
+export const remove = (id) => call("DELETE", `jobs/${id}`, { timeout: POLL_TIMEOUT_MS });

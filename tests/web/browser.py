@@ -1,10 +1,11 @@
-"""Real Chromium, for the playground's tests and its screenshot."""
+"""Real browsers, for the playground's tests and its screenshot."""
 
 import shutil
 from contextlib import contextmanager
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
+FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 _FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -15,14 +16,35 @@ _FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+# Playwright's profile already has no updates and no telemetry. With no DNS, nothing else gets out.
+_PREFERENCES = {
+    "network.dns.disabled": True,
+    "network.trr.mode": 5,
+    "network.proxy.type": 0,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+    "toolkit.telemetry.enabled": False,
+    "datareporting.policy.dataSubmissionEnabled": False,
+}
+
+
+def chromium():
+    return _launched("chromium", executable_path=CHROMIUM, args=_FLAGS)
+
+
+def firefox():
+    """The channel has Playwright drive a stock Firefox, through WebDriver BiDi."""
+    return _launched(
+        "firefox", executable_path=FIREFOX, channel="moz-firefox", firefox_user_prefs=_PREFERENCES
+    )
 
 
 @contextmanager
-def chromium():
+def _launched(name, **options):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)
+        browser = getattr(playwright, name).launch(**options)
         try:
             yield browser
         finally:

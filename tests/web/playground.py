@@ -1,18 +1,42 @@
 """Drives the playground as a user does, and knows the models that its tests serve."""
 
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
+import requests
 
 from pixserve.archiver.model import resolve
-from tests.support import one_weight_model, photo, saved, write
+from tests.support import eventually, one_weight_model, photo, pixels_of, saved, write
 from tests.web.models import LABELS, TOKEN
 
 expect = pytest.importorskip("playwright.sync_api").expect
+in_firefox_too = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
 
+ENGINES = ["torchserve", pytest.param("ray", marks=pytest.mark.slow)]
+OTHER_TOKEN = "another-token-for-the-web"
 PNG = saved(photo())
+GREEN = saved(np.full((9, 9, 3), (0, 255, 0), np.uint8))
+LEFT_HALF = saved(np.uint8(255) * (np.indices((40, 56))[1] < 28))
+HELD_PIXELS = np.full((520, 520, 3), 201, np.uint8)
+HELD = saved(HELD_PIXELS)
+STEPS = [np.full((48, 64, 3), 10 + 12 * number, np.uint8) for number in range(20)]
 TIMEOUT_MS = 120_000
 PHONE = {"viewport": {"width": 320, "height": 640}, "has_touch": True, "color_scheme": "dark"}
+GIVE = """(target, [type, bytes]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], `${type}.png`));
+    const options = { dataTransfer: data, clipboardData: data, bubbles: true };
+    target.dispatchEvent(new (type === "drop" ? DragEvent : ClipboardEvent)(type, options));
+}"""
+LEVELS_SHOWN = """() => ["before", "after"].map((id) => {
+    const context = new OffscreenCanvas(1, 1).getContext("2d");
+    context.drawImage(document.getElementById(id), 0, 0, 1, 1);
+    return context.getImageData(0, 0, 1, 1).data[1];
+})"""
 _PLAIN = {"runtime": "torch", "precision": "fp32", "range": "0..1", "device": "cpu"}
 _HELD = """
     import pathlib, time
@@ -121,3 +145,53 @@ def rerun(page):
     yield
     expect(page.locator("#download")).not_to_have_attribute("href", earlier or "")
     expect(page.locator("#download")).to_be_visible()
+
+
+def give_painter_its_inputs(page, name="photo.png"):
+    pick_model(page, "painter")
+    choose(page, name=name)
+    expect(page.locator("#status")).to_have_text("The model also needs mask and style.")
+    page.get_by_role("button", name="style Drop").evaluate(GIVE, ["drop", list(GREEN)])
+    expect(page.locator("#status")).to_have_text("The model also needs mask.")
+
+
+def snippets(page, server, folder):
+    """For each language, a function that runs the page's code in this folder with a token."""
+    trust = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
+    variables = os.environ | dict.fromkeys(trust, str(server.certificate))
+    programs = {"curl": ["sh"], "Python": [sys.executable, "-"], "JavaScript": ["node", "-"]}
+    for language, program in programs.items():
+        page.get_by_role("radio", name=language).check()
+        code = page.locator("#shell pre:visible").text_content()
+        assert TOKEN not in code
+
+        def run(token=TOKEN, code=code, program=program):
+            given = {"cwd": folder, "env": variables | {"PIXSERVE_TOKEN": token}}
+            return subprocess.run(program, input=code.encode(), capture_output=True, **given)
+
+        yield run
+
+
+def held(server):
+    """Waits until a picture is held in the network."""
+    mark = server.hold.with_name("held")
+    mark.unlink(missing_ok=True)
+    eventually(mark.exists)
+
+
+def jobs_on(server):
+    lines = requests.get(f"{server.metrics_url}/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith("PixserveJobs{"))
+
+
+def is_inside(inner, outer):
+    inner, outer = inner.bounding_box(), outer.bounding_box()
+    return all(
+        outer[start] - 1 <= inner[start]
+        and inner[start] + inner[size] <= outer[start] + outer[size] + 1
+        for start, size in (("x", "width"), ("y", "height"))
+    )
+
+
+def seen(locator):
+    return pixels_of(locator.screenshot())[..., :3].astype(int)

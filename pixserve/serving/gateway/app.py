@@ -50,7 +50,7 @@ logger = logging.getLogger("pixserve")
 
 _MOST_BODY_BYTES = 512 * 2**20
 _SCREENED_FROM_BYTES = 16 * 2**20
-_POLLED = {"ping", "signatures"}
+_POLLED = {"ping", "signatures", "job"}
 _STRAY_PERCENT = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 
 
@@ -138,7 +138,8 @@ class Gateway:
         visit.is_for_a_model = bool(route and route.runs_the_model)
         if route and self.tracer:
             visit.route = route.template(named)
-        visit.is_a_poll = bool(route and route.action in _POLLED and "x-poll" in visit.headers)
+        is_polled = route and route.action in _POLLED and visit.method != "DELETE"
+        visit.is_a_poll = bool(is_polled and "x-poll" in visit.headers)
         if not (route and route.is_open):
             visit.token = self.access.identify(visit.headers.get("authorization", ""))
         if not route:

@@ -74,6 +74,7 @@ def signatures(deployments: Iterable[Deployment]) -> Answer:
         {"name": d.name, "gives": d.gives, "inputs": d.further_inputs}
         | {"version": d.shipment.version, "state": d.condition}
         | ({"cause": d.cause} if d.condition is Condition.BROKEN else {})
+        | {"interpolates": d.interface.get("interpolates", False)}
         | _of_its_task(d)
         for d in deployments
     ]

@@ -99,6 +99,8 @@ ROUTES = (
     Route("models", "/ui/models", "Lists the models' names.", "models", "Models"),
     _ours("signatures", "/ui/signatures", "Lists each model's state, and what it takes and gives.",
           "signatures", "Signatures"),
+    _run("preview", "/ui/preview/NAME", "Gives a photo as this model decodes it, as a PNG.",
+         dialect="preview", needs_gateway=True),
     _page("playground", "/ui[/FILE]", "Serves the playground.", "playground", "Page"),
     _page("description", "/openapi.json", "Describes the API in OpenAPI 3.1.",
           "openapi", "Description"),

@@ -59,6 +59,7 @@ _MODEL: Schema = {
     "state": _CONDITION,
     "gives": {"enum": [*(kind.value for kind in Kind), None]},
     "inputs": {"type": "object", "additionalProperties": _MAPPING},
+    "interpolates": _saying("Whether it takes the option fps.", TRUTH),
 }
 _OF_SOME_MODELS = {
     "cause": _saying("Why it is broken."),

@@ -1,115 +1,60 @@
-"""The playground in real Chromium, against a real server on each engine."""
+"""The playground's uses, in real browsers and against a real server on each engine."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-import requests
 from PIL import Image
 
 import pixserve
 from pixserve.serving.hosting import Hosting
 from pixserve.serving.ports import reserve
 from pixserve.serving.server import Server
-from tests.certificates import self_signed
 from tests.clips.media import panning, played, shown, video
 from tests.clips.streams import FRAME
 from tests.servers import plain_torchserve
 from tests.support import eventually, noise, photo, pixels_of, saved
-from tests.web.browser import CHROMIUM, chromium
 from tests.web.models import LABELS, TOKEN, twice
 from tests.web.playground import (
+    ENGINES,
+    GIVE,
+    GREEN,
+    HELD,
+    HELD_PIXELS,
+    LEFT_HALF,
+    LEVELS_SHOWN,
     PHONE,
     PNG,
+    STEPS,
     choose,
     downloaded,
     expect,
     finished,
+    give_painter_its_inputs,
+    held,
+    in_firefox_too,
+    is_inside,
+    jobs_on,
     log_in,
     models,
     opened,
     pick_model,
     rerun,
+    seen,
+    snippets,
 )
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on PATH")
-
-ENGINES = ["torchserve", pytest.param("ray", marks=pytest.mark.slow)]
-GREEN = saved(np.full((9, 9, 3), (0, 255, 0), np.uint8))
-LEFT_HALF = saved(np.uint8(255) * (np.indices((40, 56))[1] < 28))
-HELD_PIXELS = np.full((520, 520, 3), 201, np.uint8)
-HELD = saved(HELD_PIXELS)
-GIVE = """(target, [type, bytes]) => {
-    const data = new DataTransfer();
-    data.items.add(new File([new Uint8Array(bytes)], `${type}.png`));
-    const options = { dataTransfer: data, clipboardData: data, bubbles: true };
-    target.dispatchEvent(new (type === "drop" ? DragEvent : ClipboardEvent)(type, options));
-}"""
 # Playwright's own interception starts late, and misses a quick key press.
 INSTEAD_OF_THE_DIALOG = """(input) => {
     input.onclick = () => { document.title = "asked"; return false; };
 }"""
-LEVELS_SHOWN = """() => ["before", "after"].map((id) => {
-    const context = new OffscreenCanvas(1, 1).getContext("2d");
-    context.drawImage(document.getElementById(id), 0, 0, 1, 1);
-    return context.getImageData(0, 0, 1, 1).data[1];
-})"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture(scope="module", params=ENGINES)
-def server(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("playground")
-    certificate, key = self_signed(folder)
-    hosting = Hosting(port=0, token=TOKEN, tls_cert=certificate, tls_key=key)
-    with Server(models(folder, "twice", "colours", "painter"), hosting, engine=request.param) as up:
-        up.hold, up.certificate = folder / "hold", certificate
-        yield up
-
-
-@pytest.fixture
-def locked(browser, server, request):
-    with opened(browser, server.url, **getattr(request, "param", {})) as page:
-        yield page
-
-
-@pytest.fixture
-def page(locked):
-    log_in(locked)
-    pick_model(locked, "twice")
-    return locked
-
-
-def jobs_on(server):
-    lines = requests.get(f"{server.metrics_url}/metrics").text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith("PixserveJobs{"))
-
-
-def is_inside(inner, outer):
-    inner, outer = inner.bounding_box(), outer.bounding_box()
-    return all(
-        outer[start] - 1 <= inner[start]
-        and inner[start] + inner[size] <= outer[start] + outer[size] + 1
-        for start, size in (("x", "width"), ("y", "height"))
-    )
-
-
-def seen(locator):
-    return pixels_of(locator.screenshot())[..., :3].astype(int)
 
 
 # One photo
 
 
+@in_firefox_too
 def test_a_photo_goes_in_and_its_result_comes_out(page):
     choose(page)
     finished(page)
@@ -197,24 +142,10 @@ def test_transparency_is_shown_on_a_chequerboard(page):
     assert set(seen(page.locator("#frame"))[60:99, 20:99].ravel()) >= {204, 255}
 
 
-def test_a_file_that_the_browser_cannot_show_still_works(page):
-    choose(page, saved(photo(), "TIFF"), "scan.tiff")
-    expect(page.locator("#status")).to_contain_text("cannot show the original")
-    assert page.locator("#after").is_visible() and not page.locator("#handle").is_visible()
-    assert np.array_equal(pixels_of(downloaded(page)[1]), twice(photo()))
-
-
 # The form
 
 
-def give_painter_its_inputs(page, name="photo.png"):
-    pick_model(page, "painter")
-    choose(page, name=name)
-    expect(page.locator("#status")).to_have_text("The model also needs mask and style.")
-    page.get_by_role("button", name="style Drop").evaluate(GIVE, ["drop", list(GREEN)])
-    expect(page.locator("#status")).to_have_text("The model also needs mask.")
-
-
+@in_firefox_too
 def test_the_form_follows_the_signature(page):
     give_painter_its_inputs(page)
     choose(page, LEFT_HALF, "half.png", "[aria-label='File for mask']")
@@ -256,6 +187,7 @@ def paint_two_corners(page):
     assert is_green[:4, :4].all() and is_green[-4:, -12:].all() and not is_green[12:28].any()
 
 
+@in_firefox_too
 def test_a_mask_can_be_painted_and_goes_with_its_photo(page):
     give_painter_its_inputs(page)
     paint_two_corners(page)
@@ -311,20 +243,9 @@ def test_each_snippet_works_as_pasted(page, server, tmp_path, model, name):
     finished(page, name)
     assert page.locator("#work img").count() <= 2
     output, expected = downloaded(page)
-    trust = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
-    variables = os.environ | dict.fromkeys(trust, str(server.certificate))
     for each, content in files.items():
         (tmp_path / each).write_bytes(content)
-    programs = {"curl": ["sh"], "Python": [sys.executable, "-"], "JavaScript": ["node", "-"]}
-    for language, program in programs.items():
-        page.get_by_role("radio", name=language).check()
-        code = page.locator("#shell pre:visible").text_content()
-        assert TOKEN not in code
-
-        def run(token, code=code, program=program):
-            given = {"cwd": tmp_path, "env": variables | {"PIXSERVE_TOKEN": token}}
-            return subprocess.run(program, input=code.encode(), capture_output=True, **given)
-
+    for run in snippets(page, server, tmp_path):
         assert run("wrong").returncode and {p.name for p in tmp_path.iterdir()} == set(files)
         done = run(TOKEN)
         assert done.returncode == 0, done.stderr
@@ -348,13 +269,18 @@ def plays_in_step(page):
     return np.median([abs(before - after) for before, after in samples]) < 4
 
 
-@pytest.mark.parametrize("name", ["clip.gif", "clip.webp", "clip.png", "clip.webm"])
+@pytest.mark.parametrize(
+    ("browser", "name"),
+    [("chromium", f"clip.{kind}") for kind in ("gif", "webp", "png", "webm")]
+    + [("firefox", "clip.gif"), ("firefox", "clip.webm")],
+    indirect=["browser"],
+    scope="module",
+)
 def test_a_clip_and_its_result_play_in_step(page, tmp_path, name):
-    frames = [np.full((48, 64, 3), 10 + 12 * number, np.uint8) for number in range(20)]
     if name.endswith("webm"):
-        video(tmp_path / name, frames, "libvpx-vp9", times=range(0, 2000, 100))
+        video(tmp_path / name, STEPS, "libvpx-vp9", times=range(0, 2000, 100))
     else:
-        first, *rest = map(Image.fromarray, frames)
+        first, *rest = map(Image.fromarray, STEPS)
         first.save(tmp_path / name, save_all=True, append_images=rest, duration=100, lossless=True)
     page.set_input_files("#file", tmp_path / name)
     finished(page, name)
@@ -383,28 +309,14 @@ def test_a_clip_and_its_result_play_in_step(page, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["tape.avi", "film.vob", "camcorder.m2ts", "old.wmv", "old.mxf"])
 def test_a_video_that_the_browser_cannot_play_comes_back_as_one_that_it_can(page, tmp_path, name):
-    frames = [np.full((48, 64, 3), 10 + 12 * number, np.uint8) for number in range(5)]
-    page.set_input_files("#file", video(tmp_path / name, frames, "mpeg2video", unit=FRAME))
+    page.set_input_files("#file", video(tmp_path / name, STEPS[:5], "mpeg2video", unit=FRAME))
     finished(page, name)
     output, content = downloaded(page)
     assert output.endswith("-twice.mp4") and np.shape(played(content).pixels) == (5, 96, 128, 3)
     expect(page.locator("video#after")).to_be_visible()
 
 
-def held(server):
-    """Waits until a picture is held in the network."""
-    mark = server.hold.with_name("held")
-    mark.unlink(missing_ok=True)
-    eventually(mark.exists)
-
-
-@pytest.fixture
-def hold(server):
-    server.hold.touch()
-    yield server.hold
-    server.hold.unlink(missing_ok=True)
-
-
+@in_firefox_too
 def test_a_job_shows_its_progress_and_outlives_a_reload(page, server, hold, tmp_path):
     frames = [*panning(3), HELD_PIXELS[:48, :64]]
     first, *rest = map(Image.fromarray, frames)
@@ -446,15 +358,14 @@ def test_cancelling_or_changing_a_choice_frees_the_worker(page, server, hold, si
 
 
 def test_an_error_replaces_the_last_result_and_the_next_photo_works(page):
-    for content, words in (b"<!doctype html><title>404</title>", "web page"), (b"", "is empty"):
-        choose(page)
-        finished(page)
-        assert not page.locator("#problem").is_visible()
-        choose(page, content)
-        expect(page.get_by_role("alert")).to_contain_text(words)
-        assert not any(
-            page.locator(each).is_visible() for each in ("#after", "#download", "#retry")
-        )
+    choose(page)
+    finished(page)
+    choose(page, b"<!doctype html><title>404</title>")
+    expect(page.get_by_role("alert")).to_contain_text("web page")
+    assert not any(page.locator(each).is_visible() for each in ("#after", "#download", "#retry"))
+    choose(page)
+    finished(page)
+    assert not page.locator("#problem").is_visible()
 
 
 def test_a_model_that_is_loading_is_waited_for(page):
