@@ -25,7 +25,11 @@ _REQUESTS = 40
 
 def fill(jobs, count):
     """Finished jobs, with their files."""
-    ended = {"status": "succeeded", "finished": time.time(), "reply": {"status": 200, "headers": {}}}
+    ended = {
+        "status": "succeeded",
+        "finished": time.time(),
+        "reply": {"status": 200, "headers": {}},
+    }
     records = [
         JobRecord("upscale-x2", {}, key=str(number), files={"result": Stamp(0)}, **ended)
         for number in range(count)
@@ -40,7 +44,11 @@ def fill(jobs, count):
 
 
 def main():
-    count, body, pool = int(sys.argv[1:][0]) if sys.argv[1:] else 100_000, photo_file(32, 32), urllib3.PoolManager()
+    count, body, pool = (
+        int(sys.argv[1:][0]) if sys.argv[1:] else 100_000,
+        photo_file(32, 32),
+        urllib3.PoolManager(),
+    )
 
     def submit(server):
         headers = {"Prefer": "respond-async", "Idempotency-Key": os.urandom(8).hex()}

@@ -21,7 +21,9 @@ PASSWORD = "pass-of-the-database"
 
 def find_programs():
     """Debian keeps them off the PATH."""
-    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default="")
+    found = shutil.which("initdb") or max(
+        Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=""
+    )
     return found and Path(found).resolve().parent
 
 

@@ -128,7 +128,10 @@ class Service:
 
 
 def _store_for(hosting: Hosting) -> Store:
-    limits, temporary = (hosting.jobs_max_mb * 2**20, hosting.jobs_keep_seconds), Path.cwd() / "jobs"
+    limits, temporary = (
+        (hosting.jobs_max_mb * 2**20, hosting.jobs_keep_seconds),
+        Path.cwd() / "jobs",
+    )
     if hosting.jobs_database and hosting.jobs_dir:
         return SharedStore(hosting.jobs_database, hosting.jobs_dir, temporary, *limits)
     return LocalStore(Path(hosting.jobs_dir or hosting.default_jobs_dir or temporary), *limits)

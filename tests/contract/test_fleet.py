@@ -20,11 +20,11 @@ import pixserve
 from pixserve.handlers import errors
 from pixserve.serving.ports import reserve
 from tests.balancer import HAPROXY, RECIPE, balancing
-from tests.manual.pages import steps_of
 from tests.clips.media import shown, video
 from tests.contract.gates import archive
 from tests.contract.long_work import HELD, SLOW, Holding, kill_everything, marked, paused
 from tests.contract.stores import database_server, place
+from tests.manual.pages import steps_of
 from tests.servers import metric, running, serve_command
 from tests.support import PIXSERVE, ROOT, eventually, pixels_of, saved, write
 
@@ -66,7 +66,9 @@ def fleet(lasting):
 
 def call(server, method, path, body=None, headers=(), token=SECRET, **more):
     headers = {"Authorization": f"Bearer {token}", **dict(headers)}
-    return requests.request(method, server.url + path, data=body, headers=headers, timeout=120, **more)
+    return requests.request(
+        method, server.url + path, data=body, headers=headers, timeout=120, **more
+    )
 
 
 def submit(server, body, query=""):
@@ -108,7 +110,9 @@ def test_any_server_answers_for_any_job(fleet):
         assert [*events][-1]["status"] == "succeeded"
     whole = result(other, job).content
     assert np.array_equal(pixels_of(whole), marked(HELD))
-    assert call(other, "GET", f"{job}/result", headers={"Range": "bytes=5-9"}).content == whole[5:10]
+    assert (
+        call(other, "GET", f"{job}/result", headers={"Range": "bytes=5-9"}).content == whole[5:10]
+    )
     assert call(other, "DELETE", job).ok
     assert {call(server, "GET", job).status_code for server in fleet.servers} == {404}
 
@@ -270,7 +274,10 @@ def test_a_folder_of_format_1_moves_into_the_database_whole(tmp_path):
         frames = [marked(HELD if n == 4 else n + 1, 16, 16, n) for n in range(6)]
         assert np.array_equal(colours(made["clip"]), frames)
         assert made["clip"].headers["X-Pixserve-Resumed"] == "after 4 frames"
-        path, keyed = "/predictions/same?token=SECRET-5&ticket=SECRET-6", {"Idempotency-Key": "succeeded"}
+        path, keyed = (
+            "/predictions/same?token=SECRET-5&ticket=SECRET-6",
+            {"Idempotency-Key": "succeeded"},
+        )
         again = call(server, "POST", path, saved(marked(1, 16, 16)), LATER | keyed)
         assert again.json()["id"] == ids["succeeded"] and not [*jobs.folder.glob("jobs.sqlite*")]
 
@@ -301,7 +308,9 @@ def test_the_manuals_recipe(tmp_path):
     (address, *behind), options = ports.values(), {"cwd": tmp_path, "env": os.environ | variable}
     with ExitStack() as stack:
         for command, port in zip(commands, behind, strict=True):
-            stack.enter_context(running([*PIXSERVE, *command.split()[1:]], tmp_path / "log", **options))
+            stack.enter_context(
+                running([*PIXSERVE, *command.split()[1:]], tmp_path / "log", **options)
+            )
             eventually(pixserve.Client(f"http://127.0.0.1:{port}").ping)
         stack.enter_context(balancing(address, behind, tmp_path))
         subprocess.run([sys.executable, "-c", program], check=True, **options)

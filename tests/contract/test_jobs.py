@@ -202,7 +202,9 @@ def test_a_job_from_its_start_to_its_removal(server):
     assert (result.content, result.headers["Content-Type"]) == (plain.content, "image/webp")
     assert result.headers["X-Pixserve-Runtime"] == plain.headers["X-Pixserve-Runtime"]
     assert metric(server, "PixserveJobs", ModelName="same", Status="succeeded") == 1
-    assert TOKEN.encode() not in b"".join(p.read_bytes() for p in server.folder.glob("*/jobs.sqlite*"))
+    assert TOKEN.encode() not in b"".join(
+        p.read_bytes() for p in server.folder.glob("*/jobs.sqlite*")
+    )
     assert server.call("DELETE", job).ok
     assert server.call("GET", job).status_code == 404 and not server.jobs.files()
 

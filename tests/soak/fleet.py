@@ -76,7 +76,9 @@ def main():
         client = pixserve.Client(f"http://127.0.0.1:{address}", retry_seconds=300)
         started, rounds = time.monotonic(), itertools.cycle(["kill", "pause", "database"])
         for number, fault in zip(range(given.faults), rounds, strict=False):
-            submitted |= {path: threads.submit(submit, path) for path in files[number :: given.faults]}
+            submitted |= {
+                path: threads.submit(submit, path) for path in files[number :: given.faults]
+            }
             time.sleep(draws.uniform(1, 4))
             unfinished.append(f"{fault} {count('finished IS NULL')}")
             server = servers[port := draws.choice(ports)]
@@ -92,8 +94,12 @@ def main():
         results = sum(name.startswith("result") for _, name in storage.files())
         model = pixserve.load(**SETTINGS)
         cases = zip(kinds, files, outcomes, strict=True)
-        wrong = [(kind, made) for kind, path, made in cases if not is_right(kind, path, made, model)]
-    print(f"{len(files)} jobs in {seconds:.0f} s. Unfinished at each fault: {', '.join(unfinished)}")
+        wrong = [
+            (kind, made) for kind, path, made in cases if not is_right(kind, path, made, model)
+        ]
+    print(
+        f"{len(files)} jobs in {seconds:.0f} s. Unfinished at each fault: {', '.join(unfinished)}"
+    )
     print(f"Lost or wrong: {len(wrong)}. Jobs in the database: {stored}. Result files: {results}")
     for kind, outcome in wrong[:20]:
         print(kind, repr(outcome)[:200])

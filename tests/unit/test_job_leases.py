@@ -36,7 +36,8 @@ def database(request, tmp_path):
 
 
 def added(database, reserved_for=None, **fields):
-    assert database.add(job := JobRecord("m", {}, **fields), reserved_for)
+    job = JobRecord("m", {}, **fields)
+    assert database.add(job, reserved_for)
     return job
 
 
@@ -51,7 +52,9 @@ def ended(job, status="failed"):
 def test_servers_that_claim_at_once_get_each_job_once_and_in_turn(database):
     jobs = [added(database).id for _ in range(60)]
     with ThreadPoolExecutor(6) as threads:
-        shares = threads.map(lambda s: [j.id for j in iter(lambda: claim(database, s), None)], "abc")
+        shares = threads.map(
+            lambda s: [j.id for j in iter(lambda: claim(database, s), None)], "abc"
+        )
     claimed = [[jobs.index(key) for key in share] for share in shares]
     assert sorted(n for share in claimed for n in share) == list(range(60))
     assert all(share == sorted(share) for share in claimed)
@@ -100,7 +103,9 @@ def test_the_tallies_follow_any_series_of_changes(database):
     for _ in range(200):
         job = draws.choice([*jobs.values(), *[None] * 3])
         if not job:
-            job = added(database, request_bytes=draws.choice([1, 2**20]), size=draws.randrange(2**34))
+            job = added(
+                database, request_bytes=draws.choice([1, 2**20]), size=draws.randrange(2**34)
+            )
             jobs[job.id] = job
         elif draws.random() < 0.2:
             assert database.remove(jobs.pop(job.id).id)

@@ -193,8 +193,8 @@ def _check_record(job: JobRecord) -> None:
 def _check_credentials(job: JobRecord, deployment: Deployment) -> None:
     if missing := missing_credentials(job, deployment):
         raise errors.ResultLost(
-            f"The model's code reads the request's {missing[0]}, and the server that had it is gone. "
-            "Credentials are never stored, so submit the job again."
+            f"The model's code reads the request's {missing[0]}, and the server that had it is "
+            "gone. Credentials are never stored, so submit the job again."
         )
 
 

@@ -51,7 +51,9 @@ class Bucket:
     def open(self, key: str, start: int = 0) -> IO[bytes]:
         part = {"Range": f"bytes={start}-"} if start else {}
         with _translated():
-            return io.BufferedReader(_Body(self._client.get_object(**self._at(key), **part)["Body"]))
+            return io.BufferedReader(
+                _Body(self._client.get_object(**self._at(key), **part)["Body"])
+            )
 
     def stat(self, key: str) -> Stamp:
         with _translated():
@@ -72,7 +74,9 @@ class Bucket:
         for start in range(0, len(keys), _MOST_IN_A_DELETE):
             some = {"Objects": keys[start : start + _MOST_IN_A_DELETE], "Quiet": True}
             with _translated():
-                refused = self._client.delete_objects(Bucket=self._bucket, Delete=some).get("Errors")
+                refused = self._client.delete_objects(Bucket=self._bucket, Delete=some).get(
+                    "Errors"
+                )
             if refused:
                 raise OSError(errno.EACCES, f"S3 refuses to delete: {refused[0].get('Code')}")
 
@@ -115,7 +119,9 @@ def _translated() -> Iterator[None]:
         code = error.response["Error"].get("Code", status)
         if status >= 500 or status in {408, 429}:
             raise _away(f"S3 answers {code}") from None
-        raise OSError(errno.ENOENT if status == 404 else errno.EACCES, f"S3 answers {code}") from None
+        raise OSError(
+            errno.ENOENT if status == 404 else errno.EACCES, f"S3 answers {code}"
+        ) from None
 
 
 def _away(cause: str) -> StoreUnavailable:

@@ -1,8 +1,8 @@
 """The jobs' rows, in SQLite or in PostgreSQL. Every method blocks.
 
 Once it is open, each change is one statement that commits by itself and says what it expects to
-find. So a server that is paused holds no lock, and a change that arrives late or twice does no harm.
-Leases follow the database's clock.
+find. So a server that is paused holds no lock, and a change that arrives late or twice does no
+harm. Leases follow the database's clock.
 """
 
 from __future__ import annotations
@@ -114,7 +114,9 @@ class Database:
             with self._connected(in_one_go=True) as connection:
                 if unwanted := in_place_of[start : start + _BATCH]:
                     connection.execute(jobs.delete().where(_job.id.in_(unwanted)))
-                if rows := [_row(job) | {"lease_until": 0} for job in found[start : start + _BATCH]]:
+                if rows := [
+                    _row(job) | {"lease_until": 0} for job in found[start : start + _BATCH]
+                ]:
                     connection.execute(self._insert(jobs).on_conflict_do_nothing(), rows)
 
     def start_alone(self) -> None:

@@ -1,8 +1,8 @@
 """The store of one server: a folder, in which the jobs also run.
 
-    jobs.sqlite      the rows
-    jobs.lock        keeps a second server out
-    ID/job.json      a copy of the row of a job that is new or has ended. Either rebuilds the other
+jobs.sqlite      the rows
+jobs.lock        keeps a second server out
+ID/job.json      a copy of the row of a job that is new or has ended. Either rebuilds the other
 """
 
 from __future__ import annotations

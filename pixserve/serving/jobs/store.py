@@ -45,7 +45,8 @@ OUT_OF_ORDER = StoreFull, StoreUnavailable
 _ANSWER_SECONDS = 8
 _FILE_THREADS = 16
 _SILENT = partial(
-    StoreUnavailable, f"The jobs' store has not answered for {_ANSWER_SECONDS} s. Try again shortly."
+    StoreUnavailable,
+    f"The jobs' store has not answered for {_ANSWER_SECONDS} s. Try again shortly.",
 )
 
 

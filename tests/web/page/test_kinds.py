@@ -47,7 +47,8 @@ def server(tmp_path_factory):
         "seldom": {"model": "upscale-x2", "idle_seconds": 600, **QUICK},
         "blobs": {"model": exported(Blobs(), noise, folder / "blobs.onnx"), "task": "generate"},
         "classes": {"model": file_of(folder, scores), "task": "classes", "labels": COLOURS} | plain,
-        "depth": {"model": file_of(folder, lambda x: 8 * x[:, :1], "d.onnx"), "task": "depth"} | plain,
+        "depth": {"model": file_of(folder, lambda x: 8 * x[:, :1], "d.onnx"), "task": "depth"}
+        | plain,
         "objects": yolo(folder / "yolo.onnx", ROWS),
         "red": {"model": red, "task": "mask"} | plain,
         "rife": {"model": folder / "rife.onnx", "task": "interpolate", "runtime": "onnxruntime"},
