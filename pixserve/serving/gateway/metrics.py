@@ -114,8 +114,8 @@ class Metrics:
         for name, queue in self._queues.items():
             lanes = [self._store.tallies.get(f"{name}/{kind}", {}) for kind in KINDS]
             for status in STATUSES:
-                labels = ("ModelName", name), ("Status", status)
-                samples["PixserveJobs", labels] = sum(lane.get(status, 0) for lane in lanes)
+                which = ("ModelName", name), ("Status", status)
+                samples["PixserveJobs", which] = sum(lane.get(status, 0) for lane in lanes)
             samples["PixserveReadyWorkers", (("ModelName", name),)] = len(queue.deployment.pids)
             waiting = queue.length + self._runner.backlog(name)
             samples["PixserveQueued", (("ModelName", name),)] = waiting

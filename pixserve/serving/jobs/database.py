@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sql
-from sqlalchemy import Connection, Engine, Executable, Row, exc, select
+from sqlalchemy import Connection, Engine, Executable, exc, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from ...handlers.errors import SettingsError, StoreUnavailable, install_hint
@@ -232,14 +232,14 @@ class Database:
             )
         ):
             return 0
-        (wait,) = self._rows(select(after - now - period).where(rates.c.name == name))[0]
+        wait = self._rows(select(after - now - period).where(rates.c.name == name))[0][0]
         return max(wait, 0.001)
 
     def _jobs(self, *conditions: Any, most: int | None = None) -> list[JobRecord]:
         query = select(_job.record, _job.lease).where(*conditions).limit(most)
         return [load(record, lease) for record, lease in self._rows(query)]
 
-    def _rows(self, query: Executable) -> Sequence[Row[Any]]:
+    def _rows(self, query: Executable) -> Sequence[Any]:
         with self._connected() as connection:
             return connection.execute(query).all()
 

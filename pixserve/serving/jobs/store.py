@@ -154,7 +154,7 @@ class Store(ABC):
             return await self.ask(Database.find, key)
 
     async def with_the_key_of(self, job: JobRecord) -> JobRecord | None:
-        earlier = job.key and await self.ask(Database.with_the_key_of, job)
+        earlier = await self.ask(Database.with_the_key_of, job) if job.key else None
         return await self.find(earlier.id) if earlier else None
 
     async def add(self, job: JobRecord) -> bool:
@@ -195,7 +195,7 @@ class Store(ABC):
 
         Returns the job as it then is. Of an ended job's files, only the result stays.
         """
-        ended = replace(job, **{"files": {}, "waits_for": None, "finished": time.time()} | changes)
+        ended = replace(replace(job, files={}, waits_for=None, finished=time.time()), **changes)
         ended.size = sum(stamp.size for stamp in ended.files.values())
         redact(ended, None)
         async with self._lock(job.id):
