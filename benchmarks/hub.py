@@ -46,7 +46,7 @@ def compare(repo):
             harness.interleaved(sides, 1)
             spent = harness.interleaved(sides, 3)
             ours, theirs = spent.pop("pixserve"), min(spent.values())
-            rates = f"{1 / ours:.1f} | {1 / theirs:.1f} | {theirs / ours:.2f}×"
+            rates = f"{CLIENTS / ours:.1f} | {CLIENTS / theirs:.1f} | {theirs / ours:.2f}×"
             print(f"| {repo} | {size[0]}×{size[1]} | {rates} |", flush=True)
 
 

@@ -26,7 +26,7 @@ def valid_images(root):
     )
 
 
-def as_viewed(path):
+def as_viewed(path, exact=False):
     """H×W×4 uint8: upright, sRGB, straight alpha."""
     samples, info = _stored(Path(path))
     samples = np.atleast_3d(samples)
@@ -38,8 +38,8 @@ def as_viewed(path):
         colour = np.minimum(colour / np.maximum(alpha, 1e-9)[..., None], 1)
     colour = np.broadcast_to(colour, (*alpha.shape, 3))
     if info.get("icc_profile"):
-        colour = through_profile(np.rint(colour * 65535).astype(np.uint16), info["icc_profile"])
-        colour = colour / np.float32(65535)
+        deep = np.rint(colour * 65535).astype(np.uint16)
+        colour = through_profile(deep, info["icc_profile"], exact=exact) / np.float32(65535)
     elif "srgb" not in info and abs(info.get("gamma", 0.45455) - 0.45455) > 0.02:
         light = colour ** (1 / info["gamma"])
         colour = np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)

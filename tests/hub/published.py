@@ -89,7 +89,8 @@ def main(repo):
     keywords = keywords | ({"top_k": 20} if task == "image-classification" else {})
     found = {}
     for path, reply in zip(PHOTOS, replies, strict=True):
-        photo = Image.fromarray(as_viewed(path)).convert("RGB")
+        # Little CMS's quicker conversion alone moves one of ResNet-50's scores by 0.05.
+        photo = Image.fromarray(as_viewed(path, exact=True)).convert("RGB")
         found[path.name] = DISTANCES[task](reply, pipeline(photo, **keywords), photo.size)
     print(json.dumps(found))
 
