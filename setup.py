@@ -49,7 +49,7 @@ EXTRAS["dev"] = [
     "openapi-spec-validator",
     *EXTRAS["otel"],
     "ovmsclient",
-    "playwright",
+    "playwright<1.65",  # later ones send a command that Firefox ESR 153 lacks
     *EXTRAS["postgres"],
     "pytest-xdist",
     RAY,

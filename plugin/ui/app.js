@@ -35,12 +35,19 @@ async function sourceOf(file) {
   return { file, kind, track, poster: track && kind !== "still" ? stillOf(track) : track };
 }
 
+/** A box reports its text only when it is left, and a file can be dropped or pasted before that. */
+function commitTyping() {
+  const box = document.activeElement;
+  if (box.matches("#options input, #inputs input")) box.onchange?.();
+}
+
 async function chooseFile(file) {
   lastChosen = file;
   await restoring;
   if (!await isTaken(file)) return;
   const [source, earlier] = [await sourceOf(file), state.source];
   if (file !== lastChosen) return source.track?.close();
+  commitTyping();
   // A painted mask belongs to its photo, even when that has been saved again.
   const isAgain = state.runs.some(({ error }) => error?.file && error.file === earlier?.file)
     && (file.name === earlier.file.name || file.size === earlier.file.size);

@@ -115,13 +115,17 @@ async function animation(blob, type, orientation) {
   const [canvas, starts] = [element("canvas"), []];
   const draw = (frame) =>
     drawUpright(canvas, frame, frame.displayWidth, frame.displayHeight, orientation);
+  // Firefox gives the same object each time, so a frame that is closed there is gone for good.
+  const [first, again] = [(await decoder.decode()).image, (await decoder.decode()).image];
+  const release = (frame) => first === again || frame.close();
+  draw(first);
+  [first, again].forEach(release);
   let end = 0;
   for (let frameIndex = 0; frameIndex < decoder.tracks.selectedTrack.frameCount; frameIndex++) {
     const { image: frame } = await decoder.decode({ frameIndex });
-    if (!frameIndex) draw(frame);
     starts.push(end);
     end += frame.duration / 1e6 < SHORTEST_DELAY ? 0.1 : frame.duration / 1e6;
-    frame.close();
+    release(frame);
   }
   let shown = 0;
 
@@ -132,7 +136,7 @@ async function animation(blob, type, orientation) {
     const { image: frame } = await decoder.decode({ frameIndex });
     return () => {
       draw(frame);
-      frame.close();
+      release(frame);
       shown = frameIndex;
     };
   }

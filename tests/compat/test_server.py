@@ -488,9 +488,9 @@ def test_the_playground_shows_a_job_that_an_earlier_page_saved(server):
     job = json.loads(text)
     started = post(server, PNG, job["request"]["headers"] | {"Prefer": "respond-async"})
     job |= {"id": started.json()["id"], "savedAt": int(time.time() * 1000)}
-    with chromium() as browser, opened(browser, f"{server.url}/ui") as page:
+    with chromium() as browser, opened(browser, f"{server.url}/ping") as page:
         page.evaluate(KEEP_JOB, [key, job, list(PNG)])
-        page.reload()
+        page.goto(f"{server.url}/ui")
         log_in(page, TOKEN)
         finished(page, job["name"])
         expect(page.get_by_label("Output width")).to_have_value("64")

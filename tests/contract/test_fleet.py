@@ -152,7 +152,7 @@ def test_the_servers_shares_add_up_to_all_waiting_work(fleet):
 
 @pytest.mark.parametrize("headers", [LATER, {"Content-Type": "video/webm"}], ids=["job", "direct"])
 def test_a_clips_segments_spread_over_the_servers(fleet, tmp_path, headers):
-    frames, content = clip(tmp_path, [HELD, *range(1, 8)])
+    frames, content = clip(tmp_path, [1, 2, 3, 4, HELD, 5, 6, 7])
     with ThreadPoolExecutor() as threads:
         path = "/predictions/same?format=apng"
         sending = threads.submit(call, fleet.servers[0], "POST", path, content, headers)

@@ -168,7 +168,7 @@ def test_ping_and_describe(server):
     described = requests.get(f"{server.management_url}/models/same?customized=true").json()[0]
     facts = described["customizedMetadata"]
     assert (facts["architecture"], facts["runtime"]) == ("Identity", "torch")
-    assert facts["threads"] == max(1, usable_cores() // 2)
+    assert facts["threads"] == usable_cores()
 
 
 def test_the_handler_counts_stages_pixels_and_errors(server):

@@ -62,7 +62,8 @@ def ask(pipeline, body, limit=2**30, **headers):
 
 def test_the_public_surface():
     classes = ["Client", "PixserveError", "Predictor", "Server"]
-    functions = ["bench", "build", "check", "decode", "delete", "deploy", "load", "run", "serve"]
+    functions = ["bench", "build", "check", "compare", "decode", "delete", "deploy", "load"]
+    functions += ["run", "serve"]
     assert pixserve.__all__ == classes + functions
     assert all(callable(getattr(pixserve, name)) for name in pixserve.__all__)
     assert f'version="{pixserve.__version__}"' in (ROOT / "setup.py").read_text()

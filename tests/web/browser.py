@@ -2,6 +2,8 @@
 
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
@@ -32,11 +34,16 @@ def chromium():
     return _launched("chromium", executable_path=CHROMIUM, args=_FLAGS)
 
 
+@contextmanager
 def firefox():
     """The channel has Playwright drive a stock Firefox, through WebDriver BiDi."""
-    return _launched(
-        "firefox", executable_path=FIREFOX, channel="moz-firefox", firefox_user_prefs=_PREFERENCES
-    )
+    stock = {"executable_path": FIREFOX, "channel": "moz-firefox"}
+    with (
+        TemporaryDirectory() as path,
+        _launched("firefox", **stock, firefox_user_prefs=_PREFERENCES, downloads_path=path) as own,
+    ):
+        own.downloads = Path(path)  # Playwright is told of none
+        yield own
 
 
 @contextmanager

@@ -24,7 +24,7 @@ LEFT_HALF = saved(np.uint8(255) * (np.indices((40, 56))[1] < 28))
 HELD_PIXELS = np.full((520, 520, 3), 201, np.uint8)
 HELD = saved(HELD_PIXELS)
 STEPS = [np.full((48, 64, 3), 10 + 12 * number, np.uint8) for number in range(20)]
-TIMEOUT_MS = 120_000
+TIMEOUT_MS = 10_000
 PHONE = {"viewport": {"width": 320, "height": 640}, "has_touch": True, "color_scheme": "dark"}
 GIVE = """(target, [type, bytes]) => {
     const data = new DataTransfer();
@@ -104,12 +104,12 @@ def opened(browser, url, **options):
         page, faults = context.new_page(), []
         page.sent = []
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda said: "Security Policy" in said.text and faults.append(said))
+        page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
         page.on("request", lambda sent: page.sent.append((sent.method, sent.url)))
         page.goto(url)
         yield page
     origin = "/".join(url.split("/")[:3])
-    assert not faults
+    assert not faults, faults
     assert all(
         each.removeprefix("blob:").startswith(origin) and TOKEN not in each for _, each in page.sent
     )
@@ -132,9 +132,18 @@ def finished(page, name="photo.png"):
     expect(page.locator("#status")).to_contain_text(f"Finished {name} in")
 
 
-def downloaded(page):
+def downloaded(page, name="Download"):
+    link = page.get_by_role("link", name=name)
+    if folder := getattr(page.context.browser, "downloads", None):
+        link.click()
+        # Until it is whole, it is an empty file beside one that ends in .part.
+        eventually(lambda: [file.stat().st_size > 0 for file in folder.iterdir()] == [True])
+        (file,) = folder.iterdir()
+        content = file.read_bytes()
+        file.unlink()
+        return file.name, content
     with page.expect_download() as download:
-        page.get_by_role("link", name="Download").click()
+        link.click()
     return download.value.suggested_filename, download.value.path().read_bytes()
 
 

@@ -304,6 +304,7 @@ class Store(ABC):
             source = self.path(job, name)
             name = self._result_name(job) if name == "result" else name
             with self.writing(), source.open("rb") as file:
+                self._check_storage()  # a folder that is not mounted would take the file
                 self.storage.put(key := f"{self._prefix(job)}/{name}", source)
                 stored = self.storage.stat(key)
                 self._check_storage()
