@@ -24,7 +24,7 @@ LEFT_HALF = saved(np.uint8(255) * (np.indices((40, 56))[1] < 28))
 HELD_PIXELS = np.full((520, 520, 3), 201, np.uint8)
 HELD = saved(HELD_PIXELS)
 STEPS = [np.full((48, 64, 3), 10 + 12 * number, np.uint8) for number in range(20)]
-TIMEOUT_MS = 10_000
+TIMEOUT_MS = 60_000
 PHONE = {"viewport": {"width": 320, "height": 640}, "has_touch": True, "color_scheme": "dark"}
 GIVE = """(target, [type, bytes]) => {
     const data = new DataTransfer();

@@ -65,7 +65,7 @@ def test_a_photo_goes_in_and_its_result_comes_out(page):
     assert all(words in details for words in ("56 × 40", "112 × 80", "torch fp32", "inference"))
 
     with rerun(page):
-        page.get_by_label("Output width").fill("56")
+        page.get_by_label("Output width").press_sequentially("56")
         page.keyboard.press("Enter")
     with rerun(page):
         page.get_by_role("slider", name="Strength").fill("0")
@@ -163,7 +163,8 @@ def test_the_form_follows_the_signature(page):
         page.get_by_role("combobox", name="channel").select_option("red")
     assert np.array_equal(pixels_of(downloaded(page)[1]), 255 - photo()[..., [0, 0, 0]])
 
-    page.get_by_role("textbox", name="amount").fill("3/2")
+    page.get_by_role("textbox", name="amount").select_text()
+    page.keyboard.type("3/2")
     page.keyboard.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("amount is '3/2', but must be a number")
     page.get_by_role("button", name="Remove style").click()
@@ -191,9 +192,7 @@ def paint_two_corners(page):
 def test_a_mask_can_be_painted_and_goes_with_its_photo(page):
     give_painter_its_inputs(page)
     paint_two_corners(page)
-    with page.expect_download() as download:
-        page.get_by_role("link", name="Save mask").click()
-    assert pixels_of(download.value.path().read_bytes())[0, [0, -1], 0].tolist() == [255, 0]
+    assert pixels_of(downloaded(page, "Save mask")[1])[0, [0, -1], 0].tolist() == [255, 0]
     page.get_by_role("button", name="Paint mask").click()
     page.get_by_role("button", name="Clear").click()
     page.keyboard.press("Escape")

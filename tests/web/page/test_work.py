@@ -161,9 +161,8 @@ def reloaded(page):
 
 
 def test_a_painted_mask_can_be_saved_after_a_reload_and_stays_with_its_photo(reloaded):
-    with reloaded.expect_download() as download:
-        reloaded.get_by_role("link", name="Save mask").click()
-    assert pixels_of(download.value.path().read_bytes())[130, [130, 390], 0].tolist() == [255, 0]
+    _, mask = downloaded(reloaded, "Save mask")
+    assert pixels_of(mask)[130, [130, 390], 0].tolist() == [255, 0]
     choose(reloaded, name="next.png")
     expect(reloaded.locator("#status")).to_have_text("The model also needs mask.")
 
