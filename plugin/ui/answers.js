@@ -39,6 +39,7 @@ function box({ label, score, box: [left, top, right, bottom] }, { width, height 
   const made = element("div", {}, element("span", {}, `${label} ${score.toFixed(2)}`));
   const shares = { left: left / width, top: top / height, width: (right - left) / width, height: (bottom - top) / height };
   for (const [name, share] of Object.entries(shares)) made.style[name] = `${100 * share}%`;
+  made.firstChild.style.zIndex = 1 + Math.round(1000 * score); // the surest label lies on top
   made.style.setProperty("--colour", colourOf(label));
   return made;
 }
