@@ -68,8 +68,8 @@ def main():
             for stored in 0, count:
                 folder = Path(stack.enter_context(TemporaryDirectory()))
                 fill(jobs := stack.enter_context(place(kind, folder)), stored)
-                began = time.perf_counter()
-                servers[stored] = stack.enter_context(serve_command(*jobs.flags))
+                began, log = time.perf_counter(), f"--log-file={folder}/log"
+                servers[stored] = stack.enter_context(serve_command(*jobs.flags, log))
                 print(f"{kind}: starts in {time.perf_counter() - began:.1f} s with {stored:,}")
             for action in submit, poll:
                 spent = interleaved({n: partial(each, action, s) for n, s in servers.items()}, 7)

@@ -58,10 +58,10 @@ def main():
             servers[port] = subprocess.Popen([*PIXSERVE, *words, f"--port={port}"], **quiet)
             eventually(pixserve.Client(f"http://127.0.0.1:{port}").ping, 300)
 
-        def count(rows):
+        def ids(rows):
             with psycopg.connect(url) as connection:
-                query = f"SELECT count(*) FROM pixserve_jobs WHERE parent IS NULL AND {rows}"
-                return connection.execute(query).fetchone()[0]
+                found = connection.execute(f"SELECT id FROM pixserve_jobs WHERE {rows}")
+                return {key for (key,) in found}
 
         def submit(path):
             time.sleep(draws.uniform(0, 0.3))
@@ -80,7 +80,7 @@ def main():
                 path: threads.submit(submit, path) for path in files[number :: given.faults]
             }
             time.sleep(draws.uniform(1, 4))
-            unfinished.append(f"{fault} {count('finished IS NULL')}")
+            unfinished.append(f"{fault} {len(ids('parent IS NULL AND finished IS NULL'))}")
             server = servers[port := draws.choice(ports)]
             if fault == "kill":
                 kill_everything(server.pid)
@@ -90,8 +90,9 @@ def main():
                 with paused(server.pid) if fault == "pause" else database.away():
                     time.sleep(PAUSE_SECONDS if fault == "pause" else draws.uniform(1, 8))
         outcomes = list(threads.map(lambda path: outcome_of(client, submitted[path]), files))
-        seconds, stored = time.monotonic() - started, count("true")
-        results = sum(name.startswith("result") for _, name in storage.files())
+        seconds, stored = time.monotonic() - started, ids("parent IS NULL")
+        results = Counter(key for key, name in storage.files() if name.startswith("result"))
+        twice, segments = sum(results[key] > 1 for key in stored), ids("parent IS NOT NULL")
         model = pixserve.load(**SETTINGS)
         cases = zip(kinds, files, outcomes, strict=True)
         wrong = [
@@ -100,10 +101,13 @@ def main():
     print(
         f"{len(files)} jobs in {seconds:.0f} s. Unfinished at each fault: {', '.join(unfinished)}"
     )
-    print(f"Lost or wrong: {len(wrong)}. Jobs in the database: {stored}. Result files: {results}")
+    print(
+        f"Lost or wrong: {len(wrong)}. In the database: {len(stored)}. With two results: {twice}"
+    )
+    print(f"Left to expire: {len(segments)} segments, {len({*results} - stored - segments)} strays")
     for kind, outcome in wrong[:20]:
         print(kind, repr(outcome)[:200])
-    return bool(wrong) or stored != len(files) or results > len(files)
+    return bool(wrong) or len(stored) != len(files) or twice > 0
 
 
 if __name__ == "__main__":

@@ -219,9 +219,9 @@ class Runner:
     async def _end(self, job: JobRecord, fenced: bool, **changes: Any) -> JobRecord | None:
         now = await self._store.finish(job, fenced, **changes)
         if now and now.is_durable and now.status == changes["status"] and now.lease == job.lease:
-            cause = now.error and f": {json.dumps(now.error.get('message'))[:400]}"
+            cause = now.error and f", with {json.dumps(now.error.get('message'))[:400]}"
             logger.info(
-                "%sThe job %s… of %s is %s%s",
+                "%sThe job %s… of %s has ended: %s%s",
                 *(tag_for([now.headers]), now.id[:8], now.model, now.status, cause or "."),
             )
         return now
