@@ -2,8 +2,8 @@
 
 scripts/bench hub [OWNER/REPO ...]
 
-Both sides run in a venv with timm and torchvision. LitServe gets the better of one worker on all
-cores and a worker for each core.
+Both sides run in a venv with timm and torchvision. Each has one worker on all cores, which is
+pixserve's default, and also a worker for each core. LitServe's better figure counts.
 """
 
 import os
@@ -30,13 +30,13 @@ def compare(repo):
         return ["-m", "benchmarks.hub_peer", task, folder, workers, port]
 
     with ExitStack() as servers:
-        urls = {
-            "pixserve": servers.enter_context(
-                harness.served(folder, "torchserve", runtime="auto")
-            ).url
-        }
+        urls = {}
         for workers in {1, CORES}:
-            urls[workers] = servers.enter_context(harness.litserve(partial(peer, workers))).url
+            flags = [f"--workers={workers}"]
+            ours = harness.served(folder, "torchserve", runtime="auto", flags=flags)
+            urls["ours", workers] = servers.enter_context(ours).url
+            theirs = harness.litserve(partial(peer, workers))
+            urls["theirs", workers] = servers.enter_context(theirs).url
         for size in SIZES:
             form = {"image": ("photo.jpg", harness.photo_file(*size, "JPEG"))}
             sides = {
@@ -45,8 +45,9 @@ def compare(repo):
             }
             harness.interleaved(sides, 1)
             spent = harness.interleaved(sides, 3)
-            ours, theirs = spent.pop("pixserve"), min(spent.values())
-            rates = f"{CLIENTS / ours:.1f} | {CLIENTS / theirs:.1f} | {theirs / ours:.2f}×"
+            theirs = min(spent["theirs", 1], spent["theirs", CORES])
+            leads = (f"{theirs / spent['ours', workers]:.2f}×" for workers in (1, CORES))
+            rates = " | ".join([f"{CLIENTS / theirs:.1f}", *leads])
             print(f"| {repo} | {size[0]}×{size[1]} | {rates} |", flush=True)
 
 
@@ -56,7 +57,7 @@ def main():
         command = [published.python(), "-m", "benchmarks.hub", *sys.argv[1:]]
         sys.exit(subprocess.call(command, cwd=harness.ROOT, env=environment))
     print(f"{CORES} cores of {machine.cpu_name()}, {CLIENTS} clients")
-    print("| Model | JPEG | pixserve | LitServe | Ratio |\n|---|---|---|---|---|")
+    print("| Model | JPEG | LitServe | One worker | One for each core |\n|---|---|---|---|---|")
     for repo in sys.argv[1:] or published.MODELS:
         compare(repo)
 

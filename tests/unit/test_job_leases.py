@@ -60,6 +60,13 @@ def test_servers_that_claim_at_once_get_each_job_once_and_in_turn(database):
     assert all(share == sorted(share) for share in claimed)
 
 
+def test_a_segment_is_overdue_once_its_clip_has_ended_or_gone(database):
+    needed, over = added(database), added(database)
+    segments = [added(database, parent=key).id for key in (needed.id, over.id, "gone")]
+    assert database.save(ended(over), fenced=False)
+    assert {job.id for job in database.overdue(0, [])} == {*segments[1:]}
+
+
 def test_a_try_whose_job_was_taken_over_can_change_nothing(database, monkeypatch):
     added(database)
     monkeypatch.setattr(module, "LEASE_SECONDS", -1)

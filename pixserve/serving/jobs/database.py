@@ -142,9 +142,14 @@ class Database:
         return self._jobs(_job.parent == job.id)
 
     def overdue(self, before: float, stranded_lanes: Collection[str]) -> list[JobRecord]:
-        """Some that ended before this time, or that have waited in these lanes since then."""
-        stranded = _is_unfinished, _job.lane.in_(stranded_lanes), _job.created < before
-        return self._jobs(_job.finished < before, most=_BATCH) + self._jobs(*stranded, most=_BATCH)
+        """Some that ended or were stranded before this time, and segments that no clip needs."""
+        ended = [_job.finished < before]
+        stranded = [_is_unfinished, _job.lane.in_(stranded_lanes), _job.created < before]
+        clip = jobs.alias().c
+        is_needed = sql.exists().where(clip.id == _job.parent, clip.finished.is_(None))
+        orphaned = [_job.parent.is_not(None), ~is_needed]
+        kinds = ended, stranded, orphaned
+        return [job for kind in kinds for job in self._jobs(*kind, most=_BATCH)]
 
     def known(self, keys: Sequence[str], unfinished_only: bool = False) -> set[str]:
         query = select(_job.id).where(*[_is_unfinished] * unfinished_only)
