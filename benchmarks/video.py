@@ -45,7 +45,7 @@ def film(path, frames, crf=20):
         stream = container.add_stream("libx264", 30, {"crf": str(crf), "preset": "veryfast"})
         for rgb in frames:
             if not stream.codec_context.is_open:
-                stream.height, stream.width = rgb.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = rgb.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(rgb, "rgb24")))
         container.mux(stream.encode(None))
     return path
