@@ -209,7 +209,7 @@ def test_a_database_that_hangs_past_the_leases_holds_up_no_plain_request_and_los
     with paused(database_server().pid):
         assert call(other, "POST", "/predictions/same", PNG, token=LIMITED).ok
         for _ in range(2):
-            assert "has not answered" in call(other, "GET", job).json()["message"]
+            assert call(other, "GET", job).json()["type"] == "StoreUnavailable"
     time.sleep(7)
     fleet.model.open()
     assert result(other, job).ok and [mark for _, mark in fleet.model.calls()].count(HELD) == 1

@@ -13,6 +13,9 @@ from tests.clips import loops
 from tests.clips.media import panning, video
 from tests.clips.streams import dvd
 from tests.formats import with_tensorflow
+from tests.kinds.networks import file_of, yolo
+from tests.kinds.test_objects import ROWS
+from tests.kinds.test_served import PASCAL
 from tests.manual.pages import SHOWN
 from tests.servers import BIN
 from tests.support import ANIMEGAN, RLFN, ROOT, UPSCALER, photo, saved, write
@@ -38,6 +41,8 @@ COPIES = {
     "style_predict_quantized_256.tflite": DATA / "weights/style_predict_quantized_256.tflite",
     "style_transfer_f16_384.tflite": DATA / "weights/style_transfer_f16_384.tflite",
     "mnist_generator.onnx": DATA / "weights/mnist_generator.onnx",
+    "deeplabv3.tflite": DATA / "weights/deeplabv3_pascal_quant.tflite",
+    "monodepth.onnx": DATA / "weights/tcmonodepth_192x320.onnx",
     "rrn_32.tflite": DATA / "weights/rrn_32.tflite",
     "temporalfix_s2_fp16.onnx": DATA / "weights/temporalfix_s2_fp16.onnx",
     "portrait.png": DATA / "images/photos/astronaut.png",
@@ -86,6 +91,12 @@ def _make(name, path):
         path.with_name(name.replace("_1.", "_2.")).write_bytes(whole[middle:])
     elif name in {"rife.onnx", "rvm.onnx"}:
         loops.export_like(path)
+    elif name == "pascal.txt":
+        write(path, "\n".join(PASCAL))
+    elif name == "yolo11n.onnx":
+        yolo(path, ROWS)
+    elif name == "encoder.onnx":
+        file_of(path.parent, lambda x: x.mean((2, 3)), name)
     elif name == "sticker.gif":
         first, *rest = map(Image.fromarray, panning(3))
         first.save(path, save_all=True, append_images=rest)
