@@ -34,6 +34,11 @@ HOST = """
     real = psutil.virtual_memory
     psutil.virtual_memory = lambda: real()._replace(available={reserve} + 2**20 * free_mebibytes())
 """
+# A replica also holds whatever of torch no other process has mapped, which varies.
+OWN = """
+    full = psutil.Process.memory_full_info
+    psutil.Process.memory_full_info = lambda self: full(self)._replace(uss=200 * 2**20)
+"""
 GPU = """
     import sys
     print(0 if "--query-gpu=index" in sys.argv else f"0, 5, {9000 - free_mebibytes()}, 10000")
@@ -54,18 +59,16 @@ def server(request, tmp_path_factory):
     free, load = FREE.format(folder=str(folder)), LOAD.format(folder=str(folder))
     with pytest.MonkeyPatch.context() as patch:
         if place == "host":
-            reserve = min(host_memory() // 10, 2**31)
-            write(folder / "site/sitecustomize.py", free + HOST.format(reserve=reserve))
+            reserve, own = min(host_memory() // 10, 2**31), OWN * (engine == "ray")
+            write(folder / "site/sitecustomize.py", free + HOST.format(reserve=reserve) + own)
             patch.setenv("PYTHONPATH", str(folder / "site"), os.pathsep)
         else:
             write(folder / "bin/nvidia-smi", f"    #!{sys.executable}{free}{GPU}").chmod(0o755)
             patch.setenv("PATH", str(folder / "bin"), os.pathsep)
             patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        # On Ray a worker does not share torch, so it needs more than its 200 MiB.
-        overhead = 350 if engine == "ray" else 0
 
         def fit(count):
-            write(folder / "next", str(200 * count + 150 + overhead if count else -10_000))
+            write(folder / "next", str(200 * count + 150 if count else -10_000))
             (folder / "next").replace(folder / "room")
 
         fit(2)

@@ -101,9 +101,7 @@ def main():
     print(
         f"{len(files)} jobs in {seconds:.0f} s. Unfinished at each fault: {', '.join(unfinished)}"
     )
-    print(
-        f"Lost or wrong: {len(wrong)}. In the database: {len(stored)}. With two results: {twice}"
-    )
+    print(f"Lost or wrong: {len(wrong)}. In the database: {len(stored)}. With two results: {twice}")
     print(f"Left to expire: {len(segments)} segments, {len({*results} - stored - segments)} strays")
     for kind, outcome in wrong[:20]:
         print(kind, repr(outcome)[:200])
