@@ -35,7 +35,7 @@ HANDLE = """
 """
 
 
-@pytest.fixture(scope="module", params=["torchserve", "ray"])
+@pytest.fixture(scope="module", params=["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     model, source = Holding(folder), "    import json" + HANDLER

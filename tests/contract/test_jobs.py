@@ -30,12 +30,12 @@ LATER = {"Prefer": "respond-async"}
 PNG, LONG = saved(photo()), saved(marked(HELD, 60, 80))
 
 
-SLOW_SETUPS = [pytest.param(s, marks=pytest.mark.slow) for s in ("torchserve-s3", "ray-postgres")]
+SLOW_SETUPS = [
+    pytest.param(s, marks=pytest.mark.slow) for s in ("torchserve-s3", "ray-sqlite", "ray-postgres")
+]
 
 
-@pytest.fixture(
-    scope="module", params=["torchserve-sqlite", "torchserve-postgres", "ray-sqlite", *SLOW_SETUPS]
-)
+@pytest.fixture(scope="module", params=["torchserve-sqlite", "torchserve-postgres", *SLOW_SETUPS])
 def setup(request):
     return request.param.split("-")
 
@@ -602,7 +602,7 @@ def test_stored_jobs_run_or_wait_for_their_model_and_results_expire(tmp_path):
         pixserve.serve(port=0, jobs_dir=tmp_path, **QUICK)
 
 
-@pytest.mark.parametrize("engine", ["torchserve", "ray"])
+@pytest.mark.parametrize("engine", ["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
 def test_the_variable_of_settings_raises_the_gateways_limit_too(engine, monkeypatch):
     monkeypatch.setenv("PIXSERVE_SET", '{"max_bytes": 1000000}')
     with pixserve.serve(port=0, engine=engine, max_bytes=2000, **QUICK) as server:

@@ -31,7 +31,7 @@ LINE = r"\d{4}-\d\d-\d\dT[\d:.]{12}Z 127\.0\.0\.1 (\S+ \S+ \d{3}) "
 LINE += r"\d+B \d+ms id=\S+(?: token=default)?(?: (\w+): .*)?"
 
 
-@pytest.fixture(scope="module", params=["torchserve", "ray"])
+@pytest.fixture(scope="module", params=["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
 def server(request, tmp_path_factory):
     """`up` takes no request until it has two."""
     folder = tmp_path_factory.mktemp("operations")
