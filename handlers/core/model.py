@@ -65,6 +65,8 @@ class Field:
     """For a chain's step: whether a request may give it only if the chain's file says so."""
     is_one_hot: bool = False
     """For a class's number: whether the tensor that it stands for may be sent instead."""
+    is_for_stills: bool = False
+    """Whether a clip brings it by itself, as it does the next frame."""
 
 
 SEED = Field("seed", Kind.PARAMETER, required=False, parameter=Parameter("integer", min=0))

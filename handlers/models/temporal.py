@@ -36,9 +36,11 @@ class TemporalGenerator(Generator):
                 "a matte. Leave out `--handler`."
             )
         super().__init__(source, settings, None, workers, loaded=loaded)
-        # A clip brings these, so only a still needs them from its caller.
         own = {*wiring.frames, wiring.time}
-        inputs = (replace(f, required=False) if f.name in own else f for f in self.signature.inputs)
+        inputs = (
+            replace(field, required=False, is_for_stills=True) if field.name in own else field
+            for field in self.signature.inputs
+        )
         self.signature = replace(self.signature, inputs=tuple(inputs), stages=(wiring.reach,))
         if source.handler and wiring.reach.interpolates:
             why = "A handler's hooks would get only one of two frames. Leave out `--handler`."

@@ -108,7 +108,7 @@ def read_input(field: Field, value: Any, limits: Limits) -> Any:
 
 
 def describe_inputs(signature: Signature) -> dict[str, dict[str, Any]]:
-    """A JSON Schema for each further input, with `x-kind`, `x-required` and a mask's `x-fill`."""
+    """A JSON Schema for each further input, with our own facts under keys that start with `x-`."""
     described = {}
     for name, field in signature.further.items():
         schema: dict[str, Any] = {"type": "string", "format": "binary"}
@@ -118,6 +118,7 @@ def describe_inputs(signature: Signature) -> dict[str, dict[str, Any]]:
             schema = {"type": "array", "x-shape": field.spec and field.spec.shape}
         facts = {"x-kind": field.kind.value, "x-required": field.required}
         facts |= {"x-fill": field.fill} if field.kind is Kind.MASK else {}
+        facts |= {"x-for-stills": True} if field.is_for_stills else {}
         text = _expected(field)
         described[name] = schema | facts | {"description": text[0].upper() + text[1:]}
     return described

@@ -33,7 +33,7 @@ export function optionsOf(model, state) {
   if (!makesPictures(model)) return [];
   const [source, options] = [draws(model) ? null : state.source, state.options];
   const { format = "" } = options;
-  const moves = isClip(source) && format !== "png";
+  const moves = runsFrames(model, state);
   const trims = cutsOut(model, state) && !moves;
   const applies = {
     format: true, output_width: true, output_height: true, max_side: !draws(model), strength: !draws(model),
@@ -50,6 +50,8 @@ export function optionsOf(model, state) {
     applies[name] && (NEVER_HIDDEN.includes(name) || !Object.hasOwn(model.inputs, name)));
 }
 
+const runsFrames = (model, { source, options }) => !draws(model) && isClip(source) && options.format !== "png";
+
 function cutsOut(model, state) {
   const value = (name) => model.inputs[name] && field(model, state, name, model.inputs[name]).value;
   return value("matte") === "false" && (model.task !== "classes" || Boolean(value("keep")));
@@ -65,6 +67,7 @@ export function fieldsOf(model, state) {
   const hasScene = hasBackground(model, state) && !Object.hasOwn(model.inputs, "background");
   const seed = draws(model) && { ...model.inputs.seed, ...SEED };
   return Object.entries({ ...model.inputs, ...(seed && { seed }), ...(hasScene && { background: SCENE }) })
+    .filter(([, schema]) => !(schema["x-for-stills"] && runsFrames(model, state)))
     .map(([name, schema]) => field(model, state, name, schema));
 }
 

@@ -128,8 +128,10 @@ def test_a_cut_out_can_be_finished(page):
 
 def test_an_interpolator_takes_a_frame_rate(page, tmp_path):
     pick_model(page, "rife")
+    expect(page.locator("#inputs")).to_contain_text("img1")
     choose(page, video(tmp_path / "in.mp4", panning(5)).read_bytes(), "in.mp4")
     finished(page, "in.mp4")
+    expect(page.locator("#inputs")).to_be_empty()
     doubled = len(played(downloaded(page)[1]).times)
     with rerun(page):
         page.get_by_label("Frame rate").fill("4x")
