@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import api
+from ..handlers.core.options import FORMATS
 from ..handlers.errors import SettingsError
 from .flags import (
     MODEL_HELP,
@@ -35,10 +36,7 @@ def register(commands: Commands) -> None:
         help="an image, a video or a folder, here or on s3://; or seeds, such as 0-99",
     )
     run.add_argument("-o", "--output", required=True, help="a file for one input, else a folder")
-    run.add_argument(
-        "--format",
-        help="one of png, jpeg, webp, npy, json, gif, apng, avif, mp4, mov, webm or mkv",
-    )
+    run.add_argument("--format", help=f"one of {', '.join(FORMATS)} or json")
     run.add_argument("--quality", type=int, help="1 to 100, for lossy formats")
     add_params(run)
     ray = run.add_argument_group("more than one process")
