@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -21,12 +20,13 @@ from pixserve.handlers import errors
 from pixserve.serving.ports import reserve
 from tests.balancer import HAPROXY, RECIPE, balancing
 from tests.clips.media import shown, video
+from tests.contract import released_jobs
 from tests.contract.gates import archive
 from tests.contract.long_work import HELD, SLOW, Holding, kill_everything, marked, paused
 from tests.contract.stores import database_server, place
 from tests.manual.pages import steps_of
 from tests.servers import metric, running, serve_command
-from tests.support import PIXSERVE, ROOT, eventually, pixels_of, saved, write
+from tests.support import PIXSERVE, eventually, pixels_of, saved, write
 
 SECRET, LIMITED = "0f6a2c91d47be835", "8c3e5b70a1f9d264"
 TOKENS = f"backend: {SECRET}\nwebsite:\n  token: {LIMITED}\n  rate: 5/day\n"
@@ -258,22 +258,14 @@ def test_a_dead_servers_clip_goes_on_from_its_segments_within_30_s(tmp_path, kin
 
 
 def test_a_folder_of_format_1_moves_into_the_database_whole(tmp_path):
-    with tarfile.open(ROOT / "tests/compat/v2/jobs.tar.xz") as tar:
-        tar.extractall(tmp_path, filter="data")
-    ids, model = json.loads((tmp_path / "ids.json").read_bytes()), holding(tmp_path)
+    ids, model = released_jobs.unpack(tmp_path), holding(tmp_path)
     model.open()
     with (
         place("postgres", tmp_path) as jobs,
         serve_command(model.archive, *jobs.flags, "--jobs-keep-seconds", 10**9) as server,
     ):
         assert call(server, "GET", f"/jobs/{ids.pop('deleted')}").status_code == 404
-        made = {name: result(server, f"/jobs/{job}") for name, job in ids.items()}
-        assert np.array_equal(pixels_of(made["succeeded"].content), marked(1, 16, 16))
-        assert (made["failed"].status_code, made["cancelled"].status_code) == (415, 409)
-        assert pixels_of(made["queued"].content).shape == (20, 20, 3)
-        frames = [marked(HELD if n == 4 else n + 1, 16, 16, n) for n in range(6)]
-        assert np.array_equal(colours(made["clip"]), frames)
-        assert made["clip"].headers["X-Pixserve-Resumed"] == "after 4 frames"
+        released_jobs.check({name: result(server, f"/jobs/{job}") for name, job in ids.items()})
         path, keyed = (
             "/predictions/same?token=SECRET-5&ticket=SECRET-6",
             {"Idempotency-Key": "succeeded"},

@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import sqlite3
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -20,11 +19,12 @@ import pixserve
 from pixserve.handlers import errors
 from pixserve.serving.ports import reserve
 from tests.clips.media import played, shown, video
+from tests.contract import released_jobs
 from tests.contract.gates import archive
 from tests.contract.long_work import HELD, Holding, kill_everything, marked
 from tests.contract.small_disk import NotPermitted, SmallDisk
 from tests.servers import is_alive, ping, serve_command
-from tests.support import PIXSERVE, ROOT, eventually, noise, pixels_of, saved, write
+from tests.support import PIXSERVE, eventually, noise, pixels_of, saved, write
 
 FOREVER = 10**9
 SECRETS = {
@@ -101,22 +101,14 @@ def colours(reply):
 
 
 def test_a_folder_of_format_1_opens_whole_and_loses_its_credentials(model, engine, tmp_path):
-    with tarfile.open(ROOT / "tests/compat/v2/jobs.tar.xz") as tar:
-        tar.extractall(tmp_path, filter="data")
-    ids, folder = json.loads((tmp_path / "ids.json").read_bytes()), tmp_path / "jobs"
+    ids, folder = released_jobs.unpack(tmp_path), tmp_path / "jobs"
     assert b"SECRET" in all_bytes(folder)
     model.open()
     with pixserve.serve(
         model.archive, engine=engine, port=0, jobs_dir=folder, jobs_keep_seconds=FOREVER
     ) as server:
         assert ask(server, ids.pop("deleted")).status_code == 404
-        made = {name: result(server, job) for name, job in ids.items()}
-        assert np.array_equal(pixels_of(made["succeeded"].content), marked(1, 16, 16))
-        assert (made["failed"].status_code, made["cancelled"].status_code) == (415, 409)
-        assert pixels_of(made["queued"].content).shape == (20, 20, 3)
-        frames = [marked(HELD if n == 4 else n + 1, 16, 16, n) for n in range(6)]
-        assert np.array_equal(colours(made["clip"]), frames)
-        assert made["clip"].headers["X-Pixserve-Resumed"] == "after 4 frames"
+        released_jobs.check({name: result(server, job) for name, job in ids.items()})
         path, key = "same?token=SECRET-5&ticket=SECRET-6", {"Idempotency-Key": "succeeded"}
         assert submit(server, saved(marked(1, 16, 16)), path, key) == ids["succeeded"]
         assert b"SECRET" not in all_bytes(folder)
