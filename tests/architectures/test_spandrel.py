@@ -119,6 +119,7 @@ def test_spandrels_advice_on_tiles_and_precision_is_followed(tmp_path):
     [*slow_unless_common(["DAT", "FDAT", "KBNet/KBNet_l"]), "SwinIR", "SAFMN", "RetinexFormer"],
 )
 @pytest.mark.parametrize("runtime", ["torch", "native"])
+@pytest.mark.slow
 def test_attention_and_pooling_are_exact_in_little_memory(key, runtime, tmp_path):
     path, pixels = save(key, tmp_path), photo(301, 250)
     model = quickly(path, runtime=runtime, memory_mb=16)

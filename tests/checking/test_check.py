@@ -104,6 +104,7 @@ def test_cuda_code_and_the_mismatched_weights_behind_it(tmp_path):
         ("torch.ops.absent.blur(pixels)", "operator", "registers"),
     ],
 )
+@pytest.mark.slow
 def test_faults_on_the_first_request(tmp_path, result, cause, fix):
     code = f"""\
         import io, numpy, torch, PIL.Image
@@ -226,6 +227,7 @@ def test_a_load_beyond_the_archives_own_limit(tmp_path):
     expect(check(tmp_path, timeout=60), 2, "the limit is 1 s", "startupTimeout", file="slow.py")
 
 
+@pytest.mark.slow
 def test_a_stock_eager_mar_passes(tmp_path):
     weights, _ = one_weight_model(tmp_path)
     handler = """\
@@ -270,6 +272,7 @@ def test_real_exports_that_the_images_torch_cannot_load(tmp_path):
     expect(report, None, ".pt2 format", "torch 2.6", file="new.pt2")
 
 
+@pytest.mark.slow
 def test_a_script_archive_is_proved_by_its_own_warm_up_request(tmp_path):
     text = "import json\nload_model = str\ndef predict(model, body): return json.loads(body)"
     options = {

@@ -112,6 +112,7 @@ def handled_by(folder, body):
         ("return [x.shape for x in numpy.stack(images)]", "warning", "photos of two sizes"),
     ],
 )
+@pytest.mark.slow
 def test_check_tries_a_full_batch(tmp_path, body, severity, cause):
     (finding,) = pixserve.check(handled_by(tmp_path, body)).findings
     assert (finding.kind, finding.severity) == ("batch", severity) and cause in finding.cause

@@ -68,6 +68,7 @@ def animation(path, frames, **options):
 
 @needs_data
 @pytest.mark.parametrize("source", ANIMATIONS, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_a_real_animation_looks_the_same_in_every_format(source, same, in_browser, tmp_path):
     before = in_browser(source)
     for suffix in KINDS:

@@ -149,6 +149,7 @@ def test_only_sound_segments_of_the_same_work_are_taken_up(change, tmp_path):
     assert len(played(tmp_path / "out.mp4").pixels) == 10
 
 
+@pytest.mark.slow
 def test_on_ray_one_clips_segments_spread_over_the_workers(tmp_path):
     model = Holding(tmp_path)
     frames = [marked(number + 1, seed=number) for number in range(18)]

@@ -48,6 +48,7 @@ def assert_same_frames(before, after, levels=1.5):
 
 @needs_data
 @pytest.mark.parametrize("clip", CLIPS, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_a_real_clip_comes_back_as_it_was(clip, same, tmp_path):
     notes = same.convert(clip, result := tmp_path / f"out{clip.suffix}")
     before, after = played(clip), played(result)

@@ -54,6 +54,7 @@ def test_a_token_that_left_its_file_is_revoked_whatever_else_happened_to_it(serv
         eventually(lambda: admitted() == expected, 30)  # noqa: B023
 
 
+@pytest.mark.slow
 def test_a_replacement_that_would_break_callers_needs_force(server, tmp_path):
     write(server.tokens, TOKENS)
     eventually(lambda: ask(server, data=PNG).ok)

@@ -53,6 +53,11 @@ def engine(request):
     return request.param
 
 
+slow_on_ray = pytest.mark.parametrize(
+    "engine", ["torchserve", pytest.param("ray", marks=pytest.mark.slow)], indirect=True
+)
+
+
 @pytest.fixture(scope="module")
 def server(engine, tmp_path_factory):
     """Several models, behind TLS and a token. `call` sends it a request."""
@@ -294,6 +299,7 @@ def test_a_killed_worker_fails_only_its_own_request(server, tmp_path):
     eventually(lambda: server.call("GET", "/ping").ok)
 
 
+@slow_on_ray
 def test_replacing_a_model_fails_no_request(server, tmp_path):
     replies, done = [], threading.Event()
 
@@ -323,6 +329,7 @@ def test_replacing_a_model_fails_no_request(server, tmp_path):
         server.replace("down", second)
 
 
+@slow_on_ray
 def test_sigterm_finishes_accepted_requests_and_leaves_nothing(engine, tmp_path):
     words = [gated(tmp_path / "only.mar"), "--engine", engine, "--drain-seconds", 300]
     with serve_command(*words) as process, ThreadPoolExecutor(1) as client, Gate(tmp_path) as gate:
@@ -343,6 +350,7 @@ def test_sigterm_finishes_accepted_requests_and_leaves_nothing(engine, tmp_path)
     eventually(lambda: not any(map(is_alive, family)))
 
 
+@slow_on_ray
 def test_a_model_that_cannot_load_ends_serve_with_its_cause(engine, tmp_path):
     broken = gated(tmp_path / "broken.mar", load="open('vocabulary.txt')")
     with pytest.raises(errors.ModelUnavailable, match=r"broken cannot serve.*vocabulary\.txt"):

@@ -115,6 +115,7 @@ def test_a_folder_of_format_1_opens_whole_and_loses_its_credentials(model, engin
     assert rows_without_a_log(folder) == set(ids.values())
 
 
+@pytest.mark.slow
 def test_a_record_holds_what_the_job_needs_and_outlives_its_database(
     model, engine, tmp_path, monkeypatch
 ):
@@ -161,6 +162,7 @@ def test_a_record_holds_what_the_job_needs_and_outlives_its_database(
         assert result(server, cut).content == original
 
 
+@pytest.mark.slow
 def test_a_video_needs_no_jobs_folder_but_an_unusable_one_stops_the_start(
     model, engine, tmp_path, monkeypatch
 ):
@@ -186,6 +188,7 @@ def disk(tmp_path):
         pytest.skip(str(reason))
 
 
+@pytest.mark.slow
 def test_jobs_wait_through_a_full_disk_and_deleting_lasts(model, engine, disk, tmp_path):
     def serving():
         jobs = ["--jobs-dir", disk.folder / "jobs", "--engine", engine]
@@ -238,6 +241,7 @@ def small(engine, tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 def test_the_quota_bounds_what_a_running_clip_writes(small):
     """Its first frames are plain, so only the running count can show that it will not fit."""
     pictures = [np.full((24, 24, 3), n, np.uint8) for n in range(6)]
@@ -271,6 +275,7 @@ def freeze_the_cutter(server):
     return cutter
 
 
+@pytest.mark.slow
 def test_a_frozen_cutter_hangs_neither_a_cancel_nor_a_video_nor_the_stop(small, tmp_path):
     """It ends the server, so it comes last."""
     frames, clip = held_clip(tmp_path)

@@ -152,6 +152,7 @@ def test_short_requests_pass_long_work_which_still_comes_out_right(server):
         assert long.result() and large.result()
 
 
+@pytest.mark.slow
 def test_work_in_bands_finishes_under_a_stream_of_short_requests_with_any_batch_size(server):
     large, answered = noise(1500, 1500), 0
     job = submit(server, saved(large), "up")
@@ -572,6 +573,7 @@ def test_after_kill_9_of_everything_a_restart_finishes_every_job(setup, own_plac
     assert levels_apart(resumed.pixels, unbroken.pixels) < 1
 
 
+@pytest.mark.slow
 def test_stored_jobs_run_or_wait_for_their_model_and_results_expire(tmp_path):
     ours, stranded = "c" * 32, "d" * 32
     created = time.time() + 600  # however long the server takes to start
@@ -603,6 +605,7 @@ def test_stored_jobs_run_or_wait_for_their_model_and_results_expire(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_variable_of_settings_raises_the_gateways_limit_too(engine, monkeypatch):
     monkeypatch.setenv("PIXSERVE_SET", '{"max_bytes": 1000000}')
     with pixserve.serve(port=0, engine=engine, max_bytes=2000, **QUICK) as server:

@@ -298,6 +298,7 @@ def test_no_other_user_can_enter_the_servers_folder(server):
 
 
 @pytest.mark.parametrize("how", ["stopped", pytest.param("held", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced(server, tmp_path, how):
     """The second way holds the interpreter between requests, when no watchdog runs."""
     pid = post(server, "brief", json.dumps({"hold": how == "held"}), headers=BEARER).json()["pid"]

@@ -238,6 +238,7 @@ def test_health_and_versions_in_the_dialects(server):
 
 
 @pytest.mark.parametrize("width", [11, 17], ids=["500", "400"])
+@pytest.mark.slow
 def test_a_worker_that_has_lost_its_gpu_is_replaced(server, width):
     assert call(server, "one", body=saved(photo(13, width))).json()["type"] == "WorkerDied"
     assert call(server, "one").ok

@@ -326,6 +326,7 @@ def test_animegan_at_one_and_a_half_megapixels_in_600_mb(aligned):
     [(ANIMEGAN, {}), (REAL_COMPACT, {}), (RLFN, {"model_file": ROOT / "examples/rlfn.py"})],
     ids=["AnimeGANv2", "SRVGGNetCompact", "RLFN"],
 )
+@pytest.mark.slow
 def test_trained_networks_are_exact_in_very_little_memory(weights, options):
     pixels, pipeline = large_photo(251, 203), quickly(weights, memory_mb=16, **options)
     result = result_for(pipeline, pixels)

@@ -244,6 +244,7 @@ def test_what_is_named_starts_even_if_timing_runs_out(settings, empty_cache, tmp
         ("time.sleep(600)", "not finished within", 8),
     ],
 )
+@pytest.mark.slow
 def test_a_candidate_that_dies_or_hangs_is_skipped(tmp_path, when_exported, hint, seconds):
     body = f"if torch.jit.is_tracing():\n    {when_exported}\nreturn image * self.gain"
     weights, code = one_weight_model(tmp_path, body, "import ctypes, time")

@@ -58,6 +58,7 @@ def not_installed(monkeypatch, empty_cache):
     load_library.cache_clear()
 
 
+@pytest.mark.slow
 def test_missing_kernels_are_built_once_into_the_cache(not_installed, empty_cache, monkeypatch):
 
     assert decibels(quickly(runtime="native", device="cpu")(photo()), quickly()(photo())) > 60

@@ -45,6 +45,7 @@ def test_trained_networks_that_drift_keep_fp32(weights, options, candidate):
 
 
 @needs_data
+@pytest.mark.slow
 def test_rlfn_gives_a_dither_as_fp32_does():
     dither = np.asarray(Image.fromarray(photo(160, 200)).convert("1").convert("RGB"))
     model = pixserve.load(RLFN, runtime="native", **RLFN_CODE)

@@ -40,6 +40,7 @@ def test_plans_that_share_memory_do_not_disturb_each_other(data, rows, levels):
 
 @pytest.mark.parametrize("build", [drawn.windowed, drawn.AmongChannels])
 @given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 20))
+@pytest.mark.slow
 def test_attention_is_repeated(build, data, tall, wide, rows):
     torch.manual_seed(0)
     attention = build(data.draw).eval()

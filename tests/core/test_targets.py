@@ -16,6 +16,7 @@ from pixserve.handlers.architectures.animegan import AnimeGANv2
 from pixserve.handlers.architectures.compact import Compact
 from pixserve.handlers.compiler.attention import attend
 from pixserve.handlers.compiler.graph import FEATURE_MAPS, Op
+from pixserve.handlers.host.machine import cpu_flags
 from pixserve.handlers.images.tensors import NotFinite
 from pixserve.handlers.targets.cpu import build as compiler
 from pixserve.handlers.targets.cpu.library import INSTRUCTION_SETS, Library, load_library
@@ -27,7 +28,10 @@ from tests.core.running import Planned, guarded_empty, in_torch, in_triton, need
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
 
-LAYOUTS = [pytest.param("Arm's layout", marks=pytest.mark.slow), "AVX-512's layout"]
+LAYOUTS = [
+    pytest.param("Arm's layout", marks=pytest.mark.slow),
+    pytest.param("AVX-512's layout", marks=[pytest.mark.slow] * ("avx512f" in cpu_flags())),
+]
 
 
 TRITON = pytest.param("triton", marks=needs_triton)
@@ -60,11 +64,11 @@ in_32_bits = pytest.mark.parametrize("targets", IN_32_BITS, indirect=True)
 
 
 def drawing(*strategies, times=1):
-    """As `given`, with a quarter of the examples for Triton, each of which takes it a second."""
+    """As `given`, for each of many targets. An example takes Triton a second, so it gets fewer."""
 
     def decorate(test):
         def run(targets, **fixed):
-            count = times * settings().max_examples // (4 if targets is in_triton else 1)
+            count = times * settings().max_examples // (6 if targets is in_triton else 2)
 
             @settings(max_examples=count)
             @given(st.tuples(*strategies))

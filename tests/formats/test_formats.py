@@ -101,6 +101,7 @@ def test_a_real_generator_gives_the_same_picture_as_onnx_and_as_ir(tmp_path):
         assert decibels(pixserve.load(path)(photo()), by_hand(network.module, photo())) > 50
 
 
+@pytest.mark.slow
 def test_assets_travel_with_the_model_and_the_runtime_is_required(tmp_path):
     saving = {"save_as_external_data": True, "location": "data/w.bin", "size_threshold": 0}
     (tmp_path / "source/data").mkdir(parents=True)

@@ -132,6 +132,7 @@ def ramp(rng):
 
 
 @pytest.mark.parametrize("draw", [resize, upsample, pool, convolution, pad, cut, ramp])
+@pytest.mark.slow
 def test_what_agrees_with_onnx_runtime_at_one_size_agrees_at_all(draw, tmp_path):
     rng, wrong, compared = random.Random(0), [], 0
     specs = {"x": ("float32", [1, 4, "h", "w"])}, {"y": ("float32", None)}

@@ -36,6 +36,7 @@ def run():
         yield run
 
 
+@pytest.mark.slow
 def test_the_upscaler(run):
     assert set5_score(lambda path: run(REAL_COMPACT, path), 4) == pytest.approx(28.23, abs=0.02)
 
@@ -77,6 +78,7 @@ def test_the_classifier(run):
         ("selfie_segmentation.tflite", ["task=mask"]),
     ],
 )
+@pytest.mark.slow
 def test_those_that_need_more_say_what(name, hints):
     done = command("serve", WEIGHTS / name, "--port", "0")
     assert done.returncode == 1 and "Traceback" not in done.stderr

@@ -347,6 +347,7 @@ def test_what_cannot_be_translated_stays_with_its_engine_and_says_why(tmp_path, 
         pixserve.load(path, **NATIVE)
 
 
+@pytest.mark.slow
 def test_a_translated_files_archive_asks_for_what_reads_it(tmp_path):
     path = graphs.doubler(tmp_path / "m.onnx", "float32", "NCHW")
     with tarfile.open(pixserve.build(path, tmp_path / "model.tar.gz")) as packed:
@@ -357,6 +358,7 @@ def test_a_translated_files_archive_asks_for_what_reads_it(tmp_path):
 
 
 @needs_data
+@pytest.mark.slow
 def test_a_trained_tflite_model_gives_its_engines_picture():
     path = DATA / "weights/style_transfer_f16_384.tflite"
     ours, theirs = (pixserve.load(path, runtime=name) for name in ("native", "litert"))

@@ -157,6 +157,7 @@ def test_odd_shapes_get_an_answer_or_a_reason(saved):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_an_archive_answers_on_stock_torchserve(saved, tmp_path):
     pixserve.build(saved("resnet"), tmp_path / "resnet.mar")
     theirs = pipeline("image-classification", saved("resnet"))

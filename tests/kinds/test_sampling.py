@@ -135,6 +135,7 @@ def test_what_cannot_be_known_is_asked_for(tmp_path):
 
 
 @needs_data
+@pytest.mark.slow
 def test_over_http(tmp_path):
     chain = tmp_path / "large.yaml"
     chain.write_text(f"steps:\n- model: {MNIST['model']}\n  task: generate\n- model: upscale-x2\n")

@@ -188,6 +188,7 @@ def test_plain_torchserve_answers_as_described(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js and npm")
+@pytest.mark.slow
 def test_a_typescript_client_needs_no_casts(api, tmp_path):
     def run(*words):
         quiet = {f"npm_config_{name}": "false" for name in ("audit", "fund", "update_notifier")}

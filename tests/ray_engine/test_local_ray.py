@@ -45,6 +45,7 @@ SPY = """
 """
 
 
+@pytest.mark.slow
 def test_a_handler_in_batches_on_loopback_alone_and_gone_with_its_killed_launcher(tmp_path):
     handler = write(tmp_path / "inverting.py", INVERTING)
     model = archive(tmp_path / "m.mar", settings=QUICK | {"batch_size": 4}, handler=handler)

@@ -11,6 +11,7 @@ from tests.support import UPSCALER, command, decibels, noise, pixels_of, quickly
 ON_RAY = {"engine": "ray", "workers": 1, **QUICK}
 
 
+@pytest.mark.slow
 def test_a_folder_gives_what_the_local_run_gives_and_resumes(tmp_path):
     source, ours, local = tmp_path / "in", tmp_path / "ray", tmp_path / "local"
     (source / "deep").mkdir(parents=True)

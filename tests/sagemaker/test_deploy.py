@@ -106,6 +106,7 @@ def test_the_image_and_the_host_suit_the_instance(launch, capsys, instance_type,
     assert ("InferenceAmiVersion" in plan) == ("NEEDS_GPU" in plan) == ("g5" in instance_type)
 
 
+@pytest.mark.slow
 def test_every_gpu_gets_a_worker_and_batches(cloud, launch, caplog, tmp_path):
     launch(instance_type="ml.g4dn.12xlarge", dry_run=True)
     assert "uses only 1. Add `--set workers=4`" in caplog.text

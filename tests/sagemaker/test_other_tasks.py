@@ -27,6 +27,7 @@ def test_a_classifier_is_deployed(tmp_path):
     assert {entry["label"] for entry in best} == {"cat", "dog"}
 
 
+@pytest.mark.slow
 def test_a_model_of_tensors_need_not_take_a_photo(tmp_path):
     model = exported(tmp_path, torch.nn.Linear(4, 2), torch.zeros(1, 4))
     archive = pixserve.build(model, tmp_path / "model.tar.gz")

@@ -39,9 +39,8 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "route", ["wheel", *(pytest.param(r, marks=pytest.mark.slow) for r in ("sdist", "git"))]
-)
+@pytest.mark.parametrize("route", ["wheel", "sdist", "git"])
+@pytest.mark.slow
 def test_it_serves_the_default(repository, tmp_path, route):
     target = f"git+{repository.as_uri()}"
     if route == "wheel":

@@ -111,6 +111,7 @@ def test_a_broken_model_refuses_every_request_with_the_cause(archive, tmp_path, 
             assert reply.status_code == 503 and hint in reply.json()["message"]
 
 
+@pytest.mark.slow
 def test_the_shipped_config_outside_a_checkout_warns_and_never_calls_a_broken_model_healthy(
     archive, tmp_path
 ):
@@ -125,6 +126,7 @@ def test_the_shipped_config_outside_a_checkout_warns_and_never_calls_a_broken_mo
         assert "cut off" in server.log.read_text() and "`pixserve config`" in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_the_shipped_config_leaves_other_handlers_their_parsed_json(tmp_path):
     theirs = write(tmp_path / "h.py", "handle = lambda data, _: data and [data[0]['body']['a']]")
     archive_plainly(tmp_path, "theirs", theirs)
@@ -139,6 +141,7 @@ def test_the_shipped_config_leaves_other_handlers_their_parsed_json(tmp_path):
         assert "plugins_path, which" not in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_ping_names_an_archive_that_did_not_open(tmp_path):
     (tmp_path / "cut.mar").write_bytes(b"PK\3\4")
     with plain_torchserve(tmp_path, "m=cut.mar") as server:
@@ -147,6 +150,7 @@ def test_ping_names_an_archive_that_did_not_open(tmp_path):
         assert ping(server).status_code == 503 and "No model" in ping(server).json()["message"]
 
 
+@pytest.mark.slow
 def test_the_plain_archiver_route(tmp_path):
     settings = "pixserve:\n  runtime: torch\n  precision: fp32\n  max_side: 99"
     config = write(tmp_path / "model-config.yaml", settings)
@@ -163,6 +167,7 @@ def test_the_plain_archiver_route(tmp_path):
         assert pixels_of(post(server, "sharp", saved(photo(200, 200))).content).shape[0] == 198
 
 
+@pytest.mark.slow
 def test_serve_takes_anothers_archive_as_it_is(tmp_path):
     echo = write(tmp_path / "echo.py", "def handle(data, _):\n  return data and [data[0]['body']]")
     with pixserve.serve(archive_plainly(tmp_path, "echo", echo), port=0) as server:
@@ -175,6 +180,7 @@ def test_serve_takes_anothers_archive_as_it_is(tmp_path):
         pixserve.serve(archive_plainly(tmp_path, "broken", broken), port=0)
 
 
+@pytest.mark.slow
 def test_no_request_waits_for_a_worker_that_torchserve_gave_up_on(tmp_path):
     stuck = write(
         tmp_path / "h.py", "import time\nhandle = lambda data, _: data and time.sleep(999)"

@@ -90,6 +90,7 @@ def test_work_that_has_waited_past_the_endpoints_limit_is_dropped(tmp_path):
     assert all(reply.elapsed.total_seconds() > 2 and "not run" in reply.text for reply in dropped)
 
 
+@pytest.mark.slow
 def test_a_broken_model_takes_the_server_down_with_its_cause(unpacked, tmp_path):
     (unpacked / "model-weights/upscale-x2.pt").write_bytes(b"<html>")
     pack(unpacked, tmp_path / "model.tar.gz")

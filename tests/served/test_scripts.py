@@ -175,6 +175,7 @@ def test_a_script_runs_on_files(tmp_path):
         ("def main(): pass", "has no hooks"),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_script_is_not_built(tmp_path, text, hint):
     with pytest.raises(ModelError, match=hint):
         pixserve.build(UPSCALER, tmp_path / "m.mar", script=write(tmp_path / "s.py", text))

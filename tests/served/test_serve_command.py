@@ -74,6 +74,7 @@ def test_animegan_gives_the_expected_pictures_on_every_route(tmp_path, aligned):
 
 
 @needs_data
+@pytest.mark.slow
 def test_rlfn_gets_its_published_score_over_http():
     flags = ["--model-file", ROOT / "examples/rlfn.py", "--name", "rlfn", "--set", "precision=fp32"]
     with serve_command(RLFN, *flags) as server:
@@ -81,7 +82,9 @@ def test_rlfn_gets_its_published_score_over_http():
     assert score == pytest.approx(32.24, abs=0.005)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_the_curl_line_works_and_nothing_is_left_behind(tmp_path, number):
     (temp := tmp_path / "t").mkdir()
     # Without a Java of the machine's own, and with a value that TorchServe aborts on.
@@ -112,6 +115,7 @@ def test_the_curl_line_works_and_nothing_is_left_behind(tmp_path, number):
         ("import ctypes", "ctypes.string_at(0)", "crashed while loading in net.py line 8"),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_model_ends_the_command_with_its_cause(tmp_path, top, body, hint):
     weights, code = one_weight_model(tmp_path, body, top)
     done = command("serve", weights, "--model-file", code, "--port", "0", timeout=120)
@@ -119,6 +123,7 @@ def test_a_broken_model_ends_the_command_with_its_cause(tmp_path, top, body, hin
     assert hint in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_handler_that_fails_the_warm_up_is_never_healthy(tmp_path):
     text = "from pixserve.handlers import ImageHandler\nclass H(ImageHandler):\n"
     handler = write(tmp_path / "h.py", text + "  def postprocess(self, picture): picture.save()")
@@ -135,6 +140,7 @@ def test_a_busy_port_is_named(tmp_path):
     assert "--port" in done.stderr and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_hooks_cannot_kill_a_worker_and_only_a_stuck_one_is_restarted(tmp_path):
     handler = write(tmp_path / "h.py", HANDLER)
     options = {"runtime": "torch", "precision": "fp32", "stall_seconds": 6}

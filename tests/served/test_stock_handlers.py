@@ -42,6 +42,7 @@ def test_a_stock_vision_handler_serves_and_gets_its_packages(tmp_path):
         assert next(iter(post(server, "m", saved(photo())).json())) == "red"
 
 
+@pytest.mark.slow
 def test_a_missing_package_is_named_and_requirements_supply_it(tmp_path):
     write(
         tmp_path / "m/h.py",

@@ -131,6 +131,7 @@ def test_a_worker_killed_while_it_fills_a_batch_loses_no_request(server, caplog)
     assert "A worker died" in caplog.text
 
 
+@pytest.mark.slow
 def test_anothers_worker_that_was_stopped_is_replaced(server):
     (worker,) = server.worker_pids("theirs")
     psutil.Process(worker).suspend()

@@ -72,6 +72,7 @@ def test_several_faces_and_one_that_fills_a_large_photo(negative, astronaut):
     assert np.abs(points_in(reply.headers)[0] / 10 + (100, 0) - POINTS).max() < 5
 
 
+@pytest.mark.slow
 def test_no_face_of_a_crowd_is_passed_over(negative, astronaut, tmp_path):
     head = pixels_of(Image.fromarray(astronaut[40:200, 144:304]).resize((64, 64)))
     crowd = np.tile(head, (8, 9, 1))

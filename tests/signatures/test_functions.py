@@ -163,6 +163,7 @@ def test_it_can_take_each_face(folder):
     assert changed[110, 225] and not changed[300:].any()
 
 
+@pytest.mark.slow
 def test_an_archive_carries_it_to_where_pixserve_is_absent(folder):
     code = """
         from pathlib import Path

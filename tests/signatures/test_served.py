@@ -122,6 +122,7 @@ def test_faces_and_then_an_upscaler_in_one_archive_everywhere(tmp_path):
     assert min(scores.values()) > 60, scores
 
 
+@pytest.mark.slow
 def test_stock_torchserve_with_our_handler_file_and_with_load_in_a_script(mixer, tmp_path):
     script = """
         import pixserve

@@ -64,7 +64,10 @@ def main(capability, every_way=None):
 
     target.tuner.choose = choose
     swin, among = networks.Windowed(8, 6, 10, 4), networks.Windowed(8, 4, 16, by_channel=True)
-    for module in AnimeGANv2(), Dense(), swin, among, networks.Gated():
+    # The largest network is left to the slow tests, but for one GPU.
+    normed = nn.Sequential(networks.conv(3, 32), nn.GroupNorm(1, 32), networks.conv(32, 3))
+    normed = AnimeGANv2() if every_way or capability == "90" else normed
+    for module in normed, Dense(), swin, among, networks.Gated():
         planned = Planned(module.eval(), (32, 32), target)
         planned(torch.rand(1, 3, 32, 32))
     band = target.empty_band((12, 2, 2), torch.float16)

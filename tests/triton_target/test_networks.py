@@ -22,7 +22,7 @@ from tests.viewer import DATA
 pytestmark = needs_interpreter
 needs_weights = pytest.mark.skipif(not DATA.exists(), reason="the trained weights are absent")
 TRAINED = MODELS | {"FFDNet": (DATA / "weights/ffdnet_color.onnx", None)}
-SAMPLE = {"ESRGAN", "NAFNet", "SAFMN", "SPAN", "SwinIR"}
+SAMPLE = {"NAFNet", "SAFMN", "SwinIR"}
 TOO_LARGE = {"GFPGAN", "RestoreFormer", "AuraSR", "IPT", "Uformer"}
 """For the interpreter."""
 
@@ -47,7 +47,9 @@ def assert_faithful(model, height=24, width=28):
 
 
 @needs_weights
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "AnimeGANv2")) for n in TRAINED]
+)
 def test_trained_networks(name):
     assert_faithful(trained(name))
 

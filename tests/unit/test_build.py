@@ -68,6 +68,7 @@ def test_imports_from_a_folder_above_are_followed(tmp_path):
         ("ctypes.string_at(0)", "crashed while loading in net.py line 8"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_cannot_answer_leaves_the_old_archive(tmp_path, body, hint):
     weights, code = one_weight_model(tmp_path, body, "import ctypes")
     out = write(tmp_path / "store/m.mar", "old")
@@ -76,6 +77,7 @@ def test_a_model_that_cannot_answer_leaves_the_old_archive(tmp_path, body, hint)
     assert list(out.parent.iterdir()) == [out] and out.read_text() == "old"
 
 
+@pytest.mark.slow
 def test_build_says_when_large_images_will_be_tiled(tmp_path):
     _, weights, code = zoo("Attention", tmp_path)
     done = command(

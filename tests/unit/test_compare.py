@@ -103,6 +103,7 @@ def test_set5_gives_the_known_scores(tmp_path):
     assert (tmp_path / "compare.html").read_text().count("<figure>") == 5 * 4
 
 
+@pytest.mark.slow
 def test_each_model_has_its_own_time_and_memory_and_a_bad_picture_fails_alone(tmp_path):
     heavy = "time.sleep(0.1)\nreturn image.flip(1) * self.gain"
     top = "import time\nBALLAST = torch.ones(2**26)"

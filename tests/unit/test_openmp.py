@@ -61,6 +61,7 @@ def test_threads_sleep_while_other_processes_want_the_cores():
     assert crowded > 200
 
 
+@pytest.mark.slow
 def test_threads_sleep_in_a_crowd_and_spin_again_once_it_has_gone(tmp_path):
     alone, crowded, after = counts(COMING_AND_GOING, tmp_path / "schedstat")
     assert crowded > 200 and max(alone, after) < crowded

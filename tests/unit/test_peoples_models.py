@@ -247,6 +247,7 @@ MODELS = {
         ("script", "runtime", "onnxruntime"),
     ],
 )
+@pytest.mark.slow
 def test_a_setting_that_can_have_no_effect_gets_a_warning(tmp_path, caplog, kind, setting, value):
     pixserve.load(**MODELS[kind](tmp_path))
     assert "no effect" not in caplog.text

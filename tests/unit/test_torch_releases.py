@@ -46,6 +46,7 @@ def test_torchscript_runs_on_the_kernels_without_its_public_functions(tmp_path):
         ("del torch.jit._fuser.optimized_execution", "no longer has torch.jit.optimized_execution"),
     ],
 )
+@pytest.mark.slow
 def test_a_private_api_that_is_gone_is_named(change, named):
     (line,) = {line for line in load_after(change)[1].splitlines() if named in line}
     assert torch.__version__ in line and "2.16 or older" in line

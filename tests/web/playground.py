@@ -14,7 +14,9 @@ from tests.support import eventually, one_weight_model, photo, pixels_of, saved,
 from tests.web.models import LABELS, TOKEN
 
 expect = pytest.importorskip("playwright.sync_api").expect
-in_firefox_too = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
+in_firefox_too = pytest.mark.parametrize(
+    "browser", ["chromium", pytest.param("firefox", marks=pytest.mark.slow)], indirect=True
+)
 
 ENGINES = ["torchserve", pytest.param("ray", marks=pytest.mark.slow)]
 OTHER_TOKEN = "another-token-for-the-web"

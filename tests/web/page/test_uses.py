@@ -307,6 +307,7 @@ def test_a_clip_and_its_result_play_in_step(page, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["tape.avi", "film.vob", "camcorder.m2ts", "old.wmv", "old.mxf"])
+@pytest.mark.slow
 def test_a_video_that_the_browser_cannot_play_comes_back_as_one_that_it_can(page, tmp_path, name):
     page.set_input_files("#file", video(tmp_path / name, STEPS[:5], "mpeg2video", unit=FRAME))
     finished(page, name)
@@ -335,6 +336,7 @@ def test_a_job_shows_its_progress_and_outlives_a_reload(page, server, hold, tmp_
 
 
 @pytest.mark.parametrize("side", [520, 300], ids=["a job", "a plain request"])
+@pytest.mark.slow
 def test_cancelling_or_changing_a_choice_frees_the_worker(page, server, hold, side):
     earlier, slow = jobs_on(server), saved(HELD_PIXELS[:side, :side])
     choose(page, slow)
@@ -407,6 +409,7 @@ def test_it_works_behind_a_path_prefix(locked, server):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_the_page_follows_a_server_that_stops_and_changes(browser, tmp_path, engine, caplog):
     hosting = Hosting(port=reserve("127.0.0.1", 0, 0)[0], jobs_dir=tmp_path / "jobs")
     caplog.set_level("INFO", "pixserve")
