@@ -16,6 +16,8 @@ from .winograd import TILINGS, Tiling
 
 _LEAST_WINOGRAD_DEPTH = 72
 """With fewer multiplications for each output, the transforms cost more than they save."""
+_SMALL_SIDE, _WIDE = 12, 256
+"""So few tiles, as at a classifier's end, would wait for weights that are seven times as large."""
 _TILE_FLOATS = 100_000
 """Transformed tiles in one task: about what a core's own cache holds."""
 _PATCH_FLOATS = 32_000
@@ -26,7 +28,10 @@ _LEAST_TASKS = 8
 def tiling_for(conv: Node) -> Tiling | None:
     _, channels, rows, columns = conv["weight"].shape
     plain = rows == columns and conv["stride"] == conv["dilation"] == (1, 1) and conv["groups"] == 1
-    return TILINGS.get(rows) if plain and channels * rows**2 >= _LEAST_WINOGRAD_DEPTH else None
+    if not plain or channels * rows**2 < _LEAST_WINOGRAD_DEPTH:
+        return None
+    is_small = all(isinstance(side, int) and side <= _SMALL_SIDE for side in conv.shape[1:])
+    return None if is_small and channels >= _WIDE else TILINGS.get(rows)
 
 
 def choose(
@@ -51,6 +56,8 @@ def divide(job: Any, height: int, width: int, widest: int, threads: int) -> int:
     """Sets the tasks for a size, and returns their rows. A pixel has at most `widest` floats."""
     job.width = width
     if job.method == C.Method.WINOGRAD:
+        each = pieces(pieces(height, job.tile) * pieces(width, job.tile), threads)
+        job.task_columns = min(job.task_columns, C.PIXELS * pieces(each, C.PIXELS))
         return int(job.tile)
     if job.method == C.Method.NO_CONVOLUTION:
         tasks = _pixel_tasks(height, width, widest, threads)
