@@ -6,14 +6,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import pixserve
+from pixserve.handlers.compiler.program import SIDES
 from pixserve.handlers.devices.arena import Arena
 from pixserve.handlers.targets.cpu import build as compiler
-from pixserve.handlers.targets.cpu import library
+from pixserve.handlers.targets.cpu import library, methods
 from pixserve.handlers.targets.cpu.library import load_library
 from tests import networks
-from tests.core.running import Planned, on_cpu
+from tests.core.running import Planned, assert_close, compiler_of, on_cpu
 from tests.support import decibels, photo, quickly
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -31,6 +33,18 @@ def test_the_result_does_not_depend_on_the_threads(monkeypatch, build, levels):
     assert torch.equal(on(3), alone := on(1))
     monkeypatch.setattr(library, "parallel_call", lambda: None)
     assert torch.equal(on(3), alone)
+
+
+@pytest.mark.parametrize("levels", [False, True])
+@pytest.mark.parametrize("side", [7, 14, 20])
+def test_a_classifiers_small_maps_are_right_on_any_threads(side, levels):
+    torch.manual_seed(0)
+    module = nn.Sequential(networks.conv(3, 256), nn.ReLU(), networks.conv(256, 32), nn.ReLU())
+    (pinned := compiler_of(module)).pinned = dict.fromkeys(SIDES, "it is a classifier")
+    few, many = (Planned(pinned, (side, side), on_cpu(None, levels, count)) for count in (1, 3))
+    assert_close(many, module, image := torch.rand(1, 3, side, side), 2e-2 if levels else 1e-3)
+    assert torch.equal(few(image), many(image))
+    assert bool(methods.tiling_for(many.kernels[-1].core)) == (side > 12)
 
 
 def test_a_large_pictures_bands_do_not_depend_on_the_threads():
