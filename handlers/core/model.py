@@ -194,6 +194,8 @@ class Call:
     """The part of its request's progress that this call stands for."""
     stream: Stream | None = None
     """For a frame that depends on others."""
+    prepared: Any = None
+    """What `Model.prepare` has made of its inputs."""
 
 
 @dataclass
@@ -330,6 +332,9 @@ class Model(ABC):
             "Only a single model that makes pictures is compiled into kernels. Leave `--explain` "
             "out, or give one step of a chain."
         )
+
+    def prepare(self, call: Call) -> None:  # noqa: B027
+        """May do a part of the call's work early, on any thread. `run` reports any error."""
 
     def warm_up(self) -> None:  # noqa: B027
         """Tries a model whose signature does not show what to send it. Raises if it is broken."""

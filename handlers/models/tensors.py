@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..core.model import Call, Control, Field, Kind, Options, Signature, Values
 from ..core.settings import Settings
 from ..core.steps import Steps
 from ..core.tensors import UNNAMED, Array, Tensors, bytes_array
+from ..devices.openmp import on_this_thread
 from ..errors import BadRequest, ModelError, SettingsError, summarise
 from ..host import machine
 from ..images.layout import ImageSpec
@@ -93,6 +95,11 @@ class TensorModel(BatchedModel):
                 raise SettingsError(self._photo.question)
             self._photo.scaling = Scaling(known)
 
+    def prepare(self, call: Call) -> None:
+        """To resize a photo can take longer than the network does."""
+        with suppress(Exception), call.usage.timing("decode"), on_this_thread():
+            call.prepared = self._feeds(call)
+
     def share_machine(self, workers: int) -> None:
         self.backend.use_threads(self.settings.threads or machine.threads_per_worker(workers))
         self.threads = self.backend.threads
@@ -129,6 +136,10 @@ class TensorModel(BatchedModel):
         }
 
     def _before(self, call: Call, control: Control) -> Tensors:
+        made, call.prepared = call.prepared, None
+        return self._feeds(call) if made is None else made
+
+    def _feeds(self, call: Call) -> Tensors:
         call.notes["Runtime"] = self.backend.label
         if (photo := _photo_in(call)) is None:
             return self.backend.conform(call.inputs, call.loose)

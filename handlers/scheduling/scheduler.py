@@ -278,6 +278,8 @@ class Scheduler:
         try:
             work = task.work
             need = work.throw(given) if isinstance(given, BaseException) else work.send(given)
+            if isinstance(need, Call):
+                self._model.prepare(need)
         except StopIteration as finished:
             return self._end(task, finished.value)
         except BaseException as error:

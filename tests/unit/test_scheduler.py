@@ -13,7 +13,7 @@ import pytest
 
 from pixserve.handlers import Picture
 from pixserve.handlers.core.model import Call, Ticket
-from pixserve.handlers.errors import Cancelled
+from pixserve.handlers.errors import BadRequest, Cancelled
 from pixserve.handlers.models.files import call_for
 from pixserve.handlers.scheduling.scheduler import DEPTH, Observer, Scheduler
 from pixserve.handlers.scheduling.work import Declined, Room, Stream, Task, decoded
@@ -91,6 +91,30 @@ def test_one_is_decoded_and_one_encoded_while_another_is_computed(same):
         eventually(lambda: meeting.n_waiting)
         ends = [first, submit(scheduler, one(), "computed"), submit(scheduler, decoding())]
         assert [type(end.result(WAIT)) for end in ends] == [type(None), np.ndarray, type(None)]
+
+
+def test_a_classifiers_photo_is_resized_on_a_codecs_thread(tmp_path, monkeypatch):
+    weights, code = one_weight_model(tmp_path, "return image.mean((2, 3)) * self.gain")
+    model = quickly(
+        weights, model_file=code, range="0..1", labels=["r", "g", "b"], input_size="8x8"
+    )
+    expected = model.complete(call_for(model, pixels := noise(30, 40)))
+    threads, resize = [], model._values
+    monkeypatch.setattr(
+        model, "_values", lambda photo: threads.append(threading.current_thread()) or resize(photo)
+    )
+
+    def work(given):
+        try:
+            return (yield given)
+        except BadRequest as error:
+            return str(error)
+
+    with computing(scheduler := Scheduler(model)):
+        calls = call_for(model, pixels), Call({"image": np.zeros((1, 5))})
+        good, bad = [submit(scheduler, work(each)).result(WAIT) for each in calls]
+    np.testing.assert_equal(good, expected)
+    assert [each.name[:5] for each in threads] == ["codec"] and "expected" in bad
 
 
 def test_a_lone_small_task_never_leaves_the_computing_thread(same):
