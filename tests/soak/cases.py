@@ -11,6 +11,8 @@ import numpy as np
 import urllib3
 from PIL import Image
 
+from pixserve.handlers import Picture
+from pixserve.handlers.images.resizing import shrink
 from tests.support import noise, saved
 
 MODELS = ("upscale-x2", "negative")
@@ -77,7 +79,9 @@ def _good(number, chance):
         options |= {"format": reply, "quality": 95}
     if chance.random() < 0.1 and min(size) > 48:
         options["max_side"] = side = max(size) // 2
-        image = image.resize([round(each * side / max(size)) for each in size], Image.LANCZOS)
+        # Pillow's Lanczos filter rounds otherwise, by up to two levels.
+        sides = (round(each * side / max(size)) for each in reversed(size))
+        image = shrink(Picture(np.asarray(image)), *sides).to_pil()
     choices = chance.choice(ENVELOPES), chance.choice(ROUTES)
     return Case(number, chance.choice(MODELS), file, np.asarray(image), options, *choices)
 
