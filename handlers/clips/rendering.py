@@ -80,7 +80,7 @@ def render(
                 return
             unwritten.append((number, picture is not None))
             if (done := number - numbers.start) % _FRAMES_BETWEEN_TRIMS == 0:
-                memory.release_if_grown()
+                memory.release_freed_memory()
             if picture:
                 start, end = (np.interp(n, (0, len(numbers)), span) for n in (done, done + 1))
                 given = uploader.frames(picture) if uploader else picture

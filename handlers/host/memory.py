@@ -22,10 +22,6 @@ _TRIM_AT = 0.9
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _SECONDS_BETWEEN_LOOKS = 0.01
 """A look takes as long as a small layer does."""
-_MOST_GROWTH = 1.02
-
-_settled_bytes = 0
-"""The process's size at the first look after a release."""
 
 
 def reuse_freed_memory() -> None:
@@ -44,16 +40,6 @@ def reuse_some_freed_memory() -> None:
 def release_freed_memory() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
-
-
-def release_if_grown() -> None:
-    """For work that repeats, and so would fault most of what is released in again."""
-    global _settled_bytes
-    now = _resident_bytes()
-    _settled_bytes = _settled_bytes or now
-    if now > _MOST_GROWTH * _settled_bytes:
-        release_freed_memory()
-        _settled_bytes = 0
 
 
 @contextmanager
