@@ -195,7 +195,7 @@ class Call:
     stream: Stream | None = None
     """For a frame that depends on others."""
     prepared: Any = None
-    """What `Model.prepare` has made of its inputs."""
+    """What `Model.prepare` has made of its inputs, or the error that it met."""
 
 
 @dataclass

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -29,7 +28,7 @@ from ..loading.source import Source
 from ..samples import PORTRAIT
 from ..tuning.benchmark import time_backends
 from ..wire.dialects.tf_serving import answer
-from .base import BatchedModel
+from .base import BatchedModel, attempt
 from .classifier import Ranking
 from .files import call_for
 from .fitting import FITTING, Fitting
@@ -97,8 +96,8 @@ class TensorModel(BatchedModel):
 
     def prepare(self, call: Call) -> None:
         """To resize a photo can take longer than the network does."""
-        with suppress(Exception), call.usage.timing("decode"), on_this_thread():
-            call.prepared = self._feeds(call)
+        with on_this_thread():
+            call.prepared = attempt(call, "decode", self._feeds, call)
 
     def share_machine(self, workers: int) -> None:
         self.backend.use_threads(self.settings.threads or machine.threads_per_worker(workers))
@@ -137,6 +136,8 @@ class TensorModel(BatchedModel):
 
     def _before(self, call: Call, control: Control) -> Tensors:
         made, call.prepared = call.prepared, None
+        if isinstance(made, BaseException):
+            raise made
         return self._feeds(call) if made is None else made
 
     def _feeds(self, call: Call) -> Tensors:
