@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import pytest
 import requests
 from werkzeug.serving import make_server
 
@@ -19,6 +20,8 @@ from pixserve.handlers.host import telemetry
 from pixserve.serving.ports import reserve
 from pixserve.serving.torchserve.java import find_java
 from tests.support import PIXSERVE, ROOT, eventually
+
+ENGINES = ["torchserve", pytest.param("ray", marks=pytest.mark.slow)]
 
 BIN = Path(sys.executable).parent
 

@@ -7,7 +7,7 @@ import requests
 import pixserve
 from pixserve.handlers.errors import ModelError
 from tests.formats.graphs import linear
-from tests.servers import serve_command
+from tests.servers import ENGINES, serve_command
 from tests.support import command, eventually, photo, pixels_of, saved, write
 
 PNG = saved(photo(8, 12))
@@ -19,7 +19,7 @@ SERVER = """
 """
 
 
-@pytest.fixture(scope="module", params=["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=ENGINES)
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("changes")
     tokens = write(folder / "tokens.yaml", TOKENS)

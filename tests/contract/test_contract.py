@@ -18,7 +18,7 @@ from pixserve.handlers import errors
 from pixserve.serving.gateway import openapi
 from tests.certificates import self_signed
 from tests.contract.gates import QUICK, Gate, archive, gated
-from tests.servers import is_alive, metric, serve_command
+from tests.servers import ENGINES, is_alive, metric, serve_command
 from tests.support import (
     ANIMEGAN,
     EXPECTED,
@@ -53,9 +53,7 @@ def engine(request):
     return request.param
 
 
-slow_on_ray = pytest.mark.parametrize(
-    "engine", ["torchserve", pytest.param("ray", marks=pytest.mark.slow)], indirect=True
-)
+slow_on_ray = pytest.mark.parametrize("engine", ENGINES, indirect=True)
 
 
 @pytest.fixture(scope="module")

@@ -11,13 +11,14 @@ import pixserve
 from tests.clips.media import shown
 from tests.contract.gates import QUICK
 from tests.manual.user_files import provide
+from tests.servers import ENGINES
 from tests.signatures.test_finishing import animation
 from tests.support import decibels, pixels_of, saved
 from tests.viewer import DATA, needs_data
 
 
 @needs_data
-@pytest.mark.parametrize("engine", ["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_product_photo_needs_no_code(engine, tmp_path):
     provide("product.yaml", tmp_path)
     photo = Image.new("RGB", (520, 400), "slategrey")  # the subject is far from its middle

@@ -10,7 +10,7 @@ import pytest
 import pixserve
 from tests.contract.gates import QUICK, archive
 from tests.contract.long_work import HELD, Holding, marked
-from tests.servers import metric, post
+from tests.servers import ENGINES, metric, post
 from tests.support import eventually, noise, pixels_of, saved, write
 
 HANDLER = """
@@ -35,7 +35,7 @@ HANDLE = """
 """
 
 
-@pytest.fixture(scope="module", params=["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=ENGINES)
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     model, source = Holding(folder), "    import json" + HANDLER

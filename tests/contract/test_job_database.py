@@ -9,7 +9,7 @@ from tests.support import eventually, photo, saved
 QUICK = ["--set", "runtime=torch", "--set", "precision=fp32"]
 
 
-@pytest.mark.parametrize("engine", ["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["torchserve", "ray"])
 @pytest.mark.slow
 def test_a_result_is_still_served_after_the_database_was_emptied(engine, tmp_path):
     words = ["upscale-x2", *QUICK, "--engine", engine, "--jobs-dir", tmp_path / "jobs"]

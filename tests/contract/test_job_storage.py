@@ -23,7 +23,7 @@ from tests.contract import released_jobs
 from tests.contract.gates import archive
 from tests.contract.long_work import HELD, Holding, kill_everything, marked
 from tests.contract.small_disk import NotPermitted, SmallDisk
-from tests.servers import is_alive, ping, serve_command
+from tests.servers import ENGINES, is_alive, ping, serve_command
 from tests.support import PIXSERVE, eventually, noise, pixels_of, saved, write
 
 FOREVER = 10**9
@@ -50,7 +50,7 @@ SCRIPT = """
 """
 
 
-@pytest.fixture(scope="module", params=["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=ENGINES)
 def engine(request):
     return request.param
 

@@ -604,7 +604,7 @@ def test_stored_jobs_run_or_wait_for_their_model_and_results_expire(tmp_path):
         pixserve.serve(port=0, jobs_dir=tmp_path, **QUICK)
 
 
-@pytest.mark.parametrize("engine", ["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["torchserve", "ray"])
 @pytest.mark.slow
 def test_the_variable_of_settings_raises_the_gateways_limit_too(engine, monkeypatch):
     monkeypatch.setenv("PIXSERVE_SET", '{"max_bytes": 1000000}')

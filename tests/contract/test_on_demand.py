@@ -12,14 +12,14 @@ import requests
 import pixserve
 from pixserve.handlers import errors
 from tests.contract.gates import QUICK, Gate, archive, gated
-from tests.servers import is_alive, metric, ping, post
+from tests.servers import ENGINES, is_alive, metric, ping, post
 from tests.support import command, eventually, photo, pixels_of, saved, write
 
 VERSION = "X-Pixserve-Model-Version"
 PNG = saved(photo(8, 12))
 
 
-@pytest.fixture(scope="module", params=["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=ENGINES)
 def engine(request):
     return request.param
 

@@ -21,7 +21,7 @@ from pixserve.serving.ports import reserve
 from tests import bloated
 from tests.codec.files import chunk
 from tests.contract.gates import QUICK, Gate, archive, gated
-from tests.servers import is_alive, metric, ping, post, serve_command
+from tests.servers import ENGINES, is_alive, metric, ping, post, serve_command
 from tests.support import command, eventually, photo, pixels_of, saved
 
 TOKEN = "a-secret-of-some-length"
@@ -31,7 +31,7 @@ LINE = r"\d{4}-\d\d-\d\dT[\d:.]{12}Z 127\.0\.0\.1 (\S+ \S+ \d{3}) "
 LINE += r"\d+B \d+ms id=\S+(?: token=default)?(?: (\w+): .*)?"
 
 
-@pytest.fixture(scope="module", params=["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=ENGINES)
 def server(request, tmp_path_factory):
     """`up` takes no request until it has two."""
     folder = tmp_path_factory.mktemp("operations")
@@ -297,7 +297,7 @@ def test_no_other_user_can_enter_the_servers_folder(server):
     assert not [path for path in top.rglob("*") if path.is_dir() and path.stat().st_mode & 0o002]
 
 
-@pytest.mark.parametrize("how", ["stopped", pytest.param("held", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["stopped", "held"])
 @pytest.mark.slow
 def test_a_frozen_worker_is_replaced(server, tmp_path, how):
     """The second way holds the interpreter between requests, when no watchdog runs."""

@@ -7,10 +7,11 @@ import pixserve
 from tests.clips.loops import FIRST, chain, lossless, run, seeded, worst
 from tests.clips.media import shown
 from tests.contract.gates import QUICK
+from tests.servers import ENGINES
 from tests.support import decibels, quickly, saved
 
 
-@pytest.mark.parametrize("engine", ["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_served_clip_has_the_frames_of_a_local_one(engine, tmp_path):
     between = seeded(tmp_path, "Rife")[1] | {"task": "interpolate"}
     steps = chain(tmp_path, seeded(tmp_path, "Rvm")[1] | {"output": 0}, between)

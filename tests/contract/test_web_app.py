@@ -17,7 +17,7 @@ import pixserve
 from pixserve.handlers.errors import RateLimited
 from pixserve.serving.ports import reserve
 from tests.certificates import self_signed
-from tests.servers import listening, metric, running
+from tests.servers import ENGINES, listening, metric, running
 from tests.support import PIXSERVE, eventually, one_weight_model, photo, pixels_of, saved, write
 from tests.web.browser import CHROMIUM, chromium
 
@@ -67,7 +67,7 @@ def site(answer):
     return listening(Request.application(answer))
 
 
-@pytest.fixture(scope="module", params=["torchserve", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=ENGINES)
 def server(request, tmp_path_factory):
     """The app's own site is the collector of spans too."""
     folder, spans = tmp_path_factory.mktemp("web-app"), []

@@ -11,7 +11,7 @@ import pixserve
 from pixserve.client.payloads import with_keywords
 from pixserve.handlers.errors import BadRequest
 from tests import fake_gpu
-from tests.servers import BIN, plain_torchserve, post
+from tests.servers import BIN, ENGINES, plain_torchserve, post
 from tests.signatures import networks
 from tests.signatures.networks import PHOTOS, PLAIN, YUNET
 from tests.signatures.test_inputs import FORM, GUIDE, MASK, MIXED, PHOTO
@@ -21,7 +21,6 @@ from tests.viewer import needs_data
 
 FURTHER = {"guide": GUIDE, "mask": MASK}
 STOCK = "disable_token_authorization=true"
-ENGINES = ["torchserve", pytest.param("ray", marks=pytest.mark.slow)]
 MIXER = """
     import torch
 

@@ -18,7 +18,6 @@ in_firefox_too = pytest.mark.parametrize(
     "browser", ["chromium", pytest.param("firefox", marks=pytest.mark.slow)], indirect=True
 )
 
-ENGINES = ["torchserve", pytest.param("ray", marks=pytest.mark.slow)]
 OTHER_TOKEN = "another-token-for-the-web"
 PNG = saved(photo())
 GREEN = saved(np.full((9, 9, 3), (0, 255, 0), np.uint8))

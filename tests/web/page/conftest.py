@@ -6,9 +6,10 @@ from pixserve.serving.hosting import Hosting
 from pixserve.serving.server import Server
 from pixserve.serving.tokens import Token
 from tests.certificates import self_signed
+from tests.servers import ENGINES
 from tests.web.browser import CHROMIUM, FIREFOX, chromium, firefox
 from tests.web.models import TOKEN
-from tests.web.playground import ENGINES, OTHER_TOKEN, log_in, models, opened, pick_model
+from tests.web.playground import OTHER_TOKEN, log_in, models, opened, pick_model
 
 BROWSERS = {"chromium": (CHROMIUM, chromium), "firefox": (FIREFOX, firefox)}
 

@@ -13,11 +13,10 @@ from pixserve.serving.ports import reserve
 from pixserve.serving.server import Server
 from tests.clips.media import panning, played, shown, video
 from tests.clips.streams import FRAME
-from tests.servers import plain_torchserve
+from tests.servers import ENGINES, plain_torchserve
 from tests.support import eventually, noise, photo, pixels_of, saved
 from tests.web.models import LABELS, TOKEN, twice
 from tests.web.playground import (
-    ENGINES,
     GIVE,
     GREEN,
     HELD,
