@@ -17,7 +17,7 @@ from .winograd import TILINGS, Tiling
 _LEAST_WINOGRAD_DEPTH = 72
 """With fewer multiplications for each output, the transforms cost more than they save."""
 _SMALL_SIDE, _WIDE = 12, 256
-"""So few tiles, as at a classifier's end, would wait for weights that are seven times as large."""
+"""Winograd's weights are seven times as large. So few tiles do not pay for reading them."""
 _TILE_FLOATS = 100_000
 """Transformed tiles in one task: about what a core's own cache holds."""
 _PATCH_FLOATS = 32_000
