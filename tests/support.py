@@ -1,6 +1,7 @@
 """What many tests share: paths, pictures, scores and small models."""
 
 import io
+import os
 import subprocess
 import sys
 import textwrap
@@ -113,6 +114,12 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(text))
     return path
+
+
+def files_below(folder):
+    """`Path.rglob` raises if a running server removes a folder meanwhile."""
+    paths = (Path(place, name) for place, _, names in os.walk(folder) for name in names)
+    return [path for path in paths if path.is_file()]
 
 
 def one_weight_model(folder, body="return image * self.gain", top=""):

@@ -10,6 +10,7 @@ import pytest
 
 from tests.postgres import postgres
 from tests.s3_server import MISSING, S3Server
+from tests.support import files_below
 
 
 @cache
@@ -31,7 +32,8 @@ class Place:
         if self.s3:
             found = [tuple(key.split("/")[1:]) for key in self.s3.keys("jobs/")]
         else:
-            found = [path.parts[-2:] for path in self.folder.glob("*/*")]
+            found = [path.relative_to(self.folder).parts[:2] for path in files_below(self.folder)]
+            found = [parts for parts in found if len(parts) == 2]
         return {each for each in found if each[0] != "jobs.database" and each[1] != "job.json"}
 
     def names(self):

@@ -24,7 +24,7 @@ from tests.contract.gates import archive
 from tests.contract.long_work import HELD, Holding, kill_everything, marked
 from tests.contract.small_disk import NotPermitted, SmallDisk
 from tests.servers import ENGINES, is_alive, ping, serve_command
-from tests.support import PIXSERVE, eventually, noise, pixels_of, saved, write
+from tests.support import PIXSERVE, eventually, files_below, noise, pixels_of, saved, write
 
 FOREVER = 10**9
 SECRETS = {
@@ -80,7 +80,7 @@ def result(server, job):
 
 
 def all_bytes(folder):
-    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    return b"".join(path.read_bytes() for path in files_below(folder))
 
 
 def rows_without_a_log(folder):

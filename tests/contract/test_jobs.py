@@ -6,7 +6,7 @@ import socket
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 import numpy as np
@@ -16,6 +16,7 @@ import requests
 from PIL import Image
 
 import pixserve
+from pixserve.client import NotFound
 from pixserve.handlers import errors
 from tests.clips.media import heard, levels_apart, panning, played, shown, video
 from tests.clips.streams import dvd
@@ -73,7 +74,7 @@ def server(running):
     yield running
     running.model.open()
     for job in {job for job, _ in running.jobs.files()}:
-        if call("GET", f"/jobs/{job}").ok:
+        with suppress(NotFound):  # the files of a request that has just ended
             running.client.delete(job)
 
 

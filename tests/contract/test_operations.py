@@ -22,7 +22,7 @@ from tests import bloated
 from tests.codec.files import chunk
 from tests.contract.gates import QUICK, Gate, archive, gated
 from tests.servers import ENGINES, is_alive, metric, ping, post, serve_command
-from tests.support import command, eventually, photo, pixels_of, saved
+from tests.support import command, eventually, files_below, photo, pixels_of, saved
 
 TOKEN = "a-secret-of-some-length"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -90,10 +90,7 @@ def test_the_curl_line_works_and_the_token_is_kept_nowhere(server, tmp_path):
     with subprocess.Popen(server.curl, **options) as curl:
         assert post(server, "up", PNG, headers=BEARER).ok
     assert curl.returncode == 0 and pixels_of(tmp_path / "out.png").shape == (320, 320, 3)
-    files = [
-        server.log,
-        *(path for path in Path(server.gateway.cwd()).rglob("*") if path.is_file()),
-    ]
+    files = [server.log, *files_below(server.gateway.cwd())]
     assert not [path for path in files if TOKEN.encode() in path.read_bytes()]
     seen = [server.curl]
     for process in [server.gateway, *server.gateway.children(recursive=True)]:
@@ -156,7 +153,7 @@ def test_a_large_file_arrives_whole_and_is_not_kept(server):
         plain = requests.post(url, padded, **options)
     assert (np.load(io.BytesIO(form.result().content)) == pixels_of(plain.content)).all()
     assert pixels_of(plain.content).shape == (48, 64, 3)
-    assert not list(Path(server.gateway.cwd()).rglob("*.part"))
+    assert ".part" not in {path.suffix for path in files_below(server.gateway.cwd())}
 
 
 def test_a_refusal_reaches_a_client_that_sends_its_whole_body_and_then_closes(server):
@@ -348,7 +345,7 @@ def test_replace_from_the_shell(server, tmp_path):
     assert held.result().json()["model"] == "first" and replacing.result().returncode == 0
     assert eventually(lambda: not psutil.pid_exists(old["pid"]))
     # The three that serve, and the one that `--rollback` would bring back.
-    assert len(list(Path(server.gateway.cwd()).rglob("MANIFEST.json"))) == 4
+    assert [path.name for path in files_below(server.gateway.cwd())].count("MANIFEST.json") == 4
 
 
 def test_a_request_that_outlasts_the_drain_is_told_so(server, tmp_path):

@@ -16,7 +16,7 @@ from pixserve.serving.gateway import log
 from tests.contract.gates import archive
 from tests.served.test_scripts import tiny_wheel
 from tests.servers import ping, post, serve_command, worker_processes
-from tests.support import PIXSERVE, decibels, eventually, noise, photo, saved, write
+from tests.support import PIXSERVE, decibels, eventually, files_below, noise, photo, saved, write
 
 QUICK = ["--set", "runtime=torch", "--set", "precision=fp32"]
 
@@ -58,7 +58,7 @@ def disk(tmp_path_factory):
 
 
 def files_in(folder):
-    return [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size]
+    return [path for path in files_below(folder) if path.stat().st_size]
 
 
 def assert_says(done, *hints):
