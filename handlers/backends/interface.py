@@ -44,6 +44,8 @@ class Backend(ABC):
     outputs: list[TensorSpec]
     prepare: Callable[[Picture], Array] | None = None
     """Makes its one input of a photo, if its library says how."""
+    run_aside: Callable[[Tensors], Tensors] | None = None
+    """Does a pass on the calling thread, beside any others, if that is faster than taking turns."""
 
     def __init__(
         self,

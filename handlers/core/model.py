@@ -304,6 +304,8 @@ class Model(ABC):
     settings: Settings
     limits: Limits
     threads: int
+    passes_at_once = 1
+    """With so many calls under way, `prepare` computes each of them on a core of its own."""
 
     @property
     @abstractmethod
@@ -333,8 +335,11 @@ class Model(ABC):
             "out, or give one step of a chain."
         )
 
-    def prepare(self, call: Call) -> None:  # noqa: B027
-        """May do a part of the call's work early, on any thread. `run` reports any error."""
+    def prepare(self, call: Call, under_way: int) -> None:  # noqa: B027
+        """May do a part of the call's work early, on any thread. `run` reports any error.
+
+        `under_way` counts the calls that have yet to be computed, with this one.
+        """
 
     def warm_up(self) -> None:  # noqa: B027
         """Tries a model whose signature does not show what to send it. Raises if it is broken."""

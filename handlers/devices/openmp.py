@@ -92,10 +92,16 @@ def on_this_thread() -> Iterator[None]:
     # Unlike `torch.set_num_threads`, this keeps oneDNN's cache.
     threads, set_threads = torch.get_num_threads(), _libraries().omp_set_num_threads
     set_threads(1)
+    was_alone, _earlier.is_alone = is_on_this_thread(), True
     try:
         yield
     finally:
+        _earlier.is_alone = was_alone
         set_threads(threads)
+
+
+def is_on_this_thread() -> bool:
+    return getattr(_earlier, "is_alone", False)
 
 
 @cache

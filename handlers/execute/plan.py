@@ -78,6 +78,7 @@ class Plan:
         sizes: Sizes,
         budget: int,
         most_rows: int | None = None,
+        most_at_once: int = 1,
     ) -> None:
         self.program, self._compiled, self._target = program, compiled, target
         stages = {kernel.result: at(sizes) for kernel, at in compiled.kernels.items()}
@@ -88,21 +89,22 @@ class Plan:
         self.memory = plan_memory(list(stages.values()), target, budget, most_rows)
         self.is_tiny = target.network.device.type == "cpu" and _is_tiny(stages, sizes)
         self.is_recordable = compiled.is_recordable and not self.memory.stored
-        self._kept: tuple[int, list[Call]] = 0, []
-        """The calls, and the address of the block that they were prepared for."""
+        self._kept: dict[int, list[Call]] = {}
+        """The calls, by the address of the block that they were prepared for."""
+        self._most_kept = most_at_once
 
     def calls(self) -> Generator[Call]:
         """Each must be launched before the next is asked for."""
-        memory, (address, kept) = self.memory, self._kept
+        memory = self.memory
         block = self._target.memory(max(memory.block_bytes, 8), torch.uint8)
         if not block.is_cpu or memory.stored or len(memory.schedule.steps) > _MOST_KEPT_STEPS:
             yield from self._prepared(block)
             return
-        if address != block.data_ptr():  # which is rare, since the arena gives its first gap
+        if not (kept := self._kept.get(block.data_ptr())):  # rare: the arena gives its first gap
             # The calls must not keep the block from going back to the arena.
             unowned = (ctypes.c_uint8 * block.numel()).from_address(block.data_ptr())
             kept = list(self._prepared(torch.frombuffer(unowned, dtype=torch.uint8)))
-            self._kept = block.data_ptr(), kept
+            self._kept = dict([*self._kept.items(), (block.data_ptr(), kept)][-self._most_kept :])
         yield from kept
 
     def _prepared(self, block: Tensor) -> Iterator[Call]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from contextlib import closing
 from functools import lru_cache
@@ -41,11 +42,13 @@ class TensorExecutable:
         self._compiler = Compiler(target.network.module, target.network.device)
         self._compiler.pinned = dict.fromkeys(SIDES, "its outputs' shapes follow from them")
         self._plan = lru_cache(_MOST_PLANS)(self._planned)
+        self._planning = threading.Lock()
 
     @torch.inference_mode()
     def __call__(self, image: Tensor, checkpoint: Callable[[], None]) -> dict[str, Tensor]:
-        """Takes 1×3×H×W floats. Raises Unsupported."""
-        (plan, sizes, shapes), bands = self._plan(*image.shape[2:]), list[Tensor]()
+        """Takes 1×3×H×W floats. Raises Unsupported. Several threads may call it at once."""
+        with self._planning:
+            (plan, sizes, shapes), bands = self._plan(*image.shape[2:]), list[Tensor]()
         run = Run(
             sizes,
             lambda _, top, band: band.copy_(image[:, :, top : top + band.shape[2]]),
@@ -63,5 +66,6 @@ class TensorExecutable:
     def _planned(self, height: int, width: int) -> tuple[Plan, Sizes, dict[str, torch.Size]]:
         program, sizes = self._compiler.program(height, width, UNBOUND)
         self._compiler.forget()
-        plan = Plan(program, Compiled(program, self.target), self.target, sizes, UNLIMITED)
+        compiled, at_once = Compiled(program, self.target), 2 * self.target.threads
+        plan = Plan(program, compiled, self.target, sizes, UNLIMITED, most_at_once=at_once)
         return plan, sizes, dict(self._packed.shapes)

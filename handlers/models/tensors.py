@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +42,10 @@ logger = logging.getLogger("pixserve")
 _USUAL_SIDE = 224
 _BATCH_BYTES = 64 * 2**20
 """The most input that several callers' requests are joined into."""
+
+
+class _Outputs(dict[str, Array]):
+    """Those of a call that was computed while it was prepared."""
 
 
 class TensorModel(BatchedModel):
@@ -94,10 +99,18 @@ class TensorModel(BatchedModel):
                 raise SettingsError(self._photo.question)
             self._photo.scaling = Scaling(known)
 
-    def prepare(self, call: Call) -> None:
+    @property
+    def passes_at_once(self) -> int:  # type: ignore[override]
+        return self.threads if self.backend.run_aside else 1
+
+    def prepare(self, call: Call, under_way: int) -> None:
         """To resize a photo can take longer than the network does."""
         with on_this_thread():
-            call.prepared = attempt(call, "decode", self._feeds, call)
+            call.prepared = feeds = attempt(call, "decode", self._feeds, call)
+            is_ready = _photo_in(call) is not None and not isinstance(feeds, BaseException)
+            if is_ready and self.backend.run_aside and 1 < self.threads <= under_way:
+                with suppress(Exception), call.usage.timing("inference"):  # `run` meets it again
+                    call.prepared = _Outputs(self.backend.run_aside(feeds))
 
     def share_machine(self, workers: int) -> None:
         self.backend.use_threads(self.settings.threads or machine.threads_per_worker(workers))
@@ -158,6 +171,8 @@ class TensorModel(BatchedModel):
         return self._photo.values(self._fit(photo, *self._photo.size))
 
     def _shape(self, tensors: Tensors) -> Hashable:
+        if isinstance(tensors, _Outputs):
+            return id(tensors)
         return tuple(array.shape for array in tensors.values())
 
     def _most_together(self, tensors: Tensors) -> int:
@@ -167,6 +182,8 @@ class TensorModel(BatchedModel):
 
     def _compute(self, batch: list[Tensors], control: Control) -> Steps[list[Tensors]]:
         yield from ()  # a backend's run cannot be put aside
+        if isinstance(batch[0], _Outputs):
+            return batch
         with control.abortable(self.backend.abort):
             if len(batch) == 1:
                 return [self.backend.answer(batch[0])]

@@ -279,7 +279,8 @@ class Scheduler:
             work = task.work
             need = work.throw(given) if isinstance(given, BaseException) else work.send(given)
             if isinstance(need, Call):
-                self._model.prepare(need)
+                waiting = (t for t in self._tasks.copy() if t.is_computing or not t.has_begun)
+                self._model.prepare(need, sum(not each.has_ended for each in waiting))
         except StopIteration as finished:
             return self._end(task, finished.value)
         except BaseException as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import timeit
 from collections.abc import Mapping
@@ -35,6 +36,8 @@ logger = logging.getLogger("pixserve")
 _MOST_ERROR = 2e-3
 """As a share of an output's largest value. On logits up to 10, it moves a score by under 0.01."""
 _CLEARLY_SLOWER = 1.5
+_SMALL_PIXELS = 512 * 512
+"""The layers of such a pass are so brief that a team's threads spend much of it waiting."""
 _BY_THE_LIBRARY = (
     *("range", "mean", "std", "channels", "input_size"),
     *("input_fit", "crop_pct", "pad_level", "interpolation"),
@@ -75,6 +78,9 @@ class PretrainedBackend(Backend):
         self.inputs = _specs([{PIXELS: each[PIXELS]} for each in samples])
         self.outputs = _specs(expected := list(map(self._finished, expected)))
         self.sample_run = {PIXELS: samples[0][PIXELS].numpy()}, _arrays(expected[0])
+        sides = self.inputs[0].shape[-2:] if self.inputs[0].shape else [None]
+        if self._kernels and math.prod(side or math.inf for side in sides) <= _SMALL_PIXELS:
+            self.run_aside = self._on_kernels
 
     def open(self) -> None:
         torch.set_num_threads(self.threads)
@@ -101,6 +107,11 @@ class PretrainedBackend(Backend):
                 return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
         moved = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in features.items()}
         return {name: each.cpu() for name, each in self.network(**moved).items()}
+
+    @torch.inference_mode()
+    def _on_kernels(self, tensors: Tensors) -> Tensors:
+        assert self._kernels
+        return _arrays(self._finished(self._kernels(torch.tensor(tensors[PIXELS]), lambda: None)))
 
     def _finished(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         is_classifier = self.network.task == "labels"

@@ -157,7 +157,8 @@ class Handler:
             facts = self.context.system_properties
             self.worker.batch(facts["batch_size"] or 1, self.settings.batch_delay_ms)
             # A script decodes for itself, so nothing is gained by holding further requests.
-            depth = 1 if self.served.signature.takes(Kind.PAYLOAD) else DEPTH
+            is_script = self.served.signature.takes(Kind.PAYLOAD)
+            depth = 1 if is_script else max(DEPTH, self.served.passes_at_once + 1)
             folder = invited.folder or Path(facts["model_dir"]).resolve().name
             hello = Hello(folder, os.getpid(), depth if takes_requests else 0)
             self._supervisor.channel = Channel(invited, hello, self.worker)

@@ -1,6 +1,7 @@
 """Each kind of model, loaded with no settings, answers as its own library's pipeline does."""
 
 import io
+import threading
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from PIL import Image
 import pixserve
 from pixserve.handlers.errors import BadRequest, TooLarge
 from pixserve.handlers.samples import COFFEE, PORTRAIT, sample
+from pixserve.handlers.wire.messages import Request
+from pixserve.handlers.worker.worker import Worker
+from tests import support
 from tests.servers import plain_torchserve
 from tests.support import decibels, result_for
 
@@ -166,3 +170,29 @@ def test_an_archive_answers_on_stock_torchserve(saved, tmp_path):
         reply = requests.post(f"{server.url}/predictions/resnet", file.getvalue(), timeout=200)
     wanted = pytest.approx(by_label(theirs(PHOTOS[0])), abs=2e-3)
     assert by_label(reply.json()["predictions"]) == wanted
+
+
+@pytest.mark.parametrize("name", ["resnet", "dinov2"])
+def test_passes_that_run_side_by_side_give_what_each_gives_alone(saved, name, monkeypatch):
+    model = pixserve.load(saved(name), runtime="native", threads=2)
+    bodies = [{"body": support.saved(np.asarray(photo))} for photo in PHOTOS]
+    run_aside, meeting, met = model.backend.run_aside, threading.Barrier(3, timeout=60), []
+
+    def together(tensors):
+        met.append(meeting.wait())
+        return run_aside(tensors)
+
+    monkeypatch.setattr(model.backend, "run_aside", together)
+    alone = [Worker(model).answer([Request(body)])[0] for body in bodies]
+    assert not met and len({reply.body for reply in alone}) == 3
+    for _ in range(5):
+        replies = Worker(model).answer([Request(body) for body in bodies])
+        assert [reply.body for reply in replies] == [reply.body for reply in alone]
+    assert len(met) == 15
+
+
+def test_a_photo_that_is_refused_beside_other_passes_fails_alone(saved):
+    model = pixserve.load(saved("resnet"), runtime="native", threads=2)
+    photos = [np.asarray(PHOTOS[0]), np.zeros((1, 3000, 3), np.uint8), np.asarray(PHOTOS[1])]
+    replies = Worker(model).answer([Request({"body": support.saved(each)}) for each in photos])
+    assert [reply.status for reply in replies] == [200, 400, 200]

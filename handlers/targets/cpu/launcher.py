@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...compiler.weights import WeightCache
 from ...devices.arena import Arena
+from ...devices.openmp import is_on_this_thread
 from ..interface import Launch, Values, Window
 from .library import Library
 
@@ -35,9 +36,13 @@ class Launcher:
 
         return self._weights.get(weight, kind, in_the_arena)
 
+    def team(self, is_tiny: bool = False) -> int:
+        """How many threads a kernel that this thread launches now runs on."""
+        return 1 if is_tiny or is_on_this_thread() else self.threads
+
     def run(self, kernel: str, job: Any, is_tiny: bool = False, sum_floats: int = 0) -> None:
         """What its tasks add up for a norm lies in the scratch memory, until the next call."""
-        threads, own = 1 if is_tiny else self.threads, self._callers
+        threads, own = self.team(is_tiny), self._callers
         floats = job.scratch_floats * threads
         if getattr(own, "floats", 0) < floats + sum_floats:
             own.memory = self.arena.empty([floats + sum_floats]).zero_()

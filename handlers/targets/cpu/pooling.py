@@ -29,6 +29,6 @@ class PoolingStage(Stage):
         job.height, job.width = band.shape[2:]
 
         def run(*_: object, kept: object = (self, rows, band)) -> None:
-            launcher.library.run("pool", job, launcher.threads)
+            launcher.library.run("pool", job, launcher.team())
 
         return run

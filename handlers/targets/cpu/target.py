@@ -106,7 +106,7 @@ class CpuTarget(KernelTarget):
         job = C.Pixels(band.data_ptr(), *band.shape[2:], band.stride(3), shuffle, low, high)
         job.target, job.bytes = target.data_ptr(), target.itemsize
         job.target_rows, job.target_columns = target.shape[:2]
-        self._library.run("write_pixels", job, 1 if values.is_tiny else self.threads)
+        self._library.run("write_pixels", job, self._launcher.team(values.is_tiny))
         if job.not_finite:
             raise NotFinite
 
