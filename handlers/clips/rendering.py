@@ -56,7 +56,7 @@ def render(
     head, (carried, *content) = framing.unpack(segment)
     info, numbers = StreamInfo(**head["info"]), range(*head["range"])
     options = Options(**head["options"] | {"metadata": "strip"})
-    stages = _stages_for(model, options) if head["is_in_time"] else [Reach()]
+    stages = _stages_for(model, inputs, options) if head["is_in_time"] else [Reach()]
     facts = {key: head[key] for key in ("version", "recipe", "range")} | {"model": fingerprint}
     if head["stages"] != (own := list(map(asdict, stages))):
         return framing.pack(facts | {"stages": own})
@@ -123,8 +123,14 @@ def render(
     return framing.pack(facts, [reel.handed_on(), *content])
 
 
-def _stages_for(model: Model, options: Options) -> list[Reach]:
+def _stages_for(model: Model, inputs: Values, options: Options) -> list[Reach]:
     model.signature.require_clips()
+    for field in model.signature.inputs:
+        if field.is_for_stills and field.name in inputs:
+            raise BadRequest(
+                f"The input {field.name} is for still pictures, and a clip's own frames take its "
+                "place. Leave it out."
+            )
     interpolates = any(each.interpolates for each in model.signature.stages)
     if options.fps and not interpolates:
         raise BadRequest(

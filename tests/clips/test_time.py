@@ -221,6 +221,13 @@ def fade(tmp_path_factory):
     return quickly(**keywords, task="interpolate", segment_frames=5)
 
 
+@pytest.mark.parametrize("given", [{"timestep": 0.25}, {"timestep": 0.5}, {"img1": FIRST[1]}])
+def test_an_input_that_a_clip_would_override_is_refused(given, fade, tmp_path):
+    with pytest.raises(BadRequest, match=f"{min(given)} is for still pictures"):
+        fade.convert(lossless(tmp_path), tmp_path / "out.mkv", **given)
+    assert not (tmp_path / "out.mkv").exists()
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_each_new_frame_shows_its_own_time_at_any_rate(seed, fade, tmp_path):
     """Each frame's grey is its time, so a fade between two must have the grey of its own."""
