@@ -29,7 +29,7 @@ from ..images.tensors import NotFinite, psnr, to_tensor
 from ..loading.binding import RECALL, Binding
 from ..runtimes.interface import LEAST_DB, Runtime
 from ..samples import COFFEE, sample
-from ..targets.interface import KernelTarget, Target, Unavailable, write_strips
+from ..targets.interface import KernelTarget, Target, Unavailable
 from .footprint import Footprint
 from .plan import Compiled, Plan, Run
 from .tiles import blended_tiles
@@ -77,7 +77,7 @@ class Executable:
             with self._in_torch():
                 results = self._forward(padded, binding, control).split(1)
                 for result, target in zip(results, output, strict=True):
-                    write_strips(result, self.network, target)
+                    self.kernels.write_output(result, target)
             used, notes = self.target, {"Fit": "whole", "Batch": str(count)}
         else:
             if budget != UNLIMITED:
@@ -199,7 +199,7 @@ class Executable:
                 yield from self.in_bands(output, pixels, binding, control, UNLIMITED)
                 return self.kernels, "whole"
             with self._in_torch():
-                write_strips(self._forward(pixels[None], binding, control), self.network, output)
+                self.kernels.write_output(self._forward(pixels[None], binding, control), output)
             return self.runtime, "whole"
 
         def run(part: Tensor, start: float, end: float) -> Steps[Tensor]:
@@ -221,7 +221,7 @@ class Executable:
             fit += f"; {self.network.name} is not made for tiles"
 
         def write(top: int, strip: Tensor) -> None:
-            write_strips(strip, self.network, output[top:])
+            self.kernels.write_output(strip, output[top:])
 
         yield from blended_tiles(pixels, tile, self.network, run, write)
         return self.target, fit

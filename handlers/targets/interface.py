@@ -311,6 +311,10 @@ class KernelTarget(Target):
             torch.pixel_shuffle(band, shuffle) if shuffle > 1 else band, self.network, target
         )
 
+    def write_output(self, output: Tensor, target: Tensor) -> None:
+        """What a runtime has made, in any layout, into as much of `target` as it covers."""
+        write_strips(output, self.network, target)
+
     def release_memory(self) -> None:
         self.arena.release()
         super().release_memory()

@@ -396,6 +396,21 @@ def test_nan_is_not_lost_in_16_bits(targets, poison):
     assert not target.widen(*target.narrow(band), 0)[0, 2, 3, 50].isfinite()
 
 
+@drawing(st.integers(1, 5), st.integers(1, 70), st.integers(0, 3), st.booleans(), st.booleans())
+def test_a_runtimes_output_is_rounded_in_any_layout(targets, height, width, crop, deep, is_packed):
+    torch.manual_seed(0)
+    target, output = targets(), guarded_empty((1, height, width, 3), torch.float32).normal_()
+    output = output.movedim(3, 1) if is_packed else output.movedim(3, 1).contiguous()
+    shape = (max(1, height - crop), max(1, width - crop), 3)
+    ours, peak = guarded_empty(shape, torch.uint16 if deep else torch.uint8), 65535 if deep else 255
+    target.write_output(output, ours)
+    exact = output.double()[0, :, : shape[0], : shape[1]].movedim(0, 2)
+    assert (ours.double() - (exact.clamp(-1, 1) + 1) * peak / 2).abs().max() < 0.51
+    output[0, 2, crop % shape[0], shape[1] - 1] = math.nan if deep else -math.inf
+    with pytest.raises(NotFinite):
+        target.write_output(output, ours)
+
+
 @drawing(st.integers(1, 4), st.integers(1, 5), st.integers(1, 70), st.integers(0, 3), st.booleans())
 def test_pixels_are_rounded_to_the_nearest_level(targets, shuffle, height, width, crop, deep):
     torch.manual_seed(0)

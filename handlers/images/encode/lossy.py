@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -17,8 +18,10 @@ from .rows import interleaved, mapped
 DEFAULT_QUALITY = 90
 _MAX_SIDE = {"JPEG": 65500, "WebP": 16383, "AVIF": 16384}
 _AVIF_SPEED = 8
-_STRIP_PIXELS = 1 << 18
+_STRIP_PIXELS = 1 << 19
 _FRAME, _SCAN, _SCAN_HEADER_BYTES = b"\xff\xc0\0\x11\x08", b"\xff\xda", 14
+_MOST_HEADER_BYTES = 1024
+"""Of a strip with no metadata."""
 
 
 def write_jpeg(picture: Picture, quality: int, threads: int, pause: Callable[[], None]) -> bytes:
@@ -26,7 +29,8 @@ def write_jpeg(picture: Picture, quality: int, threads: int, pause: Callable[[],
     _check_size(picture, "JPEG")
     # Halved chroma smears the thin coloured lines that generators draw.
     subsampling, block = ("4:4:4", 8) if quality >= DEFAULT_QUALITY else ("4:2:0", 16)
-    height = max(1, _STRIP_PIXELS // (picture.width * block)) * block
+    count = math.ceil(picture.width * picture.height / _STRIP_PIXELS)
+    height = math.ceil(picture.height / count / block) * block
     strips = [slice(top, top + height) for top in range(0, picture.height, height)]
     options = {"quality": quality, "subsampling": subsampling}
 
@@ -45,7 +49,9 @@ def write_jpeg(picture: Picture, quality: int, threads: int, pause: Callable[[],
     at = first.rindex(_FRAME) + len(_FRAME)
     parts: list[Any] = [first[:at], picture.height.to_bytes(2, "big"), first[at + 2 : -2]]
     for number, strip in enumerate(others):
-        scan = memoryview(strip)[strip.rindex(_SCAN) + _SCAN_HEADER_BYTES : -2]
+        scan = memoryview(strip)[
+            strip.rindex(_SCAN, 0, _MOST_HEADER_BYTES) + _SCAN_HEADER_BYTES : -2
+        ]
         parts += [bytes([0xFF, 0xD0 + number % 8]), scan]
     return b"".join([*parts, first[-2:]])
 

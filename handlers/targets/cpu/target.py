@@ -110,6 +110,14 @@ class CpuTarget(KernelTarget):
         if job.not_finite:
             raise NotFinite
 
+    def write_output(self, output: Tensor, target: Tensor) -> None:
+        rows, (_, _, _, width) = min(output.shape[2], len(target)) - 1, output.shape
+        is_packed = output.stride()[1:] == (1, 3 * width, 3) and target.is_contiguous()
+        if is_packed and rows > 0 and width >= self.lanes and output.dtype == torch.float32:
+            self.write_pixels(output[:, :, :rows], 1, target, Values())
+            output, target = output[:, :, rows:], target[rows:]  # the kernel would read beyond it
+        super().write_output(output, target)
+
     def _packing(self, band: Tensor) -> Any:
         pitch, pixels = self.pitch(band.shape[1]), band.shape[2] * band.shape[3]
         block = max(128, _PACKING_BLOCK_FLOATS // pitch)
