@@ -251,6 +251,8 @@ def _record_on_values(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _linear(pixel: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None and len(pixel) == 1:
+        return torch.addmv(bias, weight, pixel.reshape(-1)).view(1, -1, 1, 1)
     return functional.linear(pixel.flatten(1), weight, bias).view(len(pixel), -1, 1, 1)
 
 

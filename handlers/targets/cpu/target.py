@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...compiler.attention import attend
-from ...compiler.graph import Op
+from ...compiler.graph import Node, Op
 from ...compiler.kernel import Kernel
 from ...compiler.layers import is_depthwise
 from ...compiler.symbols import Sizes
@@ -18,9 +18,10 @@ from ...compiler.tracer.trace import why_torch_cannot_trace
 from ...core.traits import RANGES
 from ...images.tensors import NotFinite
 from ...loading.network import Network
-from ..interface import KernelTarget, Stage, Values
+from ..interface import KernelTarget, Launch, Stage, Values
 from . import attention
 from .build import source_checksum
+from .channel_attention import quicker
 from .fused import FusedKernel
 from .launcher import Launcher
 from .library import Library, NotBuilt, load_library
@@ -76,6 +77,9 @@ class CpuTarget(KernelTarget):
         if kernel.core and kernel.core.op in _STAGES:
             return partial(_STAGES[kernel.core.op], self._launcher, kernel)
         return FusedKernel(self._launcher, kernel).at
+
+    def evaluation(self, node: Node) -> Launch:
+        return quicker(node, super().evaluation(node))
 
     def replacement(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return (
