@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from .graph import Node, Op, shown
@@ -109,6 +110,11 @@ def evaluate(node: Node, inputs: Sequence[Any]) -> Any:
     if "call" in node.attributes:
         return node["call"](*inputs)
     return ARITHMETIC[node.op](*inputs, **node.attributes)
+
+
+def pixel_linear(pixel: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A 1×1 convolution of maps that have one pixel."""
+    return functional.linear(pixel.flatten(1), weight, bias).view(len(pixel), -1, 1, 1)
 
 
 def _array(tensor: Tensor) -> Any:

@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 from ...backends import torchscript
 from ..graph import Branches, Graph, Node, Op, Unsupported
 from ..symbols import SYMBOLIC, hint, pinned
-from ..values import TorchCall, constant
+from ..values import TorchCall, constant, pixel_linear
 from . import arithmetic, numbers, rules, scores, views
 from .assignments import Assignments
 from .breaks import Breaks, LazyAttentionWeights, is_eager, reason
@@ -246,14 +246,9 @@ def _record_on_values(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
         a = by_name(op, args, kwargs)
         sides = (*a["input"].shape[2:], *a["weight"].shape[2:])
         if sides == (1, 1, 1, 1) and a["groups"] == 1 and a["padding"] in ([0], [0, 0]):
-            return _record_generic(_linear, (a["input"], a["weight"].flatten(1), a["bias"]), {})
+            operands = a["input"], a["weight"].flatten(1), a["bias"]
+            return _record_generic(pixel_linear, operands, {})
     return _record_generic(op, args, kwargs)
-
-
-def _linear(pixel: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if bias is not None and len(pixel) == 1:
-        return torch.addmv(bias, weight, pixel.reshape(-1)).view(1, -1, 1, 1)
-    return functional.linear(pixel.flatten(1), weight, bias).view(len(pixel), -1, 1, 1)
 
 
 def _record_generic(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

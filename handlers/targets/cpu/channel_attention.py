@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...compiler.graph import Node, Op
+from ...compiler.values import pixel_linear
 from ..interface import Launch, Values
 
 
@@ -20,6 +22,10 @@ def quicker(node: Node, usual: Launch) -> Launch:
             return _means(node, moments.inputs[0], tuple(shape), usual)
     if node.op is Op.COEFFICIENTS and node["name"] == "mul" and node.inputs[0].fp32:
         return _scales(node, node.inputs[0], node.shape)
+    if node.op is Op.TORCH and node["call"].function is pixel_linear and node.fp32:
+        _, weight, bias = node["call"].leaves
+        if node.shape[0] == 1 and node["call"].places == (0,):
+            return _product(node, weight, bias)
     return usual
 
 
@@ -31,6 +37,18 @@ def _means(node: Node, feature_map: Node, shape: tuple[int, ...], usual: Launch)
             values[node] = torch.from_numpy(
                 values[feature_map].table[0].astype("f4").reshape(shape)
             )
+
+    return launch
+
+
+def _product(node: Node, weight: Tensor, bias: Tensor | None) -> Launch:
+    (pixel,), matrix = node.inputs, weight.detach().numpy()
+    offsets = np.float32(0) if bias is None else bias.detach().numpy()
+
+    def launch(values: Values) -> None:
+        # torch takes twice as long, and `matrix @` would start threads of its own.
+        sums = np.einsum("ij,j", matrix, values[pixel].numpy().ravel()) + offsets
+        values[node] = torch.from_numpy(sums.reshape(1, -1, 1, 1))
 
     return launch
 
