@@ -7,7 +7,10 @@ import argparse
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import suppress
+from fractions import Fraction
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -126,14 +129,41 @@ def time_rate(folder, rounds, names=None):
             "file": lambda model=model, clip=clip: model.convert(clip, folder / "out.mp4"),
         }
         ways["file"]()
-        times = interleaved(
-            {way: lambda act=act: seconds(act) for way, act in ways.items()}, rounds
-        )
+        sides = {way: partial(seconds, act) for way, act in ways.items()}
+        model.convert(clip, folder / "out.mkv", codec="lossless")
+        sides["codecs"] = bare_codecs(clip, folder / "out.mkv")
+        times = interleaved(sides, rounds)
         print(
             f"{name}, {count} frames of {size[0]}x{size[1]}, {model.choice.target.label}: "
             f"the model alone {count / times['model']:.2f} a second; file to file "
-            f"{times['model'] / times['file']:.1%}"
+            f"{times['model'] / times['file']:.1%}; the codecs alone would leave "
+            f"{times['model'] / (times['model'] + times['codecs']):.1%}"
         )
+
+
+def bare_codecs(clip, result):
+    """The seconds that the decoder and x264 would take if they kept every core busy."""
+    with av.open(str(result)) as container:
+        frames = [frame.reformat(format="yuv420p") for frame in container.decode(video=0)]
+
+    def timed():
+        encoder, start = av.CodecContext.create("libx264", "w"), time.process_time()
+        encoder.width, encoder.height, encoder.pix_fmt = (
+            frames[0].width,
+            frames[0].height,
+            "yuv420p",
+        )
+        encoder.time_base, encoder.framerate = Fraction(1, 30), 30
+        encoder.options = {"crf": "8", "preset": "veryfast", "bf": "0"}
+        for number, frame in enumerate(frames):
+            frame.pts, frame.time_base, frame.pict_type = number, Fraction(1, 30), 0
+            encoder.encode(frame)
+        encoder.encode(None)
+        with av.open(str(clip)) as container:
+            deque(container.decode(video=0), 0)
+        return (time.process_time() - start) / usable_cores()
+
+    return timed
 
 
 def plain_loop(model, frames):
