@@ -21,9 +21,9 @@ from .fidelity import GPU_SIDE, FidelityCheck, Measurement, result_of
 
 CLEARLY_FASTER = 1.1
 """By how much a coarser precision must win, so that timing noise changes no one's picture."""
-_LAST_SIDE = 256
-_MOST_SECONDS_A_ROUND = 0.5
-"""There is no last round for a network that would take eager torch longer than this."""
+_LAST_SIDES = {1024: 0.05, 256: 0.5}
+"""The last round has the first side at which eager torch would take less than so many seconds. On
+the smaller one, noise would choose for a network that does next to nothing."""
 _WORTH_A_ROUND = 2.5
 """How many times more pixels a round must have than the one before it."""
 _DECISIVE = 1.3
@@ -61,8 +61,9 @@ class Timing:
         self._checked = [self._small, *[self._image] * is_the_photo]
         """The check has run these sizes already."""
         self._last: Tensor | None = None
-        if with_rounds and check.even.seconds_a_pixel * _LAST_SIDE**2 < _MOST_SECONDS_A_ROUND:
-            last = _levels(check, PORTRAIT, _LAST_SIDE, _LAST_SIDE)
+        sides = (n for n, most in _LAST_SIDES.items() if check.even.seconds_a_pixel * n**2 < most)
+        if with_rounds and (last_side := next(sides, None)):
+            last = _levels(check, PORTRAIT, last_side, last_side)
             self._last = last if _is_much_larger(last, self._image) else None
 
     def time(self, name: str, precision: str) -> Measurement:

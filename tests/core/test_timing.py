@@ -75,6 +75,13 @@ def test_a_costly_network_has_no_last_round(timing):
     assert timing(lagging(1.1), check=check_of(quickly().network, 1e-4)) == (1.1, {FIRST, PHOTO})
 
 
+def test_a_network_that_does_next_to_nothing_is_decided_on_a_large_picture(timing):
+    def clock(is_second, pixels):
+        return pixels * 1e-8 * (1 if not is_second else 0.9 if pixels < 10**6 else 2)
+
+    assert timing(clock, check=check_of(quickly().network, 1e-8)) == (2, {FIRST, PHOTO, 1024})
+
+
 def test_a_costlier_network_is_timed_on_a_smaller_photo(tmp_path):
     body = "time.sleep(image[0, 0].numel() / 30_000)\nreturn image * self.gain"
     weights, code = one_weight_model(tmp_path, body, "import time")
