@@ -399,8 +399,8 @@ def test_nan_is_not_lost_in_16_bits(targets, poison):
 @drawing(st.integers(1, 5), st.integers(1, 70), st.integers(0, 3), st.booleans(), st.booleans())
 def test_a_runtimes_output_is_rounded_in_any_layout(targets, height, width, crop, deep, is_packed):
     torch.manual_seed(0)
-    target, output = targets(), guarded_empty((1, height, width, 3), torch.float32).normal_()
-    output = output.movedim(3, 1) if is_packed else output.movedim(3, 1).contiguous()
+    target, output = targets(), guarded_empty((1, 3, height, width), torch.float32).normal_()
+    output = output.view(1, height, width, 3).movedim(3, 1) if is_packed else output
     shape = (max(1, height - crop), max(1, width - crop), 3)
     ours, peak = guarded_empty(shape, torch.uint16 if deep else torch.uint8), 65535 if deep else 255
     target.write_output(output, ours)

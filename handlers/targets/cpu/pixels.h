@@ -4,8 +4,8 @@
 #define CHUNK 32 /* source pixels */
 
 /* Negative if any of the levels was. */
-INLINE int32_t scatter(const Pixels *job, const int32_t *levels, i64 y, i64 left, i64 count, const int bytes) {
-    const i64 factor = job->factor, plane = factor * factor, pitch = job->pitch;
+INLINE int32_t scatter(const Pixels *job, const int32_t *levels, i64 y, i64 left, i64 count, const int bytes, const int is_packed) {
+    const i64 factor = is_packed ? 1 : job->factor, plane = factor * factor, pitch = is_packed ? 3 : job->pitch;
     int32_t all = 0;
     for (i64 dy = 0; dy < factor && y * factor + dy < job->target_rows; dy++) {
         char *row = job->target + (y * factor + dy) * job->target_columns * 3 * bytes;
@@ -41,8 +41,10 @@ EXPORT void NAME(write_pixels)(Team *team) {
                 const vec within = choose(x > 0.0f, choose(x < peak, x, splat(peak)), (vec){0});
                 *(ivec *)(levels + i) = __builtin_convertvector(within, ivec) | (x - x != 0.0f);
             }
-            if ((job.bytes == 1 ? scatter(&job, levels, y, left, count, 1) : scatter(&job, levels, y, left, count, 2)) < 0)
-                __atomic_store_n(&shared->not_finite, 1, __ATOMIC_RELAXED);
+            const int32_t all = job.bytes == 2 ? scatter(&job, levels, y, left, count, 2, 0)
+                                : pitch == 3   ? scatter(&job, levels, y, left, count, 1, 1)
+                                               : scatter(&job, levels, y, left, count, 1, 0);
+            if (all < 0) __atomic_store_n(&shared->not_finite, 1, __ATOMIC_RELAXED);
         }
     }
 }
