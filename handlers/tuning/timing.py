@@ -21,9 +21,11 @@ from .fidelity import GPU_SIDE, FidelityCheck, Measurement, result_of
 
 CLEARLY_FASTER = 1.1
 """By how much a coarser precision must win, so that timing noise changes no one's picture."""
-_LAST_SIDES = {1024: 0.05, 256: 0.5}
-"""The last round has the first side at which eager torch would take less than so many seconds. On
-the smaller one, noise would choose for a network that does next to nothing."""
+_LAST_SIDE = 256
+_MOST_SECONDS_A_ROUND = 0.5
+"""There is no last round for a network that would take eager torch longer than this."""
+_LARGE_SIDE, _BRIEF_SECONDS = 1024, 0.05
+"""A network that is so quick on so large a picture has its last round there, or noise decides."""
 _WORTH_A_ROUND = 2.5
 """How many times more pixels a round must have than the one before it."""
 _DECISIVE = 1.3
@@ -61,9 +63,8 @@ class Timing:
         self._checked = [self._small, *[self._image] * is_the_photo]
         """The check has run these sizes already."""
         self._last: Tensor | None = None
-        sides = (n for n, most in _LAST_SIDES.items() if check.even.seconds_a_pixel * n**2 < most)
-        if with_rounds and (last_side := next(sides, None)):
-            last = _levels(check, PORTRAIT, last_side, last_side)
+        if with_rounds and check.even.seconds_a_pixel * _LAST_SIDE**2 < _MOST_SECONDS_A_ROUND:
+            last = _levels(check, PORTRAIT, _LAST_SIDE, _LAST_SIDE)
             self._last = last if _is_much_larger(last, self._image) else None
 
     def time(self, name: str, precision: str) -> Measurement:
@@ -100,7 +101,11 @@ class Timing:
     def _after_the_other_rounds(self, own: Executable) -> float:
         if not self._best:
             self._warm_up(own, self._image)
-            return min(_seconds(own, self._image) for _ in range(_LEAST_TURNS))
+            seconds = min(_seconds(own, self._image) for _ in range(_LEAST_TURNS))
+            on_large = seconds * _LARGE_SIDE**2 / self._image.shape[1:3].numel()
+            if self._last is not None and on_large < _BRIEF_SECONDS:
+                self._last = _levels(self._check, PORTRAIT, _LARGE_SIDE, _LARGE_SIDE)
+            return seconds
         best, record = self._best
         lag = self._lag(own, best, self._image)
         # A lead over another runtime may come from its costlier calls, or from the cache's size.

@@ -79,7 +79,7 @@ def test_a_network_that_does_next_to_nothing_is_decided_on_a_large_picture(timin
     def clock(is_second, pixels):
         return pixels * 1e-8 * (1 if not is_second else 0.9 if pixels < 10**6 else 2)
 
-    assert timing(clock, check=check_of(quickly().network, 1e-8)) == (2, {FIRST, PHOTO, 1024})
+    assert timing(clock) == (2, {FIRST, PHOTO, 1024})
 
 
 def test_a_costlier_network_is_timed_on_a_smaller_photo(tmp_path):
