@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 from ..backends.repository import CONFIG, HEADLESS, architecture_of, config_of, head_of
 from ..core.settings import Settings
 from ..errors import BadRequest, ModelError, SettingsError, TooLarge, install_hint, summarise
-from ..images.picture import Picture
+from ..images.frames import as_levels
+from ..images.picture import Picture, to_8_bits
+from ..samples import COFFEE, sample
 
 PIXELS = "pixel_values"
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
@@ -63,6 +66,7 @@ class Pretrained(nn.Module):
         if self.task in _OVER_THE_PHOTO and getattr(self.processor, "do_center_crop", False):
             # The result is laid over the whole photo, so the network must see all of it.
             self._resizing = {"do_center_crop": False, "size": dict(self.processor.crop_size)}
+        self._takes_tensors = self._agrees_on_a_tensor()
         self._output_class: Any = None
 
     @property
@@ -78,11 +82,11 @@ class Pretrained(nn.Module):
                 f"The image is {size}, and {self.name} takes none that is over {_LONGEST_SHAPE} "
                 "times as long as it is wide. Send it in parts."
             )
-        if (image := photo.to_pil()).mode == "RGBA":
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-            image = image.convert("RGB")
+        if photo.alpha is not None:
+            white = Image.new("RGBA", (photo.width, photo.height), "white")
+            photo = Picture(np.array(Image.alpha_composite(white, photo.to_pil()).convert("RGB")))
         try:
-            made = dict(self.processor(images=[image], return_tensors="pt", **self._resizing))
+            made = self._processed(photo, self._takes_tensors)
         except (ValueError, RuntimeError) as error:
             raise BadRequest(
                 f"The processor of {self.name} refuses a {size} image ({summarise(error)}). "
@@ -96,6 +100,23 @@ class Pretrained(nn.Module):
         if "pixel_mask" in made and made["pixel_mask"].all():
             del made["pixel_mask"]
         return made
+
+    def _processed(self, photo: Picture, as_tensor: bool) -> dict[str, Tensor]:
+        given: dict[str, Any] = {"return_tensors": "pt", **self._resizing}
+        if not as_tensor:
+            return dict(self.processor(images=[photo.to_pil()], **given))
+        levels = as_levels(to_8_bits(photo.rgb))[0].permute(2, 0, 1)
+        return dict(self.processor(images=[levels], input_data_format="channels_first", **given))
+
+    def _agrees_on_a_tensor(self) -> bool:
+        """A tensor spares a large photo three copies. timm would resize it in another way."""
+        photo = Picture(sample(COFFEE, 701, 1103))
+        with suppress(Exception):
+            ours, usual = (self._processed(photo, as_tensor) for as_tensor in (True, False))
+            return ours.keys() == usual.keys() and all(
+                map(torch.equal, ours.values(), usual.values())
+            )
+        return False
 
     def forward(self, pixel_values: Tensor, **others: Any) -> dict[str, Tensor]:
         if self.task == "embedding":

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import pixserve
+from pixserve.handlers import Picture
 from pixserve.handlers.errors import BadRequest, TooLarge
 from pixserve.handlers.samples import COFFEE, PORTRAIT, sample
 from pixserve.handlers.wire.messages import Request
@@ -196,3 +197,12 @@ def test_a_photo_that_is_refused_beside_other_passes_fails_alone(saved):
     photos = [np.asarray(PHOTOS[0]), np.zeros((1, 3000, 3), np.uint8), np.asarray(PHOTOS[1])]
     replies = Worker(model).answer([Request({"body": support.saved(each)}) for each in photos])
     assert [reply.status for reply in replies] == [200, 400, 200]
+
+
+@pytest.mark.parametrize("size", [(3, 40), (40, 3), (3, 3), (1, 4), (333, 517)])
+@pytest.mark.parametrize("name", ["resnet", "vit", "dinov2", "detr"])
+def test_the_network_gets_what_the_processor_makes_of_a_pil_image(saved, name, size):
+    network = pixserve.load(saved(name), runtime="torch").backend.network
+    photo = support.noise(*size)
+    theirs = network.processor(images=[Image.fromarray(photo)], return_tensors="pt")
+    assert torch.equal(network.features(Picture(photo))["pixel_values"], theirs["pixel_values"])
