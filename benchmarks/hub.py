@@ -44,7 +44,7 @@ def compare(repo):
                 for name, url in urls.items()
             }
             harness.interleaved(sides, 1)
-            spent = harness.interleaved(sides, 3)
+            spent = harness.interleaved(sides, 5)
             theirs = min(spent["theirs", 1], spent["theirs", CORES])
             leads = (f"{theirs / spent['ours', workers]:.2f}×" for workers in (1, CORES))
             rates = " | ".join([f"{CLIENTS / theirs:.1f}", *leads])
